@@ -1,0 +1,79 @@
+"""From a YAML file and command-line overrides to a checked recipe."""
+
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from latent_assets.errors import RecipeError
+from latent_assets.recipe.schema import Recipe
+
+
+def load_recipe(path: Path | None, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """The file's settings with `overrides` laid over them, field by field.
+
+    Relative paths start at the file's folder, or at the working directory if there is no file.
+    """
+    settings = _overlay(_read_yaml(path) if path else {}, overrides or {})
+    folder = path.absolute().parent if path else Path.cwd()
+    try:
+        return Recipe.model_validate(settings, context={"folder": folder})
+    except ValidationError as error:
+        origin = f"{path}: " if path else ""
+        raise RecipeError("\n".join(origin + _explain(e) for e in error.errors())) from None
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = []
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
+                )
+            seen.append(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        # Given bytes, PyYAML tells UTF-8 from UTF-16 by the byte order mark.
+        settings = yaml.load(path.read_bytes(), _UniqueKeyLoader)
+    except OSError as error:
+        raise RecipeError(f"cannot read the recipe {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        fix = " Use spaces, not tabs." if r"'\t'" in str(error.problem) else ""
+        raise RecipeError(f"{path}{line}: {error.problem}.{fix}") from None
+    except yaml.YAMLError:
+        raise RecipeError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from None
+    if not isinstance(settings, dict):
+        raise RecipeError(f"{path} is no recipe: expected lines such as `source: data/train`.")
+    return settings
+
+
+def _overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in top.items():
+        below = base.get(key)
+        nested = isinstance(value, Mapping) and isinstance(below, Mapping)
+        merged[key] = _overlay(base[key], value) if nested else value
+    return merged
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = ".".join(map(str, error["loc"])) or "the recipe"
+    match error["type"]:
+        case "missing":
+            return f"{key} is missing."
+        case "value_error":
+            return f"{key} {error['ctx']['error']}"
+        case "model_type":
+            return f"{key} is {error['input']!r}, but should hold keys of its own, indented."
+        case _:
+            return f"{key} is {error['input']!r}, but {error['msg'].removeprefix('Input ')}."
