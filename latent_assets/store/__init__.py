@@ -1,0 +1,32 @@
+"""The only package that knows the layout on disk. docs/format.md specifies it."""
+
+from latent_assets.store.ledger import Ledger
+from latent_assets.store.reader import Store, open_store
+from latent_assets.store.records import (
+    Column,
+    Plan,
+    PlannedShard,
+    PublishedShard,
+    Receipt,
+    SampleTable,
+    Snapshot,
+    Sums,
+    Versioned,
+)
+from latent_assets.store.writer import ColumnWriter
+
+__all__ = [
+    "Column",
+    "ColumnWriter",
+    "Ledger",
+    "Plan",
+    "PlannedShard",
+    "PublishedShard",
+    "Receipt",
+    "SampleTable",
+    "Snapshot",
+    "Store",
+    "Sums",
+    "Versioned",
+    "open_store",
+]

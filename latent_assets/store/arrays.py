@@ -1,0 +1,217 @@
+"""Zarr v3 sharded arrays, written as a stream and read by chunk.
+
+zarr-python needs an array's length before its first write, holds a whole file in memory, and
+reads an absent chunk as zeros. The tests hold this module to zarr-python's and TensorStore's
+reading of the same files.
+"""
+
+import math
+import struct
+from functools import cache
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numpy.typing import NDArray
+
+from latent_assets.errors import DamagedStoreError
+from latent_assets.recipe import Compression
+from latent_assets.store.files import Files, NewFile
+from latent_assets.store.nodes import encode_node, metadata_path
+from latent_assets.store.records import ArrayRecord
+
+FILE_BYTES = 128 * 2**20
+_MAX_CHUNKS_PER_FILE = 2**16  # keeps the index of tiny rows small
+_ABSENT = 2**64 - 1
+_CHECKSUM = struct.Struct("<I")
+_INDEX_ENTRY = struct.Struct("<QQ")
+_ZSTD_LEVEL = 3
+
+
+class ArrayWriter:
+    """Appends along the first axis of a new array, holding back less than one chunk."""
+
+    def __init__(
+        self,
+        files: Files,
+        path: str,
+        *,
+        entry_shape: tuple[int, ...],
+        dtype: str,
+        dimensions: list[str],
+        chunk_length: int,
+        compression: Compression,
+    ) -> None:
+        self._files = files
+        self._path = path
+        self._dimensions = dimensions
+        self._chunk_length = chunk_length
+        self._compression = compression
+        self._held = np.empty((0, *entry_shape), np.dtype(dtype).newbyteorder("<"))
+        chunk_bytes = chunk_length * math.prod(entry_shape) * self._held.itemsize
+        self._chunks_per_file = min(max(FILE_BYTES // chunk_bytes, 1), _MAX_CHUNKS_PER_FILE)
+        self._length = 0
+        self._file: NewFile | None = None
+        self._chunk_sizes: list[int] = []
+        self._file_sizes: list[int] = []
+
+    def append(self, entries: NDArray[Any]) -> None:
+        self._length += len(entries)
+        entries = entries.astype(self._held.dtype, casting="equiv", copy=False)
+        if len(self._held):
+            entries = np.concatenate([self._held, entries])
+        whole = len(entries) - len(entries) % self._chunk_length
+        for start in range(0, whole, self._chunk_length):
+            self._write_chunk(entries[start : start + self._chunk_length])
+        self._held = entries[whole:].copy()
+
+    def finish(self) -> ArrayRecord:
+        """Make the array durable."""
+        if len(self._held):
+            last = np.zeros((self._chunk_length, *self._held.shape[1:]), self._held.dtype)
+            last[: len(self._held)] = self._held
+            self._write_chunk(last)
+        if not self._file_sizes:  # a lone file needs no index entries beyond its own chunks
+            self._chunks_per_file = len(self._chunk_sizes)
+        self._finish_file()
+        array = ArrayRecord(
+            path=self._path,
+            shape=[self._length, *self._held.shape[1:]],
+            dtype=self._held.dtype.name,
+            dimensions=self._dimensions,
+            chunk_length=self._chunk_length,
+            chunks_per_file=self._chunks_per_file,
+            compression=self._compression,
+            file_sizes=self._file_sizes,
+        )
+        self._files.create(metadata_path(self._path), _metadata(array))
+        return array
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _write_chunk(self, chunk: NDArray[Any]) -> None:
+        if self._file is None:
+            name = _file_name(self._path, len(self._file_sizes), chunk.ndim)
+            self._file = self._files.open_new(name)
+        data = chunk.tobytes()
+        if self._compression == "zstd":
+            data = _blosc(chunk.itemsize).encode(data)
+        self._file.write(_with_checksum(data))
+        self._chunk_sizes.append(len(data) + _CHECKSUM.size)
+        if len(self._chunk_sizes) == self._chunks_per_file:
+            self._finish_file()
+
+    def _finish_file(self) -> None:
+        if self._file is None:
+            return
+        sizes = np.array(self._chunk_sizes)
+        index = np.full((self._chunks_per_file, 2), _ABSENT, "<u8")
+        index[: len(sizes)] = np.stack([np.cumsum(sizes) - sizes, sizes], axis=1)
+        trailer = _with_checksum(index.tobytes())
+        self._file.write(trailer)
+        self._file.finish()
+        self._file_sizes.append(sum(self._chunk_sizes) + len(trailer))
+        self._file, self._chunk_sizes = None, []
+
+
+class ArrayReader:
+    """Reads ranges of the first axis, checking every chunk. It holds no file open."""
+
+    def __init__(self, files: Files, array: ArrayRecord) -> None:
+        self._files = files
+        self._array = array
+        self._dtype = np.dtype(array.dtype).newbyteorder("<")
+        self._indexes: dict[int, NDArray[np.uint64]] = {}
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        step = self._array.chunk_length
+        chunks = [self._chunk(number) for number in range(start // step, -(-stop // step))]
+        joined = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+        return joined[start % step :][: stop - start]
+
+    def verify(self) -> None:
+        """Check every byte, those that only other Zarr readers use included."""
+        path = metadata_path(self._array.path)
+        if not self._files.exists(path) or self._files.read(path) != _metadata(self._array):
+            raise DamagedStoreError(f"{path} is missing or has changed")
+        for number in range(-(-self._array.shape[0] // self._array.chunk_length)):
+            self._chunk(number)
+
+    def _chunk(self, number: int) -> NDArray[Any]:
+        file_number, position = divmod(number, self._array.chunks_per_file)
+        name = _file_name(self._array.path, file_number, len(self._array.shape))
+        try:
+            if file_number not in self._indexes:
+                self._indexes[file_number] = self._read_index(name, file_number)
+            offset, size = self._indexes[file_number][position].tolist()
+            data = self._read_checked(name, offset, size)
+        except FileNotFoundError:
+            raise DamagedStoreError(f"{name} is missing") from None
+        if self._array.compression == "zstd":
+            data = _blosc(self._dtype.itemsize).decode(data)
+        return np.frombuffer(data, self._dtype).reshape(-1, *self._array.shape[1:])
+
+    def _read_index(self, name: str, file_number: int) -> NDArray[np.uint64]:
+        expected, found = self._array.file_sizes[file_number], self._files.size(name)
+        if found != expected:
+            raise DamagedStoreError(f"{name} has {found:,} bytes, not {expected:,}")
+        size = self._array.chunks_per_file * _INDEX_ENTRY.size + _CHECKSUM.size
+        return np.frombuffer(self._read_checked(name, expected - size, size), "<u8").reshape(-1, 2)
+
+    def _read_checked(self, name: str, offset: int, size: int) -> bytes:
+        stored = self._files.read_range(name, offset, size)
+        data, checksum = stored[: -_CHECKSUM.size], stored[-_CHECKSUM.size :]
+        if len(stored) != size or checksum != _CHECKSUM.pack(google_crc32c.value(data)):
+            raise DamagedStoreError(f"{name} fails its checksum at byte {offset:,}")
+        return data
+
+
+def _with_checksum(data: bytes) -> bytes:
+    return data + _CHECKSUM.pack(google_crc32c.value(data))
+
+
+def _file_name(array_path: str, number: int, dimensions: int) -> str:
+    return f"{array_path}/c.{number}" + ".0" * (dimensions - 1)
+
+
+@cache
+def _blosc(itemsize: int) -> Any:
+    from numcodecs import Blosc  # slow to import, and most stores are not compressed
+
+    return Blosc("zstd", _ZSTD_LEVEL, Blosc.SHUFFLE, typesize=itemsize)
+
+
+def _metadata(array: ArrayRecord) -> bytes:
+    def named(name: str, **configuration: object) -> dict[str, object]:
+        return {"name": name, "configuration": configuration}
+
+    little_endian, checksum = named("bytes", endian="little"), {"name": "crc32c"}
+    blosc = named(
+        "blosc",
+        cname="zstd",
+        clevel=_ZSTD_LEVEL,
+        shuffle="shuffle",
+        typesize=np.dtype(array.dtype).itemsize,
+        blocksize=0,
+    )
+    sharding = named(
+        "sharding_indexed",
+        chunk_shape=[array.chunk_length, *array.shape[1:]],
+        codecs=[little_endian, *([blosc] if array.compression == "zstd" else []), checksum],
+        index_codecs=[little_endian, checksum],
+        index_location="end",
+    )
+    file_shape = [array.chunk_length * array.chunks_per_file, *array.shape[1:]]
+    metadata = {
+        "node_type": "array",
+        "shape": array.shape,
+        "data_type": array.dtype,
+        "dimension_names": array.dimensions,
+        "fill_value": "NaN",  # so that a lost file cannot pass for data in other readers
+        "chunk_grid": named("regular", chunk_shape=file_shape),
+        "chunk_key_encoding": named("default", separator="."),
+        "codecs": [sharding],
+    }
+    return encode_node(metadata, {})

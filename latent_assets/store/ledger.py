@@ -1,0 +1,105 @@
+"""The store's record of what is planned, done and published."""
+
+import json
+from pathlib import Path
+
+from latent_assets.errors import DamagedStoreError, StoreError
+from latent_assets.store.files import TEMPORARY_PREFIX, Files
+from latent_assets.store.nodes import METADATA, create_group, read_attributes
+from latent_assets.store.records import (
+    Column,
+    Plan,
+    PlannedShard,
+    Receipt,
+    SampleTable,
+    Snapshot,
+    Versioned,
+)
+from latent_assets.store.series import Series
+
+FORMAT = "latent-assets"
+FORMAT_VERSION = 1
+
+# What a file system or a file browser leaves in a folder that its owner calls empty.
+_NOT_CONTENT = (TEMPORARY_PREFIX, "lost+found", ".DS_Store")
+
+
+class Ledger:
+    """The numbered records of the store at `path`, which need not exist yet.
+
+    A path that holds anything else, or a newer format, is refused.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.files = Files(path)
+        self.plans = Series(self.files, "plans", Plan)
+        self.snapshots = Series(self.files, "snapshots", Snapshot)
+        self._check_format()
+
+    def exists(self) -> bool:
+        return self.files.exists(METADATA)
+
+    def create(self) -> None:
+        """Create the store, unless it exists."""
+        create_group(self.files, "", {"format": FORMAT, "format_version": FORMAT_VERSION})
+
+    def tables(self, shard: str) -> Series[SampleTable]:
+        return Series(self.files, f"samples/{shard}", SampleTable)
+
+    def receipts(self, column: Column, shard: str) -> Series[Receipt]:
+        return Series(self.files, f"{column_node(column)}/{shard}", Receipt)
+
+    def planned_shards(self) -> dict[str, PlannedShard]:
+        shards: dict[str, PlannedShard] = {}
+        try:
+            for version in range(1, self.plans.next_version()):
+                shards |= self.plans.read(version).shards
+        except DamagedStoreError as damage:
+            raise DamagedStoreError(
+                f"{self.path}: {damage}. Restore that file, or encode into a new store."
+            ) from None
+        return shards
+
+    def find_receipt(self, column: Column, shard: str, content: str) -> Versioned[Receipt] | None:
+        """The receipt that holds this column for rows with this content, if there is one."""
+        receipts = self.receipts(column, shard).usable()
+        return next((found for found in receipts if found.record.content == content), None)
+
+    def commit_receipt(self, column: Column, shard: str, receipt: Receipt) -> Receipt:
+        """The receipt that stands: this one, or that of a run which did the same work first."""
+        series = self.receipts(column, shard)
+        while True:
+            version = series.next_version()
+            if rival := self.find_receipt(column, shard, receipt.content):
+                return rival.record
+            if series.create(version, receipt):
+                return receipt
+
+    def _check_format(self) -> None:
+        if self.path.is_file():
+            raise StoreError(f"{self.path} is a file, not a store. Choose another path.")
+        # Listed first: a store being created beside us gets its document before anything else.
+        contents = [name for name in self.files.children("") if not name.startswith(_NOT_CONTENT)]
+        if not contents:
+            return
+        try:
+            attributes = json.loads(self.files.read(METADATA))["attributes"]
+            ours, version = attributes["format"] == FORMAT, int(attributes["format_version"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            ours = False
+        if not ours:
+            raise StoreError(
+                f"{self.path} holds something other than a latent-assets store, "
+                "and was left as it is. Choose another path."
+            )
+        if version > FORMAT_VERSION:
+            raise StoreError(
+                f"{self.path} has format version {version}, but this release knows only up to "
+                f"{FORMAT_VERSION}. Upgrade latent-assets."
+            )
+        read_attributes(self.files, "")
+
+
+def column_node(column: Column) -> str:
+    return f"columns/{column.name}/{column.fingerprint}"
