@@ -1,0 +1,86 @@
+"""What an image viewer does and a bare RGB conversion leaves out."""
+
+import io
+from functools import lru_cache
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms
+
+from latent_assets.errors import UnreadableError
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def as_viewed(image: Image.Image) -> Image.Image:
+    """A loaded image as 8-bit sRGB: upright, and over white where it is transparent."""
+    turn = _turn_to_upright(image)
+    profile = image.info.get("icc_profile")
+    colour, alpha = _split_alpha(_to_eight_bits(image))
+    colour = _to_srgb(colour, profile)
+    if alpha is not None:
+        colour = Image.composite(colour, Image.new("RGB", colour.size, "white"), alpha)
+    return colour if turn is None else colour.transpose(turn)
+
+
+def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+    # ImageOps.exif_transpose also rewrites the EXIF block, and fails on many a damaged one.
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers show the picture even if its EXIF block is unreadable
+        return None
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return image
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= white):
+        raise UnreadableError(f"grey values outside 0 to {white}, on a scale that is unknown")
+    grey = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+    if (colour_key := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray(np.where(values == colour_key, 0, 255).astype(np.uint8)))
+    return grey
+
+
+def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    if not image.has_transparency_data:
+        return image, None
+    with_alpha = image.convert("RGBA")
+    is_grey = Image.getmodebase(image.mode) == "L"
+    return with_alpha.convert("L" if is_grey else "RGB"), with_alpha.getchannel("A")
+
+
+def _to_srgb(image: Image.Image, profile: object) -> Image.Image:
+    if image.mode not in ("L", "RGB", "CMYK"):
+        image = image.convert("RGB")
+    if isinstance(profile, bytes) and (transform := _srgb_transform(profile, image.mode)):
+        return transform.apply(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(maxsize=32)
+def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None if there is nothing to do. Like viewers, it ignores a profile that does not fit."""
+    try:
+        embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        transform = ImageCms.buildTransform(embedded, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (OSError, ImageCms.PyCMSError):
+        return None
+    # Most profiles are sRGB by another name, and applying one costs more than decoding.
+    return None if mode == "RGB" and _only_rounds(transform) else transform
+
+
+def _only_rounds(transform: ImageCms.ImageCmsTransform) -> bool:
+    levels = np.arange(0, 256, 15, dtype=np.uint8)
+    colours = np.stack(np.meshgrid(levels, levels, levels), axis=-1).reshape(1, -1, 3)
+    converted = np.asarray(transform.apply(Image.fromarray(colours)), np.int16)
+    return bool(np.abs(converted - colours).max() <= 1)

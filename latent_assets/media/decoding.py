@@ -1,0 +1,69 @@
+"""Bytes to an RGB image, or the reason why not."""
+
+import io
+import warnings
+from functools import cache
+
+import PIL
+from PIL import Image, UnidentifiedImageError
+
+from latent_assets.errors import UnreadableError
+from latent_assets.media.corrections import as_viewed
+
+MAX_PIXELS = 175_000_000
+
+# Pillow knows more, but some hand the file to another program (EPS) or are no pictures (HDF5).
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "HEIF")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
+
+
+def decode_image(data: bytes, *, corrected: bool) -> Image.Image:
+    """The first frame as RGB: as a viewer shows it, or else as Pillow converts it."""
+    if not data:
+        raise UnreadableError("the file is empty")
+    formats = _available_formats()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image: Image.Image = Image.open(io.BytesIO(data), formats=formats)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            image.load()
+            if corrected:
+                image = as_viewed(image)
+            return image if image.mode == "RGB" else image.convert("RGB")
+    except UnidentifiedImageError:
+        raise UnreadableError(_describe_unknown(data)) from None
+    except Image.DecompressionBombError:
+        raise UnreadableError(f"over the limit of {MAX_PIXELS:,} pixels") from None
+    except (UnreadableError, MemoryError):  # the second is the machine's fault, not the file's
+        raise
+    except Exception as error:  # decoders raise nearly every type on a damaged file
+        problem = "cut short" if "truncated" in str(error).lower() else "damaged"
+        raise UnreadableError(f"the image is {problem}: {error}") from None
+
+
+def decoders_in_use() -> str:
+    """Changes whenever a file that was rejected might now be read."""
+    formats = " ".join(_available_formats())
+    return f"Pillow {PIL.__version__}; {formats}; up to {MAX_PIXELS} pixels"
+
+
+@cache
+def _available_formats() -> tuple[str, ...]:
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError:
+        pass
+    else:
+        register_heif_opener()
+    Image.init()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+def _describe_unknown(data: bytes) -> str:
+    is_heif = data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS
+    if is_heif and "HEIF" not in _available_formats():
+        return "a HEIC image, which needs the extra latent-assets[heif]"
+    if data[:1024].lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype html", b"<html")):
+        return "an HTML page, not an image"
+    return "not an image in a supported format, or its header is damaged"

@@ -1,0 +1,17 @@
+"""From locations to keys, labels and bytes."""
+
+from latent_assets.sources.contract import NO_LABEL, Sample, ShardSource
+from latent_assets.sources.kinds import KINDS, LOOSE
+from latent_assets.sources.listing import Listing, list_source
+from latent_assets.sources.stamps import Stamp
+
+__all__ = [
+    "KINDS",
+    "LOOSE",
+    "NO_LABEL",
+    "Listing",
+    "Sample",
+    "ShardSource",
+    "Stamp",
+    "list_source",
+]

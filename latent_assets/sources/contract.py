@@ -1,0 +1,36 @@
+"""What every kind of shard offers the pipeline."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from latent_assets.sources.stamps import Stamp
+
+NO_LABEL = -1
+MAX_SAMPLE_BYTES = 2**30
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    key: str
+    read: Callable[[], bytes]
+    """Gives its bytes or raises `UnreadableError`. It pickles, so that workers can call it."""
+    share: float
+    """Its part of the shard's size, from 0 to 1, to measure progress."""
+
+
+class ShardSource(Protocol):
+    def stamp(self) -> Stamp:
+        """The quick check: it opens no file."""
+
+    def samples(self) -> Iterator[Sample]:
+        """Every sample once, in a fixed order. Raises `SourceError` if the shard is broken."""
+
+    def label(self, key: str) -> int:
+        """A sample's label. Valid once `samples` is exhausted, as labels may come last."""
+
+
+def size_problem(size: int) -> str | None:
+    if size > MAX_SAMPLE_BYTES:
+        return f"{size:,} bytes is over the limit of {MAX_SAMPLE_BYTES:,}"
+    return None

@@ -1,0 +1,48 @@
+"""A shard of loose image files, labelled by their class folders."""
+
+import os
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from errno import ELOOP, ENOENT, ENOTDIR
+from functools import partial
+from pathlib import Path
+
+from latent_assets.errors import SourceError, UnreadableError
+from latent_assets.sources.contract import NO_LABEL, Sample, size_problem
+from latent_assets.sources.stamps import Stamp, stamp_files
+
+
+class LooseFiles:
+    def __init__(self, root: Path, keys: Sequence[str], classes: Mapping[str, int]) -> None:
+        self._root = str(root)
+        self._keys = keys
+        self._classes = classes
+
+    def stamp(self) -> Stamp:
+        return stamp_files(self._root, self._keys, [self.label(key) for key in self._keys])
+
+    def samples(self) -> Iterator[Sample]:
+        for key in self._keys:
+            yield Sample(key, partial(_read_file, f"{self._root}/{key}"), 1 / len(self._keys))
+
+    def label(self, key: str) -> int:
+        folder, slash, _ = key.partition("/")
+        return self._classes.get(folder, NO_LABEL) if slash else NO_LABEL
+
+
+def _read_file(path: str) -> bytes:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise UnreadableError("not a regular file")
+        if problem := size_problem(status.st_size):
+            raise UnreadableError(problem)
+        with open(path, "rb") as file:
+            return file.read()
+    except PermissionError:
+        raise UnreadableError("no permission to read it") from None
+    except OSError as error:
+        if error.errno in (ENOENT, ENOTDIR, ELOOP) and os.path.islink(path):
+            raise UnreadableError("a dead link") from None
+        # A failing disk or a lost mount is no fault of the file, and must not become a reject.
+        raise SourceError(f"cannot read {path}: {error.strerror}. Run again.") from error
