@@ -1,0 +1,5 @@
+"""The `latent-assets` command."""
+
+from latent_assets.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,71 @@
+"""Follows a run: a progress bar for people, and totals for `--json`."""
+
+import time
+from typing import Any, Self
+
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+from latent_assets.cli.terminal import stderr
+from latent_assets.pipeline import STAGES, Coverage, Observer, ShardReport
+
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+class RunProgress(Observer):
+    """The bar measures source bytes: an archive's count of images is known only at its end."""
+
+    def __init__(self, totals: dict[str, Any]) -> None:
+        self.coverage: Coverage | None = None
+        self._totals = totals
+        self._bar = Progress(
+            BarColumn(bar_width=30),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[images]:,} images, {task.fields[rate]:,.1f}/s,"),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=stderr,
+            redirect_stdout=False,
+            speed_estimate_period=120,
+        )
+        self._images = 0
+        self._began = self._logged = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar.task_ids:
+            self._bar.stop()
+
+    def work_found(self, source_bytes: int) -> None:
+        self._images, self._began = 0, time.monotonic()
+        self._bar.add_task("", total=source_bytes, images=0, rate=0.0)
+        self._bar.start()
+
+    def advanced(self, samples: int, source_bytes: float) -> None:
+        now = time.monotonic()
+        self._images += samples
+        rate = self._images / (now - self._began)
+        self._bar.update(
+            self._bar.task_ids[-1], advance=source_bytes, images=self._images, rate=rate
+        )
+        # A log file gets no live bar, so it gets a line now and then.
+        if not stderr.is_terminal and now - self._logged > _SECONDS_BETWEEN_LOG_LINES:
+            stderr.print(self._bar.get_renderable())
+            self._logged = now
+
+    def shard_finished(self, report: ShardReport) -> None:
+        self._totals["samples"] += len(report.table.keys)
+        self._totals["rejected"] += len(report.table.rejects)
+        for stage in STAGES:
+            self._totals["encoded"][stage] += report.encoded(stage)
+
+    def surveyed(self, coverage: Coverage) -> None:
+        self.coverage = coverage
+        self._totals |= {"complete": coverage.complete, "snapshot": coverage.snapshot}

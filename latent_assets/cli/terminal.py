@@ -1,0 +1,57 @@
+"""The two consoles, and logs and errors on them. Users' text is never read as markup."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from latent_assets.errors import LatentAssetsError, RecipeError, printable
+
+stdout = Console(markup=False, emoji=False, highlight=False)
+stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+FAILED = 1
+WRONG_CALL = 2
+
+
+def say(console: Console, text: str, style: str = "") -> None:
+    """Print without breaking lines, so that a path or a command can be copied."""
+    console.print(Text(printable(text), style), soft_wrap=True)
+
+
+def print_json(value: dict[str, Any]) -> None:
+    print(json.dumps(value))
+
+
+class _LogLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            say(stderr, f"warning: {record.getMessage()}", "yellow")
+        else:
+            say(stderr, record.getMessage())
+
+
+@contextmanager
+def reporting(as_json: bool = False, **so_far: Any) -> Iterator[dict[str, Any]]:
+    """Show logs, and turn an error that the user can mend into a message and an exit code.
+
+    With `as_json`, the dictionary given to the body is printed, however the body ends.
+    """
+    logger, handler = logging.getLogger("latent_assets"), _LogLines()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield so_far
+    except (LatentAssetsError, OSError) as error:
+        so_far["error"] = str(error)
+        say(stderr, f"error: {error}", "red")
+        raise typer.Exit(WRONG_CALL if isinstance(error, RecipeError) else FAILED) from None
+    finally:
+        logger.removeHandler(handler)
+        if as_json:
+            print_json(so_far)

@@ -1,0 +1,26 @@
+"""Plan, encode, publish and verify, as plain functions that know nothing of Dagster."""
+
+from latent_assets.pipeline.columns import STAGES, Stage
+from latent_assets.pipeline.encoding import encode_shards
+from latent_assets.pipeline.job import Job, open_job
+from latent_assets.pipeline.planning import plan_shards
+from latent_assets.pipeline.publishing import publish
+from latent_assets.pipeline.reports import Coverage, Observer, ShardFailure, ShardReport
+from latent_assets.pipeline.status import store_status
+from latent_assets.pipeline.verifying import verify_store
+
+__all__ = [
+    "STAGES",
+    "Coverage",
+    "Job",
+    "Observer",
+    "ShardFailure",
+    "ShardReport",
+    "Stage",
+    "encode_shards",
+    "open_job",
+    "plan_shards",
+    "publish",
+    "store_status",
+    "verify_store",
+]

@@ -1,0 +1,47 @@
+"""A recipe, joined to its source, its models and its store."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from latent_assets.pipeline.columns import Output, resolve_outputs
+from latent_assets.pipeline.planning import commit_plan, list_recipe_source
+from latent_assets.recipe import Recipe
+from latent_assets.sources import KINDS, ShardSource, Stamp
+from latent_assets.store import Ledger, PlannedShard, SampleTable, Versioned
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    ledger: Ledger
+    outputs: list[Output]
+    root: Path
+    classes: list[str]
+    shards: dict[str, PlannedShard]
+
+    def source(self, shard: str) -> ShardSource:
+        planned = self.shards[shard]
+        return KINDS[planned.kind].open(self.root, planned.files, self._class_labels)
+
+    def newest_table(self, shard: str) -> Versioned[SampleTable] | None:
+        return next(self.ledger.tables(shard).usable(), None)
+
+    def current_table(self, shard: str, stamp: Stamp) -> Versioned[SampleTable] | None:
+        """The newest sample table, if it was made from the files that have this stamp."""
+        newest = self.newest_table(shard)
+        return newest if newest and newest.record.stamp == stamp.digest else None
+
+    @cached_property
+    def _class_labels(self) -> dict[str, int]:
+        return {name: label for label, name in enumerate(self.classes)}
+
+
+def open_job(recipe: Recipe) -> Job:
+    """Check the store, source and models; only then create the store and extend its plan."""
+    ledger = Ledger(Path(recipe.store))
+    listing = list_recipe_source(recipe)
+    outputs = resolve_outputs(recipe)
+    ledger.create()
+    shards = commit_plan(ledger, listing, recipe.shard_size)
+    return Job(recipe, ledger, outputs, listing.root, listing.classes, shards)

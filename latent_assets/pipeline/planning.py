@@ -1,0 +1,48 @@
+"""Assigns files to shards. The plan only grows: a file keeps its shard for good."""
+
+from collections.abc import Iterator, Mapping
+from itertools import count
+from pathlib import Path
+
+from latent_assets.recipe import Recipe
+from latent_assets.sources import LOOSE, Listing, list_source
+from latent_assets.store import Ledger, Plan, PlannedShard
+
+
+def plan_shards(recipe: Recipe) -> list[str]:
+    """The names of the shards that a run would work on. Nothing is written."""
+    planned = Ledger(Path(recipe.store)).planned_shards()
+    return [*planned, *_new_shards(planned, list_recipe_source(recipe), recipe.shard_size)]
+
+
+def list_recipe_source(recipe: Recipe) -> Listing:
+    return list_source(recipe.source, recipe.split, Path(recipe.store))
+
+
+def commit_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str, PlannedShard]:
+    """Give every new file a shard. Returns all shards, each with the files that still exist."""
+    while True:
+        version = ledger.plans.next_version()
+        planned = ledger.planned_shards()
+        added = _new_shards(planned, listing, shard_size)
+        if not added or ledger.plans.create(version, Plan(shards=added)):
+            break
+    present = {name for names in listing.files.values() for name in names}
+    return {
+        name: PlannedShard(kind=shard.kind, files=[file for file in shard.files if file in present])
+        for name, shard in (planned | added).items()
+    }
+
+
+def _new_shards(
+    planned: Mapping[str, PlannedShard], listing: Listing, shard_size: int
+) -> dict[str, PlannedShard]:
+    names: Iterator[str] = (f"{number:05d}" for number in count(len(planned)))
+    placed = {file for shard in planned.values() for file in shard.files}
+    shards = {}
+    for kind, files in listing.files.items():
+        new = [file for file in files if file not in placed]
+        step = shard_size if kind == LOOSE else 1
+        for start in range(0, len(new), step):
+            shards[next(names)] = PlannedShard(kind=kind, files=new[start : start + step])
+    return shards

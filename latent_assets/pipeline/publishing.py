@@ -1,0 +1,123 @@
+"""Merges the shards' statistics and switches readers to a new snapshot, if the store is whole."""
+
+import logging
+from collections import Counter
+
+from latent_assets.errors import RunError, abridge
+from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.reports import Coverage
+from latent_assets.statistics import ChannelStats
+from latent_assets.store import PublishedShard, Snapshot, Sums
+
+logger = logging.getLogger(__name__)
+
+# They change no value, so they must not make a new snapshot.
+_UNRECORDED_SETTINGS = {"batch_size", "num_workers"}
+
+
+def publish(job: Job) -> Coverage:
+    """Publish if every shard is current. It reads records only, and no array."""
+    while True:
+        version = job.ledger.snapshots.next_version()
+        survey = _Survey(job)
+        if survey.missing:
+            return survey.coverage(snapshot=None)
+        survey.check_rejects()
+        snapshot = survey.snapshot()
+        previous = next(job.ledger.snapshots.usable(), None)
+        if previous == (version - 1, snapshot):
+            return survey.coverage(version - 1)
+        # The loser of a race surveys again, so that it cannot publish an older view last.
+        if job.ledger.snapshots.create(version, snapshot):
+            _warn_of_new_labels(previous.record.classes if previous else [], job.classes)
+            return survey.coverage(version)
+
+
+class _Survey:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._shards: list[PublishedShard] = []
+        self._statistics: dict[str, ChannelStats] = {}
+        self._reasons: Counter[str] = Counter()
+        self._example: dict[str, str] = {}
+        self.missing = [shard for shard in job.shards if not self._add(shard)]
+        self._samples = sum(shard.rows for shard in self._shards)
+
+    def check_rejects(self) -> None:
+        rejected, allowed = self._reasons.total(), self._job.recipe.max_rejected
+        inputs = self._samples + rejected
+        reasons = abridge(
+            (f"{n:,} like {self._example[why]} ({why})" for why, n in self._reasons.most_common()),
+            3,
+        )
+        if not self._samples:
+            cause = f"every image was rejected: {reasons}" if rejected else "it holds no images"
+            raise RunError(f"the source gives nothing to publish, as {cause}.")
+        if rejected / inputs > allowed:
+            raise RunError(
+                f"{rejected:,} of {inputs:,} images were rejected, more than max_rejected "
+                f"({allowed}) allows, so nothing was published: {reasons}. "
+                "Mend the files, or raise max_rejected; what is encoded is kept."
+            )
+
+    def snapshot(self) -> Snapshot:
+        recipe = self._job.recipe
+        return Snapshot(
+            recipe=recipe.model_dump(mode="json", exclude=_UNRECORDED_SETTINGS),
+            classes=self._job.classes,
+            columns=[output.column for output in self._job.outputs],
+            shards=self._shards,
+            statistics={name: Sums.of(stats) for name, stats in self._statistics.items()},
+        )
+
+    def coverage(self, snapshot: int | None) -> Coverage:
+        return Coverage(
+            shards=len(self._job.shards),
+            missing=self.missing,
+            samples=self._samples,
+            rejected=self._reasons.total(),
+            statistics={} if self.missing else self._statistics,
+            snapshot=snapshot,
+        )
+
+    def _add(self, shard: str) -> bool:
+        """Count a shard in, if it is current in every column."""
+        if not (current := self._job.current_table(shard, self._job.source(shard).stamp())):
+            return False
+        table = current.record
+        receipts = []
+        for column in (output.column for output in self._job.outputs):
+            if not (receipt := self._job.ledger.find_receipt(column, shard, table.content)):
+                return False
+            receipts.append((column, receipt))
+
+        for column, receipt in receipts:
+            if sums := receipt.record.sums:
+                so_far, stats = self._statistics.get(column.statistics), sums.as_stats()
+                self._statistics[column.statistics] = so_far.merge(stats) if so_far else stats
+        for key, reason in table.rejects.items():
+            kind = reason.partition(":")[0]
+            self._reasons[kind] += 1
+            self._example.setdefault(kind, key)
+        self._shards.append(
+            PublishedShard(
+                name=shard,
+                rows=len(table.keys),
+                rejected=len(table.rejects),
+                content=table.content,
+                table=current.version,
+                receipts={column.name: receipt.version for column, receipt in receipts},
+            )
+        )
+        return True
+
+
+def _warn_of_new_labels(before: list[str], after: list[str]) -> None:
+    labels = {name: label for label, name in enumerate(after)}
+    moved = [
+        f"{name} {label} → {labels[name]}"
+        for label, name in enumerate(before)
+        if labels.get(name, label) != label
+    ]
+    if moved:
+        logger.warning("The class folders changed, and labels with them: %s.", abridge(moved))

@@ -1,0 +1,83 @@
+"""The first stage of a pass: shards to batches of pixels, and a sample table for each shard."""
+
+from collections.abc import Generator, Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latent_assets.errors import SourceError
+from latent_assets.media import decoders_in_use
+from latent_assets.pipeline.decoders import Decoders
+from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.tasks import Task
+from latent_assets.pipeline.worker import Loaded, Request
+from latent_assets.store import SampleTable
+
+
+class Batch(NamedTuple):
+    task: Task
+    keys: list[str]
+    images: list[NDArray[np.uint8]]
+    share: float
+
+
+class ShardEnd(NamedTuple):
+    """Follows the batches of every task."""
+
+    task: Task
+    outcome: SampleTable | SourceError
+
+
+def read_shards(
+    job: Job, tasks: Iterable[Task], decoders: Decoders, batch_size: int
+) -> Generator[Batch | ShardEnd, None, None]:
+    for task in tasks:
+        try:
+            table = yield from _read_shard(job, task, decoders, batch_size)
+        except SourceError as error:
+            yield ShardEnd(task, error)
+        else:
+            yield ShardEnd(task, table)
+
+
+def _read_shard(
+    job: Job, task: Task, decoders: Decoders, batch_size: int
+) -> Generator[Batch, None, SampleTable]:
+    source = job.source(task.shard)
+    known: dict[str, str] = {}
+    if task.is_recheck and (earlier := job.newest_table(task.shard)):
+        known = dict(zip(earlier.record.keys, earlier.record.hashes, strict=True))
+
+    hashes: dict[str, str] = {}
+    rejects: dict[str, str] = {}
+    waiting: list[Loaded] = []
+    for loaded in decoders.load(Request(s, known.get(s.key)) for s in source.samples()):
+        if loaded.rejection:
+            rejects[loaded.key] = loaded.rejection
+            continue
+        hashes[loaded.key] = loaded.hash
+        waiting.append(loaded)
+        if len(waiting) == batch_size:
+            yield _batch(task, waiting)
+            waiting = []
+    if waiting:
+        yield _batch(task, waiting)
+
+    return SampleTable(
+        keys=list(hashes),
+        labels=[source.label(key) for key in hashes],
+        hashes=list(hashes.values()),
+        rejects=rejects,
+        stamp=task.stamp.digest,
+        decoders=decoders_in_use(),
+    )
+
+
+def _batch(task: Task, samples: list[Loaded]) -> Batch:
+    return Batch(
+        task,
+        keys=[sample.key for sample in samples],
+        images=[sample.pixels for sample in samples if sample.pixels is not None],
+        share=sum(sample.share for sample in samples),
+    )

@@ -1,0 +1,5 @@
+"""A store as training data."""
+
+from latent_assets.training.dataset import LatentDataset
+
+__all__ = ["LatentDataset"]

@@ -1,0 +1,76 @@
+"""A torch dataset that draws a fresh posterior sample for every epoch."""
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from latent_assets.errors import suggest
+from latent_assets.hashing import digest_json
+from latent_assets.statistics import LOG_VARIANCE_RANGE
+from latent_assets.store import open_store
+from latent_assets.training.normalization import NORMALIZATIONS, Normalize
+
+
+class LatentDataset(Dataset[dict[str, Any]]):
+    """The published snapshot of a store, one item for each sample.
+
+    An item holds `latents` (float32, (C, H, W)), `label`, `key`, `flipped`, and `features`: a
+    tensor in the stored type for each encoder. The noise and the orientation depend only on the
+    seed, the epoch and the key.
+    """
+
+    def __init__(
+        self, store: str | os.PathLike[str], normalize: Normalize = "model", seed: int = 0
+    ) -> None:
+        if normalize not in NORMALIZATIONS:
+            raise ValueError(
+                f"normalize is {normalize!r}. {suggest(str(normalize), NORMALIZATIONS)}"
+            )
+        self.store = open_store(store)
+        self.seed = int(seed)
+        # Read here once, and not in each worker.
+        self._keys, self._labels = self.store.keys, self.store.labels
+        self._shift, self._scale = (
+            np.asarray(part, np.float32).reshape(-1, 1, 1)
+            for part in NORMALIZATIONS[normalize](self.store)
+        )
+        self._has_mirrors = "moments_flip" in self.store.columns
+        self._feature_names = [
+            name.removeprefix("features/")
+            for name in self.store.columns
+            if name.startswith("features/")
+        ]
+        # Shared, so that `set_epoch` reaches persistent workers.
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Call this before each epoch's iteration, or every epoch draws the same noise."""
+        self._epoch.fill_(epoch)
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = int(index)
+        key = self._keys[row]
+        random = np.random.default_rng(int(digest_json([self.seed, int(self._epoch), key]), 16))
+        flipped = random.random() < 0.5 and self._has_mirrors
+        suffix = "_flip" if flipped else ""
+
+        moments = self.store.read(f"moments{suffix}", [row])[0].astype(np.float32)
+        mean, log_variance = np.split(moments, 2)
+        std = np.exp(log_variance.clip(*LOG_VARIANCE_RANGE) / 2)
+        latents = mean + std * random.standard_normal(mean.shape, np.float32)
+        return {
+            "latents": torch.from_numpy((latents - self._shift) * self._scale),
+            "label": int(self._labels[row]),
+            "key": key,
+            "flipped": flipped,
+            "features": {
+                name: torch.from_numpy(self.store.read(f"features{suffix}/{name}", [row])[0])
+                for name in self._feature_names
+            },
+        }

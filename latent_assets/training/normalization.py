@@ -1,0 +1,39 @@
+"""The ways to scale latents for training, each as `(z - shift) * scale` per channel."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from latent_assets.store import Store
+
+Normalize = Literal["model", "channel", "none"]
+
+
+class Affine(NamedTuple):
+    """Each is one number, or one for each channel."""
+
+    shift: ArrayLike
+    scale: ArrayLike
+
+
+def _as_the_model_says(store: Store) -> Affine:
+    config = store.column("moments").conventions
+    if config["latents_mean"] is not None and config["latents_std"] is not None:
+        return Affine(
+            config["latents_mean"], config["scaling_factor"] / np.array(config["latents_std"])
+        )
+    return Affine(config["shift_factor"] or 0.0, config["scaling_factor"])
+
+
+def _to_unit_channels(store: Store) -> Affine:
+    stats = store.stats("latents")
+    return Affine(stats.mean, 1 / stats.std)
+
+
+NORMALIZATIONS: dict[Normalize, Callable[[Store], Affine]] = {
+    "model": _as_the_model_says,
+    "channel": _to_unit_channels,
+    "none": lambda _: Affine(0.0, 1.0),
+}
