@@ -1,11 +1,14 @@
 """The entry point for `dagster asset materialize -m latent_assets.definitions`."""
 
+from functools import cache
+
 import dagster as dg
 
 from latent_assets.defs import definitions_from_environment
 
 
 @dg.definitions
+@cache  # Dagster asks several times in one process, and each would list the source again
 def defs() -> dg.Definitions:
     # `--partition-range` accepts no other backfill policy.
     return definitions_from_environment(dg.BackfillPolicy.single_run())

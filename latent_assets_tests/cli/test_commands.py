@@ -1,0 +1,128 @@
+import json
+import os
+
+import dagster as dg
+import pytest
+from typer.testing import CliRunner
+
+from latent_assets import open_store
+from latent_assets.cli.commands import app
+from latent_assets_tests.datasets import contents, jpeg, write_files, write_tar
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, [str(a) for a in arguments], catch_exceptions=False)
+
+
+def as_json(*arguments, exit_code=0):
+    result = invoke(*arguments, "--json")
+    assert result.exit_code == exit_code, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_the_demo(tmp_path):
+    result = invoke("demo", tmp_path)
+    assert result.exit_code == 0, result.stderr
+    store = open_store(tmp_path / "demo.zarr")
+    assert (len(store), len(store.snapshot.shards), len(store.columns)) == (32, 4, 4)
+    assert f"{store.stats('latents').std[0]:.4f}" in result.stdout
+    assert "demo model" in result.stderr
+    assert "Try next" in result.stdout
+    assert as_json("run", tmp_path / "recipe.yaml")["encoded"] == {
+        "vae_moments": 0,
+        "encoder_features": 0,
+    }
+
+
+def test_the_demo_leaves_other_files_alone(project):
+    project.recipe_file()
+    before = contents(project.folder)
+    assert invoke("demo", project.folder).exit_code == 2
+    assert contents(project.folder) == before
+
+
+def test_run_reports_counts_and_progress(project):
+    write_files(project.source, {"cat/empty.jpg": b""})
+    result = invoke("run", project.recipe_file(), "--json")
+    assert json.loads(result.stdout) == {
+        "samples": 10,
+        "rejected": 1,
+        "complete": True,
+        "snapshot": 1,
+        "encoded": {"vae_moments": 10, "encoder_features": 0},
+    }
+    assert "100% 10 images" in result.stderr
+    assert "left" in result.stderr
+
+
+def test_options_stand_in_for_a_recipe(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    options = ["--vae-path", "builtin:tiny", "--num-workers", 0]
+    assert (
+        as_json("run", "--source", "images/dog", "--store", "store.zarr", *options)["samples"] == 4
+    )
+    assert project.open().read("moments", [0]).shape == (1, 8, 32, 32)
+
+
+def test_a_path_in_an_option_starts_at_the_working_directory(project, monkeypatch):
+    (project.folder / "elsewhere").mkdir()
+    monkeypatch.chdir(project.folder / "elsewhere")
+    as_json("run", project.recipe_file(), "--store", "here.zarr")
+    assert len(open_store("here.zarr")) == 10
+
+
+def test_a_run_is_recorded_in_dagster_home(project, monkeypatch):
+    home = write_files(project.folder / "home", {"dagster.yaml": b"telemetry: {enabled: false}"})
+    monkeypatch.setenv("DAGSTER_HOME", str(home))
+    as_json("run", project.recipe_file())
+    with dg.DagsterInstance.get() as instance:
+        assert len(instance.get_materialized_partitions(dg.AssetKey("vae_moments"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "exit_code", "message"),
+    [
+        ({"sorce": "x"}, 2, "Did you mean 'source'"),
+        ({"image": {"size": 250}}, 2, "Use 248 or 256"),
+        ({"source": "absent"}, 1, "does not exist"),
+        ({"store": "images/cat"}, 1, "holds something other"),
+        ({"vae": {"model": "images"}}, 1, "has no config.json"),
+    ],
+)
+def test_an_error_is_one_message_and_an_exit_code(project, changes, exit_code, message):
+    result = invoke("run", project.recipe_file(**changes))
+    assert (result.exit_code, result.stdout) == (exit_code, "")
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("error: ")
+    assert message in line
+
+
+def test_a_failed_run_still_prints_json(project):
+    write_tar(project.source / "good.tar", {"x.jpg": jpeg(0)})
+    write_files(project.source, {"bad.tar": b"x" * 600})
+    report = as_json("run", project.recipe_file(), exit_code=1)
+    assert (report["samples"], report["complete"]) == (11, False)
+    assert "bad.tar is cut short or damaged" in report["error"]
+
+
+def test_status(project):
+    project.job()
+    assert as_json("status", project.store)["shards"] == {"planned": 3, "read": 0, "published": 0}
+    assert "Nothing is published" in invoke("status", project.store).stdout
+
+    write_files(project.source, {"cat/[red]:cat:\x1b.jpg": b""})
+    project.run()
+    status = as_json("status", project.store)
+    assert (status["samples"], status["rejected"], status["complete"]) == (10, 1, True)
+    assert status["columns"]["moments"]["shapes"] == [[8, 4, 4]]
+    assert status["statistics"]["latents"]["std"] == project.open().stats("latents").std.tolist()
+    assert r"cat/[red]:cat:\x1b.jpg" in invoke("status", project.store).stdout
+    assert invoke("status", project.folder / "absent").exit_code == 1
+
+
+def test_verify(project):
+    project.run()
+    assert as_json("verify", project.store) == {"damage": []}
+    os.truncate(next(project.store.rglob("c.0*")), 10)
+    assert len(as_json("verify", project.store, "--repair", exit_code=1)["damage"]) == 1
+    assert project.run()[0] > 0

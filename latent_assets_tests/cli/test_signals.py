@@ -1,0 +1,32 @@
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from latent_assets_tests.datasets import jpeg, tool, write_files
+
+
+@pytest.mark.parametrize(("sent", "send"), [(signal.SIGINT, os.killpg), (signal.SIGKILL, os.kill)])
+def test_a_stopped_run_leaves_no_process_and_loses_no_finished_shard(project, sent, send):
+    write_files(project.source, {f"dog/more-{n}.jpg": jpeg(0) for n in range(590)})
+    project.settings |= {"shard_size": 20, "image": {"size": 64}}
+    command = [tool("latent-assets"), "run", project.recipe_file(num_workers=2)]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as run:
+        while not list(project.store.glob("columns/moments/*/00001/000001/zarr.json")):
+            assert run.poll() is None, run.stderr.read()
+            time.sleep(0.01)
+        children = psutil.Process(run.pid).children(recursive=True)
+        send(run.pid, sent)
+        _, errors = run.communicate(timeout=60)  # ends only when every child has closed the pipe
+
+    assert len(children) >= 2
+    assert run.returncode != 0
+    assert "Traceback" not in errors
+    finished = len(list(project.store.glob("columns/moments/*/*/000001/zarr.json")))
+    assert 2 <= finished < 30
+    assert project.run() == (600 - 20 * finished, 0)

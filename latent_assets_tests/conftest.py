@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+from latent_assets_tests import datasets, seeded
+
+os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+for variable in ("DAGSTER_HOME", "LATENT_ASSETS_RECIPE"):
+    os.environ.pop(variable, None)
+
+
+@pytest.fixture(scope="session")
+def vae_folder(tmp_path_factory):
+    return seeded.save_vae(tmp_path_factory.mktemp("vae"))
+
+
+@pytest.fixture
+def project(tmp_path, vae_folder):
+    """Ten images in two classes, and a recipe that makes three shards of them."""
+    return datasets.Project(tmp_path, vae_folder)

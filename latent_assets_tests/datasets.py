@@ -1,0 +1,122 @@
+"""Generated images, archives and recipes."""
+
+import io
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import yaml
+from PIL import Image
+
+import latent_assets
+from latent_assets import open_store
+from latent_assets.pipeline import STAGES, ShardFailure, encode_shards, open_job, publish
+from latent_assets.recipe import load_recipe
+
+PHOTOS = sorted((Path(latent_assets.__file__).parent / "demo" / "photos").glob("*.jpg"))
+REPOSITORY = Path(__file__).parents[1]
+
+
+def picture(seed):
+    """A crop of a real photo, with a size and content of its own."""
+    left, top, width, height = np.random.default_rng(seed).integers([0, 0, 60, 60], [140] * 4)
+    with Image.open(PHOTOS[seed % len(PHOTOS)]) as photo:
+        return photo.crop((left, top, left + 2 * width, top + height))
+
+
+def encoded(image, format="JPEG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def jpeg(seed):
+    return encoded(picture(seed))
+
+
+def write_files(root, files):
+    for name, data in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data)
+    return root
+
+
+def write_tar(path, members, mode="w"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, mode) as archive:
+        for name, data in members.items() if isinstance(members, dict) else members:
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return path
+
+
+def tool(name):
+    return str(Path(sys.executable).with_name(name))
+
+
+def call(*arguments, cwd=None, **environment):
+    return subprocess.run(
+        [str(argument) for argument in arguments],
+        cwd=cwd,
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+class Project:
+    """A source, a recipe and a store in one folder."""
+
+    def __init__(self, folder, vae_folder):
+        self.folder = folder
+        self.source = folder / "images"
+        self.store = folder / "store.zarr"
+        self.files = {f"{'cat' if n < 6 else 'dog'}/{n}.jpg": jpeg(n) for n in range(10)}
+        write_files(self.source, self.files)
+        self.settings = {
+            "source": "images",
+            "store": "store.zarr",
+            "shard_size": 4,
+            "image": {"size": 32},
+            "vae": {"model": str(vae_folder)},
+            "storage": "float32",
+            "batch_size": 3,
+            "num_workers": 0,
+        }
+
+    def recipe_file(self, **changes):
+        path = self.folder / "recipe.yaml"
+        path.write_text(yaml.safe_dump(self.settings | changes))
+        return path
+
+    def job(self, **changes):
+        return open_job(load_recipe(self.recipe_file(**changes)))
+
+    def encode(self, **changes):
+        """Each shard's result by name, and the coverage."""
+        job = self.job(**changes)
+        results = {result.shard: result for result in encode_shards(job, job.shards, STAGES)}
+        return results, publish(job)
+
+    def run(self, **changes):
+        """A run that must succeed. Returns how many samples each stage encoded."""
+        results, coverage = self.encode(**changes)
+        assert [r for r in results.values() if isinstance(r, ShardFailure)] == []
+        assert coverage.complete
+        return tuple(sum(r.encoded(stage) for r in results.values()) for stage in STAGES)
+
+    def open(self):
+        return open_store(self.store)
+
+    def by_key(self, column="moments"):
+        store = self.open()
+        return dict(zip(store.keys, store.read(column, range(len(store))), strict=True))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,133 @@
+import os
+
+import dagster as dg
+import pytest
+
+from latent_assets import StoreError
+from latent_assets.defs import definitions_from_environment
+from latent_assets_tests.datasets import jpeg, write_files, write_tar
+
+CHAIN = ["raw_shards", "vae_moments", "encoder_features"]
+
+
+@pytest.fixture
+def define(project, monkeypatch):
+    def define(**changes):
+        monkeypatch.setenv("LATENT_ASSETS_RECIPE", str(project.recipe_file(**changes)))
+        return definitions_from_environment(dg.BackfillPolicy.single_run())
+
+    return define
+
+
+def materialize(definitions, first="00000", last="00002", selection=None, instance=None):
+    return dg.materialize(
+        definitions.assets,
+        resources=definitions.resources,
+        selection=selection,
+        instance=instance,
+        raise_on_error=False,
+        tags={
+            "dagster/asset_partition_range_start": first,
+            "dagster/asset_partition_range_end": last,
+        },
+    )
+
+
+def materialized(result):
+    """Metadata by asset and partition."""
+    events = [event.materialization for event in result.get_asset_materialization_events()]
+    found = {
+        (event.asset_key.to_user_string(), event.partition): {
+            name: entry.value for name, entry in event.metadata.items()
+        }
+        for event in events
+    }
+    assert len(found) == len(events)
+    return found
+
+
+def failure_of(result):
+    (event,) = result.get_step_failure_events()
+    return event.step_failure_data.user_failure_data.description
+
+
+@pytest.mark.parametrize("features", [[], ["dinov2-vit-s"]])
+def test_lineage(define, features):
+    graph = define(features=features).resolve_asset_graph()
+    parents = {
+        node.key.to_user_string(): {key.to_user_string() for key in node.parent_keys}
+        for node in graph.asset_nodes
+    }
+    expected = {
+        "raw_shards": set(),
+        "vae_moments": {"raw_shards"},
+        "channel_stats": {"vae_moments"},
+    }
+    if features:
+        expected |= {"encoder_features": {"vae_moments"}, "channel_stats": set(CHAIN[1:])}
+    assert parents == expected
+    partitions = graph.get(dg.AssetKey("raw_shards")).partitions_def
+    assert partitions.get_partition_keys() == ["00000", "00001", "00002"]
+
+
+def test_each_shard_gets_its_own_metadata(define, project):
+    write_files(project.source, {"dog/**bold**\udcff.jpg": b""})
+    result = materialize(define(features=["dinov2-vit-s"]))
+    found, store = materialized(result), project.open()
+
+    assert [found["raw_shards", f"0000{n}"]["samples"] for n in range(3)] == [4, 3, 3]
+    (reject,) = found["raw_shards", "00001"]["rejects"].records
+    assert reject.data == {"key": r"dog/**bold**\udcff.jpg", "reason": "the file is empty"}
+    moments, features = found["vae_moments", "00001"], found["encoder_features", "00000"]
+    assert (moments["encoded"], moments["rejected"]) == (3, 1)
+    assert moments["shape"] == "moments: (3, 8, 4, 4)"
+    assert moments["fingerprint"] == f"moments: {store.column('moments').fingerprint}"
+    assert (
+        moments["bytes"] == next(project.store.glob("columns/moments/*/00001/*/c.*")).stat().st_size
+    )
+    assert features["shape"] == "features/dinov2-vit-s: (4, 4, 384)"
+    assert features["images_per_second"] > 0
+    assert features["device"].startswith(("cpu", "cuda"))
+    stds = [row.data["std"] for row in found["channel_stats", None]["latents"].records]
+    assert stds == store.stats("latents").std.tolist()
+    assert [check.passed for check in result.get_asset_check_evaluations()] == [True]
+
+
+@pytest.mark.parametrize("order", [CHAIN, CHAIN[::-1]])
+def test_each_asset_can_be_materialized_alone(define, project, order):
+    definitions = define(features=["dinov2-vit-s"])
+    for asset in order:
+        found = materialized(materialize(definitions, selection=[asset]))
+        assert {name for name, _ in found} == {asset}
+        assert sum(values.get("encoded", 0) for values in found.values()) == (
+            0 if asset == "raw_shards" else 10
+        )
+    assert not (project.store / "snapshots").exists()
+    assert materialize(definitions, selection=["channel_stats"]).success
+    assert len(project.open()) == 10
+
+
+def test_with_shards_missing_the_check_fails_and_nothing_is_published(define, project):
+    result = materialize(define(), last="00001")
+    (check,) = result.get_asset_check_evaluations()
+    assert not check.passed
+    assert "1 of 3 shards are missing or out of date (00002)" in check.description
+    assert materialized(result)["channel_stats", None]["coverage"] == pytest.approx(2 / 3)
+    with pytest.raises(StoreError, match="no published snapshot"):
+        project.open()
+
+
+def test_a_failed_run_still_records_its_finished_shards(define, project):
+    for name in "abc":
+        write_tar(project.folder / f"tars/{name}.tar", {"x.jpg": jpeg(0)})
+    os.truncate(project.folder / "tars/b.tar", 1000)
+    with dg.instance_for_test() as instance:
+        result = materialize(define(source="tars"), instance=instance)
+        assert "shard 00001 failed" in failure_of(result)
+        for asset in CHAIN[:2]:
+            records = instance.fetch_materializations(dg.AssetKey(asset), limit=10).records
+            assert sorted(record.partition_key for record in records) == ["00000", "00002"]
+
+
+def test_a_reversed_range_fails(define):
+    assert "Give the lower one first" in failure_of(materialize(define(), "00002", "00000"))

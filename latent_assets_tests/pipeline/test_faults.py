@@ -1,0 +1,154 @@
+import errno
+import os
+import shutil
+
+import numpy as np
+import psutil
+import pytest
+
+from latent_assets import DamagedStoreError, StoreError
+from latent_assets.errors import ModelError, RunError, SourceError
+from latent_assets.pipeline import (
+    STAGES,
+    Observer,
+    ShardFailure,
+    encode_shards,
+    publish,
+    verify_store,
+)
+from latent_assets_tests.datasets import contents, jpeg, write_files, write_tar
+from latent_assets_tests.seeded import edit_weights
+
+
+def test_a_broken_archive_fails_alone_and_holds_back_publishing(project):
+    members = {f"{n}.jpg": jpeg(n) for n in range(20)}
+    for name in "abc":
+        write_tar(project.folder / f"tars/{name}.tar", members)
+    os.truncate(project.folder / "tars/b.tar", sum(map(len, members.values())))
+
+    results, coverage = project.encode(source="tars")
+    assert "b.tar is cut short" in results["00001"].reason
+    assert (coverage.missing, coverage.samples) == (["00001"], 40)
+    with pytest.raises(StoreError, match="no published snapshot"):
+        project.open()
+    write_tar(project.folder / "tars/b.tar", members)
+    assert project.run(source="tars") == (20, 0)
+
+
+def test_a_model_that_gives_nan_fails_the_shard_and_names_keys(project, vae_folder):
+    folder = shutil.copytree(vae_folder, project.folder / "vae")
+    edit_weights(folder, lambda tensors: tensors["quant_conv.bias"].fill_(np.nan))
+    results, coverage = project.encode(vae={"model": "vae"})
+    assert all(isinstance(result, ShardFailure) for result in results.values())
+    assert "dog/8.jpg, dog/9.jpg" in results["00002"].reason
+    assert len(coverage.missing) == 3
+
+
+def test_links_and_pipes_are_rejected(project):
+    (project.source / "cat/dead.jpg").symlink_to("gone")
+    os.mkfifo(project.source / "cat/pipe.jpg")
+    project.run(max_rejected=0.5)
+    assert project.open().rejects == {
+        "cat/dead.jpg": "a dead link",
+        "cat/pipe.jpg": "not a regular file",
+    }
+
+
+def test_too_many_rejects_publish_nothing_and_lose_nothing(project):
+    write_files(project.source, {"cat/a.jpg": b"", "cat/b.jpg": b""})
+    with pytest.raises(RunError, match=r"2 of 12 images .* cat/a.jpg \(the file is empty\)"):
+        project.run()
+    assert not (project.store / "snapshots").exists()
+    assert project.run(max_rejected=0.2) == (0, 0)
+
+
+def test_a_file_that_changes_before_publishing_holds_it_back(project):
+    job = project.job()
+    list(encode_shards(job, job.shards, STAGES))
+    write_files(project.source, {"dog/9.jpg": jpeg(50)})
+    assert publish(job).missing == ["00002"]
+
+
+def test_a_source_that_is_lost_leaves_the_store_as_it_was(project):
+    project.run()
+    before = contents(project.store)
+    shutil.rmtree(project.source)
+    project.source.mkdir()
+    with pytest.raises(SourceError, match="holds no images"):
+        project.run()
+    assert contents(project.store) == before
+
+
+def test_a_source_lost_during_a_run_makes_no_rejects(project):
+    job = project.job()
+    shutil.rmtree(project.source / "dog")
+    _, *failed = encode_shards(job, job.shards, STAGES)
+    assert ["cannot read" in failure.reason for failure in failed] == [True, True]
+
+
+def test_a_wrong_model_creates_no_store(project):
+    with pytest.raises(ModelError):
+        project.run(vae={"model": "./absent"})
+    assert not project.store.exists()
+
+
+def test_after_a_full_disk_only_unfinished_shards_are_redone(project, monkeypatch):
+    job, fsync = project.job(), os.fsync
+    results = encode_shards(job, job.shards, STAGES)
+    next(results)
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        next(results)
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert project.run() == (6, 0)
+
+
+def test_a_dead_decoder_ends_the_run(project):
+    write_files(project.source, {f"cat/more-{n}.jpg": jpeg(0) for n in range(200)})
+    job, others = project.job(num_workers=1), set(psutil.Process().children())
+
+    class Killer(Observer):
+        def shard_finished(self, report):
+            for child in set(psutil.Process().children()) - others:
+                if report.shard == "00000" and "LokyProcess" in " ".join(child.cmdline()):
+                    child.kill()
+
+    with pytest.raises(RunError, match="a decoding process died"):
+        list(encode_shards(job, job.shards, STAGES, Killer()))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "encoded"),
+    [
+        ("columns/moments/*/00001/*-0/c.*", 4),
+        ("columns/moments/*/00001/*-0/zarr.json", 4),
+        ("columns/moments/*/00001/000001/zarr.json", 4),
+        ("samples/00001/000001/zarr.json", 0),
+    ],
+)
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 50)])
+def test_repair_and_a_run_mend_damage(project, pattern, encoded, harm):
+    project.run()
+    before = project.by_key()
+    assert verify_store(project.store, repair=False) == []
+    harm(*project.store.glob(pattern))
+
+    (message,) = verify_store(project.store, repair=True)
+    assert "shard 00001" in message
+    assert len(verify_store(project.store, repair=False)) == 1
+    assert project.run() == (encoded, 0)
+    assert verify_store(project.store, repair=False) == []
+    np.testing.assert_equal(project.by_key(), before)
+
+
+def test_a_lost_plan_is_not_planned_over(project):
+    project.run()
+    write_files(project.source, {"cat/new.jpg": jpeg(50)})
+    project.run()
+    shutil.rmtree(project.store / "plans/000001")
+    with pytest.raises(DamagedStoreError, match=r"plans/000001/zarr\.json is missing"):
+        project.run()

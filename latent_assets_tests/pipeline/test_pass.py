@@ -1,0 +1,51 @@
+"""One reading, one model load, bounded queues, and runs side by side."""
+
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+from latent_assets.models import KlVae
+from latent_assets.pipeline import STAGES, Observer, encode_shards, open_job, publish, worker
+from latent_assets.recipe import load_recipe
+from latent_assets_tests.datasets import jpeg, write_files
+
+
+def spy(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def test_one_decode_for_all_columns_and_one_load_for_all_shards(project):
+    with spy(worker, "decode_image") as decode, spy(KlVae, "load") as load:
+        project.run(image={"size": 32, "flip": True}, features=["dinov2-vit-s"])
+    assert (decode.call_count, load.call_count) == (10, 1)
+
+
+def test_reading_runs_ahead_of_writing_but_not_far(project):
+    write_files(project.source, {f"cat/more-{n}.jpg": jpeg(0) for n in range(290)})
+    job, leads = project.job(shard_size=1000), []
+
+    class Watcher(Observer):
+        written = 0
+
+        def advanced(self, samples, source_bytes):
+            self.written += samples
+            leads.append(decode.call_count - self.written)
+
+    with spy(worker, "decode_image") as decode:
+        list(encode_shards(job, job.shards, STAGES, Watcher()))
+    assert decode.call_count == 300
+    assert 0 < max(leads) < 40
+
+
+def test_runs_that_start_together_leave_one_result(project):
+    recipe = load_recipe(project.recipe_file())
+    project.run(store="warm.zarr")  # imports torch, which two threads should not do at once
+
+    def run(_):
+        job = open_job(recipe)
+        list(encode_shards(job, job.shards, STAGES))
+        return publish(job).snapshot
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(run, range(3))) == [1, 1, 1]
+    assert project.open().keys == list(project.files)
+    assert list(project.store.rglob("000002")) == []

@@ -1,0 +1,81 @@
+import pytest
+
+from latent_assets.errors import RecipeError
+from latent_assets.recipe import load_recipe
+
+MINIMAL = "source: data\nstore: out.zarr\n"
+
+
+def load(folder, text, encoding="utf-8", **overrides):
+    (folder / "recipe.yaml").write_bytes(text.encode(encoding))
+    return load_recipe(folder / "recipe.yaml", overrides)
+
+
+def test_defaults(tmp_path):
+    assert load(tmp_path, MINIMAL).model_dump(mode="json", exclude_none=True) == {
+        "source": [str(tmp_path / "data")],
+        "store": str(tmp_path / "out.zarr"),
+        "shard_size": 4096,
+        "image": {"size": 256, "crop": "adm", "flip": False, "decode": "corrected"},
+        "vae": {"model": "stabilityai/sd-vae-ft-mse", "attention": "full"},
+        "features": [],
+        "precision": "auto",
+        "storage": "float16",
+        "compression": "none",
+        "max_rejected": 0.1,
+    }
+
+
+def test_home_and_variables_expand(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/user")
+    monkeypatch.setenv("DATA", "/mnt/data")
+    recipe = load(tmp_path, "source: ['${DATA}/a-{0..3}.tar', ../b]\nstore: ~/out.zarr\n")
+    assert recipe.source == ("/mnt/data/a-{0..3}.tar", str(tmp_path.parent / "b"))
+    assert recipe.store == "/home/user/out.zarr"
+
+
+def test_a_model_is_a_path_only_if_it_looks_like_one_or_exists(tmp_path):
+    (tmp_path / "my/vae").mkdir(parents=True)
+    for given, expected in [
+        ("my/vae", tmp_path / "my/vae"),
+        ("./absent", tmp_path / "absent"),
+        ("their/vae", "their/vae"),
+    ]:
+        assert load(tmp_path, f"{MINIMAL}vae: {{model: {given}}}").vae.model == str(expected)
+
+
+def test_overrides_replace_single_fields(tmp_path):
+    recipe = load(tmp_path, MINIMAL + "image: {size: 512, flip: true}", image={"size": 128})
+    assert (recipe.image.size, recipe.image.flip) == (128, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_recipe_saved_on_windows(tmp_path, encoding):
+    recipe = load(tmp_path, "source: données\r\nstore: out.zarr\r\nimage:\r\n", encoding)
+    assert recipe.source == (str(tmp_path / "données"),)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MINIMAL + "shardsize: 3", "unknown key 'shardsize'. Did you mean 'shard_size'"),
+        (MINIMAL + "image: {sise: 3}", "image has an unknown key 'sise'. Did you mean 'size'"),
+        (MINIMAL + "image: {crop: middle}", "image.crop is 'middle', but should be 'adm'"),
+        (MINIMAL + "image: {size: true}", "image.size is True, but should be a valid integer"),
+        (MINIMAL + "image: 256", "image is 256, but should hold keys"),
+        (MINIMAL + "shard_size: 0", "shard_size is 0, but should be greater"),
+        (MINIMAL + "max_rejected: 10", "max_rejected is 10, but should be less"),
+        (MINIMAL + "features: [a, a]", "two features named 'a'"),
+        (MINIMAL + "features: [{name: ../x}]", "features.0.name is '../x'"),
+        (MINIMAL + "store: other.zarr", "line 3: 'store' is given twice"),
+        (MINIMAL + "image:\n\tsize: 8", "line 4: .* Use spaces"),
+        ("source: data", "store is missing"),
+        ("source: []\nstore: s", "empty source"),
+        ("source: ${NOT_SET_ANYWHERE}/a\nstore: s", "NOT_SET_ANYWHERE}, which is not set"),
+        ("source: s3://bucket/a\nstore: s", "is a URL"),
+        ("", "is no recipe"),
+    ],
+)
+def test_a_mistake_is_explained(tmp_path, text, message):
+    with pytest.raises(RecipeError, match=message):
+        load(tmp_path, text)

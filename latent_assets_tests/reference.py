@@ -1,0 +1,67 @@
+"""The plain loop over diffusers and transformers. It shares no code with the package."""
+
+import io
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn.functional import interpolate
+from torchvision import transforms
+
+
+def adm_crop(data, size):
+    image = Image.open(io.BytesIO(data)).convert("RGB")
+    while min(image.size) >= 2 * size:
+        image = image.resize([side // 2 for side in image.size], Image.BOX)
+    scale = size / min(image.size)
+    array = np.array(image.resize([round(side * scale) for side in image.size], Image.BICUBIC))
+    top, left = (array.shape[0] - size) // 2, (array.shape[1] - size) // 2
+    return array[top : top + size, left : left + size]
+
+
+def _tensor(crop):
+    return transforms.ToTensor()(np.array(crop))[None]
+
+
+@torch.no_grad()
+def moments(model, crops, **options):
+    from diffusers import AutoencoderKL
+
+    vae = AutoencoderKL.from_pretrained(model, **options)
+    posteriors = [vae.encode((_tensor(crop) - 0.5) / 0.5).latent_dist for crop in crops]
+    return torch.cat([posterior.parameters for posterior in posteriors]).numpy()
+
+
+@torch.no_grad()
+def patch_tokens(model, crops, repa_positions=True):
+    from transformers import Dinov2Model
+
+    dino = Dinov2Model.from_pretrained(model)
+    side = 224 * (len(crops[0]) // 256)
+    if repa_positions:
+        positions = dino.embeddings.position_embeddings
+        grid = positions[:, 1:].reshape(1, 37, 37, -1).permute(0, 3, 1, 2)
+        grid = interpolate(grid, side // 14, mode="bicubic", antialias=True)
+        resampled = torch.cat([positions[:, :1], grid.flatten(2).transpose(1, 2)], dim=1)
+        dino.embeddings.interpolate_pos_encoding = lambda *_, **__: resampled
+    normalize = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    inputs = [interpolate(normalize(_tensor(crop)), side, mode="bicubic") for crop in crops]
+    return torch.cat([dino(pixels).last_hidden_state[:, 1:] for pixels in inputs]).numpy()
+
+
+def latent_statistics(moments):
+    """Mean and std of a posterior sample, by the law of total variance."""
+    mean, log_variance = np.split(moments.astype(np.float64), 2, axis=1)
+    axes = (0, 2, 3)
+    variance = mean.var(axes) + np.exp(log_variance.clip(-30, 20)).mean(axes)
+    return mean.mean(axes), np.sqrt(variance)
+
+
+def worst_error(values, expected):
+    """The largest relative L2 error of any one sample."""
+    values, expected = np.asarray(values, np.float64), np.asarray(expected, np.float64)
+    assert values.shape == expected.shape
+    errors = [
+        np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(values, expected, strict=True)
+    ]
+    return np.max(errors)

@@ -1,0 +1,63 @@
+"""Stores made from given rows, without a source or a model."""
+
+import numpy as np
+
+from latent_assets.statistics import ChannelStats
+from latent_assets.store import Column, ColumnWriter, Ledger, PublishedShard, SampleTable, Snapshot
+
+SHARD = "00000"
+NO_STATS = ChannelStats(1, np.zeros(1), np.zeros(1))
+
+
+def column(dtype="float16", dimensions=("channel", "width"), sequence_axis=None):
+    return Column(
+        name="moments",
+        fingerprint="f" * 32,
+        settings={},
+        conventions={},
+        dtype=dtype,
+        dimensions=list(dimensions),
+        sequence_axis=sequence_axis,
+        statistics="latents",
+    )
+
+
+def table(rows, content="a"):
+    return SampleTable(
+        keys=[f"{n}.jpg" for n in range(rows)],
+        labels=list(range(rows)),
+        hashes=[content * 32] * rows,
+        rejects={},
+        stamp="",
+        decoders="",
+    )
+
+
+def random_rows(*shape, dtype="float16"):
+    return np.random.default_rng(shape).normal(size=shape).astype(dtype)
+
+
+def write_rows(path, described, batches, compression="none", content="a"):
+    ledger = Ledger(path)
+    ledger.create()
+    writer = ColumnWriter(ledger, described, SHARD, compression)
+    for batch in batches:
+        writer.append(batch, NO_STATS)
+    return writer.commit(ledger.tables(SHARD).commit(table(sum(map(len, batches)), content)), {})
+
+
+def publish_rows(path, described, batches, compression="none", content="a"):
+    receipt = write_rows(path, described, batches, compression, content)
+    ledger = Ledger(path)
+    shard = PublishedShard(
+        name=SHARD,
+        rows=receipt.rows,
+        rejected=0,
+        content=receipt.content,
+        table=receipt.table,
+        receipts={"moments": ledger.find_receipt(described, SHARD, receipt.content).version},
+    )
+    ledger.snapshots.commit(
+        Snapshot(recipe={}, classes=[], columns=[described], shards=[shard], statistics={})
+    )
+    return receipt

@@ -1,0 +1,69 @@
+"""Our writer and reader, held to zarr-python and TensorStore."""
+
+import numpy as np
+import pytest
+import tensorstore
+import zarr
+
+from latent_assets import StoreError, open_store
+from latent_assets.store import arrays
+from latent_assets_tests.store.building import column, publish_rows, random_rows
+
+
+def assert_other_readers_give(path, expected, dimensions):
+    by_zarr = zarr.open_array(path, mode="r")
+    by_tensorstore = tensorstore.open(
+        {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}}
+    ).result()
+    np.testing.assert_array_equal(by_zarr[:], expected, strict=True)
+    np.testing.assert_array_equal(by_tensorstore.read().result(), expected, strict=True)
+    assert by_zarr.metadata.dimension_names == by_tensorstore.domain.labels == dimensions
+
+
+@pytest.mark.parametrize("compression", ["none", "zstd"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(("count", "files"), [(1, 1), (4, 1), (8, 2), (11, 3)])
+def test_every_reader_gives_the_rows_back(tmp_path, monkeypatch, compression, dtype, count, files):
+    rows = random_rows(count, 6, 50, dtype=dtype)
+    monkeypatch.setattr(arrays, "FILE_BYTES", 4 * rows[0].nbytes)
+    batches = np.split(rows, range(3, count, 3))
+    (array,) = publish_rows(tmp_path, column(dtype), batches, compression).arrays
+
+    assert len(list((tmp_path / array.path).glob("c.*"))) == files
+    assert_other_readers_give(tmp_path / array.path, rows, ("sample", "channel", "width"))
+    order = [*np.random.default_rng(0).permutation(count), 0, -1]
+    np.testing.assert_array_equal(
+        open_store(tmp_path).read("moments", order), rows[order], strict=True
+    )
+
+
+def test_compression_compresses(tmp_path):
+    rows = np.ones((2, 64, 64), np.float16)
+    assert publish_rows(tmp_path, column(), [rows], "zstd").stored_bytes < rows.nbytes / 10
+
+
+def test_each_shape_has_its_own_array(tmp_path):
+    batches = [random_rows(2, 4, 6), random_rows(1, 4, 9), random_rows(3, 4, 6)]
+    narrow, wide = publish_rows(tmp_path, column(), batches).arrays
+    dimensions = ("sample", "channel", "width")
+    assert_other_readers_give(tmp_path / narrow.path, np.concatenate(batches[::2]), dimensions)
+    assert_other_readers_give(tmp_path / wide.path, batches[1], dimensions)
+
+    store = open_store(tmp_path)
+    np.testing.assert_array_equal(store.read("moments", [2]), batches[1])
+    np.testing.assert_array_equal(store.read("moments", [5, 0]), [batches[2][2], batches[0][0]])
+    with pytest.raises(StoreError, match=r"shapes \[\(4, 6\), \(4, 9\)\]"):
+        store.read("moments", [1, 2])
+
+
+def test_sequences_are_joined_along_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "FILE_BYTES", 1024)
+    batches = [random_rows(2, 4, 5), random_rows(1, 4, 215), random_rows(1, 4, 64)]
+    clips = [clip for batch in batches for clip in batch]
+    described = column(dimensions=("channel", "time"), sequence_axis=1)
+    (array,) = publish_rows(tmp_path, described, batches).arrays
+
+    assert_other_readers_give(tmp_path / array.path, np.hstack(clips).T, ("time", "channel"))
+    store = open_store(tmp_path)
+    for row, clip in enumerate(clips):
+        np.testing.assert_array_equal(store.read("moments", [row])[0], clip)

@@ -1,0 +1,40 @@
+"""Heavy imports cost seconds, so each entry point is held to those that it needs."""
+
+import sys
+
+from latent_assets_tests.datasets import call
+
+HEAVY = {"dagster", "diffusers", "timm", "torch"}
+
+
+def heavy_imports(code, **environment):
+    script = f"import sys\n{code}\nprint(*sys.modules)"
+    result = call(sys.executable, "-c", script, **environment)
+    assert result.returncode == 0, result.stderr
+    return HEAVY & set(result.stdout.splitlines()[-1].split())
+
+
+def test_reading_a_store_imports_nothing_heavy(project):
+    project.run()
+    code = f"import latent_assets; latent_assets.open_store('{project.store}').read('moments', [0])"
+    assert heavy_imports(code) == set()
+
+
+def test_the_dataset_imports_only_torch(project):
+    project.run()
+    code = f"import latent_assets; latent_assets.LatentDataset('{project.store}')[0]"
+    assert heavy_imports(code) == {"torch"}
+
+
+def test_loading_the_definitions_imports_no_torch(project):
+    code = "from latent_assets.definitions import defs; defs().get_repository_def()"
+    assert heavy_imports(code, LATENT_ASSETS_RECIPE=project.recipe_file()) == {"dagster"}
+    assert not project.store.exists()
+
+
+def test_a_second_run_loads_no_model_and_imports_no_torch(project):
+    project.run(features=["dinov2-vit-s"])
+    recipe = project.recipe_file(features=["dinov2-vit-s"])
+    code = f"""from latent_assets.cli.commands import app
+assert not app(["run", "{recipe}"], standalone_mode=False)"""
+    assert heavy_imports(code) == {"dagster"}
