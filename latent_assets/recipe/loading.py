@@ -49,6 +49,8 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = " Use spaces, not tabs." if r"'\t'" in str(error.problem) else ""
+        if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
+            fix = " The file has a no-break space; use plain ones."
         raise RecipeError(f"{path}{line}: {error.problem}.{fix}") from None
     except yaml.YAMLError:
         raise RecipeError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from None

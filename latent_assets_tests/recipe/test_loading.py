@@ -69,6 +69,7 @@ def test_a_recipe_saved_on_windows(tmp_path, encoding):
         (MINIMAL + "features: [{name: ../x}]", "features.0.name is '../x'"),
         (MINIMAL + "store: other.zarr", "line 3: 'store' is given twice"),
         (MINIMAL + "image:\n\tsize: 8", "line 4: .* Use spaces"),
+        ("source:\xa0data\nstore: s", "no-break space"),
         ("source: data", "store is missing"),
         ("source: []\nstore: s", "empty source"),
         ("source: ${NOT_SET_ANYWHERE}/a\nstore: s", "NOT_SET_ANYWHERE}, which is not set"),
