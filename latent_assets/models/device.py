@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 # A generous bound on the SD VAE's working memory in float32.
 _GPU_BYTES_PER_PIXEL = 6000
 _GPU_MAX_BATCH_PIXELS = 64 * 256**2
-# Larger batches only spill out of the processor's cache.
+# On a CPU, larger batches take more memory and no less time.
 _CPU_BATCH_PIXELS = 4 * 256**2
 
 
