@@ -68,7 +68,7 @@ def _span(values: list[float]) -> str:
 def _show_table(headings: list[str], rows: list[list[str]]) -> None:
     table = Table(box=None, pad_edge=False)
     for heading in headings:
-        table.add_column(heading, overflow="fold")
+        table.add_column(heading, overflow="fold", no_wrap=heading == "column")
     for row in rows:
         table.add_row(*map(printable, row))
     stdout.print()
