@@ -1,10 +1,11 @@
 """What a decoding process does."""
 
-import os
-import signal
-import threading
-import time
+import pickle
+import socket
+import sys
+import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -49,13 +50,17 @@ def _load(request: Request, settings: ImageSettings) -> Loaded:
     return Loaded(sample.key, sample.share, content, CROPS[settings.crop](image, settings.size))
 
 
-def serve_parent(parent: int) -> None:
-    """Leave Ctrl-C to the parent, and exit if it dies without a word."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+def serve() -> None:
+    """Answer calls to `load_samples` on the socket that is standard input, until it closes."""
+    stream = socket.socket(fileno=sys.stdin.fileno()).makefile("rwb")
+    with suppress(OSError, EOFError, pickle.UnpicklingError), stream:
+        while True:
+            arguments = pickle.load(stream)
+            answer: list[Loaded] | Exception
+            try:
+                answer = load_samples(*arguments)
+            except Exception as error:
+                error.add_note(traceback.format_exc())  # pickling drops the traceback itself
+                answer = error
+            pickle.dump(answer, stream, pickle.HIGHEST_PROTOCOL)
+            stream.flush()
