@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -52,6 +53,10 @@ def write_tar(path, members, mode="w"):
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))
     return path
+
+
+def python_examples(page):
+    return re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs" / page).read_text(), re.S)
 
 
 def tool(name):

@@ -28,6 +28,8 @@ def show_status(status: dict[str, Any]) -> None:
         f"{status['samples']:,} samples, {status['labelled']:,} labelled, "
         f"{status['rejected']:,} rejected",
     )
+    if not status["complete"]:
+        say(stdout, "A run has planned newer shards, and has not published them yet.")
     if classes := status["classes"]:
         say(stdout, f"Classes: {abridge(classes)}")
     _show_table(["column", "shape", "type", "size", "model"], _column_rows(status["columns"]))

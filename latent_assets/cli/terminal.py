@@ -47,9 +47,9 @@ def reporting(as_json: bool = False, **so_far: Any) -> Iterator[dict[str, Any]]:
     logger.addHandler(handler)
     try:
         yield so_far
-    except (LatentAssetsError, OSError) as error:
-        so_far["error"] = str(error)
-        say(stderr, f"error: {error}", "red")
+    except (LatentAssetsError, OSError, KeyboardInterrupt) as error:
+        so_far["error"] = str(error) or "interrupted. What was finished is kept."
+        say(stderr, f"error: {so_far['error']}", "red")
         raise typer.Exit(WRONG_CALL if isinstance(error, RecipeError) else FAILED) from None
     finally:
         logger.removeHandler(handler)

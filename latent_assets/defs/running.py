@@ -5,6 +5,7 @@ import os
 import dagster as dg
 
 from latent_assets.defs.assets import build_assets
+from latent_assets.errors import RunError
 from latent_assets.pipeline import Job, Observer
 
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
@@ -33,5 +34,8 @@ def materialize_all(job: Job, observer: Observer) -> None:
 
 def _instance() -> dg.DagsterInstance:
     if os.environ.get("DAGSTER_HOME"):
-        return dg.DagsterInstance.get()
+        try:
+            return dg.DagsterInstance.get()
+        except dg.DagsterError as error:
+            raise RunError(f"Dagster cannot use DAGSTER_HOME: {error}") from error
     return dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}})

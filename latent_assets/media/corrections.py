@@ -41,6 +41,8 @@ def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
+    if image.mode == "I" and image.format == "TIFF":
+        raise UnreadableError("signed or 32-bit grey values, on a scale that is unknown")
     values = np.asarray(image)
     white = 1 if image.mode == "F" else 65535
     if not (values.min() >= 0 and values.max() <= white):

@@ -51,6 +51,11 @@ class Engine:
                 self._runners[output.model] = Runner(
                     output.model, self.device, self._recipe.precision, output.storage
                 )
+        return self._batch_size
+
+    @cached_property
+    def _batch_size(self) -> int:
+        # Chosen once: after a pass, torch's cache makes a GPU's free memory look small.
         return self._recipe.batch_size or self.device.batch_size(self._recipe.image.size)
 
     def run(

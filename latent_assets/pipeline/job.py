@@ -1,13 +1,12 @@
 """A recipe, joined to its source, its models and its store."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from latent_assets.pipeline.columns import Output, resolve_outputs
 from latent_assets.pipeline.planning import commit_plan, list_recipe_source
 from latent_assets.recipe import Recipe
-from latent_assets.sources import KINDS, ShardSource, Stamp
+from latent_assets.sources import KINDS, Classes, ShardSource, Stamp
 from latent_assets.store import Ledger, PlannedShard, SampleTable, Versioned
 
 
@@ -17,12 +16,12 @@ class Job:
     ledger: Ledger
     outputs: list[Output]
     root: Path
-    classes: list[str]
+    classes: Classes
     shards: dict[str, PlannedShard]
 
     def source(self, shard: str) -> ShardSource:
         planned = self.shards[shard]
-        return KINDS[planned.kind].open(self.root, planned.files, self._class_labels)
+        return KINDS[planned.kind].open(self.root, planned.files, self.classes)
 
     def newest_table(self, shard: str) -> Versioned[SampleTable] | None:
         return next(self.ledger.tables(shard).usable(), None)
@@ -31,10 +30,6 @@ class Job:
         """The newest sample table, if it was made from the files that have this stamp."""
         newest = self.newest_table(shard)
         return newest if newest and newest.record.stamp == stamp.digest else None
-
-    @cached_property
-    def _class_labels(self) -> dict[str, int]:
-        return {name: label for label, name in enumerate(self.classes)}
 
 
 def open_job(recipe: Recipe) -> Job:

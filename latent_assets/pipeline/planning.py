@@ -1,18 +1,20 @@
 """Assigns files to shards. The plan only grows: a file keeps its shard for good."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 
+from latent_assets.errors import SourceError
 from latent_assets.recipe import Recipe
 from latent_assets.sources import LOOSE, Listing, list_source
-from latent_assets.store import Ledger, Plan, PlannedShard
+from latent_assets.store import Ledger, PlannedShard
 
 
 def plan_shards(recipe: Recipe) -> list[str]:
     """The names of the shards that a run would work on. Nothing is written."""
     planned = Ledger(Path(recipe.store)).planned_shards()
-    return [*planned, *_new_shards(planned, list_recipe_source(recipe), recipe.shard_size)]
+    added = _new_shards(planned, list_recipe_source(recipe), recipe.shard_size)
+    return sorted(planned | added, key=int)
 
 
 def list_recipe_source(recipe: Recipe) -> Listing:
@@ -24,20 +26,33 @@ def commit_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str, 
     while True:
         version = ledger.plans.next_version()
         planned = ledger.planned_shards()
+        _refuse_lost_folders(planned, listing)
         added = _new_shards(planned, listing, shard_size)
-        if not added or ledger.plans.create(version, Plan(shards=added)):
+        if not added or ledger.extend_plan(version, added):
             break
     present = {name for names in listing.files.values() for name in names}
     return {
         name: PlannedShard(kind=shard.kind, files=[file for file in shard.files if file in present])
-        for name, shard in (planned | added).items()
+        for name, shard in sorted((planned | added).items(), key=lambda item: int(item[0]))
     }
+
+
+def _refuse_lost_folders(planned: Mapping[str, PlannedShard], listing: Listing) -> None:
+    if not (dead := set(listing.dead_links)):
+        return
+    folders = {file.rpartition("/")[0] for shard in planned.values() for file in shard.files}
+    for folder in map(Path, folders):
+        if lost := dead.intersection(map(str, [folder, *folder.parents])):
+            raise SourceError(
+                f"{listing.root / lost.pop()} held samples, but is now a dead link. "
+                "Mount its disk, or remove the link to drop them."
+            )
 
 
 def _new_shards(
     planned: Mapping[str, PlannedShard], listing: Listing, shard_size: int
 ) -> dict[str, PlannedShard]:
-    names: Iterator[str] = (f"{number:05d}" for number in count(len(planned)))
+    names = (name for name in map("{:05d}".format, count()) if name not in planned)
     placed = {file for shard in planned.values() for file in shard.files}
     shards = {}
     for kind, files in listing.files.items():

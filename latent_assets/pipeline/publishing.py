@@ -29,7 +29,8 @@ def publish(job: Job) -> Coverage:
             return survey.coverage(version - 1)
         # The loser of a race surveys again, so that it cannot publish an older view last.
         if job.ledger.snapshots.create(version, snapshot):
-            _warn_of_new_labels(previous.record.classes if previous else [], job.classes)
+            if previous:
+                _warn_of_changes(previous.record, snapshot)
             return survey.coverage(version)
 
 
@@ -41,6 +42,8 @@ class _Survey:
         self._reasons: Counter[str] = Counter()
         self._example: dict[str, str] = {}
         self.missing = [shard for shard in job.shards if not self._add(shard)]
+        # A later run may have planned files that this one never saw.
+        self.missing += sorted(job.ledger.planned_shards().keys() - job.shards.keys())
         self._samples = sum(shard.rows for shard in self._shards)
 
     def check_rejects(self) -> None:
@@ -64,7 +67,7 @@ class _Survey:
         recipe = self._job.recipe
         return Snapshot(
             recipe=recipe.model_dump(mode="json", exclude=_UNRECORDED_SETTINGS),
-            classes=self._job.classes,
+            classes=self._job.classes.names,
             columns=[output.column for output in self._job.outputs],
             shards=self._shards,
             statistics={name: Sums.of(stats) for name, stats in self._statistics.items()},
@@ -72,7 +75,7 @@ class _Survey:
 
     def coverage(self, snapshot: int | None) -> Coverage:
         return Coverage(
-            shards=len(self._job.shards),
+            shards=len(self._shards) + len(self.missing),
             missing=self.missing,
             samples=self._samples,
             rejected=self._reasons.total(),
@@ -112,11 +115,13 @@ class _Survey:
         return True
 
 
-def _warn_of_new_labels(before: list[str], after: list[str]) -> None:
-    labels = {name: label for label, name in enumerate(after)}
+def _warn_of_changes(before: Snapshot, after: Snapshot) -> None:
+    if after.rows < before.rows:
+        logger.warning("The store had %d samples, and now has %d.", before.rows, after.rows)
+    labels = {name: label for label, name in enumerate(after.classes)}
     moved = [
         f"{name} {label} → {labels[name]}"
-        for label, name in enumerate(before)
+        for label, name in enumerate(before.classes)
         if labels.get(name, label) != label
     ]
     if moved:

@@ -46,7 +46,8 @@ def _read_shard(
 ) -> Generator[Batch, None, SampleTable]:
     source = job.source(task.shard)
     known: dict[str, str] = {}
-    if task.is_recheck and (earlier := job.newest_table(task.shard)):
+    earlier = job.newest_table(task.shard) if task.is_recheck else None
+    if earlier and earlier.record.decode == job.recipe.image.decode:
         known = dict(zip(earlier.record.keys, earlier.record.hashes, strict=True))
 
     hashes: dict[str, str] = {}
@@ -70,6 +71,7 @@ def _read_shard(
         hashes=list(hashes.values()),
         rejects=rejects,
         stamp=task.stamp.digest,
+        decode=job.recipe.image.decode,
         decoders=decoders_in_use(),
     )
 

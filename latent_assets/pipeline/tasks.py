@@ -29,7 +29,7 @@ def assess(job: Job, shard: str, wanted: Sequence[Output]) -> Task | ShardReport
         return Task(shard, stamp, list(wanted))
     recheck = Task(shard, stamp, [], is_recheck=True)
     table = job.current_table(shard, stamp)
-    if table is None or (table.record.rejects and table.record.decoders != decoders_in_use()):
+    if table is None or not _verdicts_stand(job, table.record):
         return recheck
     return conclude(job, recheck, table.record, wanted)
 
@@ -48,3 +48,9 @@ def conclude(
     if missing:
         return Task(done.shard, done.stamp, missing)
     return ShardReport(done.shard, table, done.stamp.source_bytes, columns)
+
+
+def _verdicts_stand(job: Job, table: SampleTable) -> bool:
+    if table.decode != job.recipe.image.decode:
+        return False
+    return not table.rejects or table.decoders == decoders_in_use()

@@ -60,10 +60,16 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _read_exponent(value: Any) -> Any:
+    """PyYAML takes `1e-3` for text."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+[eE]-\d+", value) else value
+
+
 LocalPath = Annotated[str, AfterValidator(_anchor_path)]
 ModelLocation = Annotated[str, AfterValidator(_anchor_model)]
 # Strict, so that `size: true` is an error and not 1.
 Count = Annotated[int, Field(strict=True, ge=1)]
+Share = Annotated[float, Field(strict=True, ge=0, le=1), BeforeValidator(_read_exponent)]
 
 
 class _Section(BaseModel):
@@ -133,7 +139,7 @@ class Recipe(_Section):
     compression: Compression = "none"
     batch_size: Count | None = None
     num_workers: Annotated[int, Field(strict=True, ge=0)] | None = None
-    max_rejected: Annotated[float, Field(strict=True, ge=0, le=1)] = 0.1
+    max_rejected: Share = 0.1
 
     @model_validator(mode="after")
     def _check_lists(self) -> Self:

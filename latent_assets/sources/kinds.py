@@ -1,9 +1,10 @@
 """The table of shard kinds. A plan refers to them by these names."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from latent_assets.sources.classes import Classes
 from latent_assets.sources.contract import ShardSource
 from latent_assets.sources.loose import LooseFiles
 from latent_assets.sources.names import IMAGE_SUFFIXES
@@ -12,8 +13,8 @@ from latent_assets.sources.tar import TarArchives
 
 class Kind(NamedTuple):
     suffixes: tuple[str, ...]
-    open: Callable[[Path, Sequence[str], Mapping[str, int]], ShardSource]
-    """Takes the source's root, the shard's files below it, and each class folder's label."""
+    open: Callable[[Path, Sequence[str], Classes], ShardSource]
+    """Takes the source's root, the shard's files below it, and the class folders."""
 
 
 # The one kind whose files are samples. A file of any other kind is a shard by itself.

@@ -2,16 +2,15 @@
 
 import logging
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from latent_assets.errors import SourceError, abridge
-from latent_assets.sources.classes import find_classes
+from latent_assets.errors import SourceError
+from latent_assets.sources.classes import Classes, find_classes
 from latent_assets.sources.kinds import KINDS, LOOSE, kind_of
-from latent_assets.sources.locations import expand
-from latent_assets.sources.names import is_clutter, is_clutter_file, is_clutter_folder
+from latent_assets.sources.locations import Location, expand
+from latent_assets.sources.names import Skipped, is_clutter_file, is_clutter_folder
 
 logger = logging.getLogger(__name__)
 
@@ -21,26 +20,26 @@ class Listing:
     root: Path
     files: dict[str, list[str]]
     """Paths below the root, by kind, in torchvision's order."""
-    classes: list[str]
+    classes: Classes
+    dead_links: list[str]
 
 
-def list_source(locations: Sequence[str], split: str | None, store: Path) -> Listing:
+def list_source(source: Sequence[str], split: str | None, store: Path) -> Listing:
     """Every image and archive in the source. `store` is left out, should it lie inside."""
-    root, paths = expand(locations, split)
+    locations = [location for named in source for location in expand(named, split)]
+    root = Path(os.path.commonpath([location.root for location in locations]))
     if root.resolve() == store.resolve():
         raise SourceError(f"the source and the store are both {store}. Choose another store.")
     walk = _Walk(root, store)
-    for path in paths:
-        walk.add(path)
-    if not any(walk.files.values()):
-        others = f" It holds only {walk.describe_skipped()}." if walk.skipped else ""
-        raise SourceError(
-            f"the source {abridge(locations)} holds no images and no tar archives.{others}"
-        )
+    for location in locations:
+        walk.add(location)
     if walk.skipped:
-        logger.info("Skipped, being neither images nor tar archives: %s.", walk.describe_skipped())
+        logger.info("Skipped, being neither images nor tar archives: %s.", walk.skipped)
     files = {kind: sorted(found, key=_torchvision_order) for kind, found in walk.files.items()}
-    return Listing(root, files, find_classes(root, files, walk.top_folders - walk.store_holders))
+    archives = [name for kind, names in files.items() if kind != LOOSE for name in names]
+    bases = {walk.prefix(location.root) for location in locations}
+    classes = find_classes(root, bases, files[LOOSE], archives, walk.folders)
+    return Listing(root, files, classes, walk.dead_links)
 
 
 def _torchvision_order(key: str) -> tuple[str, str]:
@@ -54,53 +53,59 @@ class _Walk:
     def __init__(self, root: Path, store: Path) -> None:
         self._root = root
         self._store = store.resolve()
+        self._found = 0
         self.files: dict[str, set[str]] = {kind: set() for kind in KINDS}
-        self.skipped: Counter[str] = Counter()
-        self.top_folders: set[str] = set()
-        self.store_holders: set[str] = set()
-        """Top folders that are, hold or will hold a store."""
+        self.folders: dict[str, bool] = {}
+        """By prefix: whether the folder is, holds or will hold a store."""
+        self.dead_links: list[str] = []
+        self.skipped = Skipped()
 
-    def add(self, path: Path) -> None:
-        key = "" if path == self._root else path.relative_to(self._root).as_posix()
-        if path.is_dir():
-            if not is_clutter(f"{key}/"):
-                self._add_folder(str(path), key, ancestors=())
-        elif not is_clutter(key):
-            self._add_file(key, is_dead_link=not path.exists())
+    def prefix(self, folder: Path) -> str:
+        """How the keys of a folder's files begin."""
+        return "".join(f"{part}/" for part in folder.relative_to(self._root).parts)
 
-    def describe_skipped(self) -> str:
-        return abridge(f"{count:,} {suffix}" for suffix, count in self.skipped.most_common())
+    def add(self, location: Location) -> None:
+        before = self._found
+        for path in location.paths:
+            if path.is_dir():
+                above = (p.resolve() for p in path.parents if p.is_relative_to(location.root))
+                self._add_folder(path, tuple(above))
+            else:
+                self._add_file(self.prefix(path.parent), path.name, is_dead=not path.exists())
+        if self._found == before:
+            hint = f"It holds only {self.skipped}." if self.skipped else "Is its disk mounted?"
+            raise SourceError(
+                f"the source {location.name} holds no images and no tar archives. {hint}"
+            )
 
-    def _add_file(self, key: str, is_dead_link: bool) -> None:
-        suffix = os.path.splitext(key)[1].lower()
-        # A dead link with no suffix may have been a whole folder, so it must show as a reject.
-        if kind := kind_of(key) or (LOOSE if is_dead_link and not suffix else None):
-            self.files[kind].add(key)
+    def _add_file(self, prefix: str, name: str, is_dead: bool) -> None:
+        if is_clutter_file(name):
+            return
+        if is_dead:
+            self.dead_links.append(prefix + name)
+        # A dead link with no extension may have been a folder, so it must show as a reject.
+        if kind := kind_of(name) or (LOOSE if is_dead and "." not in name else None):
+            self.files[kind].add(prefix + name)
+            self._found += 1
         else:
-            self.skipped[suffix or "without an extension"] += 1
+            self.skipped.add(name)
 
-    def _add_folder(self, path: str, key: str, ancestors: tuple[Path, ...]) -> None:
-        real = Path(path).resolve()
+    def _add_folder(self, folder: Path, ancestors: tuple[Path, ...]) -> None:
+        real, prefix = folder.resolve(), self.prefix(folder)
         if real in ancestors:
             return
-        top = key.partition("/")[0]
         is_store = real == self._store or (real / "zarr.json").exists()
-        if is_store or real in self._store.parents:
-            self.store_holders.add(top)
+        self.folders[prefix] = is_store or real in self._store.parents
         if is_store:
             return
-        if top:
-            self.top_folders.add(top)
         try:
-            entries = os.scandir(path)
+            entries = os.scandir(folder)
         except OSError as error:
-            raise SourceError(f"cannot list {path}: {error.strerror}.") from error
+            raise SourceError(f"cannot list {folder}: {error.strerror}.") from error
         with entries:
             for entry in entries:
-                child = f"{key}/{entry.name}" if key else entry.name
-                is_dead_link = entry.is_symlink() and not os.path.exists(entry.path)
-                if is_dead_link or not entry.is_dir():
-                    if not is_clutter_file(entry.name):
-                        self._add_file(child, is_dead_link)
+                is_dead = entry.is_symlink() and not os.path.exists(entry.path)
+                if is_dead or not entry.is_dir():
+                    self._add_file(prefix, entry.name, is_dead)
                 elif not is_clutter_folder(entry.name):
-                    self._add_folder(entry.path, child, (*ancestors, real))
+                    self._add_folder(folder / entry.name, (*ancestors, real))

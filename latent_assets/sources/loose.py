@@ -2,18 +2,19 @@
 
 import os
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from errno import ELOOP, ENOENT, ENOTDIR
 from functools import partial
 from pathlib import Path
 
 from latent_assets.errors import SourceError, UnreadableError
-from latent_assets.sources.contract import NO_LABEL, Sample, size_problem
+from latent_assets.sources.classes import Classes
+from latent_assets.sources.contract import Sample, size_problem
 from latent_assets.sources.stamps import Stamp, stamp_files
 
 
 class LooseFiles:
-    def __init__(self, root: Path, keys: Sequence[str], classes: Mapping[str, int]) -> None:
+    def __init__(self, root: Path, keys: Sequence[str], classes: Classes) -> None:
         self._root = str(root)
         self._keys = keys
         self._classes = classes
@@ -26,8 +27,7 @@ class LooseFiles:
             yield Sample(key, partial(_read_file, f"{self._root}/{key}"), 1 / len(self._keys))
 
     def label(self, key: str) -> int:
-        folder, slash, _ = key.partition("/")
-        return self._classes.get(folder, NO_LABEL) if slash else NO_LABEL
+        return self._classes.label(key)
 
 
 def _read_file(path: str) -> bytes:

@@ -1,6 +1,7 @@
 """A shard in a tar archive, plain or gzip, streamed once, with WebDataset's labels."""
 
 import gzip
+import logging
 import os
 import re
 import tarfile
@@ -12,11 +13,14 @@ from typing import IO, cast
 
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.sources.contract import NO_LABEL, Sample, size_problem
-from latent_assets.sources.names import is_clutter, is_image
+from latent_assets.sources.names import Skipped, is_clutter_file, is_clutter_folder, is_image
 from latent_assets.sources.stamps import Stamp, stamp_files
+
+logger = logging.getLogger(__name__)
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _LABEL_SUFFIX = ".cls"
+_SIDECAR_SUFFIXES = (".json", ".txt")
 _READ_BUFFER = 2**20
 
 
@@ -52,12 +56,18 @@ class TarArchives:
 
     def _read(self, archive: str, file: IO[bytes]) -> Iterator[Sample]:
         seen: set[str] = set()
+        skipped = Skipped()
         position, size = 0, os.fstat(file.fileno()).st_size
         for member, content in _members(file):
-            name = re.sub(r"^(\./)+", "", member.name)
-            is_label = name.lower().endswith(_LABEL_SUFFIX)
-            if member.isdir() or is_clutter(name) or not (is_label or is_image(name)):
+            *folders, name = member.name.split("/")
+            if member.isdir() or is_clutter_file(name) or name.endswith(_SIDECAR_SUFFIXES):
                 continue
+            folders = [folder for folder in folders if folder != "."]
+            is_label = name.lower().endswith(_LABEL_SUFFIX)
+            if any(map(is_clutter_folder, folders)) or not (is_label or is_image(name)):
+                skipped.add(name)
+                continue
+            name = "/".join([*folders, name])
             key = f"{archive}/{name}"
             if key in seen:
                 raise SourceError(f"{archive} holds {name} twice. Pack it again with one.")
@@ -70,6 +80,8 @@ class TarArchives:
                 share = (file.tell() - position) / size
                 yield Sample(key, partial(_deliver, data, problem), share)
                 position = file.tell()
+        if skipped:
+            logger.info("Skipped in %s, being hidden or no images: %s.", archive, skipped)
 
 
 def _deliver(data: bytes, problem: str | None) -> bytes:

@@ -4,7 +4,6 @@ from latent_assets.store.ledger import Ledger
 from latent_assets.store.reader import Store, open_store
 from latent_assets.store.records import (
     Column,
-    Plan,
     PlannedShard,
     PublishedShard,
     Receipt,
@@ -19,7 +18,6 @@ __all__ = [
     "Column",
     "ColumnWriter",
     "Ledger",
-    "Plan",
     "PlannedShard",
     "PublishedShard",
     "Receipt",

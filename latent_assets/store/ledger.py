@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from latent_assets.errors import DamagedStoreError, StoreError
+from latent_assets.errors import StoreError
 from latent_assets.store.files import TEMPORARY_PREFIX, Files
 from latent_assets.store.nodes import METADATA, create_group, read_attributes
 from latent_assets.store.records import (
@@ -51,15 +51,16 @@ class Ledger:
         return Series(self.files, f"{column_node(column)}/{shard}", Receipt)
 
     def planned_shards(self) -> dict[str, PlannedShard]:
-        shards: dict[str, PlannedShard] = {}
-        try:
-            for version in range(1, self.plans.next_version()):
-                shards |= self.plans.read(version).shards
-        except DamagedStoreError as damage:
-            raise DamagedStoreError(
-                f"{self.path}: {damage}. Restore that file, or encode into a new store."
-            ) from None
-        return shards
+        """All shards, by name. Those of a damaged plan are left out, and so are planned anew."""
+        plans = (plan.record for plan in self.plans.usable())
+        return {name: shard for plan in plans for name, shard in plan.shards.items()}
+
+    def extend_plan(self, version: int, shards: dict[str, PlannedShard]) -> bool:
+        """False if another writer took this version first."""
+        # Were a lost plan restored, it could put a file in a second shard.
+        for lost in set(range(1, version)) - {plan.version for plan in self.plans.usable()}:
+            self.plans.mark_bad(lost, "damaged or missing, and planned anew")
+        return self.plans.create(version, Plan(shards=shards))
 
     def find_receipt(self, column: Column, shard: str, content: str) -> Versioned[Receipt] | None:
         """The receipt that holds this column for rows with this content, if there is one."""

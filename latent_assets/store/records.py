@@ -47,6 +47,8 @@ class SampleTable(Record):
     rejects: dict[str, str]
     stamp: str
     """A digest of the files' names, sizes, times and labels: the quick check for changes."""
+    decode: str
+    """The recipe's `image.decode`, which has a say in what is rejected."""
     decoders: str
     """What judged the rejects. Other decoders may accept them."""
 
@@ -143,3 +145,7 @@ class Snapshot(Record):
     columns: list[Column]
     shards: list[PublishedShard]
     statistics: dict[str, Sums]
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)

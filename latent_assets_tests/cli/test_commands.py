@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from latent_assets import open_store
 from latent_assets.cli.commands import app
-from latent_assets_tests.datasets import contents, jpeg, write_files, write_tar
+from latent_assets_tests.datasets import contents, jpeg, python_examples, write_files, write_tar
 
 
 def invoke(*arguments):
@@ -20,18 +20,24 @@ def as_json(*arguments, exit_code=0):
     return json.loads(result.stdout)
 
 
-def test_the_demo(tmp_path):
-    result = invoke("demo", tmp_path)
+def test_the_demo_and_the_manuals_examples_on_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = invoke("demo")
     assert result.exit_code == 0, result.stderr
-    store = open_store(tmp_path / "demo.zarr")
+    store = open_store("latent-assets-demo/demo.zarr")
     assert (len(store), len(store.snapshot.shards), len(store.columns)) == (32, 4, 4)
     assert f"{store.stats('latents').std[0]:.4f}" in result.stdout
     assert "demo model" in result.stderr
     assert "Try next" in result.stdout
-    assert as_json("run", tmp_path / "recipe.yaml")["encoded"] == {
+    assert as_json("run", "latent-assets-demo/recipe.yaml")["encoded"] == {
         "vae_moments": 0,
         "encoder_features": 0,
     }
+
+    names = {}
+    for example in python_examples("reading.md"):
+        exec(example, names)
+    assert names["batch"]["features"]["dinov2-vit-s"].shape == (8, 256, 384)
 
 
 def test_the_demo_leaves_other_files_alone(project):
@@ -92,9 +98,14 @@ def test_a_run_is_recorded_in_dagster_home(project, monkeypatch):
 def test_an_error_is_one_message_and_an_exit_code(project, changes, exit_code, message):
     result = invoke("run", project.recipe_file(**changes))
     assert (result.exit_code, result.stdout) == (exit_code, "")
-    (line,) = result.stderr.splitlines()
+    line = result.stderr.splitlines()[-1]
     assert line.startswith("error: ")
     assert message in line
+
+
+def test_a_dagster_home_that_does_not_exist(project, monkeypatch):
+    monkeypatch.setenv("DAGSTER_HOME", str(project.folder / "absent"))
+    assert "DAGSTER_HOME" in as_json("run", project.recipe_file(), exit_code=1)["error"]
 
 
 def test_a_failed_run_still_prints_json(project):

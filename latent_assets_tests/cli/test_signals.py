@@ -25,7 +25,7 @@ def test_a_stopped_run_leaves_no_process_and_loses_no_finished_shard(project, se
         _, errors = run.communicate(timeout=60)  # ends only when every child has closed the pipe
 
     assert len(children) >= 2
-    assert run.returncode != 0
+    assert run.returncode == (1 if sent == signal.SIGINT else -sent)
     assert "Traceback" not in errors
     finished = len(list(project.store.glob("columns/moments/*/*/000001/zarr.json")))
     assert 2 <= finished < 30

@@ -110,6 +110,7 @@ def test_an_animation_gives_its_first_frame():
         (b"P5 13300 13300 255\n", "over the limit"),
         (b"P5 90000 90000 255\n", "over the limit"),
         (encoded(Image.new("F", (2, 2), 300), "TIFF"), "scale that is unknown"),
+        (encoded(Image.new("I", (2, 2), 200), "TIFF"), "scale that is unknown"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

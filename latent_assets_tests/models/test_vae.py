@@ -91,7 +91,7 @@ def test_pickled_code_is_not_run(folder):
     assert not (folder / "ran").exists()
 
 
-def test_what_cannot_work_is_refused_before_loading(folder):
+def test_what_cannot_work_is_refused(folder):
     with pytest.raises(
         RecipeError, match=r"is 250, but this VAE downsamples by 8\. Use 248 or 256"
     ):
@@ -100,6 +100,9 @@ def test_what_cannot_work_is_refused_before_loading(folder):
         vae("builtin:huge")
     with pytest.raises(ModelError, match="is not a folder"):
         vae(folder / "absent")
+    (folder / "config.json").write_text('{"_class_name": "AutoencoderKL", "act_fn": "novel"}')
+    with pytest.raises(ModelError, match="cannot build"):
+        vae(folder).load()
     (folder / "config.json").write_text('{"_class_name": "AutoencoderDC"}')
     with pytest.raises(ModelError, match="names the class AutoencoderDC"):
         vae(folder)

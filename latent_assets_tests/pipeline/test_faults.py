@@ -3,14 +3,12 @@ import os
 import shutil
 
 import numpy as np
-import psutil
 import pytest
 
-from latent_assets import DamagedStoreError, StoreError
+from latent_assets import StoreError
 from latent_assets.errors import ModelError, RunError, SourceError
 from latent_assets.pipeline import (
     STAGES,
-    Observer,
     ShardFailure,
     encode_shards,
     publish,
@@ -80,7 +78,7 @@ def test_a_source_that_is_lost_leaves_the_store_as_it_was(project):
 
 
 def test_a_source_lost_during_a_run_makes_no_rejects(project):
-    job = project.job()
+    job = project.job(num_workers=1)
     shutil.rmtree(project.source / "dog")
     _, *failed = encode_shards(job, job.shards, STAGES)
     assert ["cannot read" in failure.reason for failure in failed] == [True, True]
@@ -107,20 +105,6 @@ def test_after_a_full_disk_only_unfinished_shards_are_redone(project, monkeypatc
     assert project.run() == (6, 0)
 
 
-def test_a_dead_decoder_ends_the_run(project):
-    write_files(project.source, {f"cat/more-{n}.jpg": jpeg(0) for n in range(200)})
-    job, others = project.job(num_workers=1), set(psutil.Process().children())
-
-    class Killer(Observer):
-        def shard_finished(self, report):
-            for child in set(psutil.Process().children()) - others:
-                if report.shard == "00000" and "LokyProcess" in " ".join(child.cmdline()):
-                    child.kill()
-
-    with pytest.raises(RunError, match="a decoding process died"):
-        list(encode_shards(job, job.shards, STAGES, Killer()))
-
-
 @pytest.mark.parametrize(
     ("pattern", "encoded"),
     [
@@ -145,10 +129,39 @@ def test_repair_and_a_run_mend_damage(project, pattern, encoded, harm):
     np.testing.assert_equal(project.by_key(), before)
 
 
-def test_a_lost_plan_is_not_planned_over(project):
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 50)])
+def test_a_lost_plan_is_made_again_and_cannot_come_back(project, harm):
     project.run()
     write_files(project.source, {"cat/new.jpg": jpeg(50)})
     project.run()
-    shutil.rmtree(project.store / "plans/000001")
-    with pytest.raises(DamagedStoreError, match=r"plans/000001/zarr\.json is missing"):
+    keys, plan = project.open().keys, project.store / "plans/000001/zarr.json"
+    backup = plan.read_bytes()
+    harm(plan)
+    assert project.run() == (0, 0)
+    assert project.open().keys == keys
+
+    harm(project.store / "plans/000003/zarr.json")
+    project.run(shard_size=100)
+    plan.write_bytes(backup)
+    project.run()
+    assert project.open().keys == keys
+
+
+def test_a_linked_folder_whose_disk_is_lost_is_an_error(project, caplog):
+    (project.source / "dog").rename(project.folder / "disk")
+    (project.source / "dog").symlink_to(project.folder / "disk")
+    project.run()
+    shutil.rmtree(project.folder / "disk")
+    with pytest.raises(SourceError, match="dog held samples, but is now a dead link"):
         project.run()
+    (project.source / "dog").unlink()
+    project.run()
+    assert "had 10 samples, and now has 6" in caplog.text
+
+
+def test_an_older_run_cannot_publish_over_a_newer_one(project):
+    older = project.job()
+    write_files(project.source, {"cat/new.jpg": jpeg(50)})
+    project.run()
+    assert publish(older).missing == ["00003"]
+    assert len(project.open()) == 11

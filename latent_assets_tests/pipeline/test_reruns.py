@@ -6,10 +6,11 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from latent_assets.media import decoding
 from latent_assets_tests import reference
-from latent_assets_tests.datasets import contents, jpeg, write_files, write_tar
+from latent_assets_tests.datasets import contents, encoded, jpeg, write_files, write_tar
 from latent_assets_tests.seeded import edit_weights
 
 
@@ -78,9 +79,9 @@ def test_a_new_class_renumbers_with_a_warning(done, caplog):
 
 
 def test_an_edited_label_encodes_nothing(project):
-    for label, encoded in [(b"1", 1), (b"2", 0)]:
+    for label, count in [(b"1", 1), (b"2", 0)]:
         write_tar(project.folder / "a.tar", {"x.jpg": jpeg(0), "x.cls": label})
-        assert project.run(source="a.tar") == (encoded, 0)
+        assert project.run(source="a.tar") == (count, 0)
         assert project.open().labels.tolist() == [int(label)]
 
 
@@ -131,3 +132,15 @@ def test_rejects_are_tried_again_when_the_decoders_change(project, monkeypatch):
     assert list(project.open().rejects) == ["cat/large.ppm"]
     project.run()
     assert (len(project.open()), project.open().rejects) == (11, {})
+
+
+def test_rejects_follow_the_decoding_mode(project):
+    write_files(project.source, {"cat/depth.tif": encoded(Image.new("F", (9, 9), 300), "TIFF")})
+    for decode, stored, encoded_now in [
+        ("corrected", 10, 10),
+        ("plain", 11, 11),
+        ("corrected", 10, 0),
+        ("plain", 11, 0),
+    ]:
+        assert project.run(image={"size": 32, "decode": decode}) == (encoded_now, 0)
+        assert len(project.open()) == stored

@@ -44,6 +44,10 @@ def test_a_model_is_a_path_only_if_it_looks_like_one_or_exists(tmp_path):
         assert load(tmp_path, f"{MINIMAL}vae: {{model: {given}}}").vae.model == str(expected)
 
 
+def test_a_share_written_with_an_exponent(tmp_path):
+    assert load(tmp_path, MINIMAL + "max_rejected: 1e-3").max_rejected == 0.001
+
+
 def test_overrides_replace_single_fields(tmp_path):
     recipe = load(tmp_path, MINIMAL + "image: {size: 512, flip: true}", image={"size": 128})
     assert (recipe.image.size, recipe.image.flip) == (128, True)

@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from latent_assets.errors import UnreadableError
-from latent_assets.sources import KINDS, contract
+from latent_assets.sources import KINDS, Classes, contract
 from latent_assets_tests.datasets import contents, write_files, write_tar
 
 IMAGES = {
@@ -34,7 +34,7 @@ def lay_out_tar(root):
 @pytest.fixture(params=KINDS)
 def shard(request, tmp_path):
     files, keys = {"files": lay_out_files, "tar": lay_out_tar}[request.param](tmp_path)
-    return KINDS[request.param].open(tmp_path, files, {"a": 0, "b": 1}), files, keys
+    return KINDS[request.param].open(tmp_path, files, Classes({""}, "ab")), files, keys
 
 
 def test_keys_bytes_and_labels(shard, tmp_path):
@@ -67,5 +67,5 @@ def test_an_oversized_sample_is_refused(shard, monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_shard_whose_files_are_all_gone_is_empty(kind, tmp_path):
-    source = KINDS[kind].open(tmp_path, [], {})
+    source = KINDS[kind].open(tmp_path, [], Classes({""}))
     assert (list(source.samples()), source.stamp().source_bytes) == ([], 0)

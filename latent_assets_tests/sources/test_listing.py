@@ -20,21 +20,21 @@ def test_order_and_labels_are_torchvisions(tmp_path):
     lay_out(tmp_path, "a/z.jpg", "a/b/c.jpg", "a/b-c/d.jpg", "a/b/x/c.jpg", "a-b/x.PNG", "B/1.jpg")
     (tmp_path / "Empty").mkdir()
     expected, found = ImageFolder(tmp_path, allow_empty=True), listing(tmp_path)
-    assert found.classes == expected.classes
+    assert found.classes.names == expected.classes
     assert [str(tmp_path / key) for key in found.files["files"]] == [p for p, _ in expected.samples]
 
 
 def test_a_flat_folder_and_folders_of_archives_have_no_classes(tmp_path):
     found = listing(lay_out(tmp_path, "1.jpg", "part/a.tar"))
     assert found.files == {"files": ["1.jpg"], "tar": ["part/a.tar"]}
-    assert found.classes == []
+    assert found.classes.names == []
 
 
 def test_clutter_and_stores_are_neither_samples_nor_classes(tmp_path):
     clutter = ["z/._1.jpg", "__MACOSX/z/1.jpg", ".ipynb_checkpoints/1.jpg", "z/Thumbs.db"]
     stores = ["out/store.zarr/1.jpg", "old.zarr/zarr.json", "old.zarr/1.jpg"]
     found = listing(lay_out(tmp_path, "z/1.jpg", *clutter, *stores))
-    assert (found.files["files"], found.classes) == (["z/1.jpg"], ["z"])
+    assert (found.files["files"], found.classes.names) == (["z/1.jpg"], ["z"])
 
 
 def test_links_are_followed_loops_ended_and_dead_ones_kept(tmp_path):
@@ -45,6 +45,8 @@ def test_links_are_followed_loops_ended_and_dead_ones_kept(tmp_path):
     (root / "a/loop").symlink_to(root)
     (root / "a/dead.jpg").symlink_to(tmp_path / "gone")
     assert listing(root).files["files"] == ["a/1.jpg", "a/3.jpg", "a/dead.jpg", "b/2.jpg"]
+    for pattern in ("**/*.jpg", "**", "*"):
+        assert listing(root, pattern).files == listing(root).files
 
 
 @pytest.mark.parametrize(
@@ -69,7 +71,7 @@ def test_splits_must_be_chosen_between(tmp_path):
         listing(tmp_path)
     with pytest.raises(SourceError, match="split is 'trian'"):
         listing(tmp_path, split="trian")
-    assert listing(tmp_path, split="train").classes == ["plane", "train"]
+    assert listing(tmp_path, split="train").classes.names == ["plane", "train"]
 
 
 @pytest.mark.parametrize(
@@ -77,6 +79,7 @@ def test_splits_must_be_chosen_between(tmp_path):
     [
         ("absent", "does not exist"),
         ("notes", r"holds no images .* only 1 \.txt"),
+        ("{s-0.tar,notes}", "notes holds no images"),
         ("*.png", "nothing matches"),
         ("s-{0..1}.tar", r"s-1\.tar, but nothing matches"),
         ("s-{0.tar", "brace"),
@@ -85,3 +88,42 @@ def test_splits_must_be_chosen_between(tmp_path):
 def test_a_source_that_is_not_all_there(tmp_path, location, message):
     with pytest.raises(SourceError, match=message):
         listing(lay_out(tmp_path, "notes/a.txt", "s-0.tar"), location)
+
+
+def test_every_listed_folder_must_hold_something(tmp_path):
+    (lay_out(tmp_path, "disk1/a.tar") / "disk2").mkdir()
+    with pytest.raises(SourceError, match=r"disk2 holds no images .* mounted"):
+        listing(tmp_path, "disk1", "disk2")
+
+
+@pytest.mark.parametrize("hidden", [".cache/a", ".cache/a/*.jpg", "{.cache,data}/a"])
+def test_a_hidden_folder_is_read_if_it_is_named(tmp_path, hidden):
+    found = listing(lay_out(tmp_path, ".cache/a/1.jpg", "data/a/2.jpg"), hidden, "data/a")
+    assert found.files["files"] == [".cache/a/1.jpg", "data/a/2.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("locations", "split", "labels"),
+    [
+        (
+            ["A", "B"],
+            "train",
+            {"A/train/cat/1.jpg": 0, "A/train/dog/2.jpg": 1, "B/train/dog/3.jpg": 1},
+        ),
+        (["B/train", "B/val"], None, {"train/dog/3.jpg": 1, "val/cat/4.jpg": 0}),
+        (["A/train/{cat,dog}"], None, {"cat/1.jpg": 0, "dog/2.jpg": 1}),
+        (["A/train/cat", "A/train/dog"], None, {"cat/1.jpg": -1, "dog/2.jpg": -1}),
+    ],
+)
+def test_each_location_is_labelled_as_it_would_be_alone(tmp_path, locations, split, labels):
+    lay_out(
+        tmp_path, "A/train/cat/1.jpg", "A/train/dog/2.jpg", "B/train/dog/3.jpg", "B/val/cat/4.jpg"
+    )
+    found = listing(tmp_path, *locations, split=split)
+    assert {key: found.classes.label(key) for key in found.files["files"]} == labels
+
+
+@pytest.mark.parametrize("folders", [["train"], ["Train", "eval"], ["train2017", "val2017"]])
+def test_other_names_for_splits(tmp_path, folders):
+    with pytest.raises(SourceError, match="look like splits"):
+        listing(lay_out(tmp_path, *(f"{folder}/1.jpg" for folder in folders)))

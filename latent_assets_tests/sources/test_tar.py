@@ -4,14 +4,14 @@ import tarfile
 import pytest
 
 from latent_assets.errors import SourceError, UnreadableError
-from latent_assets.sources import KINDS
+from latent_assets.sources import KINDS, Classes
 from latent_assets_tests.datasets import write_tar
 
 MEMBERS = {"1.jpg": b"a" * 700, "2.jpg": b"b" * 700}
 
 
 def read(path):
-    source = KINDS["tar"].open(path.parent, [path.name], {})
+    source = KINDS["tar"].open(path.parent, [path.name], Classes({""}))
     found = {sample.key: sample.read() for sample in source.samples()}
     return {key.partition("/")[2]: (data, source.label(key)) for key, data in found.items()}
 
@@ -42,6 +42,13 @@ def test_labels_are_paired_wherever_they_lie(tmp_path):
         "d.e/f.left.png": (b"3", 3),
         "g.jpg": (b"4", -1),
     }
+
+
+def test_what_is_passed_over_is_counted(tmp_path, caplog):
+    caplog.set_level("INFO", "latent_assets")
+    names = ["x/./0.jpg", "0.txt", "a.tar", "b.tar", ".cache/1.jpg"]
+    assert list(read(write_tar(tmp_path / "a.tar", dict.fromkeys(names, b"x")))) == ["x/0.jpg"]
+    assert "2 .tar, 1 .jpg." in caplog.text
 
 
 def test_archives_joined_end_to_end_are_read_whole(tmp_path):

@@ -29,6 +29,7 @@ def table(rows, content="a"):
         hashes=[content * 32] * rows,
         rejects={},
         stamp="",
+        decode="plain",
         decoders="",
     )
 

@@ -1,21 +1,18 @@
 """The store as other programs see it."""
 
-import re
 import sys
 import warnings
 
 import numpy as np
 import zarr
 
-from latent_assets_tests.datasets import REPOSITORY, call, write_files
+from latent_assets_tests.datasets import call, python_examples, write_files
 
 
 def test_the_reader_in_the_docs_works_without_this_package(project):
     write_files(project.source, {"cat/0-broken.jpg": b""})
     project.run(compression="zstd")
-    (reader,) = re.findall(
-        r"```python\n(.*?)```", (REPOSITORY / "docs/format.md").read_text(), re.S
-    )
+    (reader,) = python_examples("format.md")
     script = f"""import sys; sys.modules["latent_assets"] = None
 {reader}
 import numpy
