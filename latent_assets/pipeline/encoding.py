@@ -59,7 +59,7 @@ def encode_shards(
 def _one_pass(
     job: Job, tasks: Sequence[Task], engine: Engine, decoders: Decoders, observer: Observer
 ) -> Generator[tuple[Task, SampleTable | LatentAssetsError], None, None]:
-    """Reading, inference and writing each have a thread, and none drains between shards."""
+    """Reading, inference and writing each have a thread, which goes on from shard to shard."""
     batch_size = engine.prepare(tasks)
     observer.work_found(sum(task.stamp.source_bytes for task in tasks))
     batches = in_background(read_shards(job, tasks, decoders, batch_size), _BATCHES_AHEAD)
