@@ -5,6 +5,6 @@ Importing it, and describing a model, needs no torch; `runner` and the networks 
 
 from latent_assets.models.contract import Description, Model
 from latent_assets.models.registry import FEATURE_MODELS, find_feature_model
-from latent_assets.models.vae import DEMO_VAE, KlVae
+from latent_assets.models.vae import KlVae
 
-__all__ = ["DEMO_VAE", "FEATURE_MODELS", "Description", "KlVae", "Model", "find_feature_model"]
+__all__ = ["FEATURE_MODELS", "Description", "KlVae", "Model", "find_feature_model"]

@@ -19,7 +19,6 @@ _BATCH_SIZE_WITHOUT_MODELS = 32
 
 
 class StartedBatch(NamedTuple):
-    task: Task
     samples: int
     share: float
     results: "dict[Output, Callable[[], Encoded]]"
@@ -72,4 +71,4 @@ class Engine:
             for output in batch.task.outputs:
                 oriented = pixels.flip(-1) if output.mirrored else pixels
                 results[output] = self._runners[output.model].start(oriented, batch.keys)
-        return StartedBatch(batch.task, len(batch.keys), batch.share, results)
+        return StartedBatch(len(batch.keys), batch.share, results)

@@ -23,12 +23,9 @@ class Job:
         planned = self.shards[shard]
         return KINDS[planned.kind].open(self.root, planned.files, self.classes)
 
-    def newest_table(self, shard: str) -> Versioned[SampleTable] | None:
-        return next(self.ledger.tables(shard).usable(), None)
-
     def current_table(self, shard: str, stamp: Stamp) -> Versioned[SampleTable] | None:
         """The newest sample table, if it was made from the files that have this stamp."""
-        newest = self.newest_table(shard)
+        newest = self.ledger.tables(shard).newest()
         return newest if newest and newest.record.stamp == stamp.digest else None
 
 

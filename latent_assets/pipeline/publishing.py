@@ -24,7 +24,7 @@ def publish(job: Job) -> Coverage:
             return survey.coverage(snapshot=None)
         survey.check_rejects()
         snapshot = survey.snapshot()
-        previous = next(job.ledger.snapshots.usable(), None)
+        previous = job.ledger.snapshots.newest()
         if previous == (version - 1, snapshot):
             return survey.coverage(version - 1)
         # The loser of a race surveys again, so that it cannot publish an older view last.

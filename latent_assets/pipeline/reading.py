@@ -25,7 +25,6 @@ class Batch(NamedTuple):
 class ShardEnd(NamedTuple):
     """Follows the batches of every task."""
 
-    task: Task
     outcome: SampleTable | SourceError
 
 
@@ -36,9 +35,9 @@ def read_shards(
         try:
             table = yield from _read_shard(job, task, decoders, batch_size)
         except SourceError as error:
-            yield ShardEnd(task, error)
+            yield ShardEnd(error)
         else:
-            yield ShardEnd(task, table)
+            yield ShardEnd(table)
 
 
 def _read_shard(
@@ -46,7 +45,7 @@ def _read_shard(
 ) -> Generator[Batch, None, SampleTable]:
     source = job.source(task.shard)
     known: dict[str, str] = {}
-    earlier = job.newest_table(task.shard) if task.is_recheck else None
+    earlier = job.ledger.tables(task.shard).newest() if task.is_recheck else None
     if earlier and earlier.record.decode == job.recipe.image.decode:
         known = dict(zip(earlier.record.keys, earlier.record.hashes, strict=True))
 

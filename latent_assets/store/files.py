@@ -66,8 +66,6 @@ class Files:
     def create(self, name: str, data: bytes) -> bool:
         """Make a file appear whole and durable, unless it exists. True if this call made it."""
         path = self.root / name
-        if path.exists():
-            return False
         _make_folder(path.parent)
         temporary = path.with_name(TEMPORARY_PREFIX + secrets.token_hex(8))
         try:

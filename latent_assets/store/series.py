@@ -42,6 +42,10 @@ class Series(Generic[RecordT]):
             except DamagedStoreError as damage:
                 logger.warning("%s, so it is not used.", damage)
 
+    def newest(self) -> Versioned[RecordT] | None:
+        """The newest usable record."""
+        return next(self.usable(), None)
+
     def next_version(self) -> int:
         """Ask before looking at the records, so that `create` fails if one came in between."""
         return max(self.versions(), default=0) + 1
@@ -54,7 +58,7 @@ class Series(Generic[RecordT]):
         """Make this the newest record, unless an equal one already is."""
         while True:
             version = self.next_version()
-            if next(self.usable(), None) == (version - 1, record):
+            if self.newest() == (version - 1, record):
                 return Versioned(version - 1, record)
             if self.create(version, record):
                 return Versioned(version, record)
