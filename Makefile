@@ -29,5 +29,5 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,heif]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,heif,mp4]'
 	touch $@

@@ -32,16 +32,20 @@ class DamagedStoreError(StoreError):
     """Something that was committed is missing or has changed."""
 
 
+class ExportError(LatentAssetsError):
+    """The store cannot be written in the format, or to the place, that was asked for."""
+
+
 class RunError(LatentAssetsError):
     """A run could not finish its work."""
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or all of them if none is near."""
+    """A sentence that offers the nearest known name, or the others if none is near."""
     names = list(known)
     if nearest := get_close_matches(wrong, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    return f"Use one of: {', '.join(names)}."
+    return f"Use one of: {abridge(names, 30)}."
 
 
 def abridge(names: Iterable[str], limit: int = 5) -> str:

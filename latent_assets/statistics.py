@@ -1,12 +1,12 @@
 """Per-channel statistics that merge exactly, however the data was split."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-# The bounds that diffusers and the published trainers put on a log-variance before using it.
-LOG_VARIANCE_RANGE = (-30.0, 20.0)
+from latent_assets.posterior import LOG_VARIANCE_RANGE
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +16,14 @@ class ChannelStats:
     count: int
     mean: NDArray[np.float64]
     squared_deviations: NDArray[np.float64]
+
+    @staticmethod
+    def of_posterior(moments: NDArray[Any]) -> "ChannelStats":
+        """Those of a sample from (B, 2C, ...): its noise adds to the deviations."""
+        table = np.moveaxis(moments, 1, 0).reshape(moments.shape[1], -1).astype(np.float64)
+        means, log_variances = np.split(table, 2)
+        noise = np.exp(log_variances.clip(*LOG_VARIANCE_RANGE)).sum(1)
+        return ChannelStats(table.shape[1], means.mean(1), means.var(1) * table.shape[1] + noise)
 
     @property
     def std(self) -> NDArray[np.float64]:

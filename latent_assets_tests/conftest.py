@@ -15,6 +15,11 @@ def vae_folder(tmp_path_factory):
     return seeded.save_vae(tmp_path_factory.mktemp("vae"))
 
 
+@pytest.fixture(scope="session")
+def oobleck_folder(tmp_path_factory):
+    return seeded.save_oobleck(tmp_path_factory.mktemp("oobleck"))
+
+
 @pytest.fixture
 def project(tmp_path, vae_folder):
     """Ten images in two classes, and a recipe that makes three shards of them."""

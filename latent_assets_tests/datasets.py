@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tarfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +56,26 @@ def write_tar(path, members, mode="w"):
     return path
 
 
+def write_zip(path, members, compression=zipfile.ZIP_STORED):
+    """Names are written as bytes without the UTF-8 flag, as macOS and Info-ZIP write them."""
+
+    class Unflagged(zipfile.ZipInfo):
+        def _encodeFilenameFlags(self):
+            return os.fsencode(self.filename), self.flag_bits
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(Unflagged(name), data, compression)
+    return path
+
+
+def npy(array):
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return buffer.getvalue()
+
+
 def python_examples(page):
     return re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs" / page).read_text(), re.S)
 
@@ -96,7 +117,8 @@ class Project:
 
     def recipe_file(self, **changes):
         path = self.folder / "recipe.yaml"
-        path.write_text(yaml.safe_dump(self.settings | changes))
+        settings = {k: v for k, v in (self.settings | changes).items() if v is not None}
+        path.write_text(yaml.safe_dump(settings))
         return path
 
     def job(self, **changes):
@@ -120,7 +142,7 @@ class Project:
 
     def by_key(self, column="moments"):
         store = self.open()
-        return dict(zip(store.keys, store.read(column, range(len(store))), strict=True))
+        return {key: store.read(column, [row])[0] for row, key in enumerate(store.keys)}
 
 
 def contents(folder):

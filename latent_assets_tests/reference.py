@@ -1,10 +1,13 @@
 """The plain loop over diffusers and transformers. It shares no code with the package."""
 
 import io
+import warnings
 
 import numpy as np
+import soundfile
 import torch
 from PIL import Image
+from scipy.signal import resample_poly
 from torch.nn.functional import interpolate
 from torchvision import transforms
 
@@ -19,24 +22,29 @@ def adm_crop(data, size):
     return array[top : top + size, left : left + size]
 
 
-def _tensor(crop):
+def torchvision_crop(data, size, resample):
+    image = Image.open(io.BytesIO(data)).convert("RGB")
+    return np.array(transforms.CenterCrop(size)(transforms.Resize(size, resample)(image)))
+
+
+def as_tensor(crop):
     return transforms.ToTensor()(np.array(crop))[None]
 
 
 @torch.no_grad()
-def moments(model, crops, **options):
+def moments(model, crops, to_input=lambda pixels: (pixels - 0.5) / 0.5, **options):
     from diffusers import AutoencoderKL
 
     vae = AutoencoderKL.from_pretrained(model, **options)
-    posteriors = [vae.encode((_tensor(crop) - 0.5) / 0.5).latent_dist for crop in crops]
-    return torch.cat([posterior.parameters for posterior in posteriors]).numpy()
+    posteriors = [vae.encode(to_input(as_tensor(crop))).latent_dist for crop in crops]
+    return torch.cat([posterior.parameters for posterior in posteriors]).float().numpy()
 
 
 @torch.no_grad()
 def patch_tokens(model, crops, repa_positions=True):
-    from transformers import Dinov2Model
+    from transformers import AutoModel
 
-    dino = Dinov2Model.from_pretrained(model)
+    dino = AutoModel.from_pretrained(model)
     side = 224 * (len(crops[0]) // 256)
     if repa_positions:
         positions = dino.embeddings.position_embeddings
@@ -45,8 +53,26 @@ def patch_tokens(model, crops, repa_positions=True):
         resampled = torch.cat([positions[:, :1], grid.flatten(2).transpose(1, 2)], dim=1)
         dino.embeddings.interpolate_pos_encoding = lambda *_, **__: resampled
     normalize = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    inputs = [interpolate(normalize(_tensor(crop)), side, mode="bicubic") for crop in crops]
-    return torch.cat([dino(pixels).last_hidden_state[:, 1:] for pixels in inputs]).numpy()
+    inputs = [interpolate(normalize(as_tensor(crop)), side, mode="bicubic") for crop in crops]
+    first = 1 + getattr(dino.config, "num_register_tokens", 0)
+    return torch.cat([dino(pixels).last_hidden_state[:, first:] for pixels in inputs]).numpy()
+
+
+def waveform(data, rate=44100):
+    """A file as stereo at that rate."""
+    samples, found = soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)
+    clip = samples.T if found == rate else resample_poly(samples.T, rate, found, axis=-1)
+    return np.concatenate([clip, clip])[:2].astype(np.float32)
+
+
+@torch.no_grad()
+def audio_moments(model, clips, **options):
+    from diffusers import AutoencoderOobleck
+
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        vae = AutoencoderOobleck.from_pretrained(model, **options)
+    posteriors = [vae.encode(torch.from_numpy(clip)[None]).latent_dist for clip in clips]
+    return [torch.cat([p.mean[0], p.logvar[0]]).numpy() for p in posteriors]
 
 
 def latent_statistics(moments):

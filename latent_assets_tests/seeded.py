@@ -1,5 +1,8 @@
 """Real model classes with seeded weights."""
 
+import math
+import warnings
+
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -17,6 +20,85 @@ def save_vae(folder, widths=(8, 16, 16, 16), saving=None, **config):
         **{"norm_num_groups": 4, **config},
     ).save_pretrained(folder, **(saving or {}))
     return folder
+
+
+def save_oobleck(folder, **config):
+    """Stable Audio's strides and depth, at a sixteenth of its width."""
+    from diffusers import AutoencoderOobleck
+
+    torch.manual_seed(0)
+    narrow = {"encoder_hidden_size": 8, "decoder_input_channels": 4, "decoder_channels": 4}
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        model = AutoencoderOobleck(**narrow | config)
+    for name, parameter in model.named_parameters():
+        # As they start, the biases would drown the input, and the norms would equal their gains.
+        parameter.data *= 0.1 if "bias" in name else 1.3 if "weight_g" in name else 1
+        parameter.data += 0.01 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return folder
+
+
+def _filled(shapes):
+    torch.manual_seed(0)
+    tensors = {}
+    for name, shape in shapes.items():
+        noise = torch.randn(shape)
+        if len(shape) == 1:
+            tensors[name] = 0.1 * noise + (not name.endswith("bias"))
+        else:
+            tensors[name] = noise * (math.prod(shape[1:]) ** -0.5 if "weight" in name else 0.3)
+    return tensors
+
+
+def _layer(name, *shape):
+    return {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+
+
+def latent_diffusion_vae(widths=(32, 32, 64, 64, 96), channels=16, attends_in_last_level=True):
+    """A state dict in the layout of MAR's and Stable Diffusion's checkpoints. KL-16 by default."""
+
+    def residual(name, before, after):
+        shapes = _layer(f"{name}.norm1", before) | _layer(f"{name}.conv1", after, before, 3, 3)
+        shapes |= _layer(f"{name}.norm2", after) | _layer(f"{name}.conv2", after, after, 3, 3)
+        return shapes | (
+            _layer(f"{name}.nin_shortcut", after, before, 1, 1) if before != after else {}
+        )
+
+    def attention(name, width):
+        shapes = _layer(f"{name}.norm", width)
+        for projection in ("q", "k", "v", "proj_out"):
+            shapes |= _layer(f"{name}.{projection}", width, width, 1, 1)
+        return shapes
+
+    shapes, width = _layer("encoder.conv_in", widths[0], 3, 3, 3), widths[0]
+    for level, next_width in enumerate(widths):
+        is_last = level == len(widths) - 1
+        for block in range(2):
+            shapes |= residual(f"encoder.down.{level}.block.{block}", width, next_width)
+            width = next_width
+            if is_last and attends_in_last_level:
+                shapes |= attention(f"encoder.down.{level}.attn.{block}", width)
+        if not is_last:
+            shapes |= _layer(f"encoder.down.{level}.downsample.conv", width, width, 3, 3)
+    shapes |= residual("encoder.mid.block_1", width, width) | attention("encoder.mid.attn_1", width)
+    shapes |= residual("encoder.mid.block_2", width, width) | _layer("encoder.norm_out", width)
+    shapes |= _layer("encoder.conv_out", 2 * channels, width, 3, 3)
+    shapes |= _layer("quant_conv", 2 * channels, 2 * channels, 1, 1)
+    return _filled(shapes | _layer("decoder.conv_in", width, channels, 3, 3))
+
+
+def plain_vit(width, patch, grid, class_token=True, depth=1):
+    """A state dict in the layout that DINO, MAE, MoCo and I-JEPA share."""
+    shapes = {"cls_token": (1, 1, width)} if class_token else {}
+    shapes["pos_embed"] = (1, class_token + grid**2, width)
+    shapes |= _layer("patch_embed.proj", width, 3, patch, patch) | _layer("norm", width)
+    for block in (f"blocks.{n}" for n in range(depth)):
+        shapes |= _layer(f"{block}.norm1", width) | _layer(f"{block}.norm2", width)
+        shapes |= _layer(f"{block}.attn.qkv", 3 * width, width)
+        shapes |= _layer(f"{block}.attn.proj", width, width)
+        shapes |= _layer(f"{block}.mlp.fc1", 4 * width, width)
+        shapes |= _layer(f"{block}.mlp.fc2", width, 4 * width)
+    return _filled(shapes)
 
 
 def edit_weights(folder, edit):

@@ -17,7 +17,7 @@ from diffusers import AutoencoderKL
 from safetensors.torch import save_file
 from torch.nn import functional
 
-FOLDER = Path(__file__).parents[1] / "latent_assets" / "models" / "tiny"
+FOLDER = Path(__file__).parents[1] / "latent_assets" / "models" / "vaes" / "tiny"
 
 # All are CC0 or in the public domain; latent_assets/demo/CREDITS.md credits them.
 TRAINING_PHOTOS = {"astronaut": 5, "chelsea": 3, "rocket": 3, "hubble_deep_field": 1, "retina": 1}

@@ -1,4 +1,4 @@
-"""Follows a run: a progress bar for people, and totals for `--json`."""
+"""A progress bar for people, and a run's totals for `--json`."""
 
 import time
 from typing import Any, Self
@@ -17,23 +17,21 @@ from latent_assets.pipeline import STAGES, Coverage, Observer, ShardReport
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
-class RunProgress(Observer):
-    """The bar measures source bytes: an archive's count of images is known only at its end."""
+class ProgressBar:
+    """It shows from the first `begin`."""
 
-    def __init__(self, totals: dict[str, Any]) -> None:
-        self.coverage: Coverage | None = None
-        self._totals = totals
+    def __init__(self) -> None:
         self._bar = Progress(
             BarColumn(bar_width=30),
             TaskProgressColumn(),
-            TextColumn("{task.fields[images]:,} images, {task.fields[rate]:,.1f}/s,"),
+            TextColumn("{task.fields[samples]:,} samples, {task.fields[rate]:,.1f}/s,"),
             TimeRemainingColumn(),
             TextColumn("left"),
             console=stderr,
             redirect_stdout=False,
             speed_estimate_period=120,
         )
-        self._images = 0
+        self._samples = 0
         self._began = self._logged = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -43,22 +41,35 @@ class RunProgress(Observer):
         if self._bar.task_ids:
             self._bar.stop()
 
-    def work_found(self, source_bytes: int) -> None:
-        self._images, self._began = 0, time.monotonic()
-        self._bar.add_task("", total=source_bytes, images=0, rate=0.0)
+    def begin(self, work: float) -> None:
+        self._samples, self._began = 0, time.monotonic()
+        self._bar.add_task("", total=work, samples=0, rate=0.0)
         self._bar.start()
 
-    def advanced(self, samples: int, source_bytes: float) -> None:
+    def advance(self, samples: int, work: float) -> None:
         now = time.monotonic()
-        self._images += samples
-        rate = self._images / (now - self._began)
-        self._bar.update(
-            self._bar.task_ids[-1], advance=source_bytes, images=self._images, rate=rate
-        )
+        self._samples += samples
+        rate = self._samples / (now - self._began)
+        self._bar.update(self._bar.task_ids[-1], advance=work, samples=self._samples, rate=rate)
         # A log file gets no live bar, so it gets a line now and then.
         if not stderr.is_terminal and now - self._logged > _SECONDS_BETWEEN_LOG_LINES:
             stderr.print(self._bar.get_renderable())
             self._logged = now
+
+
+class RunProgress(ProgressBar, Observer):
+    """The bar measures source bytes: an archive's count of samples is known only at its end."""
+
+    def __init__(self, totals: dict[str, Any]) -> None:
+        super().__init__()
+        self.coverage: Coverage | None = None
+        self._totals = totals
+
+    def work_found(self, source_bytes: int) -> None:
+        self.begin(source_bytes)
+
+    def advanced(self, samples: int, source_bytes: float) -> None:
+        self.advance(samples, source_bytes)
 
     def shard_finished(self, report: ShardReport) -> None:
         self._totals["samples"] += len(report.table.keys)

@@ -44,9 +44,10 @@ def show_status(status: dict[str, Any]) -> None:
 def _column_rows(columns: dict[str, Any]) -> list[list[str]]:
     rows = []
     for name, column in columns.items():
-        shapes = abridge(("x".join(map(str, shape)) for shape in column["shapes"]), 3)
+        shapes = abridge(("x".join(str(n or "T") for n in shape) for shape in column["shapes"]), 3)
         conventions = column["conventions"]
         model = conventions["model"] + (" (demo model)" if conventions.get("demo_model") else "")
+        model += f" (as declared; imported from {f})" if (f := conventions.get("imported")) else ""
         rows.append([name, shapes, column["dtype"], decimal(column["bytes"]), model])
     return rows
 

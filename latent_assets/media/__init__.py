@@ -1,6 +1,26 @@
-"""From a file's bytes to the pixels that the models see."""
+"""From a file's bytes to what the models see."""
 
 from latent_assets.media.crops import CROPS
 from latent_assets.media.decoding import decode_image, decoders_in_use
+from latent_assets.media.loaders import (
+    INPUT,
+    Arrays,
+    AudioLoader,
+    CacheLoader,
+    ImageLoader,
+    Loader,
+    PairLoader,
+)
 
-__all__ = ["CROPS", "decode_image", "decoders_in_use"]
+__all__ = [
+    "CROPS",
+    "INPUT",
+    "Arrays",
+    "AudioLoader",
+    "CacheLoader",
+    "ImageLoader",
+    "Loader",
+    "PairLoader",
+    "decode_image",
+    "decoders_in_use",
+]

@@ -1,10 +1,20 @@
-"""From a batch of pixels to columns. The only package that loads weights.
+"""From a batch of pixels or sound to columns. The only package that loads weights.
 
 Importing it, and describing a model, needs no torch; `runner` and the networks do.
 """
 
-from latent_assets.models.contract import Description, Model
-from latent_assets.models.registry import FEATURE_MODELS, find_feature_model
-from latent_assets.models.vae import KlVae
+from latent_assets.models.contract import Description, Encoded, Model
+from latent_assets.models.encoders.registry import FEATURE_MODELS, find_feature_model
+from latent_assets.models.vaes.kl import KlVae
+from latent_assets.models.vaes.registry import declared_vae, find_vae
 
-__all__ = ["FEATURE_MODELS", "Description", "KlVae", "Model", "find_feature_model"]
+__all__ = [
+    "FEATURE_MODELS",
+    "Description",
+    "Encoded",
+    "KlVae",
+    "Model",
+    "declared_vae",
+    "find_feature_model",
+    "find_vae",
+]

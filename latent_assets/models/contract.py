@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from numpy.typing import NDArray
+
+from latent_assets.statistics import ChannelStats
+
 if TYPE_CHECKING:
     from torch.nn import Module
 
@@ -18,14 +22,26 @@ class Description:
     is_posterior: bool = False
     """Whether the channels are means followed by log-variances."""
 
+    @property
+    def sequence_axis(self) -> int | None:
+        """The axis along which samples differ in length."""
+        return self.dimensions.index("time") if "time" in self.dimensions else None
+
 
 class Network(NamedTuple):
     """A loaded model: float32, on the CPU, in evaluation mode."""
 
     prepare: "Module"
-    """From (B, 3, H, W) in [0, 1] to the body's input. It always runs in float32."""
+    """From (B, 3, H, W) in [0, 1], or (B, channels, time), to the body's input, in float32."""
     body: "Module"
     """From there to (B, *dimensions). It may be cast to half precision."""
+
+
+class Encoded(NamedTuple):
+    values: NDArray[Any]
+    """(B, *dimensions), finite, in the stored type."""
+    stats: ChannelStats
+    precision: str
 
 
 class Model(Protocol):

@@ -33,19 +33,25 @@ class Device:
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return [torch.float16, *([torch.bfloat16] if has_bfloat16 else [])]
 
-    def batch_size(self, image_size: int) -> int:
+    def batch_size(self, pixels_per_sample: int) -> int:
         pixels = _CPU_BATCH_PIXELS
         if self.is_cuda:
             free_bytes, _ = torch.cuda.mem_get_info()
             pixels = min(free_bytes // _GPU_BYTES_PER_PIXEL, _GPU_MAX_BATCH_PIXELS)
-        return max(pixels // image_size**2, 1)
+        return max(pixels // pixels_per_sample, 1)
 
-    def upload(self, images: Sequence[NDArray[np.uint8]]) -> torch.Tensor:
-        """Images (H, W, 3) to (B, 3, H, W) in [0, 1], staying uint8 until they have arrived."""
-        shape = len(images), *images[0].shape
-        staging = torch.empty(shape, dtype=torch.uint8, pin_memory=self.is_cuda)
-        np.stack(images, out=staging.numpy())
-        pixels = staging.to(self.torch_device, non_blocking=True).permute(0, 3, 1, 2)
+    def upload(self, samples: Sequence[NDArray[Any]]) -> torch.Tensor:
+        """Images (H, W, 3) to (B, 3, H, W) in [0, 1], staying uint8 until they have arrived.
+
+        Clips, which are float32, are only stacked.
+        """
+        shape, dtype = (len(samples), *samples[0].shape), getattr(torch, samples[0].dtype.name)
+        staging = torch.empty(shape, dtype=dtype, pin_memory=self.is_cuda)
+        np.stack(samples, out=staging.numpy())
+        batch = staging.to(self.torch_device, non_blocking=True)
+        if batch.is_floating_point():
+            return batch
+        pixels = batch.permute(0, 3, 1, 2)
         return pixels.to(torch.float32, memory_format=self.memory_format) / 255
 
     def download(self, *tensors: torch.Tensor) -> Callable[[], list[NDArray[Any]]]:

@@ -1,6 +1,7 @@
-"""Finds a model's files in a folder or on the Hugging Face Hub."""
+"""Finds a model's files in a folder, in one file or on the Hugging Face Hub."""
 
 import json
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ _CONFIG = "config.json"
 class ModelFiles:
     name: str
     config: dict[str, Any]
+    """Empty for a lone checkpoint."""
     weights: list[Path]
     commit: str | None
     """The hub revision that the files came from."""
@@ -27,39 +29,51 @@ class ModelFiles:
 def find_files(
     location: str,
     weight_names: Sequence[str],
-    subfolder: str | None = None,
+    subfolders: Sequence[str] = ("",),
     revision: str | None = None,
+    *,
+    cached_only: bool = False,
 ) -> ModelFiles:
     """The config, and the first of `weight_names` that exists, or the parts that it indexes.
 
-    `location` is an absolute path or a hub name.
+    `location` is an absolute path or a hub name. The first subfolder that has a config is taken.
     """
-    is_local = Path(location).is_absolute()
-    repository = _Folder(location, subfolder) if is_local else _Hub(location, subfolder, revision)
-    config = _read_json(repository.first_of([_CONFIG]))
-    found = repository.first_of(weight_names)
+    path = Path(location)
+    if path.is_absolute() and path.is_file():
+        # A config beside the file may be another model's, unless the file has its usual name.
+        has_config = path.name in weight_names and path.with_name(_CONFIG).is_file()
+        config = _read_json(path.with_name(_CONFIG)) if has_config else {}
+        return ModelFiles(location, config, [path], None)
+    repository = _Folder(path) if path.is_absolute() else _Hub(location, revision, cached_only)
+    configs = [posixpath.join(folder, _CONFIG) for folder in subfolders]
+    config_name, config_path = repository.first_of(configs)
+
+    def beside_config(names: Sequence[str]) -> Path:
+        return repository.first_of([config_name.removesuffix(_CONFIG) + n for n in names])[1]
+
+    found = beside_config(weight_names)
     weights = [found]
     if ".index." in found.name:
         parts = sorted(set(_read_json(found).get("weight_map", {}).values()))
-        weights = [repository.first_of([part]) for part in parts]
-    return ModelFiles(location, config, weights, repository.commit)
+        weights = [beside_config([part]) for part in parts]
+    return ModelFiles(location, _read_json(config_path), weights, repository.commit)
 
 
 class _Folder:
     commit = None
 
-    def __init__(self, location: str, subfolder: str | None) -> None:
-        self._folder = Path(location, subfolder or "")
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         if not self._folder.is_dir():
             raise ModelError(
-                f"the model {self._folder} is not a folder. "
-                f"Give a hub name, or a folder that holds {_CONFIG} and the weights."
+                f"the model {self._folder} does not exist. Give a hub name, a checkpoint file, "
+                f"or a folder that holds {_CONFIG} and the weights."
             )
 
-    def first_of(self, names: Sequence[str]) -> Path:
+    def first_of(self, names: Sequence[str]) -> tuple[str, Path]:
         for name in names:
             if (self._folder / name).is_file():
-                return self._folder / name
+                return name, self._folder / name
         raise ModelError(
             f"{self._folder} has no {names[0]}. Check the path, `subfolder` and `variant`."
         )
@@ -68,23 +82,22 @@ class _Folder:
 class _Hub:
     """Prefers the cache, so that a push to the hub cannot change the model between two runs."""
 
-    def __init__(self, name: str, subfolder: str | None, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, cached_only: bool) -> None:
         self._name = name
-        self._subfolder = subfolder
+        self._cached_only = cached_only
         self._revision = revision
         self.commit: str | None = None
 
-    def first_of(self, names: Sequence[str]) -> Path:
+    def first_of(self, names: Sequence[str]) -> tuple[str, Path]:
         from huggingface_hub import hf_hub_download
 
         failures = []
-        for cached_only in (True, False):
+        for cached_only in (True, self._cached_only):
             for name in names:
                 try:
                     found = hf_hub_download(
                         self._name,
                         name,
-                        subfolder=self._subfolder,
                         revision=self.commit or self._revision,
                         local_files_only=cached_only,
                     )
@@ -92,15 +105,15 @@ class _Hub:
                     failures.append(error)
                     continue
                 # Every later file must come from the same commit.
-                depth = len(Path(self._subfolder or "", name).parts)
+                depth = len(Path(name).parts)
                 self.commit = Path(found).parts[-depth - 1]
-                return Path(found)
+                return name, Path(found)
         failure = failures[len(names)]
         cause = str(failure.__cause__ or failure).strip().partition("\n")[0]
         raise ModelError(
-            f"cannot get {names[0]} of the model {self._name} from the Hugging Face Hub ({cause}). "
-            "Check the name, `subfolder`, `revision` and the network. For a gated model, accept "
-            "its licence and use `hf auth login`. Or give the path of a folder that holds it."
+            f"cannot get {Path(names[0]).name} of the model {self._name} from the Hugging Face Hub "
+            f"({cause}). Check the name, `subfolder`, `revision` and the network. For a gated "
+            "model, accept its licence and use `hf auth login`. Or give the path of a copy."
         )
 
 
@@ -109,3 +122,8 @@ def _read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (TypeError, ValueError) as error:
         raise ModelError(f"{path} is not a JSON object ({error}). Fetch the model again.") from None
+
+
+def configured(config: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """The config's values for these keys, since a config may leave out what is the default."""
+    return {key: config.get(key, default) for key, default in defaults.items()}

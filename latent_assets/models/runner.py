@@ -3,14 +3,13 @@
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from latent_assets.errors import ModelError, abridge
-from latent_assets.models.contract import Model
+from latent_assets.models.contract import Encoded, Model
 from latent_assets.models.device import Device
 from latent_assets.models.summaries import summarize
 from latent_assets.recipe import Precision, StoredType
@@ -21,21 +20,21 @@ logger = logging.getLogger(__name__)
 AUTO_TOLERANCE = 1e-2
 
 
-class Encoded(NamedTuple):
-    values: NDArray[Any]
-    """(B, *dimensions), finite, in the stored type."""
-    stats: ChannelStats
-    precision: str
-
-
 class Runner:
     def __init__(
-        self, model: Model, device: Device, precision: Precision, storage: StoredType
+        self,
+        model: Model,
+        device: Device,
+        precision: Precision,
+        storage: StoredType,
+        compiled: bool = False,
     ) -> None:
         self._description = model.description
         self._name = model.description.conventions["model"]
         self._device = device
         self._storage = storage
+        self._is_compiled = compiled
+        self._compiled: dict[torch.dtype, Callable[[torch.Tensor], torch.Tensor]] = {}
         network = model.load()
         self._prepare = network.prepare.to(device.torch_device)
         body = network.body.to(device.torch_device, memory_format=device.memory_format)  # type: ignore[call-overload]
@@ -43,12 +42,12 @@ class Runner:
         self._bodies: dict[torch.dtype, torch.nn.Module] = {torch.float32: body}
         self._dtype: torch.dtype | None = None if precision == "auto" else getattr(torch, precision)
 
-    def start(self, pixels: torch.Tensor, keys: Sequence[str]) -> Callable[[], Encoded]:
+    def start(self, inputs: torch.Tensor, keys: Sequence[str]) -> Callable[[], Encoded]:
         """Queue a batch from `Device.upload`. The function returned waits for its result."""
         if self._dtype is None:
-            self._dtype = self._choose_dtype(pixels)
+            self._dtype = self._choose_dtype(inputs)
         dtype = self._dtype
-        wait = self._launch(pixels, dtype)
+        wait = self._launch(inputs, dtype)
 
         def finish() -> Encoded:
             encoded, computed_finite, stored_finite = wait()
@@ -56,7 +55,7 @@ class Runner:
                 logger.warning(
                     "%s overflowed in %s; a batch is redone in float32.", self._name, dtype
                 )
-                encoded, computed_finite, stored_finite = self._launch(pixels, torch.float32)()
+                encoded, computed_finite, stored_finite = self._launch(inputs, torch.float32)()
             self._refuse_non_finite(keys, computed_finite, stored_finite)
             return encoded
 
@@ -64,9 +63,9 @@ class Runner:
 
     @torch.inference_mode()
     def _launch(
-        self, pixels: torch.Tensor, dtype: torch.dtype
+        self, inputs: torch.Tensor, dtype: torch.dtype
     ) -> Callable[[], tuple[Encoded, NDArray[np.bool_], NDArray[np.bool_]]]:
-        computed = self._forward(pixels, dtype)
+        computed = self._forward(inputs, dtype, self._is_compiled)
         stored = computed.to(getattr(torch, self._storage))
         count, mean, deviations = summarize(stored, self._description)
         download = self._device.download(
@@ -81,19 +80,32 @@ class Runner:
 
         return wait
 
-    def _forward(self, pixels: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _forward(
+        self, inputs: torch.Tensor, dtype: torch.dtype, compiled: bool = False
+    ) -> torch.Tensor:
         if dtype not in self._bodies:
             self._bodies[dtype] = copy.deepcopy(self._bodies[torch.float32]).to(dtype)
-        output: torch.Tensor = self._bodies[dtype](self._prepare(pixels).to(dtype))
-        return output
+        body: Callable[[torch.Tensor], torch.Tensor] = self._bodies[dtype]
+        prepared = self._prepare(inputs).to(dtype)
+        if not compiled:
+            return body(prepared)
+        if dtype not in self._compiled:
+            self._compiled[dtype] = torch.compile(body)
+        try:
+            return self._compiled[dtype](prepared)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ModelError(
+                f"cannot compile {self._name} ({cause}). Run without `compile`."
+            ) from error
 
     @torch.inference_mode()
-    def _choose_dtype(self, pixels: torch.Tensor) -> torch.dtype:
-        """The first half type that is close enough to float32 on these pixels, if any is."""
+    def _choose_dtype(self, inputs: torch.Tensor) -> torch.dtype:
+        """The first half type that is close enough to float32 on these inputs, if any is."""
         exact = None
         for dtype in self._device.half_types():
-            exact = self._forward(pixels, torch.float32) if exact is None else exact
-            error = self._relative_error(self._forward(pixels, dtype).float(), exact)
+            exact = self._forward(inputs, torch.float32) if exact is None else exact
+            error = self._relative_error(self._forward(inputs, dtype).float(), exact)
             logger.info("%s in %s is %.1e from float32.", self._name, dtype, error)
             if error <= AUTO_TOLERANCE:
                 return dtype

@@ -3,7 +3,7 @@
 import torch
 
 from latent_assets.models.contract import Description
-from latent_assets.statistics import LOG_VARIANCE_RANGE
+from latent_assets.posterior import LOG_VARIANCE_RANGE
 
 
 def summarize(

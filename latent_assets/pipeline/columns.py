@@ -1,18 +1,20 @@
 """The columns that a recipe asks for, each with its model and its fingerprint."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from latent_assets.hashing import digest_json
-from latent_assets.models import KlVae, Model, find_feature_model
+from latent_assets.models import Description, Model, declared_vae, find_feature_model, find_vae
 from latent_assets.recipe import Recipe, StoredType
 from latent_assets.store import Column
 
 Stage = Literal["vae_moments", "encoder_features"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
-# Raise this when a change to decoding or cropping changes the pixels.
+# Raise one of these when a change to decoding, cropping or resampling changes the values.
 _PIXEL_CODE_VERSION = 1
+_AUDIO_CODE_VERSION = 1
+_IMPORT_CODE_VERSION = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,14 +23,16 @@ class Output:
 
     column: Column
     stage: Stage
-    model: Model
+    model: Model | None
+    """None if the source holds the values already."""
     storage: StoredType
     mirrored: bool
 
 
 def resolve_outputs(recipe: Recipe) -> list[Output]:
     """Finds and hashes the weights, downloading what is not cached. It loads no model."""
-    vae = KlVae(recipe.vae, recipe.image.size)
+    image_size = None if recipe.audio else recipe.image.size
+    vae = None if recipe.cache_format else find_vae(recipe.vae, image_size)
     outputs = _orientations(recipe, "vae_moments", vae, recipe.storage, "moments{}", "latents")
     for feature in recipe.features:
         outputs += _orientations(
@@ -45,29 +49,45 @@ def resolve_outputs(recipe: Recipe) -> list[Output]:
 def _orientations(
     recipe: Recipe,
     stage: Stage,
-    model: Model,
+    model: Model | None,
     storage: StoredType,
     name_pattern: str,
     statistics: str,
 ) -> list[Output]:
+    described = model.description if model else _describe_cache(recipe)
     outputs = []
     for mirrored in (False, True) if recipe.image.flip else (False,):
         # `flip` itself is left out, so that turning it on keeps the plain columns.
         image = {**recipe.image.model_dump(exclude={"flip"}), "mirrored": mirrored}
-        settings = {
-            "image": {**image, "code_version": _PIXEL_CODE_VERSION},
-            "model": model.description.settings,
-            "precision": recipe.precision,
-            "storage": storage,
-        }
+        settings: dict[str, Any] = {"storage": storage}
+        if model is None:
+            settings["imported"] = {**described.settings, "mirrored": mirrored}
+        else:
+            settings |= {"model": described.settings, "precision": recipe.precision}
+            if recipe.audio:
+                settings["audio"] = {"code_version": _AUDIO_CODE_VERSION}
+            else:
+                settings["image"] = {**image, "code_version": _PIXEL_CODE_VERSION}
         column = Column(
             name=name_pattern.format("_flip" if mirrored else ""),
             fingerprint=digest_json(settings),
             settings=settings,
-            conventions={**image, **model.description.conventions},
+            conventions=({} if recipe.audio else image) | described.conventions,
             dtype=storage,
-            dimensions=list(model.description.dimensions),
+            dimensions=list(described.dimensions),
+            sequence_axis=described.sequence_axis,
             statistics=statistics,
         )
         outputs.append(Output(column, stage, model, storage, mirrored))
     return outputs
+
+
+def _describe_cache(recipe: Recipe) -> Description:
+    """What the user declares changes no value, so it is all among the conventions."""
+    declared = declared_vae(recipe.vae, is_audio=bool(recipe.audio))
+    return Description(
+        settings={"format": recipe.cache_format, "code_version": _IMPORT_CODE_VERSION},
+        conventions={**declared, "imported": recipe.cache_format},
+        dimensions=("channel", "time") if recipe.audio else ("channel", "height", "width"),
+        is_posterior=True,
+    )

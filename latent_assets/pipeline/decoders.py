@@ -18,20 +18,19 @@ from itertools import islice
 from typing import Self
 
 from latent_assets.errors import RunError
+from latent_assets.media import Loader
 from latent_assets.pipeline import worker
 from latent_assets.pipeline.worker import Loaded, Request
-from latent_assets.recipe import ImageSettings
 
 _MAX_AUTOMATIC_WORKERS = 32
-_SAMPLES_PER_CALL = 8
 _CALLS_PER_WORKER = 2
 
 
 class Decoders:
     """A thread tends each process, which starts when first needed. 0 workers means no process."""
 
-    def __init__(self, settings: ImageSettings, workers: int | None) -> None:
-        self._settings = settings
+    def __init__(self, loader: Loader, workers: int | None) -> None:
+        self._loader = loader
         self._workers = min(_cores(), _MAX_AUTOMATIC_WORKERS) if workers is None else workers
         self._threads = ThreadPoolExecutor(max(self._workers, 1))
         self._processes: dict[int, _Process] = {}
@@ -51,7 +50,7 @@ class Decoders:
         """The results in the order of the requests."""
         remaining = iter(requests)
         calls: deque[Future[list[Loaded]]] = deque()
-        while chunk := list(islice(remaining, _SAMPLES_PER_CALL)):
+        while chunk := list(islice(remaining, self._loader.samples_per_call)):
             calls.append(self._threads.submit(self._load_chunk, chunk))
             if len(calls) > _CALLS_PER_WORKER * self._workers:
                 yield from calls.popleft().result()
@@ -60,11 +59,11 @@ class Decoders:
 
     def _load_chunk(self, chunk: list[Request]) -> list[Loaded]:
         if not self._workers:
-            return worker.load_samples(chunk, self._settings)
+            return worker.load_samples(chunk, self._loader)
         thread = threading.get_ident()
         if thread not in self._processes:
             self._processes[thread] = _Process()
-        return self._processes[thread].load(chunk, self._settings)
+        return self._processes[thread].load(chunk, self._loader)
 
 
 class _Process:
@@ -80,9 +79,9 @@ class _Process:
                 process_group=0,  # leaves Ctrl-C to us
             )
 
-    def load(self, chunk: list[Request], settings: ImageSettings) -> list[Loaded]:
+    def load(self, chunk: list[Request], loader: Loader) -> list[Loaded]:
         try:
-            pickle.dump((chunk, settings), self._stream, pickle.HIGHEST_PROTOCOL)
+            pickle.dump((chunk, loader), self._stream, pickle.HIGHEST_PROTOCOL)
             self._stream.flush()
             answer: list[Loaded] | Exception = pickle.load(self._stream)
         except (OSError, EOFError, pickle.UnpicklingError):

@@ -44,7 +44,7 @@ def encode_shards(
         return tasks
 
     tasks = yield from settle(assess(job, shard, wanted) for shard in shards)
-    with Decoders(job.recipe.image, job.recipe.num_workers) as decoders:
+    with Decoders(job.loader, job.recipe.num_workers) as decoders:
         # A second pass encodes the shards that a recheck in the first found to have changed.
         while tasks:
             with closing(_one_pass(job, tasks, engine, decoders, observer)) as outcomes:

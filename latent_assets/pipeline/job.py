@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from latent_assets.media import Loader
+from latent_assets.pipeline.caches import check_cache
 from latent_assets.pipeline.columns import Output, resolve_outputs
-from latent_assets.pipeline.planning import commit_plan, list_recipe_source
+from latent_assets.pipeline.intake import choose_loader, list_recipe_source
+from latent_assets.pipeline.planning import commit_plan
 from latent_assets.recipe import Recipe
-from latent_assets.sources import KINDS, Classes, ShardSource, Stamp
+from latent_assets.sources import KINDS, Listing, Origin, ShardSource, Stamp
 from latent_assets.store import Ledger, PlannedShard, SampleTable, Versioned
 
 
@@ -15,13 +18,13 @@ class Job:
     recipe: Recipe
     ledger: Ledger
     outputs: list[Output]
-    root: Path
-    classes: Classes
+    origin: Origin
+    loader: Loader
     shards: dict[str, PlannedShard]
 
     def source(self, shard: str) -> ShardSource:
         planned = self.shards[shard]
-        return KINDS[planned.kind].open(self.root, planned.files, self.classes)
+        return KINDS[planned.kind].open(self.origin, planned.files)
 
     def current_table(self, shard: str, stamp: Stamp) -> Versioned[SampleTable] | None:
         """The newest sample table, if it was made from the files that have this stamp."""
@@ -29,11 +32,16 @@ class Job:
         return newest if newest and newest.record.stamp == stamp.digest else None
 
 
-def open_job(recipe: Recipe) -> Job:
+def open_job(recipe: Recipe, listing: Listing | None = None) -> Job:
     """Check the store, source and models; only then create the store and extend its plan."""
     ledger = Ledger(Path(recipe.store))
-    listing = list_recipe_source(recipe)
+    listing = listing or list_recipe_source(recipe)
+    if listing.is_paired and not recipe.cache_format:
+        recipe = recipe.model_copy(update={"cache_format": "repa"})
     outputs = resolve_outputs(recipe)
+    vae = outputs[0].column.conventions
+    if recipe.cache_format:
+        check_cache(recipe, listing, vae)
     ledger.create()
     shards = commit_plan(ledger, listing, recipe.shard_size)
-    return Job(recipe, ledger, outputs, listing.root, listing.classes, shards)
+    return Job(recipe, ledger, outputs, listing.origin, choose_loader(recipe, listing, vae), shards)

@@ -5,8 +5,9 @@ from itertools import count
 from pathlib import Path
 
 from latent_assets.errors import SourceError
+from latent_assets.pipeline.intake import list_recipe_source
 from latent_assets.recipe import Recipe
-from latent_assets.sources import LOOSE, Listing, list_source
+from latent_assets.sources import KINDS, Listing
 from latent_assets.store import Ledger, PlannedShard
 
 
@@ -17,10 +18,6 @@ def plan_shards(recipe: Recipe) -> list[str]:
     return sorted(planned | added, key=int)
 
 
-def list_recipe_source(recipe: Recipe) -> Listing:
-    return list_source(recipe.source, recipe.split, Path(recipe.store))
-
-
 def commit_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str, PlannedShard]:
     """Give every new file a shard. Returns all shards, each with the files that still exist."""
     while True:
@@ -29,11 +26,20 @@ def commit_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str, 
         _refuse_lost_folders(planned, listing)
         added = _new_shards(planned, listing, shard_size)
         if not added or ledger.extend_plan(version, added):
-            break
-    present = {name for names in listing.files.values() for name in names}
+            return present_shards(planned | added, listing)
+
+
+def present_shards(
+    planned: Mapping[str, PlannedShard], listing: Listing
+) -> dict[str, PlannedShard]:
+    """The shards in order, each with those of its files that are listed, and as its kind."""
+    present = {kind: set(files) for kind, files in listing.files.items()}
     return {
-        name: PlannedShard(kind=shard.kind, files=[file for file in shard.files if file in present])
-        for name, shard in sorted((planned | added).items(), key=lambda item: int(item[0]))
+        name: PlannedShard(
+            kind=shard.kind,
+            files=[file for file in shard.files if file in present.get(shard.kind, ())],
+        )
+        for name, shard in sorted(planned.items(), key=lambda item: int(item[0]))
     }
 
 
@@ -44,7 +50,7 @@ def _refuse_lost_folders(planned: Mapping[str, PlannedShard], listing: Listing) 
     for folder in map(Path, folders):
         if lost := dead.intersection(map(str, [folder, *folder.parents])):
             raise SourceError(
-                f"{listing.root / lost.pop()} held samples, but is now a dead link. "
+                f"{listing.origin.root / lost.pop()} held samples, but is now a dead link. "
                 "Mount its disk, or remove the link to drop them."
             )
 
@@ -53,11 +59,11 @@ def _new_shards(
     planned: Mapping[str, PlannedShard], listing: Listing, shard_size: int
 ) -> dict[str, PlannedShard]:
     names = (name for name in map("{:05d}".format, count()) if name not in planned)
-    placed = {file for shard in planned.values() for file in shard.files}
     shards = {}
     for kind, files in listing.files.items():
+        placed = {file for shard in planned.values() if shard.kind == kind for file in shard.files}
         new = [file for file in files if file not in placed]
-        step = shard_size if kind == LOOSE else 1
+        step = 1 if KINDS[kind].is_archive else shard_size
         for start in range(0, len(new), step):
             shards[next(names)] = PlannedShard(kind=kind, files=new[start : start + step])
     return shards

@@ -11,9 +11,6 @@ from latent_assets.store import PublishedShard, Snapshot, Sums
 
 logger = logging.getLogger(__name__)
 
-# They change no value, so they must not make a new snapshot.
-_UNRECORDED_SETTINGS = {"batch_size", "num_workers"}
-
 
 def publish(job: Job) -> Coverage:
     """Publish if every shard is current. It reads records only, and no array."""
@@ -54,20 +51,19 @@ class _Survey:
             3,
         )
         if not self._samples:
-            cause = f"every image was rejected: {reasons}" if rejected else "it holds no images"
+            cause = f"every sample was rejected: {reasons}" if rejected else "it holds no samples"
             raise RunError(f"the source gives nothing to publish, as {cause}.")
         if rejected / inputs > allowed:
             raise RunError(
-                f"{rejected:,} of {inputs:,} images were rejected, more than max_rejected "
+                f"{rejected:,} of {inputs:,} samples were rejected, more than max_rejected "
                 f"({allowed}) allows, so nothing was published: {reasons}. "
                 "Mend the files, or raise max_rejected; what is encoded is kept."
             )
 
     def snapshot(self) -> Snapshot:
-        recipe = self._job.recipe
         return Snapshot(
-            recipe=recipe.model_dump(mode="json", exclude=_UNRECORDED_SETTINGS),
-            classes=self._job.classes.names,
+            recipe=self._job.recipe.recorded(),
+            classes=self._job.origin.classes.names,
             columns=[output.column for output in self._job.outputs],
             shards=self._shards,
             statistics={name: Sums.of(stats) for name, stats in self._statistics.items()},

@@ -1,13 +1,10 @@
-"""The first stage of a pass: shards to batches of pixels, and a sample table for each shard."""
+"""The first stage of a pass: shards to batches of arrays, and a sample table for each shard."""
 
 from collections.abc import Generator, Iterable
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from latent_assets.errors import SourceError
-from latent_assets.media import decoders_in_use
+from latent_assets.media import Arrays
 from latent_assets.pipeline.decoders import Decoders
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.tasks import Task
@@ -18,7 +15,8 @@ from latent_assets.store import SampleTable
 class Batch(NamedTuple):
     task: Task
     keys: list[str]
-    images: list[NDArray[np.uint8]]
+    samples: list[Arrays]
+    """All of one shape: padding a clip would change its values."""
     share: float
 
 
@@ -46,7 +44,7 @@ def _read_shard(
     source = job.source(task.shard)
     known: dict[str, str] = {}
     earlier = job.ledger.tables(task.shard).newest() if task.is_recheck else None
-    if earlier and earlier.record.decode == job.recipe.image.decode:
+    if earlier and earlier.record.decode == job.loader.criteria:
         known = dict(zip(earlier.record.keys, earlier.record.hashes, strict=True))
 
     hashes: dict[str, str] = {}
@@ -57,6 +55,9 @@ def _read_shard(
             rejects[loaded.key] = loaded.rejection
             continue
         hashes[loaded.key] = loaded.hash
+        if waiting and _shapes(loaded) != _shapes(waiting[0]):
+            yield _batch(task, waiting)
+            waiting = []
         waiting.append(loaded)
         if len(waiting) == batch_size:
             yield _batch(task, waiting)
@@ -70,15 +71,19 @@ def _read_shard(
         hashes=list(hashes.values()),
         rejects=rejects,
         stamp=task.stamp.digest,
-        decode=job.recipe.image.decode,
-        decoders=decoders_in_use(),
+        decode=job.loader.criteria,
+        decoders=job.loader.decoders(),
     )
+
+
+def _shapes(sample: Loaded) -> list[tuple[int, ...]]:
+    return [array.shape for array in (sample.arrays or {}).values()]
 
 
 def _batch(task: Task, samples: list[Loaded]) -> Batch:
     return Batch(
         task,
         keys=[sample.key for sample in samples],
-        images=[sample.pixels for sample in samples if sample.pixels is not None],
+        samples=[sample.arrays for sample in samples if sample.arrays],
         share=sum(sample.share for sample in samples),
     )

@@ -56,8 +56,13 @@ def _column_status(store: Store, column: Column) -> dict[str, Any]:
         receipt = store.receipt(column, shard)
         shapes |= {tuple(array.shape[1:]) for array in receipt.arrays}
         stored_bytes += receipt.stored_bytes
+    axis = column.sequence_axis
     return {
-        "shapes": [list(shape) for shape in sorted(shapes)],
+        # None stands for the length of a sequence.
+        "shapes": [
+            list(shape) if axis is None else [*shape[:axis], None, *shape[axis:]]
+            for shape in sorted(shapes)
+        ],
         "dtype": column.dtype,
         "bytes": stored_bytes,
         "fingerprint": column.fingerprint,

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from latent_assets.media import decoders_in_use
 from latent_assets.pipeline.columns import Output
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.reports import ColumnReport, ShardReport
@@ -41,7 +40,7 @@ def conclude(
     columns, missing = [], []
     for output in wanted:
         if receipt := job.ledger.find_receipt(output.column, done.shard, table.content):
-            encoded = len(table.keys) if output in done.outputs else 0
+            encoded = len(table.keys) if output.model and output in done.outputs else 0
             columns.append(ColumnReport(output, receipt.record, encoded))
         else:
             missing.append(output)
@@ -51,6 +50,6 @@ def conclude(
 
 
 def _verdicts_stand(job: Job, table: SampleTable) -> bool:
-    if table.decode != job.recipe.image.decode:
+    if table.decode != job.loader.criteria:
         return False
-    return not table.rejects or table.decoders == decoders_in_use()
+    return not table.rejects or table.decoders == job.loader.decoders()

@@ -8,46 +8,43 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from latent_assets.errors import UnreadableError
 from latent_assets.hashing import digest_bytes
-from latent_assets.media import CROPS, decode_image
-from latent_assets.recipe import ImageSettings
+from latent_assets.media import Arrays, Loader
 from latent_assets.sources import Sample
 
 
 class Request(NamedTuple):
     sample: Sample
     known_hash: str | None
-    """A content that is known to decode, and whose pixels are not needed."""
+    """A content that is known to decode, and whose arrays are not needed."""
 
 
 class Loaded(NamedTuple):
     key: str
     share: float
     hash: str = ""
-    pixels: NDArray[np.uint8] | None = None
+    arrays: Arrays | None = None
     rejection: str | None = None
 
 
-def load_samples(requests: Sequence[Request], settings: ImageSettings) -> list[Loaded]:
-    """Read, hash, decode and crop each."""
-    return [_load(request, settings) for request in requests]
+def load_samples(requests: Sequence[Request], loader: Loader) -> list[Loaded]:
+    """Read, hash and decode each."""
+    return [_load(request, loader) for request in requests]
 
 
-def _load(request: Request, settings: ImageSettings) -> Loaded:
+def _load(request: Request, loader: Loader) -> Loaded:
     sample = request.sample
     try:
-        data = sample.read()
-        content = digest_bytes(data)
-        if content == request.known_hash:
-            return Loaded(sample.key, sample.share, content)
-        image = decode_image(data, corrected=settings.decode == "corrected")
+        files = [sample.read()]
+        content = digest_bytes(files[0])
+        if sample.read_partner:
+            files.append(sample.read_partner())
+            content = digest_bytes((content + digest_bytes(files[1])).encode())
+        arrays = None if content == request.known_hash else loader.load(*files)
     except UnreadableError as reason:
         return Loaded(sample.key, sample.share, rejection=str(reason))
-    return Loaded(sample.key, sample.share, content, CROPS[settings.crop](image, settings.size))
+    return Loaded(sample.key, sample.share, content, arrays)
 
 
 def serve() -> None:

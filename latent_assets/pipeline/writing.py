@@ -55,12 +55,12 @@ class ShardWriter:
         rate = len(table.keys) / (time.perf_counter() - self._started)
         for output, writer in self._writers.items():
             provenance = {
-                "device": self._engine.device.name,
+                "device": self._engine.device.name if output.model else "none",
                 "precision": ", ".join(sorted(self._precisions[output])),
                 "images_per_second": round(rate, 2),
             }
             writer.commit(committed, provenance)
         files = self._job.shards[self._task.shard].files
         if files and not table.keys and not table.rejects:
-            logger.warning("%s holds no images, so shard %s is empty.", files[0], self._task.shard)
+            logger.warning("%s holds no samples, so shard %s is empty.", files[0], self._task.shard)
         return table

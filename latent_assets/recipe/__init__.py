@@ -1,11 +1,15 @@
 """The recipe: one YAML file that names the source, the preprocessing, the models and the store."""
 
 from latent_assets.recipe.loading import load_recipe
+from latent_assets.recipe.presets import PRESETS, preset_settings
 from latent_assets.recipe.schema import (
+    Attention,
+    CacheFormat,
     Compression,
     Crop,
     FeatureSettings,
     ImageSettings,
+    MemberSettings,
     Precision,
     Recipe,
     StoredType,
@@ -13,13 +17,18 @@ from latent_assets.recipe.schema import (
 )
 
 __all__ = [
+    "PRESETS",
+    "Attention",
+    "CacheFormat",
     "Compression",
     "Crop",
     "FeatureSettings",
     "ImageSettings",
+    "MemberSettings",
     "Precision",
     "Recipe",
     "StoredType",
     "VaeSettings",
     "load_recipe",
+    "preset_settings",
 ]

@@ -9,15 +9,18 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from latent_assets.errors import RecipeError
+from latent_assets.recipe.presets import preset_settings
 from latent_assets.recipe.schema import Recipe
 
 
 def load_recipe(path: Path | None, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """The file's settings with `overrides` laid over them, field by field.
+    """The preset, then the file, then `overrides`, each laid over the last, field by field.
 
     Relative paths start at the file's folder, or at the working directory if there is no file.
     """
     settings = _overlay(_read_yaml(path) if path else {}, overrides or {})
+    if settings.get("preset") is not None:
+        settings = _overlay(preset_settings(settings["preset"]), settings)
     folder = path.absolute().parent if path else Path.cwd()
     try:
         return Recipe.model_validate(settings, context={"folder": folder})
@@ -62,9 +65,9 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 def _overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in top.items():
-        below = base.get(key)
-        nested = isinstance(value, Mapping) and isinstance(below, Mapping)
-        merged[key] = _overlay(base[key], value) if nested else value
+        # None is also a heading with every line below it commented out, which overrides nothing.
+        nested = isinstance(value, Mapping | None) and isinstance(base.get(key), Mapping)
+        merged[key] = _overlay(base[key], value or {}) if nested else value
     return merged
 
 

@@ -1,75 +1,34 @@
 """The recipe's keys, their types and their defaults."""
 
-import os
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
-    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from latent_assets.errors import suggest
+from latent_assets.recipe.fields import (
+    Count,
+    LocalPath,
+    ModelLocation,
+    Number,
+    Positive,
+    Share,
+    as_list,
+)
 
+Attention = Literal["full", "neighborhood", "none"]
+CacheFormat = Literal["repa", "edm2", "npz", "audio-npy"]
 Compression = Literal["none", "zstd"]
 Crop = Literal["adm", "bilinear", "bicubic"]
 Precision = Literal["auto", "float32", "float16", "bfloat16"]
 StoredType = Literal["float16", "float32"]
-
-
-def _expand(text: str) -> str:
-    if not text.strip():
-        raise ValueError("is empty")
-
-    def lookup(variable: re.Match[str]) -> str:
-        if not os.environ.get(variable[1]):
-            raise ValueError(f"uses {variable[0]}, which is not set. Set that variable.")
-        return os.environ[variable[1]]
-
-    return os.path.expanduser(re.sub(r"\$\{(\w+)\}", lookup, text))
-
-
-def _folder(info: ValidationInfo) -> Path:
-    return Path(info.context["folder"]) if info.context else Path.cwd()
-
-
-def _anchor_path(text: str, info: ValidationInfo) -> str:
-    expanded = _expand(text)
-    if "://" in expanded:
-        raise ValueError("is a URL, but only local paths are supported. Mount or copy the data.")
-    return os.path.abspath(_folder(info) / expanded)
-
-
-def _anchor_model(text: str, info: ValidationInfo) -> str:
-    """An absolute path if the text can only be a path or names one that exists, else the text."""
-    expanded = _expand(text)
-    path = _folder(info) / expanded
-    return os.path.abspath(path) if expanded.startswith(".") or path.exists() else expanded
-
-
-def _as_list(value: Any) -> Any:
-    if value is None:
-        return []
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _read_exponent(value: Any) -> Any:
-    """PyYAML takes `1e-3` for text."""
-    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+[eE]-\d+", value) else value
-
-
-LocalPath = Annotated[str, AfterValidator(_anchor_path)]
-ModelLocation = Annotated[str, AfterValidator(_anchor_model)]
-# Strict, so that `size: true` is an error and not 1.
-Count = Annotated[int, Field(strict=True, ge=1)]
-Share = Annotated[float, Field(strict=True, ge=0, le=1), BeforeValidator(_read_exponent)]
 
 
 class _Section(BaseModel):
@@ -95,12 +54,45 @@ class ImageSettings(_Section):
     decode: Literal["corrected", "plain"] = "corrected"
 
 
+class AudioSettings(_Section):
+    max_seconds: Positive = 600.0
+
+
+class MemberSettings(_Section):
+    """WebDataset's names for a sample's members: what follows the stem and its dot."""
+
+    sample: str | None = None
+    label: str | None = None
+
+    @field_validator("sample", "label")
+    @classmethod
+    def _as_an_ending(cls, name: str | None) -> str | None:
+        return name and name.lstrip(".").lower()
+
+
 class VaeSettings(_Section):
     model: ModelLocation = "stabilityai/sd-vae-ft-mse"
     subfolder: str | None = None
     revision: str | None = None
     variant: str | None = None
-    attention: Literal["full"] = "full"
+    attention: Attention = "full"
+    pixel_range: tuple[Number, Number] = (-1, 1)
+    cast_pixels_first: bool = False
+    """Whether pixels go to half precision before they are stretched to that range."""
+    # These three replace the values in the model's config.
+    scaling_factor: Positive | None = None
+    latents_mean: tuple[Number, ...] | None = None
+    latents_std: tuple[Positive, ...] | None = None
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if self.pixel_range not in ((-1, 1), (0, 1)):
+            raise ValueError(
+                f"has the pixel_range {list(self.pixel_range)}. Use [-1, 1] or [0, 1]."
+            )
+        if (self.latents_mean is None) != (self.latents_std is None):
+            raise ValueError("has only one of latents_mean and latents_std. Give both or neither.")
+        return self
 
 
 class FeatureSettings(_Section):
@@ -110,6 +102,8 @@ class FeatureSettings(_Section):
     """Which encoder computes it, if the name does not say."""
     weights: ModelLocation | None = None
     storage: StoredType | None = None
+    input_size: Count | None = None
+    """The side that a `timm:` model is fed, if not the one that it was trained on."""
 
     @model_validator(mode="before")
     @classmethod
@@ -119,27 +113,47 @@ class FeatureSettings(_Section):
     @field_validator("name")
     @classmethod
     def _fit_for_a_folder(cls, name: str) -> str:
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name) or name == "zarr.json":
-            raise ValueError(f"is {name!r}. Use letters, digits, '.', '_' and '-'.")
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:-]*", name) or name == "zarr.json":
+            raise ValueError(f"is {name!r}. Use letters, digits, '.', '_', ':' and '-'.")
         return name
 
 
 class Recipe(_Section):
     """A checked recipe, with every path absolute."""
 
-    source: Annotated[tuple[LocalPath, ...], BeforeValidator(_as_list)]
+    preset: str | None = None
+    source: Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)]
     split: str | None = None
+    members: MemberSettings = MemberSettings()
+    label_map: LocalPath | None = None
+    cache_format: CacheFormat | None = None
+    """Set if the source holds another tool's moments, which are then taken over."""
     store: LocalPath
     shard_size: Count = 4096
     image: ImageSettings = ImageSettings()
+    audio: AudioSettings | None = None
     vae: VaeSettings = VaeSettings()
-    features: Annotated[tuple[FeatureSettings, ...], BeforeValidator(_as_list)] = ()
+    features: Annotated[tuple[FeatureSettings, ...], BeforeValidator(as_list)] = ()
     precision: Precision = "auto"
     storage: StoredType = "float16"
     compression: Compression = "none"
+    compile: bool = False
     batch_size: Count | None = None
     num_workers: Annotated[int, Field(strict=True, ge=0)] | None = None
     max_rejected: Share = 0.1
+
+    @model_validator(mode="after")
+    def _check_medium(self) -> Self:
+        if self.audio and "image" in self.model_fields_set:
+            raise ValueError("has settings for both `image` and `audio`, its preset's included.")
+        if self.audio and self.features:
+            raise ValueError("has `audio` and `features`, but the encoders take images only.")
+        if self.cache_format and bool(self.audio) != (self.cache_format == "audio-npy"):
+            medium = "audio" if self.audio else "images"
+            raise ValueError(
+                f"is for {medium}, which a cache in {self.cache_format} does not hold."
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_lists(self) -> Self:
@@ -150,3 +164,10 @@ class Recipe(_Section):
             if names.count(name) > 1:
                 raise ValueError(f"has two features named {name!r}. Give each its own name.")
         return self
+
+    def recorded(self) -> dict[str, Any]:
+        """As JSON that validates again, without the settings that only change a run's speed."""
+        unused = "image" if self.audio else "audio"
+        return self.model_dump(
+            mode="json", exclude={unused, "compile", "batch_size", "num_workers"}
+        )

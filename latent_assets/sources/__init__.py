@@ -1,18 +1,29 @@
 """From locations to keys, labels and bytes."""
 
 from latent_assets.sources.classes import Classes
-from latent_assets.sources.contract import Sample, ShardSource
-from latent_assets.sources.kinds import KINDS, LOOSE
+from latent_assets.sources.contract import NO_LABEL, Sample, ShardSource
+from latent_assets.sources.kinds import KINDS, archive_kind
+from latent_assets.sources.label_map import LabelMap
 from latent_assets.sources.listing import Listing, list_source
+from latent_assets.sources.names import AUDIO, IMAGES, NPY_FILES, NPZ_FILES
+from latent_assets.sources.origin import Origin, Rules
 from latent_assets.sources.stamps import Stamp
 
 __all__ = [
+    "AUDIO",
+    "IMAGES",
     "KINDS",
-    "LOOSE",
+    "NO_LABEL",
+    "NPY_FILES",
+    "NPZ_FILES",
     "Classes",
+    "LabelMap",
     "Listing",
+    "Origin",
+    "Rules",
     "Sample",
     "ShardSource",
     "Stamp",
+    "archive_kind",
     "list_source",
 ]

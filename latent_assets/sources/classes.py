@@ -1,37 +1,49 @@
-"""Labels from folder names."""
+"""The labels of loose files: from a `dataset.json`, or else from folder names."""
 
 import logging
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from latent_assets.errors import SourceError, abridge
 from latent_assets.sources.contract import NO_LABEL
+from latent_assets.sources.label_map import LabelMap
 
 logger = logging.getLogger(__name__)
 
 _SPLIT_NAME = re.compile(r"(train(ing)?|val(id(ation)?)?|eval|dev|test(ing)?)[-_]?\d*", re.I)
 
 
+@dataclass(frozen=True)
 class Classes:
     """A sample's class is its first folder below the location that holds it.
 
     `bases` are the locations' own roots, as prefixes of keys: `""` or `"part/train/"`.
+    `by_key` has the labels that a `dataset.json` gives instead.
     """
 
-    def __init__(self, bases: Collection[str], names: Iterable[str] = ()) -> None:
-        self.names = sorted(names)
-        self._bases = bases
-        self._labels = {name: label for label, name in enumerate(self.names)}
+    bases: Collection[str]
+    by_folder: Mapping[str, int] = field(default_factory=dict)
+    by_key: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        """By label. Empty unless every label from 0 up belongs to one folder."""
+        names = sorted(self.by_folder, key=self.by_folder.__getitem__)
+        is_numbered = all(self.by_folder[name] == label for label, name in enumerate(names))
+        return names if is_numbered and not self.by_key else []
 
     def label(self, key: str) -> int:
-        return self._labels.get(self.folder_of(key), NO_LABEL)
+        if key in self.by_key:
+            return self.by_key[key]
+        return self.by_folder.get(self.folder_of(key), NO_LABEL)
 
     def folder_of(self, key: str) -> str:
         """Empty if the key lies directly in its location."""
         start = 0
         while (slash := key.find("/", start)) >= 0:
-            if key[:start] in self._bases:
+            if key[:start] in self.bases:
                 return key[start:slash]
             start = slash + 1
         return ""
@@ -40,29 +52,28 @@ class Classes:
 def find_classes(
     root: Path,
     bases: Collection[str],
-    images: Sequence[str],
+    samples: Sequence[str],
     archives: Sequence[str],
     folders: Mapping[str, bool],
+    label_map: LabelMap | None,
 ) -> Classes:
     """`folders` tells of each folder, named with a final slash, whether it leads to a store.
 
     An empty class counts, as in torchvision, so that it shifts no later label.
     """
     folder_of = Classes(bases).folder_of
-    with_images = set(map(folder_of, images))
-    with_samples = with_images | set(map(folder_of, archives))
-    _refuse_splits(root, with_samples - {""})
-    if not with_images - {""}:
+    filled = set(map(folder_of, samples))
+    in_use = filled | set(map(folder_of, archives))
+    _refuse_splits(root, in_use - {""})
+    if not (names := filled - {""}):
         return Classes(bases)
     with_stores = {folder_of(folder) for folder, has_store in folders.items() if has_store}
-    if empty := set(map(folder_of, folders)) - with_samples - with_stores - {""}:
-        logger.warning("These class folders hold no images: %s.", abridge(sorted(empty)))
-    if "" in with_images:
-        unlabelled = abridge(key for key in images if not folder_of(key))
-        logger.warning("These files are in no class folder: %s.", unlabelled)
-    classes = Classes(bases, (with_images | empty) - {""})
-    logger.info("Class folders (%d): %s.", len(classes.names), abridge(classes.names))
-    return classes
+    if empty := set(map(folder_of, folders)) - in_use - with_stores - {""}:
+        logger.warning("These class folders hold no samples: %s.", abridge(sorted(empty)))
+    logger.info("Class folders (%d): %s.", len(names | empty), abridge(sorted(names | empty)))
+    if label_map:
+        return Classes(bases, {name: label_map.look_up(name, f"{name}/") for name in sorted(names)})
+    return Classes(bases, {name: label for label, name in enumerate(sorted(names | empty))})
 
 
 def _refuse_splits(root: Path, folders: set[str]) -> None:

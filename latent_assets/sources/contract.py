@@ -17,6 +17,8 @@ class Sample:
     """Gives its bytes or raises `UnreadableError`. It pickles, so that workers can call it."""
     share: float
     """Its part of the shard's size, from 0 to 1, to measure progress."""
+    read_partner: Callable[[], bytes] | None = None
+    """The same for its second file, if it has one."""
 
 
 class ShardSource(Protocol):

@@ -1,31 +1,45 @@
 """The table of shard kinds. A plan refers to them by these names."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple
 
-from latent_assets.sources.classes import Classes
+from latent_assets.sources.archives import Archives
 from latent_assets.sources.contract import ShardSource
 from latent_assets.sources.loose import LooseFiles
-from latent_assets.sources.names import IMAGE_SUFFIXES
-from latent_assets.sources.tar import TarArchives
+from latent_assets.sources.names import Content
+from latent_assets.sources.origin import Origin
+from latent_assets.sources.repa import PairedFiles
+from latent_assets.sources.tar import tar_members
+from latent_assets.sources.zip import zip_members
 
 
 class Kind(NamedTuple):
-    suffixes: tuple[str, ...]
-    open: Callable[[Path, Sequence[str], Classes], ShardSource]
-    """Takes the source's root, the shard's files below it, and the class folders."""
+    open: Callable[[Origin, Sequence[str]], ShardSource]
+    """Takes the shard's files, as paths below the source's root."""
+    archive_suffixes: tuple[str, ...] = ()
+
+    @property
+    def is_archive(self) -> bool:
+        """Whether each file is a shard by itself, and not a sample."""
+        return bool(self.archive_suffixes)
 
 
-# The one kind whose files are samples. A file of any other kind is a shard by itself.
 LOOSE = "files"
+PAIRED = "repa"
 
 KINDS = {
-    LOOSE: Kind(IMAGE_SUFFIXES, LooseFiles),
-    "tar": Kind((".tar", ".tar.gz", ".tgz"), lambda root, files, _: TarArchives(root, files)),
+    LOOSE: Kind(LooseFiles),
+    PAIRED: Kind(PairedFiles),
+    "tar": Kind(partial(Archives, tar_members), (".tar", ".tar.gz", ".tgz")),
+    "zip": Kind(partial(Archives, zip_members), (".zip",)),
 }
 
 
-def kind_of(name: str) -> str | None:
+def kind_of(name: str, content: Content) -> str | None:
+    return LOOSE if content.includes(name) else archive_kind(name)
+
+
+def archive_kind(name: str) -> str | None:
     lowered = name.lower()
-    return next((kind for kind, entry in KINDS.items() if lowered.endswith(entry.suffixes)), None)
+    return next((k for k, kind in KINDS.items() if lowered.endswith(kind.archive_suffixes)), None)

@@ -1,111 +1,96 @@
-"""Finds the source's files, without opening any."""
+"""Finds the source's files and the labels of the loose ones, without opening a sample."""
 
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from latent_assets.errors import SourceError
+from latent_assets.errors import SourceError, abridge
+from latent_assets.sources import repa
 from latent_assets.sources.classes import Classes, find_classes
-from latent_assets.sources.kinds import KINDS, LOOSE, kind_of
-from latent_assets.sources.locations import Location, expand
-from latent_assets.sources.names import Skipped, is_clutter_file, is_clutter_folder
+from latent_assets.sources.contract import NO_LABEL
+from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED
+from latent_assets.sources.labels import DATASET_JSON, listed_labels
+from latent_assets.sources.locations import expand
+from latent_assets.sources.origin import Origin, Rules
+from latent_assets.sources.walk import Walk
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Listing:
-    root: Path
+    origin: Origin
     files: dict[str, list[str]]
     """Paths below the root, by kind, in torchvision's order."""
-    classes: Classes
     dead_links: list[str]
 
+    @property
+    def is_paired(self) -> bool:
+        """Whether it is a REPA dataset."""
+        return PAIRED in self.files
 
-def list_source(source: Sequence[str], split: str | None, store: Path) -> Listing:
-    """Every image and archive in the source. `store` is left out, should it lie inside."""
+
+def list_source(source: Sequence[str], split: str | None, store: Path, rules: Rules) -> Listing:
+    """Every sample and archive in the source. `store` is left out, should it lie inside."""
     locations = [location for named in source for location in expand(named, split)]
     root = Path(os.path.commonpath([location.root for location in locations]))
     if root.resolve() == store.resolve():
         raise SourceError(f"the source and the store are both {store}. Choose another store.")
-    walk = _Walk(root, store)
+    is_repa = repa.are_datasets(locations, rules.content)
+    walk = Walk(root, store, repa.CONTENT if is_repa else rules.content)
     for location in locations:
-        walk.add(location)
+        walk.add(repa.both_sets(location) if is_repa else location)
     if walk.skipped:
-        logger.info("Skipped, being neither images nor tar archives: %s.", walk.skipped)
-    files = {kind: sorted(found, key=_torchvision_order) for kind, found in walk.files.items()}
-    archives = [name for kind, names in files.items() if kind != LOOSE for name in names]
+        logger.info("Skipped, being neither %s nor archives: %s.", walk.plural, walk.skipped)
     bases = {walk.prefix(location.root) for location in locations}
-    classes = find_classes(root, bases, files[LOOSE], archives, walk.folders)
-    return Listing(root, files, classes, walk.dead_links)
+    files = {kind: sorted(found, key=_torchvision_order) for kind, found in walk.files.items()}
+    if not is_repa:
+        origin = Origin(root, rules, _label(root, bases, files, walk.folders, rules))
+        return Listing(origin, files, walk.dead_links)
+    keys, partners = repa.pair(files[LOOSE], bases)
+    label_folders = {f"{base}{repa.MOMENTS}/" for base in bases}
+    classes = Classes((), by_key=_read_labels(root, label_folders, rules)[1])
+    _warn_of_unlabelled(list(partners.values()), classes)
+    return Listing(Origin(root, rules, classes, partners), {PAIRED: keys}, walk.dead_links)
+
+
+def _label(
+    root: Path, bases: set[str], files: dict[str, list[str]], folders: dict[str, bool], rules: Rules
+) -> Classes:
+    listed_bases, by_key = _read_labels(root, bases, rules)
+    archives = [name for kind, names in files.items() if KINDS[kind].is_archive for name in names]
+    by_folder = find_classes(
+        root, bases - listed_bases, files[LOOSE], archives, folders, rules.label_map
+    )
+    classes = replace(by_folder, by_key=by_key)
+    _warn_of_unlabelled(files[LOOSE], classes)
+    return classes
+
+
+def _read_labels(root: Path, folders: set[str], rules: Rules) -> tuple[set[str], dict[str, int]]:
+    """The folders that have a `dataset.json` for labels, and the labels by key."""
+    listed = set()
+    by_key: dict[str, int] = {}
+    for folder in sorted(folders):
+        path = root / folder / DATASET_JSON
+        if not path.is_file():
+            continue
+        if (labels := listed_labels(path.read_bytes(), str(path), rules.label_map)) is not None:
+            listed.add(folder)
+            by_key |= {folder + name: label for name, label in labels.items()}
+    return listed, by_key
+
+
+def _warn_of_unlabelled(keys: Sequence[str], classes: Classes) -> None:
+    if not (classes.by_folder or classes.by_key):
+        return
+    if unlabelled := [key for key in keys if classes.label(key) == NO_LABEL]:
+        where = f"no {DATASET_JSON}" if classes.by_key else "no class folder"
+        logger.warning("These files are in %s: %s.", where, abridge(unlabelled))
 
 
 def _torchvision_order(key: str) -> tuple[str, str]:
     folder, _, name = key.rpartition("/")
     return folder.replace("/", "\0", 1), name
-
-
-class _Walk:
-    """Follows links, ends loops, and passes over clutter and Zarr stores."""
-
-    def __init__(self, root: Path, store: Path) -> None:
-        self._root = root
-        self._store = store.resolve()
-        self._found = 0
-        self.files: dict[str, set[str]] = {kind: set() for kind in KINDS}
-        self.folders: dict[str, bool] = {}
-        """By prefix: whether the folder is, holds or will hold a store."""
-        self.dead_links: list[str] = []
-        self.skipped = Skipped()
-
-    def prefix(self, folder: Path) -> str:
-        """How the keys of a folder's files begin."""
-        return "".join(f"{part}/" for part in folder.relative_to(self._root).parts)
-
-    def add(self, location: Location) -> None:
-        before = self._found
-        for path in location.paths:
-            if path.is_dir():
-                above = (p.resolve() for p in path.parents if p.is_relative_to(location.root))
-                self._add_folder(path, tuple(above))
-            else:
-                self._add_file(self.prefix(path.parent), path.name, is_dead=not path.exists())
-        if self._found == before:
-            hint = f"It holds only {self.skipped}." if self.skipped else "Is its disk mounted?"
-            raise SourceError(
-                f"the source {location.name} holds no images and no tar archives. {hint}"
-            )
-
-    def _add_file(self, prefix: str, name: str, is_dead: bool) -> None:
-        if is_clutter_file(name):
-            return
-        if is_dead:
-            self.dead_links.append(prefix + name)
-        # A dead link with no extension may have been a folder, so it must show as a reject.
-        if kind := kind_of(name) or (LOOSE if is_dead and "." not in name else None):
-            self.files[kind].add(prefix + name)
-            self._found += 1
-        else:
-            self.skipped.add(name)
-
-    def _add_folder(self, folder: Path, ancestors: tuple[Path, ...]) -> None:
-        real, prefix = folder.resolve(), self.prefix(folder)
-        if real in ancestors:
-            return
-        is_store = real == self._store or (real / "zarr.json").exists()
-        self.folders[prefix] = is_store or real in self._store.parents
-        if is_store:
-            return
-        try:
-            entries = os.scandir(folder)
-        except OSError as error:
-            raise SourceError(f"cannot list {folder}: {error.strerror}.") from error
-        with entries:
-            for entry in entries:
-                is_dead = entry.is_symlink() and not os.path.exists(entry.path)
-                if is_dead or not entry.is_dir():
-                    self._add_file(prefix, entry.name, is_dead)
-                elif not is_clutter_folder(entry.name):
-                    self._add_folder(folder / entry.name, (*ancestors, real))

@@ -1,36 +1,35 @@
-"""A shard of loose image files, labelled by their class folders."""
+"""A shard of loose files."""
 
 import os
 import stat
 from collections.abc import Iterator, Sequence
 from errno import ELOOP, ENOENT, ENOTDIR
 from functools import partial
-from pathlib import Path
 
 from latent_assets.errors import SourceError, UnreadableError
-from latent_assets.sources.classes import Classes
 from latent_assets.sources.contract import Sample, size_problem
+from latent_assets.sources.origin import Origin
 from latent_assets.sources.stamps import Stamp, stamp_files
 
 
 class LooseFiles:
-    def __init__(self, root: Path, keys: Sequence[str], classes: Classes) -> None:
-        self._root = str(root)
+    def __init__(self, origin: Origin, keys: Sequence[str]) -> None:
+        self._root = str(origin.root)
         self._keys = keys
-        self._classes = classes
+        self._classes = origin.classes
 
     def stamp(self) -> Stamp:
         return stamp_files(self._root, self._keys, [self.label(key) for key in self._keys])
 
     def samples(self) -> Iterator[Sample]:
         for key in self._keys:
-            yield Sample(key, partial(_read_file, f"{self._root}/{key}"), 1 / len(self._keys))
+            yield Sample(key, partial(read_file, f"{self._root}/{key}"), 1 / len(self._keys))
 
     def label(self, key: str) -> int:
         return self._classes.label(key)
 
 
-def _read_file(path: str) -> bytes:
+def read_file(path: str) -> bytes:
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):

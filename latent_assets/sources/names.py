@@ -2,17 +2,34 @@
 
 import os
 from collections import Counter
+from typing import NamedTuple
 
 from latent_assets.errors import abridge
 
-IMAGE_SUFFIXES = (
+
+class Content(NamedTuple):
+    """The files that are samples."""
+
+    plural: str
+    suffixes: tuple[str, ...]
+
+    def includes(self, name: str) -> bool:
+        return name.lower().endswith(self.suffixes)
+
+
+_IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".avifs", ".heic", ".heif"),
 )
+_AUDIO_SUFFIXES = (
+    *(".wav", ".wave", ".rf64", ".w64", ".aif", ".aiff", ".aifc", ".au", ".caf", ".flac"),
+    *(".ogg", ".oga", ".opus", ".mp3", ".mp4", ".m4a", ".m4v", ".mov", ".mkv", ".mka", ".webm"),
+)
 
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
+IMAGES = Content("images", _IMAGE_SUFFIXES)
+AUDIO = Content("audio files", _AUDIO_SUFFIXES)
+NPY_FILES = Content(".npy files", (".npy",))
+NPZ_FILES = Content(".npz files", (".npz",))
 
 
 def is_clutter_folder(name: str) -> bool:

@@ -13,9 +13,10 @@ class Stamp(NamedTuple):
     source_bytes: int
 
 
-def stamp_files(root: str, names: Sequence[str], labels: Sequence[int] = ()) -> Stamp:
+def stamp_files(root: str, names: Sequence[str], labelling: object) -> Stamp:
+    """`labelling` is JSON for whatever else decides the samples or their labels."""
     statuses = [_status(f"{root}/{name}") for name in names]
-    return Stamp(digest_json([names, labels, statuses]), sum(status[0] for status in statuses))
+    return Stamp(digest_json([names, labelling, statuses]), sum(status[0] for status in statuses))
 
 
 def _status(path: str) -> tuple[int, ...]:

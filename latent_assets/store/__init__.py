@@ -1,6 +1,7 @@
 """The only package that knows the layout on disk. docs/format.md specifies it."""
 
 from latent_assets.store.ledger import Ledger
+from latent_assets.store.normalization import NORMALIZATIONS, Normalize
 from latent_assets.store.reader import Store, open_store
 from latent_assets.store.records import (
     Column,
@@ -15,9 +16,11 @@ from latent_assets.store.records import (
 from latent_assets.store.writer import ColumnWriter
 
 __all__ = [
+    "NORMALIZATIONS",
     "Column",
     "ColumnWriter",
     "Ledger",
+    "Normalize",
     "PlannedShard",
     "PublishedShard",
     "Receipt",

@@ -25,7 +25,7 @@ class NewFile:
     def finish(self) -> None:
         with self._file:
             os.fsync(self._file.fileno())
-        _sync_folder(self._path.parent)
+        sync(self._path.parent)
 
     def close(self) -> None:
         self._file.close()
@@ -76,7 +76,7 @@ class Files:
             created = _link(temporary, path)
         finally:
             temporary.unlink(missing_ok=True)
-        _sync_folder(path.parent)
+        sync(path.parent)
         return created
 
 
@@ -97,12 +97,12 @@ def _make_folder(folder: Path) -> None:
     if not folder.is_dir():
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync_folder(folder.parent)
+        sync(folder.parent)
 
 
-def _sync_folder(folder: Path) -> None:
-    # A power cut can lose a synced file's name until its folder is synced too.
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """A power cut can lose a synced file's name until its folder is synced too."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

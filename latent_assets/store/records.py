@@ -27,7 +27,7 @@ class Versioned(NamedTuple, Generic[RecordT]):
 
 class PlannedShard(Record):
     kind: str
-    """How its files are read: `files` or `tar`."""
+    """How its files are read: a name in the table of source kinds."""
     files: list[str]
     """Paths below the source's root."""
 
@@ -48,7 +48,7 @@ class SampleTable(Record):
     stamp: str
     """A digest of the files' names, sizes, times and labels: the quick check for changes."""
     decode: str
-    """The recipe's `image.decode`, which has a say in what is rejected."""
+    """The settings that have a say in what is rejected."""
     decoders: str
     """What judged the rejects. Other decoders may accept them."""
 
@@ -72,6 +72,11 @@ class Column(Record):
     """The axis along which samples differ in length and are joined, if there is one."""
     statistics: str
     """The name of the statistics that this column counts toward."""
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether another tool computed it, so that its conventions are only what was declared."""
+        return "imported" in self.settings
 
 
 class Sums(Record):

@@ -9,17 +9,16 @@ from torch.utils.data import Dataset
 
 from latent_assets.errors import suggest
 from latent_assets.hashing import digest_json
-from latent_assets.statistics import LOG_VARIANCE_RANGE
-from latent_assets.store import open_store
-from latent_assets.training.normalization import NORMALIZATIONS, Normalize
+from latent_assets.posterior import draw
+from latent_assets.store import NORMALIZATIONS, Normalize, open_store
 
 
 class LatentDataset(Dataset[dict[str, Any]]):
     """The published snapshot of a store, one item for each sample.
 
-    An item holds `latents` (float32, (C, H, W)), `label`, `key`, `flipped`, and `features`: a
-    tensor in the stored type for each encoder. The noise and the orientation depend only on the
-    seed, the epoch and the key.
+    An item holds `latents` (float32, (C, H, W) or (C, T)), `label`, `key`, `flipped`, and
+    `features`: a tensor in the stored type for each encoder. The noise and the orientation depend
+    only on the seed, the epoch and the key.
     """
 
     def __init__(
@@ -33,10 +32,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
         self.seed = int(seed)
         # Read here once, and not in each worker.
         self._keys, self._labels = self.store.keys, self.store.labels
-        self._shift, self._scale = (
-            np.asarray(part, np.float32).reshape(-1, 1, 1)
-            for part in NORMALIZATIONS[normalize](self.store)
-        )
+        self._normalization = NORMALIZATIONS[normalize](self.store)
         self._has_mirrors = "moments_flip" in self.store.columns
         self._feature_names = [
             name.removeprefix("features/")
@@ -60,12 +56,9 @@ class LatentDataset(Dataset[dict[str, Any]]):
         flipped = random.random() < 0.5 and self._has_mirrors
         suffix = "_flip" if flipped else ""
 
-        moments = self.store.read(f"moments{suffix}", [row])[0].astype(np.float32)
-        mean, log_variance = np.split(moments, 2)
-        std = np.exp(log_variance.clip(*LOG_VARIANCE_RANGE) / 2)
-        latents = mean + std * random.standard_normal(mean.shape, np.float32)
+        latents = draw(self.store.read(f"moments{suffix}", [row])[0], random)
         return {
-            "latents": torch.from_numpy((latents - self._shift) * self._scale),
+            "latents": torch.from_numpy(self._normalization.apply(latents)),
             "label": int(self._labels[row]),
             "key": key,
             "flipped": flipped,

@@ -3,21 +3,10 @@ import os
 
 import dagster as dg
 import pytest
-from typer.testing import CliRunner
 
 from latent_assets import open_store
-from latent_assets.cli.commands import app
+from latent_assets_tests.cli.calling import as_json, invoke
 from latent_assets_tests.datasets import contents, jpeg, python_examples, write_files, write_tar
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(app, [str(a) for a in arguments], catch_exceptions=False)
-
-
-def as_json(*arguments, exit_code=0):
-    result = invoke(*arguments, "--json")
-    assert result.exit_code == exit_code, result.stderr
-    return json.loads(result.stdout)
 
 
 def test_the_demo_and_the_manuals_examples_on_it(tmp_path, monkeypatch):
@@ -57,7 +46,7 @@ def test_run_reports_counts_and_progress(project):
         "snapshot": 1,
         "encoded": {"vae_moments": 10, "encoder_features": 0},
     }
-    assert "100% 10 images" in result.stderr
+    assert "100% 10 samples" in result.stderr
     assert "left" in result.stderr
 
 

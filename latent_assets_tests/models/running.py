@@ -1,4 +1,4 @@
-from latent_assets.models import KlVae
+from latent_assets.models import find_vae
 from latent_assets.models.device import Device
 from latent_assets.models.runner import Runner
 from latent_assets.recipe import VaeSettings
@@ -11,7 +11,7 @@ def crops(size, count=2):
 
 
 def vae(model, size=32, **settings):
-    return KlVae(VaeSettings(model=str(model), **settings), size)
+    return find_vae(VaeSettings(model=str(model), **settings), size)
 
 
 def run_model(model, images, precision="float32", storage="float32", device=None):

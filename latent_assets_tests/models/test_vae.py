@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from PIL import Image
 
 from latent_assets.errors import ModelError, RecipeError
-from latent_assets.models import vae as vae_module
+from latent_assets.models.vaes import registry
 from latent_assets_tests import reference
 from latent_assets_tests.datasets import PHOTOS
 from latent_assets_tests.models.running import crops, run_model, vae
@@ -98,7 +98,7 @@ def test_what_cannot_work_is_refused(folder):
         vae(folder, size=250)
     with pytest.raises(RecipeError, match="only built-in model"):
         vae("builtin:huge")
-    with pytest.raises(ModelError, match="is not a folder"):
+    with pytest.raises(ModelError, match="does not exist"):
         vae(folder / "absent")
     (folder / "config.json").write_text('{"_class_name": "AutoencoderKL", "act_fn": "novel"}')
     with pytest.raises(ModelError, match="cannot build"):
@@ -120,13 +120,14 @@ def test_without_a_network_a_cached_model_loads_and_another_fails(
 
     described = vae("lab/pipeline", subfolder="vae").description
     assert described.conventions["revision"] == commit
+    assert vae("lab/pipeline").description.settings == described.settings
     assert described.settings == vae(vae_folder).description.settings
     with pytest.raises(ModelError, match=r"model lab/other .* Check the name"):
         vae("lab/other")
 
 
 def test_the_demo_model_is_small_labelled_and_better_than_a_thumbnail():
-    folder = vae_module._DEMO_FOLDER
+    folder = registry._DEMO_FOLDER
     assert sum(path.stat().st_size for path in folder.iterdir()) < 3e6
     model = vae("builtin:tiny", size=256)
     assert model.description.conventions["demo_model"]

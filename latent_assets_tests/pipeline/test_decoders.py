@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from latent_assets.errors import RunError
+from latent_assets.media import INPUT, ImageLoader
 from latent_assets.pipeline.decoders import Decoders
 from latent_assets.pipeline.worker import Request
 from latent_assets.recipe import ImageSettings
@@ -22,8 +23,10 @@ def workers():
 
 def test_processes_give_what_a_thread_gives_and_then_end():
     def load(count):
-        with Decoders(ImageSettings(size=32), count) as decoders:
-            loaded = [(s.key, s.hash, s.pixels.tobytes()) for s in decoders.load(requests(50))]
+        with Decoders(ImageLoader(ImageSettings(size=32)), count) as decoders:
+            loaded = [
+                (s.key, s.hash, s.arrays[INPUT].tobytes()) for s in decoders.load(requests(50))
+            ]
             assert len(workers()) == count
         return loaded
 
@@ -34,7 +37,7 @@ def test_processes_give_what_a_thread_gives_and_then_end():
 @pytest.mark.parametrize("delay", [0, 0.02, 0.05, 0.1])
 def test_a_worker_killed_at_any_moment_is_an_error_and_no_hang(delay):
     # Large results keep the workers writing for much of the time.
-    with Decoders(ImageSettings(size=1024), 2) as decoders:
+    with Decoders(ImageLoader(ImageSettings(size=1024)), 2) as decoders:
         results = decoders.load(requests(120))
         next(results)
         time.sleep(delay)

@@ -54,7 +54,7 @@ def test_links_and_pipes_are_rejected(project):
 
 def test_too_many_rejects_publish_nothing_and_lose_nothing(project):
     write_files(project.source, {"cat/a.jpg": b"", "cat/b.jpg": b""})
-    with pytest.raises(RunError, match=r"2 of 12 images .* cat/a.jpg \(the file is empty\)"):
+    with pytest.raises(RunError, match=r"2 of 12 samples .* cat/a.jpg \(the file is empty\)"):
         project.run()
     assert not (project.store / "snapshots").exists()
     assert project.run(max_rejected=0.2) == (0, 0)

@@ -3,8 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+from latent_assets.media import loaders
 from latent_assets.models import KlVae
-from latent_assets.pipeline import STAGES, Observer, encode_shards, open_job, publish, worker
+from latent_assets.pipeline import STAGES, Observer, encode_shards, open_job, publish
 from latent_assets.recipe import load_recipe
 from latent_assets_tests.datasets import jpeg, write_files
 
@@ -14,7 +15,7 @@ def spy(owner, name):
 
 
 def test_one_decode_for_all_columns_and_one_load_for_all_shards(project):
-    with spy(worker, "decode_image") as decode, spy(KlVae, "load") as load:
+    with spy(loaders, "decode_image") as decode, spy(KlVae, "load") as load:
         project.run(image={"size": 32, "flip": True}, features=["dinov2-vit-s"])
     assert (decode.call_count, load.call_count) == (10, 1)
 
@@ -30,7 +31,7 @@ def test_reading_runs_ahead_of_writing_but_not_far(project):
             self.written += samples
             leads.append(decode.call_count - self.written)
 
-    with spy(worker, "decode_image") as decode:
+    with spy(loaders, "decode_image") as decode:
         list(encode_shards(job, job.shards, STAGES, Watcher()))
     assert decode.call_count == 300
     assert 0 < max(leads) < 40

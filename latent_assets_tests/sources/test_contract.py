@@ -2,14 +2,15 @@
 
 import os
 import pickle
+from functools import partial
 
 import pytest
 
 from latent_assets.errors import UnreadableError
-from latent_assets.sources import KINDS, Classes, contract
-from latent_assets_tests.datasets import contents, write_files, write_tar
+from latent_assets.sources import IMAGES, KINDS, Classes, Origin, Rules, contract
+from latent_assets_tests.datasets import contents, write_files, write_tar, write_zip
 
-IMAGES = {
+FILES = {
     "a/1.jpg": b"one",
     "a/1.png": b"two",
     "b/[é] 猫.x.JPEG": b"three",
@@ -19,22 +20,35 @@ LABELS = [0, 0, 1, 1]
 
 
 def lay_out_files(root):
-    write_files(root, IMAGES)
-    return list(IMAGES), list(IMAGES)
+    write_files(root, FILES)
+    return list(FILES), list(FILES), {}
 
 
-def lay_out_tar(root):
-    labels = {
-        f"{name.rpartition('.')[0]}.cls": b"%d" % n for name, n in zip(IMAGES, LABELS, strict=True)
-    }
-    write_tar(root / "x.tar", IMAGES | labels)
-    return ["x.tar"], [f"x.tar/{name}" for name in IMAGES]
+def lay_out_pairs(root):
+    partners = {key: f"{key}.npy" for key in FILES}
+    write_files(root, FILES | dict.fromkeys(partners.values(), b"m"))
+    return list(FILES), list(FILES), partners
+
+
+def lay_out_archive(write, name, root):
+    stems = [member.rpartition(".")[0] for member in FILES]
+    write(root / name, FILES | {f"{s}.cls": b"%d" % n for s, n in zip(stems, LABELS, strict=True)})
+    return [name], [f"{name}/{member}" for member in FILES], {}
+
+
+LAYOUTS = {
+    "files": lay_out_files,
+    "repa": lay_out_pairs,
+    "tar": partial(lay_out_archive, write_tar, "x.tar"),
+    "zip": partial(lay_out_archive, write_zip, "x.zip"),
+}
 
 
 @pytest.fixture(params=KINDS)
 def shard(request, tmp_path):
-    files, keys = {"files": lay_out_files, "tar": lay_out_tar}[request.param](tmp_path)
-    return KINDS[request.param].open(tmp_path, files, Classes({""}, "ab")), files, keys
+    files, keys, partners = LAYOUTS[request.param](tmp_path)
+    origin = Origin(tmp_path, Rules(IMAGES), Classes({""}, {"a": 0, "b": 1}), partners)
+    return KINDS[request.param].open(origin, files), files, keys
 
 
 def test_keys_bytes_and_labels(shard, tmp_path):
@@ -42,7 +56,7 @@ def test_keys_bytes_and_labels(shard, tmp_path):
     before = contents(tmp_path)
     samples = [pickle.loads(pickle.dumps(sample)) for sample in source.samples()]
     assert [sample.key for sample in samples] == keys
-    assert [sample.read() for sample in samples] == list(IMAGES.values())
+    assert [sample.read() for sample in samples] == list(FILES.values())
     assert [source.label(key) for key in keys] == LABELS
     assert 0 < sum(sample.share for sample in samples) <= 1
     assert contents(tmp_path) == before
@@ -67,5 +81,5 @@ def test_an_oversized_sample_is_refused(shard, monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_shard_whose_files_are_all_gone_is_empty(kind, tmp_path):
-    source = KINDS[kind].open(tmp_path, [], Classes({""}))
+    source = KINDS[kind].open(Origin(tmp_path, Rules(IMAGES), Classes({""})), [])
     assert (list(source.samples()), source.stamp().source_bytes) == ([], 0)

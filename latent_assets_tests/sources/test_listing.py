@@ -2,7 +2,7 @@ import pytest
 from torchvision.datasets import ImageFolder
 
 from latent_assets.errors import SourceError
-from latent_assets.sources import list_source
+from latent_assets.sources import IMAGES, Rules, list_source
 from latent_assets_tests.datasets import write_files
 
 
@@ -12,7 +12,7 @@ def lay_out(root, *names):
 
 def listing(root, *locations, split=None, store="out/store.zarr"):
     return list_source(
-        [str(root / location) for location in locations or [""]], split, root / store
+        [str(root / location) for location in locations or [""]], split, root / store, Rules(IMAGES)
     )
 
 
@@ -20,21 +20,21 @@ def test_order_and_labels_are_torchvisions(tmp_path):
     lay_out(tmp_path, "a/z.jpg", "a/b/c.jpg", "a/b-c/d.jpg", "a/b/x/c.jpg", "a-b/x.PNG", "B/1.jpg")
     (tmp_path / "Empty").mkdir()
     expected, found = ImageFolder(tmp_path, allow_empty=True), listing(tmp_path)
-    assert found.classes.names == expected.classes
+    assert found.origin.classes.names == expected.classes
     assert [str(tmp_path / key) for key in found.files["files"]] == [p for p, _ in expected.samples]
 
 
 def test_a_flat_folder_and_folders_of_archives_have_no_classes(tmp_path):
     found = listing(lay_out(tmp_path, "1.jpg", "part/a.tar"))
-    assert found.files == {"files": ["1.jpg"], "tar": ["part/a.tar"]}
-    assert found.classes.names == []
+    assert found.files == {"files": ["1.jpg"], "tar": ["part/a.tar"], "zip": []}
+    assert found.origin.classes.names == []
 
 
 def test_clutter_and_stores_are_neither_samples_nor_classes(tmp_path):
     clutter = ["z/._1.jpg", "__MACOSX/z/1.jpg", ".ipynb_checkpoints/1.jpg", "z/Thumbs.db"]
     stores = ["out/store.zarr/1.jpg", "old.zarr/zarr.json", "old.zarr/1.jpg"]
     found = listing(lay_out(tmp_path, "z/1.jpg", *clutter, *stores))
-    assert (found.files["files"], found.classes.names) == (["z/1.jpg"], ["z"])
+    assert (found.files["files"], found.origin.classes.names) == (["z/1.jpg"], ["z"])
 
 
 def test_links_are_followed_loops_ended_and_dead_ones_kept(tmp_path):
@@ -62,7 +62,7 @@ def test_links_are_followed_loops_ended_and_dead_ones_kept(tmp_path):
 def test_where_keys_start(tmp_path, locations, root, archives):
     lay_out(tmp_path, "d[1]/x/s-00.tar", "d[1]/x/s-01.tar", "d[1]/y/s-00.tar")
     found = listing(tmp_path, *locations)
-    assert (found.root, found.files["tar"]) == (tmp_path / root, archives)
+    assert (found.origin.root, found.files["tar"]) == (tmp_path / root, archives)
 
 
 def test_splits_must_be_chosen_between(tmp_path):
@@ -71,7 +71,7 @@ def test_splits_must_be_chosen_between(tmp_path):
         listing(tmp_path)
     with pytest.raises(SourceError, match="split is 'trian'"):
         listing(tmp_path, split="trian")
-    assert listing(tmp_path, split="train").classes.names == ["plane", "train"]
+    assert listing(tmp_path, split="train").origin.classes.names == ["plane", "train"]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_each_location_is_labelled_as_it_would_be_alone(tmp_path, locations, spl
         tmp_path, "A/train/cat/1.jpg", "A/train/dog/2.jpg", "B/train/dog/3.jpg", "B/val/cat/4.jpg"
     )
     found = listing(tmp_path, *locations, split=split)
-    assert {key: found.classes.label(key) for key in found.files["files"]} == labels
+    assert {key: found.origin.classes.label(key) for key in found.files["files"]} == labels
 
 
 @pytest.mark.parametrize("folders", [["train"], ["Train", "eval"], ["train2017", "val2017"]])

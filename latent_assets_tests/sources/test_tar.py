@@ -4,16 +4,10 @@ import tarfile
 import pytest
 
 from latent_assets.errors import SourceError, UnreadableError
-from latent_assets.sources import KINDS, Classes
 from latent_assets_tests.datasets import write_tar
+from latent_assets_tests.sources.reading import read_archive as read
 
 MEMBERS = {"1.jpg": b"a" * 700, "2.jpg": b"b" * 700}
-
-
-def read(path):
-    source = KINDS["tar"].open(path.parent, [path.name], Classes({""}))
-    found = {sample.key: sample.read() for sample in source.samples()}
-    return {key.partition("/")[2]: (data, source.label(key)) for key, data in found.items()}
 
 
 @pytest.mark.parametrize(
@@ -82,7 +76,7 @@ def test_a_damaged_header_or_gzip_checksum_fails(tmp_path, mode, position):
     ("members", "message"),
     [
         ([("1.jpg", b"a"), ("./1.jpg", b"b")], "holds 1.jpg twice"),
-        ([("1.jpg", b"a"), ("1.cls", b"cat")], "1.cls holds b'cat'"),
+        ([("1.jpg", b"a"), ("1.cls", b"cat")], "1.cls holds 'cat'"),
     ],
 )
 def test_what_is_ambiguous_fails(tmp_path, members, message):

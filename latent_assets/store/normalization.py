@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from latent_assets.store import Store
+from latent_assets.errors import StoreError
+from latent_assets.store.reader import Store
 
 Normalize = Literal["model", "channel", "none"]
 
@@ -17,9 +18,20 @@ class Affine(NamedTuple):
     shift: ArrayLike
     scale: ArrayLike
 
+    def apply(self, latents: NDArray[np.float32]) -> NDArray[np.float32]:
+        """`latents` is one sample, channels first."""
+        shape = -1, *[1] * (latents.ndim - 1)
+        shift, scale = (np.asarray(part, np.float32).reshape(shape) for part in self)
+        return (latents - shift) * scale
+
 
 def _as_the_model_says(store: Store) -> Affine:
     config = store.column("moments").conventions
+    if config["scaling_factor"] is None:
+        raise StoreError(
+            f"the scale of {config['model']} is not known. Set vae.scaling_factor and run the "
+            "recipe again, which encodes nothing, or normalize by `channel`."
+        )
     if config["latents_mean"] is not None and config["latents_std"] is not None:
         return Affine(
             config["latents_mean"], config["scaling_factor"] / np.array(config["latents_std"])

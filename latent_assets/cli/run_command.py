@@ -1,0 +1,94 @@
+"""`run`, with the options of the scripts that it replaces."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from latent_assets.cli.options import (
+    AsJson,
+    NumWorkers,
+    Split,
+    VaePath,
+    from_here,
+    given,
+    model_from_here,
+)
+from latent_assets.cli.running import bring_up_to_date, nothing_done
+from latent_assets.cli.terminal import reporting
+from latent_assets.errors import RecipeError, suggest
+from latent_assets.pipeline import open_job
+from latent_assets.recipe import PRESETS, load_recipe
+
+_ATTENTION_NAMES = {"original": "full", "natten": "neighborhood", "null": "none"}
+_OLLIN_VAE = "madebyollin/sdxl-vae-fp16-fix"
+
+
+def run(
+    recipe: Annotated[
+        Path | None, typer.Argument(metavar="[RECIPE]", help="A YAML recipe.")
+    ] = None,
+    preset: Annotated[str | None, typer.Option(help=f"One of: {', '.join(PRESETS)}.")] = None,
+    source: Annotated[
+        list[str] | None,
+        typer.Option("--source", "--data-path", help="A folder, archive or pattern. Repeatable."),
+    ] = None,
+    split: Split = None,
+    store: Annotated[str | None, typer.Option(help="The store to create or update.")] = None,
+    resolution: Annotated[
+        int | None, typer.Option("--resolution", "--side-length", help="The crop's side.")
+    ] = None,
+    vae_path: VaePath = None,
+    use_ollin_vae: Annotated[
+        bool, typer.Option("--use-ollin-vae", help=f"Use {_OLLIN_VAE}, in float16.")
+    ] = False,
+    vae_attn_impl: Annotated[
+        str | None, typer.Option(help="original (full), natten (neighborhood) or null (none).")
+    ] = None,
+    enc_type: Annotated[
+        str | None, typer.Option(help="Encoders, comma-joined, each NAME or NAME=WEIGHTS; or none.")
+    ] = None,
+    compiled: Annotated[bool, typer.Option("--compile", help="Use torch.compile.")] = False,
+    batch_size: Annotated[int | None, typer.Option(help="Samples in a batch.")] = None,
+    num_workers: NumWorkers = None,
+    as_json: AsJson = False,
+) -> None:
+    """Bring a store up to date. Options override the recipe, or stand in for it."""
+    with reporting(as_json, **nothing_done()) as totals:
+        if recipe is None and not (source and store):
+            raise RecipeError("give a recipe file, or both --source and --store.")
+        model = _OLLIN_VAE if use_ollin_vae else None
+        overrides = {
+            "preset": preset,
+            "source": source and [from_here(location) for location in source],
+            "split": split,
+            "store": store and from_here(store),
+            "image": {"size": resolution},
+            "vae": {
+                "model": model if vae_path is None else model_from_here(vae_path),
+                "attention": vae_attn_impl and _attention(vae_attn_impl),
+            },
+            "features": None if enc_type is None else _features(enc_type),
+            "precision": "float16" if use_ollin_vae else None,
+            "compile": compiled or None,
+            "batch_size": batch_size,
+            "num_workers": num_workers,
+        }
+        bring_up_to_date(open_job(load_recipe(recipe, given(overrides))), totals)
+
+
+def _attention(name: str) -> str:
+    known = _ATTENTION_NAMES | {ours: ours for ours in _ATTENTION_NAMES.values()}
+    if name not in known:
+        raise RecipeError(f"--vae-attn-impl is {name!r}. {suggest(name, known)}")
+    return known[name]
+
+
+def _features(listed: str) -> list[dict[str, Any]]:
+    if listed.strip().lower() in ("", "none"):
+        return []
+    entries = (entry.strip().partition("=") for entry in listed.split(","))
+    return [
+        {"name": name, "weights": model_from_here(weights) if weights else None}
+        for name, _, weights in entries
+    ]

@@ -1,0 +1,30 @@
+"""Runs a job through the assets, with progress and a summary."""
+
+from typing import Any
+
+from latent_assets.cli.progress import RunProgress
+from latent_assets.cli.terminal import say, stderr
+from latent_assets.errors import RunError
+from latent_assets.pipeline import STAGES, Job
+
+
+def nothing_done() -> dict[str, Any]:
+    encoded = dict.fromkeys(STAGES, 0)
+    return {"samples": 0, "rejected": 0, "complete": False, "snapshot": None, "encoded": encoded}
+
+
+def bring_up_to_date(job: Job, totals: dict[str, Any]) -> None:
+    from latent_assets.defs import materialize_all  # Dagster takes a second or two to import
+
+    with RunProgress(totals) as progress:
+        materialize_all(job, progress)
+    if progress.coverage and not progress.coverage.complete:
+        raise RunError(f"{progress.coverage.describe()} The source changed meanwhile; run again.")
+    encoded = ", ".join(
+        f"{count:,} for {stage}" for stage, count in totals["encoded"].items() if count
+    )
+    say(
+        stderr,
+        f"{job.recipe.store} is up to date: {totals['samples']:,} samples, "
+        f"{totals['rejected']:,} rejected. Encoded {encoded or 'nothing'}.",
+    )

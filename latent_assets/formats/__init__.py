@@ -1,0 +1,8 @@
+"""Export to the formats of other tools' trainers, and import from their caches."""
+
+from latent_assets.formats.contract import ExportOptions
+from latent_assets.formats.exporting import ExportReport, export_store
+from latent_assets.formats.importing import open_import
+from latent_assets.formats.table import FORMATS
+
+__all__ = ["FORMATS", "ExportOptions", "ExportReport", "export_store", "open_import"]

@@ -1,0 +1,82 @@
+"""Writes a store's published snapshot in another tool's format."""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+from latent_assets.errors import RecipeError
+from latent_assets.formats.contract import ExportOptions, Rows
+from latent_assets.formats.destinations import is_zip, staged
+from latent_assets.formats.table import Format, find_format
+from latent_assets.recipe import VaeSettings, preset_settings
+from latent_assets.store import Store
+
+logger = logging.getLogger(__name__)
+
+MANIFEST = "latent-assets.json"
+
+
+class ExportReport(NamedTuple):
+    path: Path
+    samples: int
+    left_out: int
+
+
+def export_store(
+    store: Store,
+    format_name: str,
+    out: Path,
+    options: ExportOptions,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> ExportReport:
+    described = find_format(format_name)
+    rows = Rows(store, options, on_progress)
+    _compare_with_the_usual(store, format_name, described)
+    path = _result_path(store, out, format_name, described)
+    with staged(path) as destination:
+        described.write(rows, destination)
+        # No trainer reads it. Without it, nothing would say what made the files, or from what.
+        manifest = {
+            "format": format_name,
+            "seed": options.seed,
+            "columns": [column.model_dump() for column in store.snapshot.columns],
+            "keys": rows.written,
+        }
+        with destination.open(MANIFEST) as file:
+            file.write(json.dumps(manifest).encode())
+    return ExportReport(path, len(rows.written), len(store) - len(rows.written))
+
+
+def _result_path(store: Store, out: Path, format_name: str, described: Format) -> Path:
+    if is_zip(out) and not described.may_be_zip:
+        raise RecipeError(f"the trainer of {format_name} cannot read a zip. Name a folder.")
+    split = PurePath(store.snapshot.recipe["split"] or described.default_split).name
+    size = store.column("moments").conventions.get("size")
+    path = out.absolute() / described.subfolder.format(split=split, size=size)
+    for holder in (store.path, *map(Path, store.snapshot.recipe["source"])):
+        if path.resolve().is_relative_to(holder.resolve()):
+            raise RecipeError(f"{path} lies in {holder}, which is never written to by an export.")
+    return path
+
+
+def _compare_with_the_usual(store: Store, format_name: str, described: Format) -> None:
+    presets = [preset_settings(name) for name in described.presets]
+    found = store.column("moments").conventions
+    if (is_audio := "sampling_rate" in found) != ("audio" in presets[0]):
+        medium = "audio" if is_audio else "images"
+        raise RecipeError(f"{store.path} holds {medium}, which the format {format_name} cannot.")
+    vaes = [VaeSettings().model_dump(mode="json") | preset["vae"] for preset in presets]
+    usual: dict[str, list[Any]] = {
+        "model": [*(PurePath(vae["model"]).name for vae in vaes), *described.other_models]
+    }
+    if not is_audio:
+        usual["size"] = [preset["image"]["size"] for preset in presets]
+        usual["pixel_range"] = [[int(bound) for bound in vae["pixel_range"]] for vae in vaes]
+    for name, values in usual.items():
+        if (value := PurePath(found[name]).name if name == "model" else found[name]) not in values:
+            logger.warning(
+                "The store's %s is %s, but the trainer of %s usually has %s.",
+                *(name, value, format_name, " or ".join(dict.fromkeys(map(str, values)))),
+            )

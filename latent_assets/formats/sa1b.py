@@ -1,0 +1,81 @@
+"""The SA-1B encoder's files: for each tar, a pickled dictionary of ids and sampled latents."""
+
+import logging
+import math
+import pickle
+import posixpath
+import re
+from collections import defaultdict
+from typing import IO, Any, cast
+
+import numpy as np
+
+from latent_assets.errors import ExportError, abridge
+from latent_assets.formats.contract import Rows
+from latent_assets.formats.destinations import Destination
+from latent_assets.sources import archive_kind
+
+logger = logging.getLogger(__name__)
+
+_ID = re.compile(r"(?:sa_)?([0-9]+)")
+_MARKER = b"the latents go here"
+# Later protocols cut a pickle into frames, whose lengths would change with the marker's.
+_PICKLE_PROTOCOL = 3
+
+
+def write_sa1b(rows: Rows, out: Destination) -> None:
+    groups = _group(rows)
+    rows.refuse_collisions((members[0][1], _file_name(name)) for name, members in groups.items())
+    for name, members in groups.items():
+        rows.refuse_collisions((row, f"id {n} in {_file_name(name)}") for n, row in members)
+    for name, members in groups.items():
+        with out.open(_file_name(name)) as file:
+            _write_file(rows, sorted(members), file)
+
+
+def _group(rows: Rows) -> dict[str, list[tuple[int, int]]]:
+    """The id and the row of each sample, by the archive or else the folder that held it."""
+    groups, unnumbered = defaultdict(list), []
+    for row, key in enumerate(rows.keys):
+        *folders, name = key.split("/")
+        if number := _ID.fullmatch(posixpath.splitext(name)[0]):
+            depth = next((n for n, part in enumerate(folders, 1) if archive_kind(part)), None)
+            groups["/".join(folders[:depth])].append((int(number[1]), row))
+        else:
+            unnumbered.append(key)
+    problem = f"have no id, as sa_123.jpg has: {abridge(unnumbered)}"
+    if not groups:
+        raise ExportError(f"the trainer finds latents by id, but all samples {problem}.")
+    if unnumbered:
+        logger.warning("%d samples are left out, since they %s.", len(unnumbered), problem)
+    return groups
+
+
+def _file_name(group: str) -> str:
+    name = posixpath.basename(group) or "latents"
+    return (posixpath.splitext(name)[0] if archive_kind(name) else name) + ".npy"
+
+
+def _write_file(rows: Rows, members: list[tuple[int, int]], file: IO[bytes]) -> None:
+    """As `np.save` would, but with the array's bytes streamed into the pickle."""
+    shape = len(members), *rows.sample(members[0][1]).shape
+    content = {"indices": [number for number, _ in members], "latents": _Placeholder(shape)}
+    boxed = np.array(content, dtype=object)
+    marker = pickle.SHORT_BINBYTES + bytes([len(_MARKER)]) + _MARKER
+    before, _, after = pickle.dumps(boxed, _PICKLE_PROTOCOL).partition(marker)
+    np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(boxed))
+    file.write(before + pickle.BINBYTES8 + (2 * math.prod(shape)).to_bytes(8, "little"))
+    for row in rows.each(row for _, row in members):
+        file.write(rows.as_float16(row, rows.scaled_sample(row)).tobytes())
+    file.write(after)
+
+
+class _Placeholder:
+    """Pickles as a float16 array of this shape, with the marker in the place of its bytes."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rebuild, arguments, (version, *_) = cast(Any, np.empty(0).__reduce__())
+        return rebuild, arguments, (version, self._shape, np.dtype("<f2"), False, _MARKER)

@@ -1,0 +1,18 @@
+"""What every audio decoder gives: a clip piece by piece."""
+
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Blocks = Generator[tuple[int, NDArray[np.float32]], None, None]
+"""The rate, and (channels, time) with full scale at 1."""
+
+
+def to_unit_scale(samples: NDArray[Any]) -> NDArray[np.float32]:
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32, copy=False)
+    full_scale = 2 ** (8 * samples.itemsize - 1)
+    silence = full_scale if samples.dtype.kind == "u" else 0
+    return np.asarray((samples.astype(np.float64) - silence) / full_scale, np.float32)

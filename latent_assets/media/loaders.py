@@ -1,0 +1,117 @@
+"""From a sample's bytes to its arrays, for each thing that a source can hold."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latent_assets.errors import UnreadableError
+from latent_assets.media import audio, caches
+from latent_assets.media.crops import CROPS
+from latent_assets.media.decoding import decode_image, decoders_in_use
+from latent_assets.recipe import CacheFormat, ImageSettings
+
+Arrays = dict[str, NDArray[Any]]
+"""The models' input under `INPUT`, and columns that the source already holds under their names."""
+
+INPUT = "input"
+
+
+class Loader(Protocol):
+    """It pickles, so that workers can use it."""
+
+    samples_per_call: ClassVar[int]
+    """How many a worker is given at once."""
+
+    @property
+    def criteria(self) -> str:
+        """Changes whenever a file that was accepted might now be rejected."""
+
+    def decoders(self) -> str:
+        """Changes whenever a file that was rejected might now be accepted."""
+
+    def load(self, *files: bytes) -> Arrays:
+        """Raises `UnreadableError` to reject the sample."""
+
+
+@dataclass(frozen=True)
+class ImageLoader:
+    samples_per_call: ClassVar[int] = 8
+    settings: ImageSettings
+
+    @property
+    def criteria(self) -> str:
+        return self.settings.decode
+
+    def decoders(self) -> str:
+        return decoders_in_use()
+
+    def load(self, *files: bytes) -> Arrays:
+        image = decode_image(*files, corrected=self.settings.decode == "corrected")
+        return {INPUT: CROPS[self.settings.crop](image, self.settings.size)}
+
+
+@dataclass(frozen=True)
+class AudioLoader:
+    samples_per_call: ClassVar[int] = 1  # a long clip takes hundreds of megabytes
+    target: audio.Target
+
+    @property
+    def criteria(self) -> str:
+        return repr(self.target)
+
+    def decoders(self) -> str:
+        return audio.decoders_in_use()
+
+    def load(self, *files: bytes) -> Arrays:
+        return {INPUT: audio.load_clip(files[0], self.target)}
+
+
+@dataclass(frozen=True)
+class CacheLoader:
+    """Another tool's moments, which must have `shape`. None stands for any length."""
+
+    samples_per_call: ClassVar[int] = 32
+    format: CacheFormat
+    shape: tuple[int | None, ...]
+
+    @property
+    def criteria(self) -> str:
+        return repr(self)
+
+    def decoders(self) -> str:
+        return ""
+
+    def load(self, *files: bytes) -> Arrays:
+        columns = caches.read_moments(files[0], self.format)
+        for moments in columns.values():
+            caches.check_shape(moments, self.shape)
+        return columns
+
+
+@dataclass(frozen=True)
+class PairLoader:
+    """A REPA dataset's image, which is cropped already, with its moments."""
+
+    samples_per_call: ClassVar[int] = 8
+    settings: ImageSettings
+    cache: CacheLoader
+
+    @property
+    def criteria(self) -> str:
+        return f"{self.settings.decode}, {self.settings.size} px, {self.cache.criteria}"
+
+    def decoders(self) -> str:
+        return decoders_in_use()
+
+    def load(self, *files: bytes) -> Arrays:
+        image, moments = files
+        if image.startswith(np.lib.format.MAGIC_PREFIX):
+            pixels = caches.read_pixels(image)
+        else:
+            pixels = np.asarray(decode_image(image, corrected=self.settings.decode == "corrected"))
+        height, width = pixels.shape[:2]
+        if not height == width == self.settings.size:
+            raise UnreadableError(f"not of the size {self.settings.size}: it is {width}x{height}")
+        return {INPUT: pixels, **self.cache.load(moments)}

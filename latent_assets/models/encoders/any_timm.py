@@ -1,0 +1,84 @@
+"""Any timm model's features, with the normalisation and the input size that it was trained on."""
+
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from latent_assets.errors import ModelError, RecipeError, suggest
+from latent_assets.models.contract import Description, Network
+from latent_assets.models.encoders.vit import WEIGHT_NAMES
+from latent_assets.models.repository import ModelFiles, find_files
+
+# Raise this when a change to the code changes the values.
+_CODE_VERSION = 1
+
+
+class TimmModel:
+    def __init__(self, name: str, weights: str | None, input_size: int | None) -> None:
+        self._files = _find(name, weights)
+        trained = self._files.config["pretrained_cfg"]
+        channels, height, width = trained["input_size"]
+        if channels != 3 or (height != width and not input_size):
+            raise RecipeError(f"timm:{name} takes {channels}x{height}x{width}, not an RGB square.")
+        self._name = name
+        self._side = input_size or height
+        self._mean, self._std = list(trained["mean"]), list(trained["std"])
+        self._arguments = dict(self._files.config.get("model_args", {}))
+        if trained.get("fixed_input_size"):
+            self._arguments["img_size"] = self._side
+        pixels = {"input_side": self._side, "mean": self._mean, "std": self._std, "antialias": True}
+        self.description = Description(
+            settings={
+                "timm": name.partition(".")[0],
+                "arguments": self._arguments,
+                "weights": self._files.digest(),
+                "pixels": pixels,
+                "code_version": _CODE_VERSION,
+            },
+            conventions={
+                "model": self._files.name,
+                "revision": self._files.commit,
+                "family": "timm",
+                "encoder": f"timm:{name}",
+                "pixel_range": [0, 1],
+                "pixels": pixels,
+                "tokens": "forward_features in row-major order, without prefix tokens",
+            },
+            dimensions=("token", "channel"),
+        )
+
+    def load(self) -> Network:
+        from latent_assets.models.encoders.any_timm_network import load_tokens
+        from latent_assets.models.encoders.tokens_network import NormalizeAndResize
+
+        return Network(
+            NormalizeAndResize(self._mean, self._std, self._side, antialias=True),
+            load_tokens(self._files, self._name, self._arguments, self._side),
+        )
+
+
+def _find(name: str, weights: str | None) -> ModelFiles:
+    """The files, with a config in timm's layout. timm is slow to import, so it is asked last."""
+    files = None
+    if weights:
+        files = find_files(weights, WEIGHT_NAMES)
+    else:
+        with suppress(ModelError):
+            files = find_files(f"timm/{name}", WEIGHT_NAMES, cached_only=True)
+    if files and "pretrained_cfg" in files.config:
+        return files
+    registered = _registered(name)
+    if not (files or registered["hf_hub_id"]):
+        raise RecipeError(f"timm:{name} has no weights on the hub. Name a checkpoint in `weights`.")
+    files = files or find_files(registered["hf_hub_id"], WEIGHT_NAMES)
+    return replace(files, config={"pretrained_cfg": registered})
+
+
+def _registered(name: str) -> dict[str, Any]:
+    import timm
+
+    with suppress(RuntimeError):  # an unknown tag
+        if registered := timm.get_pretrained_cfg(name):
+            return asdict(registered)
+    known = timm.list_pretrained() if "." in name else timm.list_models()
+    raise RecipeError(f"timm has no model {name!r}. {suggest(name, known)}")

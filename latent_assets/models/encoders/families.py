@@ -1,0 +1,99 @@
+"""REPA's seven families of encoders: what each is, and what it is fed."""
+
+from typing import NamedTuple
+
+from latent_assets.models.keys import KeyMap
+
+
+class Normalization(NamedTuple):
+    mean: list[float]
+    std: list[float]
+
+
+_IMAGENET = Normalization([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+_CLIP = Normalization([0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711])
+
+# timm converts Meta's layout of DINOv2 and OpenAI's of CLIP. These tables cover the others.
+_DINOV2_KEYS = KeyMap(
+    renames=[
+        (r"^embeddings\.position_embeddings", "pos_embed"),
+        (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
+        (r"^embeddings\.", ""),
+        (r"^layernorm", "norm"),
+        (r"^encoder\.layer", "blocks"),
+        (r"attention\.attention", "attn"),
+        (r"attention\.output\.dense", "attn.proj"),
+        (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
+        (r"mlp\.weights_in", "mlp.fc1"),
+        (r"mlp\.weights_out", "mlp.fc2"),
+    ]
+)
+_MAE_KEYS = KeyMap(prefixes=["model.", ""], wanted=r"(?!decoder_|mask_token)")
+_JEPA_KEYS = KeyMap(prefixes=["encoder.module.", "encoder.", ""])
+_MOCO_KEYS = KeyMap(
+    prefixes=["state_dict.module.base_encoder.", "module.base_encoder.", ""],
+    wanted=r"(?!fc\.)",
+    # The RCG project's file of the large model has these four names wrong.
+    renames=[
+        (r"^blocks\.13\.(norm|mlp\.fc)13\.", r"blocks.13.\g<1>1."),
+        (r"^blocks\.14\.(norm|mlp\.fc)14\.", r"blocks.14.\g<1>2."),
+    ],
+)
+
+
+class Family(NamedTuple):
+    name: str
+    patch: int
+    normalization: Normalization = _IMAGENET
+    final_norm: bool = True
+    keys: KeyMap = KeyMap()
+
+
+class Encoder(NamedTuple):
+    family: Family
+    architecture: str
+    """Its name in timm."""
+    published: str | None
+    """Its repository on the hub, if it has one."""
+    heads: int | None = None
+    """Where the architecture's own number is wrong."""
+
+
+_DINOV2 = Family("dinov2", 14, keys=_DINOV2_KEYS)
+_DINOV2_REG = Family("dinov2reg", 14, keys=_DINOV2_KEYS)
+_MOCOV3 = Family("mocov3", 16, keys=_MOCO_KEYS)
+_SIZES = {"s": "small", "b": "base", "l": "large", "g": "giant"}
+
+ENCODERS = {
+    **{
+        f"dinov2-vit-{letter}": Encoder(
+            _DINOV2, f"vit_{size}_patch14_dinov2", f"facebook/dinov2-{size}"
+        )
+        for letter, size in _SIZES.items()
+    },
+    **{
+        f"dinov2reg-vit-{letter}": Encoder(
+            _DINOV2_REG,
+            f"vit_{size}_patch14_reg4_dinov2",
+            f"timm/vit_{size}_patch14_reg4_dinov2.lvd142m",
+        )
+        for letter, size in _SIZES.items()
+    },
+    "dinov1-vit-b": Encoder(
+        Family("dinov1", 16), "vit_base_patch16_224", "timm/vit_base_patch16_224.dino"
+    ),
+    "clip-vit-L": Encoder(
+        Family("clip", 14, _CLIP, final_norm=False),
+        "vit_large_patch14_clip_quickgelu_224",
+        "timm/vit_large_patch14_clip_224.openai",
+    ),
+    "mae-vit-l": Encoder(
+        Family("mae", 16, final_norm=False, keys=_MAE_KEYS),
+        "vit_large_patch16_224",
+        "timm/vit_large_patch16_224.mae",
+    ),
+    "mocov3-vit-s": Encoder(_MOCOV3, "vit_small_patch16_224", None, heads=12),
+    "mocov3-vit-b": Encoder(_MOCOV3, "vit_base_patch16_224", None),
+    "mocov3-vit-l": Encoder(_MOCOV3, "vit_large_patch16_224", None),
+    "jepa-vit-h": Encoder(Family("jepa", 14, keys=_JEPA_KEYS), "vit_huge_patch14_gap_224", None),
+}

@@ -1,0 +1,39 @@
+"""What comes before and after any timm model."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+
+class NormalizeAndResize(torch.nn.Module):
+    def __init__(self, mean: list[float], std: list[float], side: int, antialias: bool) -> None:
+        super().__init__()
+        self.mean = torch.nn.Buffer(torch.tensor(mean).view(3, 1, 1))
+        self.std = torch.nn.Buffer(torch.tensor(std).view(3, 1, 1))
+        self.side = side
+        self.antialias = antialias
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        normalized = (pixels - self.mean) / self.std
+        if normalized.shape[-1] == self.side:
+            return normalized
+        return functional.interpolate(
+            normalized, self.side, mode="bicubic", antialias=self.antialias
+        )
+
+
+class PatchTokens(torch.nn.Module):
+    """A model's features as (B, tokens, channels), without class tokens and registers."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.prefix_tokens = getattr(model, "num_prefix_tokens", 0)
+        self.has_channels_last = getattr(model, "output_fmt", "NCHW") == "NHWC"
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        features: torch.Tensor = self.model.forward_features(pixels)
+        if features.ndim == 3:
+            return features[:, self.prefix_tokens :]
+        return (features if self.has_channels_last else features.permute(0, 2, 3, 1)).flatten(1, 2)

@@ -1,0 +1,1 @@
+"""Autoencoders, which give moments. A `_network` module needs torch; the others do not."""

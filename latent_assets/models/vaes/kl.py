@@ -1,0 +1,86 @@
+"""Any diffusers `AutoencoderKL`, described from its files alone."""
+
+import logging
+from typing import Any
+
+from latent_assets.errors import ModelError
+from latent_assets.models.contract import Description, Network
+from latent_assets.models.repository import ModelFiles, configured
+from latent_assets.models.sizes import require_multiple
+from latent_assets.models.vaes.scaling import posterior_conventions
+from latent_assets.recipe import VaeSettings
+
+logger = logging.getLogger(__name__)
+
+CLASS = "AutoencoderKL"
+DEMO_VAE = "builtin:tiny"
+
+# Raise this when a change to the code changes the values.
+_CODE_VERSION = 1
+
+# The config keys that shape the encoder, and those that a trainer needs, with diffusers' defaults.
+_ENCODER_CONFIG = {
+    "in_channels": 3,
+    "down_block_types": ["DownEncoderBlock2D"],
+    "block_out_channels": [64],
+    "layers_per_block": 1,
+    "act_fn": "silu",
+    "latent_channels": 4,
+    "norm_num_groups": 32,
+    "use_quant_conv": True,
+    "mid_block_add_attention": True,
+}
+_SCALING_CONFIG = {
+    "scaling_factor": 0.18215,
+    "shift_factor": None,
+    "latents_mean": None,
+    "latents_std": None,
+}
+
+
+class KlVae:
+    def __init__(
+        self, files: ModelFiles, config: dict[str, Any], settings: VaeSettings, image_size: int
+    ) -> None:
+        self._files = files
+        self._settings = settings
+        self._encoder_config = configured(config, _ENCODER_CONFIG)
+        if (channels := self._encoder_config["in_channels"]) != 3:
+            raise ModelError(
+                f"{settings.model} takes {channels} channels, but images are given as RGB."
+            )
+        described: dict[str, Any] = conventions(config, settings) | {"revision": files.commit}
+        downsampling = described["downsampling"]
+        require_multiple(image_size, downsampling, f"this VAE downsamples by {downsampling}")
+        self.description = Description(
+            settings={
+                "class": CLASS,
+                "config": self._encoder_config,
+                "weights": files.digest(),
+                "attention": settings.attention,
+                "pixel_range": described["pixel_range"],
+                **({"cast_pixels_first": True} if settings.cast_pixels_first else {}),
+                "code_version": _CODE_VERSION,
+            },
+            conventions=described,
+            dimensions=("channel", "height", "width"),
+            is_posterior=True,
+        )
+
+    def load(self) -> Network:
+        from latent_assets.models.vaes.kl_network import load_encoder
+
+        if self.description.conventions["demo_model"]:
+            logger.warning("%s is a demo model. Do not train on its latents in earnest.", DEMO_VAE)
+        return load_encoder(self._files, self._encoder_config, self._settings)
+
+
+def conventions(config: dict[str, Any], settings: VaeSettings) -> dict[str, Any]:
+    encoder, scaling = configured(config, _ENCODER_CONFIG), configured(config, _SCALING_CONFIG)
+    return {
+        **posterior_conventions(settings, encoder["latent_channels"], scaling),
+        "demo_model": settings.model == DEMO_VAE,
+        "attention": settings.attention,
+        "pixel_range": [int(bound) for bound in settings.pixel_range],
+        "downsampling": 2 ** (len(encoder["down_block_types"]) - 1),
+    }

@@ -1,0 +1,35 @@
+"""The names of an `AutoencoderKL`'s encoder, in the layouts that its checkpoints have."""
+
+from latent_assets.models.keys import KeyMap
+
+_FROM_EARLY_DIFFUSERS = [
+    (r"\.query\.", ".to_q."),
+    (r"\.key\.", ".to_k."),
+    (r"\.value\.", ".to_v."),
+    (r"\.proj_attn\.", ".to_out.0."),
+]
+# The layout of CompVis's latent diffusion, which Stable Diffusion and MAR keep.
+_FROM_LATENT_DIFFUSION = [
+    (r"\.down\.(\d+)\.block\.", r".down_blocks.\1.resnets."),
+    (r"\.down\.(\d+)\.attn\.", r".down_blocks.\1.attentions."),
+    (r"\.down\.(\d+)\.downsample\.", r".down_blocks.\1.downsamplers.0."),
+    (r"\.mid\.block_1\.", ".mid_block.resnets.0."),
+    (r"\.mid\.block_2\.", ".mid_block.resnets.1."),
+    (r"\.mid\.attn_1\.", ".mid_block.attentions.0."),
+    (r"\.nin_shortcut\.", ".conv_shortcut."),
+    (r"\.norm_out\.", ".conv_norm_out."),
+    (r"(\.attentions\.\d+)\.norm\.", r"\1.group_norm."),
+    (r"(\.attentions\.\d+)\.([qkv])\.", r"\1.to_\2."),
+    (r"(\.attentions\.\d+)\.proj_out\.", r"\1.to_out.0."),
+]
+
+KL_KEYS = KeyMap(
+    prefixes=[
+        wrapper + part
+        for wrapper in ("", "model.", "state_dict.")
+        for part in ("", "first_stage_model.", "vae.")
+    ],
+    marker="encoder.conv_in.",
+    wanted=r"encoder\.|quant_conv\.",
+    renames=_FROM_EARLY_DIFFUSERS + _FROM_LATENT_DIFFUSION,
+)

@@ -1,0 +1,47 @@
+"""The encoder half of an `AutoencoderKL`."""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from diffusers.models.autoencoders.vae import Encoder
+
+from latent_assets.models.contract import Network
+from latent_assets.models.repository import ModelFiles
+from latent_assets.models.vaes.attention import set_attention
+from latent_assets.models.vaes.kl_keys import KL_KEYS
+from latent_assets.models.weights import building, load_strictly, read_weights
+from latent_assets.recipe import VaeSettings
+
+
+class _ToSignedRange(torch.nn.Module):
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return pixels * 2 - 1
+
+
+def load_encoder(files: ModelFiles, config: dict[str, Any], settings: VaeSettings) -> Network:
+    with building(files.name):
+        body = _empty_encoder(config)
+    tensors = {
+        # Older layouts have 1x1 convolutions where diffusers has linear layers.
+        name: tensor.squeeze((2, 3)) if ".attentions." in name and tensor.ndim == 4 else tensor
+        for name, tensor in read_weights(files, KL_KEYS).items()
+    }
+    load_strictly(body, tensors, files.name)
+    set_attention(body, settings.attention)
+    stretch = _ToSignedRange() if settings.pixel_range == (-1, 1) else torch.nn.Identity()
+    if settings.cast_pixels_first:
+        return Network(torch.nn.Identity(), torch.nn.Sequential(stretch, body))
+    return Network(stretch, body)
+
+
+def _empty_encoder(config: dict[str, Any]) -> torch.nn.Module:
+    arguments = dict(config)
+    moment_channels = 2 * arguments.pop("latent_channels")
+    has_quant_conv = arguments.pop("use_quant_conv")
+    body = torch.nn.Sequential(
+        OrderedDict(encoder=Encoder(out_channels=moment_channels // 2, **arguments))
+    )
+    if has_quant_conv:
+        body.add_module("quant_conv", torch.nn.Conv2d(moment_channels, moment_channels, 1))
+    return body

@@ -1,0 +1,73 @@
+"""Finds the VAE that a recipe names."""
+
+from pathlib import Path
+from typing import Any
+
+from latent_assets.errors import ModelError, RecipeError
+from latent_assets.models.contract import Model
+from latent_assets.models.repository import ModelFiles, find_files
+from latent_assets.models.vaes import kl, oobleck
+from latent_assets.models.vaes.published import PUBLISHED_CONFIGS
+from latent_assets.models.vaes.single_file import infer_config
+from latent_assets.recipe import VaeSettings
+
+_DEMO_FOLDER = Path(__file__).parent / "tiny"
+# A pipeline's repository has no config of its own, and keeps its VAE in this folder.
+_USUAL_SUBFOLDERS = ("", "vae")
+
+
+def find_vae(settings: VaeSettings, image_size: int | None) -> Model:
+    """`image_size` is None for audio."""
+    files = _find_files(settings)
+    config = files.config or infer_config(files, settings)
+    _check_class(config, settings.model, is_audio=image_size is None)
+    if image_size is None:
+        return oobleck.OobleckVae(files, settings)
+    return kl.KlVae(files, config, settings, image_size)
+
+
+def declared_vae(settings: VaeSettings, is_audio: bool) -> dict[str, Any]:
+    """The conventions of the VAE that is said to have made a cache.
+
+    A well-known model needs no download for that.
+    """
+    path = Path(settings.model)
+    is_at_hand = path.is_absolute() and path.exists()
+    config = None if is_at_hand else PUBLISHED_CONFIGS.get(path.name)
+    if config is None:
+        files = _find_files(settings)
+        config = files.config or infer_config(files, settings)
+    _check_class(config, settings.model, is_audio)
+    describe = oobleck.conventions if is_audio else kl.conventions
+    return describe(config, settings)
+
+
+def _find_files(settings: VaeSettings) -> ModelFiles:
+    location = settings.model
+    if location == kl.DEMO_VAE:
+        location = str(_DEMO_FOLDER)
+    elif location.startswith("builtin:"):
+        raise RecipeError(
+            f"vae.model is {location!r}, but the only built-in model is {kl.DEMO_VAE}."
+        )
+    stem, infix = "diffusion_pytorch_model", f".{settings.variant}" if settings.variant else ""
+    weight_names = [
+        f"{stem}{infix}.safetensors",
+        f"{stem}.safetensors.index{infix}.json",
+        f"{stem}{infix}.bin",
+    ]
+    subfolders = _USUAL_SUBFOLDERS if settings.subfolder is None else [settings.subfolder]
+    return find_files(location, weight_names, subfolders, settings.revision)
+
+
+def _check_class(config: dict[str, Any], name: str, is_audio: bool) -> None:
+    found = config.get("_class_name")
+    if found not in (kl.CLASS, oobleck.CLASS):
+        raise ModelError(
+            f"the config of {name} names the class {found}. "
+            f"Only {kl.CLASS} and {oobleck.CLASS} are supported."
+        )
+    if found == oobleck.CLASS and not is_audio:
+        raise RecipeError(f"{name} encodes audio. Put `audio: {{}}` in the place of `image`.")
+    if found == kl.CLASS and is_audio:
+        raise RecipeError(f"the recipe is for audio, but {name} encodes images. Set vae.model.")

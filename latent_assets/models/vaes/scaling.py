@@ -1,0 +1,29 @@
+"""What a trainer needs to know of any VAE's moments."""
+
+from typing import Any
+
+from latent_assets.errors import RecipeError
+from latent_assets.recipe import VaeSettings
+
+
+def posterior_conventions(
+    settings: VaeSettings, channels: int, configured: dict[str, Any]
+) -> dict[str, Any]:
+    """`configured` is the model's own scaling, which the recipe may override."""
+    scaling = {"shift_factor": None, "latents_mean": None, "latents_std": None} | configured
+    given = settings.model_dump(mode="json", include=set(scaling), exclude_none=True)
+    for key in ("latents_mean", "latents_std"):
+        if key in given and len(given[key]) != channels:
+            raise RecipeError(
+                f"vae.{key} has {len(given[key])} values, "
+                f"but {settings.model} has {channels} latent channels."
+            )
+    return {
+        "model": settings.model,
+        "subfolder": settings.subfolder,
+        "latent_channels": channels,
+        "first_half": "mean",
+        "second_half": "log_variance",
+        **scaling,
+        **given,
+    }

@@ -1,0 +1,77 @@
+"""Checks that a source of finished moments is what the recipe declares it to be."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from latent_assets.errors import RecipeError, SourceError, UnreadableError
+from latent_assets.media.caches import FROZEN, PickleError, stored_shape
+from latent_assets.recipe import CacheFormat, Recipe
+from latent_assets.sources import KINDS, Listing, Sample
+
+logger = logging.getLogger(__name__)
+
+# More than one, so that an odd file is rejected and does not speak for the rest.
+_FILES_PROBED = 9
+_MAX_FILES_TRIED = 1000
+
+
+def check_cache(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> None:
+    """`vae` is the conventions of the declared model."""
+    root, has_mirrors = listing.origin.root, recipe.cache_format == "npz"
+    if recipe.features and not listing.is_paired:
+        raise RecipeError(f"{root} holds moments but no images, so it can give no features.")
+    if recipe.image.flip and not has_mirrors:
+        fix = f", or encode the images anew, from {root / 'images'}" if listing.is_paired else ""
+        raise RecipeError(f"{root} holds no mirrored moments. Turn image.flip off{fix}.")
+    if (size := cached_image_size(recipe, listing, vae)) not in (None, recipe.image.size):
+        raise RecipeError(
+            f"image.size is {recipe.image.size}, but the moments in {root} are those of "
+            f"{size} px through {vae['model']}. Use {size}."
+        )
+    logger.info("Taking over the moments in %s, as made by %s.", root, vae["model"])
+
+
+def cached_image_size(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> int | None:
+    """The side of the crops that the cache was made from. None for audio."""
+    assert recipe.cache_format
+    shape = _usual_shape(listing, recipe.cache_format)
+    root, channels = listing.origin.root, vae["latent_channels"]
+    if shape[0] == channels:
+        raise RecipeError(
+            f"the arrays in {root} have {channels} channels, as many as the latents of "
+            f"{vae['model']}. So they are {FROZEN}. Encode the source again."
+        )
+    is_square = len(shape) == 3 and shape[1] == shape[2]
+    if shape[0] != 2 * channels or not (len(shape) == 2 if recipe.audio else is_square):
+        expected = "time" if recipe.audio else "side, side"
+        raise RecipeError(
+            f"the arrays in {root} have the shape {shape}, but the moments of {vae['model']} "
+            f"have ({2 * channels}, {expected}). Check the format and the model."
+        )
+    return None if recipe.audio else int(shape[1] * vae["downsampling"])
+
+
+def _usual_shape(listing: Listing, cache_format: CacheFormat) -> tuple[int, ...]:
+    shapes: Counter[tuple[int, ...]] = Counter()
+    reason: Exception | None = None
+    for sample in islice(_samples(listing), _MAX_FILES_TRIED):
+        try:
+            shapes[stored_shape((sample.read_partner or sample.read)(), cache_format)] += 1
+        except UnreadableError as error:
+            reason = error
+        if shapes.total() == _FILES_PROBED:
+            break
+    if shapes:
+        return shapes.most_common(1)[0][0]
+    root = listing.origin.root
+    if isinstance(reason, PickleError):
+        raise RecipeError(f"the files in {root} are pickles. SA-1B's caches are {FROZEN}.")
+    raise SourceError(f"{root} holds no moments in the format {cache_format} ({reason or 'none'}).")
+
+
+def _samples(listing: Listing) -> Iterator[Sample]:
+    for kind, files in listing.files.items():
+        yield from KINDS[kind].open(listing.origin, files).samples()

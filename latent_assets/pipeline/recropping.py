@@ -1,0 +1,52 @@
+"""The pixels that a store's rows were encoded from, made again from the source."""
+
+from collections.abc import Generator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latent_assets.errors import SourceError
+from latent_assets.media import INPUT
+from latent_assets.pipeline.decoders import Decoders
+from latent_assets.pipeline.intake import choose_loader, list_recipe_source
+from latent_assets.pipeline.planning import present_shards
+from latent_assets.pipeline.worker import Request
+from latent_assets.recipe import Recipe
+from latent_assets.sources import KINDS
+from latent_assets.store import Ledger, Store
+
+_FIX = "Run the recipe again first; or, if the source has moved, name it with --source."
+
+
+def stored_crops(
+    store: Store, source: Sequence[str] | None = None
+) -> Generator[NDArray[np.uint8], None, None]:
+    """One (size, size, 3) for each row. `source` is where the source is, if it has moved."""
+    recipe = Recipe.model_validate(store.snapshot.recipe)
+    recipe = recipe.model_copy(update={"store": str(store.path), "source": source or recipe.source})
+    try:
+        listing = list_recipe_source(recipe)
+    except SourceError as error:
+        raise SourceError(f"the images are cropped from the source, but {error} {_FIX}") from None
+    if recipe.cache_format and not listing.is_paired:
+        raise SourceError(
+            f"{store.path} was imported from moments alone, so it has no images to crop. "
+            "The format edm2 has the same moments without them."
+        )
+    shards = present_shards(Ledger(store.path).planned_shards(), listing)
+    loader = choose_loader(recipe, listing, store.column("moments").conventions)
+    with Decoders(loader, workers=None) as decoders:
+        for shard in (shard for shard in store.snapshot.shards if shard.rows):
+            table, planned = store.table(shard), shards[shard.name]
+            stored, row = set(table.keys), 0
+            samples = KINDS[planned.kind].open(listing.origin, planned.files).samples()
+            for loaded in decoders.load(Request(s, None) for s in samples if s.key in stored):
+                if (loaded.key, loaded.hash) != (table.keys[row], table.hashes[row]):
+                    break
+                assert loaded.arrays
+                yield loaded.arrays[INPUT]
+                row += 1
+            if row < shard.rows:
+                raise SourceError(
+                    f"{table.keys[row]} has changed or gone since it was encoded. {_FIX}"
+                )

@@ -1,0 +1,19 @@
+"""Moments as the store keeps them: C means and then C log-variances, on the first axis."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# The bounds that diffusers and the published trainers put on a log-variance before using it.
+LOG_VARIANCE_RANGE = (-30.0, 20.0)
+
+
+def mean_and_std(moments: NDArray[Any]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    mean, log_variance = np.split(moments.astype(np.float32), 2)
+    return mean, np.exp(log_variance.clip(*LOG_VARIANCE_RANGE) / 2)
+
+
+def draw(moments: NDArray[Any], random: np.random.Generator) -> NDArray[np.float32]:
+    mean, std = mean_and_std(moments)
+    return mean + std * random.standard_normal(mean.shape, np.float32)

@@ -1,0 +1,16 @@
+"""Named settings that reproduce published scripts. Each is a YAML file in this folder."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from latent_assets.errors import RecipeError, suggest
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+
+
+def preset_settings(name: object) -> dict[str, Any]:
+    if not isinstance(name, str) or name not in PRESETS:
+        raise RecipeError(f"there is no preset {name!r}. {suggest(str(name), PRESETS)}")
+    return dict(yaml.safe_load(PRESETS[name].read_bytes()))

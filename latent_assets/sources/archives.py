@@ -1,0 +1,152 @@
+"""A shard in an archive of any kind: which members are samples, and what labels them."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import IO, NamedTuple
+
+from latent_assets.errors import SourceError, UnreadableError, abridge
+from latent_assets.sources.contract import NO_LABEL, Sample, size_problem
+from latent_assets.sources.labels import DATASET_JSON, listed_labels, member_label
+from latent_assets.sources.names import Content, Skipped, is_clutter_file, is_clutter_folder
+from latent_assets.sources.origin import Origin
+from latent_assets.sources.stamps import Stamp, stamp_files
+
+logger = logging.getLogger(__name__)
+
+_LABEL_MEMBERS = ("cls", "cls.txt", "cls.npy")
+_SIDECAR_SUFFIXES = (".json", ".txt")
+_READ_BUFFER = 2**20
+
+
+class BrokenArchiveError(Exception):
+    """An archive's members cannot all be found."""
+
+
+class Member(NamedTuple):
+    name: str
+    size: int
+    read: Callable[[], bytes] | None
+    """None for a link or a device. It works only until the next member is asked for."""
+
+
+class Archives:
+    def __init__(
+        self,
+        members_of: Callable[[IO[bytes]], Iterator[Member]],
+        origin: Origin,
+        archives: Sequence[str],
+    ) -> None:
+        self._members_of = members_of
+        self._root = origin.root
+        self._rules = origin.rules
+        self._archives = archives
+        named = origin.rules.members
+        self._content = origin.rules.content
+        if named.sample:
+            self._content = Content(f".{named.sample} members", (f".{named.sample}",))
+        self._label_endings = [f".{n}" for n in ([named.label] if named.label else _LABEL_MEMBERS)]
+        self._labels_by_stem: dict[str, int] = {}
+        self._labels_by_key: dict[str, int] = {}
+
+    def stamp(self) -> Stamp:
+        label_map = self._rules.label_map
+        labelling = [self._content.suffixes, self._label_endings, label_map and label_map.digest]
+        return stamp_files(str(self._root), self._archives, labelling)
+
+    def samples(self) -> Iterator[Sample]:
+        for archive in self._archives:
+            path = self._root / archive
+            try:
+                with path.open("rb", buffering=_READ_BUFFER) as file:
+                    yield from self._read(archive, file)
+            except BrokenArchiveError as error:
+                raise SourceError(
+                    f"{path} is cut short or damaged ({error}). Replace it or remove it."
+                ) from error
+            except OSError as error:
+                raise SourceError(f"cannot read {path}: {error.strerror}.") from error
+
+    def label(self, key: str) -> int:
+        # `a.b.jpg` takes `a.b.cls` if there is one, and else WebDataset's `a.cls`.
+        folder, _, stem = key.rpartition("/")
+        while stem := stem.rpartition(".")[0]:
+            if (label := self._labels_by_stem.get(f"{folder}/{stem}")) is not None:
+                return label
+        return self._labels_by_key.get(key, NO_LABEL)
+
+    def _read(self, archive: str, file: IO[bytes]) -> Iterator[Sample]:
+        keys: dict[str, None] = {}
+        skipped = Skipped()
+        position, size = 0, os.fstat(file.fileno()).st_size
+        for member in self._members_of(file):
+            *folders, name = member.name.split("/")
+            folders = [folder for folder in folders if folder != "."]
+            key = "/".join([archive, *folders, name])
+            if is_clutter_file(name):
+                continue
+            is_hidden = any(map(is_clutter_folder, folders))
+            if not is_hidden and self._take_labels(key, member):
+                continue
+            if is_hidden or not self._content.includes(name):
+                if not name.endswith(_SIDECAR_SUFFIXES):
+                    skipped.add(name)
+                continue
+            if key in keys:
+                raise SourceError(
+                    f"{archive} holds {key.removeprefix(f'{archive}/')} twice. "
+                    "Pack it again with one."
+                )
+            keys[key] = None
+            deliver = partial(_deliver, _content_of(member))
+            before, position = position, file.tell()
+            yield Sample(key, deliver, (position - before) / size)
+        if skipped:
+            plural = self._content.plural
+            logger.info("Skipped in %s, being hidden or no %s: %s.", archive, plural, skipped)
+        self._check_labelled(archive, list(keys))
+
+    def _take_labels(self, key: str, member: Member) -> bool:
+        """Read the member if it holds labels, and say whether it did."""
+        folder, _, name = key.rpartition("/")
+        label_map = self._rules.label_map
+        ending = next((e for e in self._label_endings if name.lower().endswith(e)), None)
+        if not ending and name != DATASET_JSON:
+            return False
+        if isinstance(data := _content_of(member), UnreadableError):
+            raise SourceError(f"cannot read the labels in {key}: {data}.")
+        if not ending:
+            listed = listed_labels(data, key, label_map) or {}
+            self._labels_by_key |= {f"{folder}/{path}": label for path, label in listed.items()}
+            return True
+        label = member_label(data, key, label_map)
+        if self._labels_by_stem.setdefault(key[: -len(ending)], label) != label:
+            raise SourceError(f"{key} gives its sample a second label. Pack it again with one.")
+        return True
+
+    def _check_labelled(self, archive: str, keys: Sequence[str]) -> None:
+        named = self._rules.members.label
+        if not (named or self._labels_by_key):
+            return
+        if named and keys and not self._labels_by_stem:
+            raise SourceError(f"{archive} has no member that ends in .{named}. Check `members`.")
+        if unlabelled := [key for key in keys if self.label(key) == NO_LABEL]:
+            logger.warning("These samples have no label: %s.", abridge(unlabelled))
+
+
+def _content_of(member: Member) -> bytes | UnreadableError:
+    if member.read is None:
+        return UnreadableError("a link or device in the archive")
+    if problem := size_problem(member.size):
+        return UnreadableError(problem)
+    try:
+        return member.read()
+    except UnreadableError as reason:
+        return reason
+
+
+def _deliver(content: bytes | UnreadableError) -> bytes:
+    if isinstance(content, UnreadableError):
+        raise content
+    return content

@@ -1,0 +1,89 @@
+"""The user's table that turns the source's labels, or its class folders' names, into others."""
+
+import codecs
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from latent_assets.errors import RecipeError, SourceError
+from latent_assets.hashing import digest_json
+
+_LABEL = re.compile(r"-1|[0-9]{1,18}")
+_HEADER = ["from", "to"]
+_DELIMITERS = ",;\t "
+
+
+class LabelMap:
+    """Read from two columns of text, or from a JSON object or list."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        text = self._read_text()
+        is_json = path.suffix.lower() == ".json"
+        self._labels = self._collect(self._json_rows(text) if is_json else self._table_rows(text))
+        self.digest = digest_json(self._labels)
+
+    def look_up(self, label: str, holder: str) -> int:
+        # A label file may pad its number with zeros where the table does not.
+        for form in (label, re.sub(r"^0+(?=\d+$)", "", label)):
+            if form in self._labels:
+                return self._labels[form]
+        raise SourceError(f"{holder} has the label {label[:40]!r}, which {self._path} lacks.")
+
+    def _read_text(self) -> str:
+        try:
+            data = self._path.read_bytes()
+            is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        except OSError as error:
+            raise RecipeError(f"cannot read label_map {self._path}: {error.strerror}.") from None
+        except UnicodeError:
+            raise RecipeError(f"{self._path} is not UTF-8 text. Save it as UTF-8.") from None
+
+    def _json_rows(self, text: str) -> Iterator[list[str]]:
+        try:
+            # As tuples, an object keeps a repeated key and can be told from a list.
+            document = json.loads(text, object_pairs_hook=tuple)
+        except ValueError as error:
+            raise RecipeError(f"{self._path} is not JSON ({error}).") from None
+        if not isinstance(document, tuple | list):
+            raise RecipeError(f"{self._path} must hold an object or a list.")
+        for old, new in enumerate(document) if isinstance(document, list) else document:
+            yield [str(old), str(new)]
+
+    def _table_rows(self, text: str) -> list[list[str]]:
+        text = re.sub(r"\A\s*sep=.\r?\n", "", text)  # Excel's hint
+        try:
+            readings = [_cells(text, delimiter) for delimiter in _DELIMITERS]
+        except csv.Error as error:
+            raise RecipeError(f"{self._path} is not a table ({error}).") from None
+        rows = max(readings, key=lambda rows: sum(len(row) == len(_HEADER) for row in rows))
+        # Any other header is refused: it could hide that the columns are the other way round.
+        header = [cell.lower() for cell in rows[0]] if rows else None
+        if header == _HEADER[::-1]:
+            return [row[::-1] for row in rows[1:]]
+        return rows[1:] if header == _HEADER else rows
+
+    def _collect(self, rows: Iterable[list[str]]) -> dict[str, int]:
+        labels: dict[str, int] = {}
+        for row in rows:
+            if len(row) != len(_HEADER) or not _LABEL.fullmatch(row[1]):
+                raise RecipeError(
+                    f"{self._path} has the row {row}. Each must hold a label and the whole number "
+                    "that it becomes, and a header must read `from,to`."
+                )
+            if labels.setdefault(row[0], int(row[1])) != int(row[1]):
+                raise RecipeError(f"{self._path} maps {row[0]!r} to two numbers. Keep one.")
+        if not labels:
+            raise RecipeError(f"{self._path} maps no label.")
+        return labels
+
+
+def _cells(text: str, delimiter: str) -> list[list[str]]:
+    """The rows without their blank cells, and without the rows that are blank."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows = ([cell.strip() for cell in row if cell.strip()] for row in reader)
+    return [row for row in rows if row]

@@ -1,0 +1,87 @@
+"""A REPA dataset: cropped images in one folder, and their moments in another."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+
+from latent_assets.errors import SourceError, UnreadableError
+from latent_assets.sources.contract import Sample
+from latent_assets.sources.locations import Location
+from latent_assets.sources.loose import read_file
+from latent_assets.sources.names import IMAGES, NPY_FILES, Content
+from latent_assets.sources.origin import Origin
+from latent_assets.sources.stamps import Stamp, stamp_files
+
+CROPS = "images"
+MOMENTS = "vae-sd"
+CONTENT = Content("images or moments", IMAGES.suffixes + NPY_FILES.suffixes)
+
+
+class PairedFiles:
+    def __init__(self, origin: Origin, keys: Sequence[str]) -> None:
+        self._origin = origin
+        self._keys = keys
+
+    def stamp(self) -> Stamp:
+        partners = filter(None, map(self._origin.partners.get, self._keys))
+        labels = [self.label(key) for key in self._keys]
+        return stamp_files(str(self._origin.root), [*self._keys, *partners], labels)
+
+    def samples(self) -> Iterator[Sample]:
+        root, share = self._origin.root, 1 / max(len(self._keys), 1)
+        for key in self._keys:
+            if partner := self._origin.partners.get(key):
+                read_moments = partial(read_file, f"{root}/{partner}")
+                yield Sample(key, partial(read_file, f"{root}/{key}"), share, read_moments)
+            else:
+                yield Sample(key, _refuse_alone, share)
+
+    def label(self, key: str) -> int:
+        return self._origin.classes.label(self._origin.partners.get(key, key))
+
+
+def are_datasets(locations: Sequence[Location], content: Content) -> bool:
+    """Whether the locations are REPA datasets, as all of them must be or none."""
+    if content not in (IMAGES, NPY_FILES):
+        return False
+    found = [location.name for location in locations if _is_dataset(location)]
+    if found and len(found) < len(locations):
+        raise SourceError(
+            f"{found[0]} is a REPA dataset, whose moments are reused, but other parts of the "
+            f"source are not. To encode its images like the others, name {found[0] / CROPS}."
+        )
+    return bool(found)
+
+
+def both_sets(location: Location) -> Location:
+    return location._replace(paths=[location.root / CROPS, location.root / MOMENTS])
+
+
+def pair(files: Sequence[str], bases: Collection[str]) -> tuple[list[str], dict[str, str]]:
+    """The samples' keys, and each image's moments. A file that is alone is a sample, to reject.
+
+    Pairs go by name: by position, one missing file would shift every later pair.
+    """
+    images, moments = _by_item(files, bases, CROPS), _by_item(files, bases, MOMENTS)
+    partners = {key: moments.pop(item) for item, key in images.items() if item in moments}
+    return [*images.values(), *moments.values()], partners
+
+
+def _by_item(files: Sequence[str], bases: Collection[str], folder: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for base in sorted(bases):
+        prefix = f"{base}{folder}/"
+        for key in (key for key in files if key.startswith(prefix)):
+            stem = os.path.splitext(key.removeprefix(prefix))[0].replace("img-mean-std-", "img")
+            if (rival := found.setdefault(base + stem, key)) != key:
+                raise SourceError(f"{rival} and {key} stand for the same sample. Remove one.")
+    return found
+
+
+def _is_dataset(location: Location) -> bool:
+    is_whole_folder = location.paths == [location.root]
+    return is_whole_folder and all((location.root / name).is_dir() for name in (CROPS, MOMENTS))
+
+
+def _refuse_alone() -> bytes:
+    raise UnreadableError(f"it has no partner: a sample needs a file in {CROPS} and in {MOMENTS}")

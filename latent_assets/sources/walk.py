@@ -1,0 +1,76 @@
+"""Walks the source's folders."""
+
+import os
+from pathlib import Path
+
+from latent_assets.errors import SourceError
+from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED, kind_of
+from latent_assets.sources.labels import DATASET_JSON
+from latent_assets.sources.locations import Location
+from latent_assets.sources.names import Content, Skipped, is_clutter_file, is_clutter_folder
+
+
+class Walk:
+    """Follows links, ends loops, and passes over clutter and Zarr stores."""
+
+    def __init__(self, root: Path, store: Path, content: Content) -> None:
+        self._root = root
+        self._content = content
+        self.plural = content.plural
+        self._store = store.resolve()
+        self._found = 0
+        self.files: dict[str, set[str]] = {kind: set() for kind in KINDS if kind != PAIRED}
+        self.folders: dict[str, bool] = {}
+        """By prefix: whether the folder is, holds or will hold a store."""
+        self.dead_links: list[str] = []
+        self.skipped = Skipped()
+
+    def prefix(self, folder: Path) -> str:
+        """How the keys of a folder's files begin."""
+        return "".join(f"{part}/" for part in folder.relative_to(self._root).parts)
+
+    def add(self, location: Location) -> None:
+        before = self._found
+        for path in location.paths:
+            if path.is_dir():
+                above = (p.resolve() for p in path.parents if p.is_relative_to(location.root))
+                self._add_folder(path, tuple(above))
+            else:
+                self._add_file(self.prefix(path.parent), path.name, is_dead=not path.exists())
+        if self._found == before:
+            hint = f"It holds only {self.skipped}." if self.skipped else "Is its disk mounted?"
+            raise SourceError(
+                f"the source {location.name} holds no {self.plural} and no archives. {hint}"
+            )
+
+    def _add_file(self, prefix: str, name: str, is_dead: bool) -> None:
+        if is_clutter_file(name) or name == DATASET_JSON:
+            return
+        if is_dead:
+            self.dead_links.append(prefix + name)
+        # A dead link with no extension may have been a folder, so it must show as a reject.
+        if kind := LOOSE if is_dead and "." not in name else kind_of(name, self._content):
+            self.files[kind].add(prefix + name)
+            self._found += 1
+        else:
+            self.skipped.add(name)
+
+    def _add_folder(self, folder: Path, ancestors: tuple[Path, ...]) -> None:
+        real, prefix = folder.resolve(), self.prefix(folder)
+        if real in ancestors:
+            return
+        is_store = real == self._store or (real / "zarr.json").exists()
+        self.folders[prefix] = is_store or real in self._store.parents
+        if is_store:
+            return
+        try:
+            entries = os.scandir(folder)
+        except OSError as error:
+            raise SourceError(f"cannot list {folder}: {error.strerror}.") from error
+        with entries:
+            for entry in entries:
+                is_dead = entry.is_symlink() and not os.path.exists(entry.path)
+                if is_dead or not entry.is_dir():
+                    self._add_file(prefix, entry.name, is_dead)
+                elif not is_clutter_folder(entry.name):
+                    self._add_folder(folder / entry.name, (*ancestors, real))

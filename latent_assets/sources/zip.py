@@ -1,0 +1,51 @@
+"""The members of a zip archive."""
+
+import lzma
+import stat
+import zipfile
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from operator import attrgetter
+from typing import IO
+
+from latent_assets.errors import UnreadableError
+from latent_assets.sources.archives import BrokenArchiveError, Member
+
+_ENCRYPTED = 0x1
+_UTF8_NAME = 0x800
+
+
+def zip_members(file: IO[bytes]) -> Iterator[Member]:
+    """In the order in which they lie, so that the file is read forward."""
+    try:
+        archive = zipfile.ZipFile(file)
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+        raise BrokenArchiveError(error) from error
+    with archive:
+        file.seek(0)  # from the table at its end, since the position measures progress
+        for member in sorted(archive.infolist(), key=attrgetter("header_offset")):
+            if not member.is_dir():
+                is_link = stat.S_ISLNK(member.external_attr >> 16)
+                read = None if is_link else partial(_read, archive, member)
+                yield Member(_name(member), member.file_size, read)
+
+
+def _name(member: zipfile.ZipInfo) -> str:
+    name = member.filename
+    if not member.flag_bits & _UTF8_NAME:
+        # Many tools write UTF-8 without saying so, and zipfile takes that for a DOS code page.
+        name = name.encode("cp437").decode(errors="surrogateescape")
+    return name.replace("\\", "/")  # as some Windows tools write them
+
+
+def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    """Each member has its own checksum, so damage to one costs no other."""
+    if member.flag_bits & _ENCRYPTED:
+        raise UnreadableError("encrypted in the archive")
+    try:
+        return archive.read(member)
+    except NotImplementedError:
+        raise UnreadableError("packed by a method that Python's zipfile lacks") from None
+    except (zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
+        raise UnreadableError(f"damaged in the archive: {error}") from None

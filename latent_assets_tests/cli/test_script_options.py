@@ -1,0 +1,78 @@
+"""The options that the replaced scripts have."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from latent_assets.cli import run_command
+from latent_assets.errors import RunError
+from latent_assets_tests import reference
+from latent_assets_tests.cli.calling import as_json, invoke
+
+
+def recipe_for(*options):
+    with mock.patch.object(run_command, "open_job", side_effect=RunError("seen")) as open_job:
+        assert "seen" in invoke("run", "--store", "out", *options).stderr
+    return open_job.call_args.args[0]
+
+
+def test_erws_and_evas(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = recipe_for(
+        *("--preset", "repa-256", "--data-path", "data", "--data-split", "val"),
+        *("--resolution", 512, "--vae-path", "kl16.ckpt", "--batch-size", 7, "--num-workers", 0),
+        *("--enc-type", "clip-vit-L, jepa-vit-h=ckpts/ijepa.pth,timm:resnet18"),
+    )
+    assert (recipe.source, recipe.split) == ((str(tmp_path / "data"),), "val")
+    assert (recipe.image.size, recipe.image.decode) == (512, "plain")
+    assert (recipe.vae.model, recipe.batch_size, recipe.num_workers) == (
+        f"{tmp_path}/kl16.ckpt",
+        7,
+        0,
+    )
+    assert [(feature.name, feature.weights) for feature in recipe.features] == [
+        ("clip-vit-L", None),
+        ("jepa-vit-h", str(tmp_path / "ckpts/ijepa.pth")),
+        ("timm:resnet18", None),
+    ]
+    assert recipe_for("--preset", "repa-256", "--source", "a", "--enc-type", "None").features == ()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("original", "full"), ("natten", "neighborhood"), ("null", "none")]
+)
+def test_kdiffusions(theirs, ours):
+    recipe = recipe_for(
+        *("--preset", "kdiffusion-512", "--source", "data", "--side-length", 256),
+        *("--vae-attn-impl", theirs, "--use-ollin-vae", "--compile"),
+    )
+    assert (recipe.image.size, recipe.vae.attention, recipe.compile) == (256, ours, True)
+    assert (recipe.vae.model, recipe.precision) == ("madebyollin/sdxl-vae-fp16-fix", "float16")
+
+
+def test_several_encoders_in_one_run(project):
+    names = ["dinov2-vit-s", "timm:resnet18.a1_in1k"]
+    as_json("run", project.recipe_file(), "--enc-type", ",".join(names))
+    shapes = [project.open().read(f"features/{name}", [0]).shape for name in names]
+    assert shapes == [(1, 4, 384), (1, 49, 512)]
+
+
+def test_compile_reaches_the_model_and_changes_no_fingerprint(project, vae_folder, monkeypatch):
+    graphs = []
+
+    def tracing_backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    real = torch.compile  # its default backend takes minutes on a CPU
+    monkeypatch.setattr(torch, "compile", lambda body: real(body, backend=tracing_backend))
+    recipe = project.recipe_file(batch_size=2, precision="float32")
+    as_json("run", recipe, "--compile")
+    assert "conv2d" in graphs[0].code
+    expected = reference.moments(
+        vae_folder, [reference.adm_crop(d, 32) for d in project.files.values()]
+    )
+    assert reference.worst_error(list(project.by_key().values()), expected) < 1e-4
+    assert as_json("run", recipe)["encoded"]["vae_moments"] == 0
+    assert project.open().version == 1

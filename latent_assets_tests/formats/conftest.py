@@ -1,0 +1,43 @@
+import pytest
+
+from latent_assets_tests.datasets import Project, jpeg, write_files, write_tar
+from latent_assets_tests.seeded import edit_weights, save_vae
+from latent_assets_tests.sounds import noise, sound_file
+
+MIRRORED = {"size": 32, "flip": True}
+
+
+@pytest.fixture(scope="package")
+def sharp_vae(tmp_path_factory):
+    """Its posterior is narrow, so that a sample shows which image it is of."""
+    folder = save_vae(tmp_path_factory.mktemp("sharp"))
+    return edit_weights(folder, lambda tensors: tensors["quant_conv.bias"][4:].sub_(10))
+
+
+@pytest.fixture(scope="package")
+def images(tmp_path_factory, sharp_vae):
+    """Not to be changed: the tests share it."""
+    project = Project(tmp_path_factory.mktemp("images"), sharp_vae)
+    write_files(project.source, {"cat/2-broken.jpg": b""})
+    project.run(image=MIRRORED, features=["dinov2-vit-s", "timm:resnet18.a1_in1k"])
+    return project
+
+
+@pytest.fixture(scope="package")
+def archives(tmp_path_factory, sharp_vae):
+    project = Project(tmp_path_factory.mktemp("archives"), sharp_vae)
+    for name, ids in {"sa_000000.tar": [10, 9, 2], "sa_000001.tar": [2]}.items():
+        write_tar(project.folder / "tars" / name, {f"./sa_{n}.jpg": jpeg(n) for n in ids})
+    project.run(source="tars")
+    return project
+
+
+@pytest.fixture(scope="package")
+def sounds(tmp_path_factory, oobleck_folder):
+    project = Project(tmp_path_factory.mktemp("sounds"), oobleck_folder)
+    lengths = {"000/a.wav": 5000, "000/b.wav": 9000, "083/c.wav": 2048}
+    write_files(
+        project.folder / "sounds/train", {k: sound_file(noise(n)) for k, n in lengths.items()}
+    )
+    project.run(preset="stable-audio", source="sounds", split="train", image=None, storage=None)
+    return project

@@ -1,0 +1,151 @@
+"""What holds for every export, and what is refused."""
+
+import re
+import shutil
+
+import pytest
+
+from latent_assets.formats import FORMATS
+from latent_assets.formats.contract import Rows
+from latent_assets_tests.cli.calling import as_json, invoke
+from latent_assets_tests.datasets import contents, jpeg, write_files, write_tar
+from latent_assets_tests.formats import trainers
+from latent_assets_tests.formats.conftest import MIRRORED
+
+SAMPLED = ("safetensors", "sa1b-npy", "webdataset")
+
+
+def export(project, format, out, *options, exit_code=0):
+    arguments = "export", project.store, "--format", format, "--out", out, *options
+    return as_json(*arguments, exit_code=exit_code)
+
+
+@pytest.fixture(params=FORMATS)
+def case(request):
+    name = {"audio-npy": "sounds", "sa1b-npy": "archives"}.get(request.param, "images")
+    return request.getfixturevalue(name), request.param
+
+
+def test_the_seed_decides_every_byte(case, tmp_path):
+    def files(name, seed):
+        export(*case, tmp_path / name, "--seed", seed)
+        found = contents(tmp_path / name).items()
+        return {p.relative_to(tmp_path / name): d for p, d in found if p.stem != "latent-assets"}
+
+    first = files("a", 1)
+    assert first == files("b", 1)
+    assert (first != files("c", 2)) == (case[1] in SAMPLED)
+
+
+def test_a_failure_midway_leaves_nothing(case, tmp_path, monkeypatch):
+    def read(rows, *arguments):
+        if len(rows.written) == 2:
+            assert not (tmp_path / "out").exists()
+            raise OSError(28, "No space left on device")
+        return real(rows, *arguments)
+
+    real = Rows.read
+    monkeypatch.setattr(Rows, "read", read)
+    assert "No space" in export(*case, tmp_path / "out", exit_code=1)["error"]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_earlier_export_is_neither_mixed_in_nor_replaced(case, tmp_path):
+    export(*case, tmp_path)
+    before = contents(tmp_path)
+    assert "was left as it is" in export(*case, tmp_path, "--seed", 1, exit_code=1)["error"]
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("option", ["--output-dir", "--out-root"])
+def test_another_size_or_model_only_warns(images, tmp_path, option):
+    result = invoke("export", images.store, "--format", "edm2", option, tmp_path)
+    assert result.exit_code == 0
+    assert "100% 10 samples" in result.stderr
+    for usual in ("has sd-vae-ft-mse", "size is 32, but", "pixel_range is [-1, 1], but"):
+        assert usual in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("fixture", "format", "out", "code", "message"),
+    [
+        ("images", "audio-npy", "out", 2, "holds images"),
+        ("sounds", "npz", "out", 2, "holds audio"),
+        ("images", "safetensor", "out", 2, "Did you mean 'safetensors'"),
+        ("images", "repa", "out.zip", 2, "cannot read a zip"),
+        ("archives", "npz", "out", 1, "image.flip: true"),
+        ("archives", "repa", "out", 1, "none for sa_000000.tar/sa_10.jpg, .*--default-label"),
+        ("archives", "webdataset", "out", 1, "needs a label"),
+    ],
+)
+def test_what_a_trainer_could_not_use(request, tmp_path, fixture, format, out, code, message):
+    error = export(request.getfixturevalue(fixture), format, tmp_path / out, exit_code=code)[
+        "error"
+    ]
+    assert re.search(message, error)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_source_and_the_store_are_not_written_to(images):
+    for folder in (images.source, images.store):
+        assert "lies in" in export(images, "edm2", folder / "out", exit_code=2)["error"]
+
+
+def test_a_default_label(archives, tmp_path):
+    export(archives, "repa", tmp_path, "--default-label", 3)
+    assert [label for *_, label in trainers.repa(tmp_path)] == [3] * 4
+
+
+@pytest.mark.parametrize(
+    ("format", "members", "message"),
+    [
+        (
+            "npz",
+            {"a.tar": ["x.jpg", "x.png"]},
+            "x.jpg and a.tar/x.png would both become a.tar/x.npz",
+        ),
+        ("sa1b-npy", {"a.tar": ["sa_1.jpg", "b/001.jpg"]}, "both become id 1 in a.npy"),
+        ("sa1b-npy", {"a/x.tar": ["1.jpg"], "b/x.tar": ["2.jpg"]}, "both become x.npy"),
+        ("sa1b-npy", {"a.tar": ["x.jpg"]}, "have no id"),
+    ],
+)
+def test_keys_that_collide(project, format, members, message):
+    for archive, names in members.items():
+        write_tar(project.folder / "tars" / archive, dict.fromkeys(names, jpeg(0)))
+    project.run(source="tars", image=MIRRORED)
+    assert message in export(project, format, project.folder / "out", exit_code=1)["error"]
+    assert not (project.folder / "out").exists()
+
+
+def test_one_odd_name_does_not_end_an_sa1b_export(project, caplog):
+    write_tar(project.folder / "x.tar.gz", {"sa_1.jpg": jpeg(0), "cover.jpg": jpeg(1)})
+    project.run(source="x.tar.gz")
+    assert export(project, "sa1b-npy", project.folder / "out")["left_out"] == 1
+    assert trainers.sa1b(project.folder / "out", "x.tar")["indices"] == [1]
+    assert "x.tar.gz/cover.jpg" in caplog.text
+
+
+def test_class_folders_keep_the_labels_and_members_stay_inside(project):
+    labels = {"../../../up": 10, "/root": 2, "plain": 0}
+    members = {f"{name}.jpg": jpeg(0) for name in labels}
+    write_tar(
+        project.folder / "a.tar", members | {f"{k}.cls": b"%d" % n for k, n in labels.items()}
+    )
+    project.run(source="a.tar", image=MIRRORED)
+    export(project, "npz", out := project.folder / "out")
+    assert {name: label for name, (_, label) in trainers.class_tree(out, ".npz").items()} == {
+        "00/a.tar/plain.npz": 0,
+        "02/a.tar/root.npz": 2,
+        "10/a.tar/__/__/__/up.npz": 10,
+    }
+
+
+def test_images_are_cropped_only_from_the_files_that_were_encoded(project):
+    project.run()
+    moved, out = shutil.move(project.source, project.folder / "moved"), project.folder / "out"
+    assert "--source" in export(project, "repa", out, exit_code=1)["error"]
+    write_files(moved, {"dog/7.jpg": jpeg(0), "cat/0-new.jpg": jpeg(0)})
+    error = export(project, "repa", out, "--source", moved, exit_code=1)["error"]
+    assert "dog/7.jpg has changed" in error
+    write_files(moved, project.files)
+    assert export(project, "repa", out, "--source", moved)["samples"] == 10

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from latent_assets import LatentDataset
+from latent_assets_tests import reference
+from latent_assets_tests.cli.calling import invoke
+from latent_assets_tests.datasets import write_files, write_tar
+from latent_assets_tests.sounds import noise, sound_file
+
+CLIPS = {
+    "bark/0.wav": sound_file(noise(9000, seed=0)),
+    "bark/1.wav": sound_file(noise(9000, seed=1)),
+    "bark/2.FLAC": sound_file(noise(9001, seed=2), format="FLAC"),
+    "bark/silence.wav": sound_file(np.zeros((2, 2048), "f4")),
+    "meow/3.wav": sound_file(noise(40000, channels=1), 8000),
+}
+
+
+@pytest.fixture
+def project(project, oobleck_folder):
+    write_files(project.folder / "sounds", CLIPS | {"meow/short.wav": sound_file(noise(2000))})
+    project.settings |= {"source": "sounds", "image": None, "audio": {}, "max_rejected": 0.5}
+    project.settings |= {"vae": {"model": str(oobleck_folder)}, "precision": "float32"}
+    return project
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_clips_of_different_lengths_equal_each_encoded_alone(project, oobleck_folder, workers):
+    assert project.run(num_workers=workers) == (5, 0)
+    store, found = project.open(), project.by_key()
+    expected = reference.audio_moments(oobleck_folder, map(reference.waveform, CLIPS.values()))
+    assert (list(found), store.labels.tolist()) == (list(CLIPS), [0, 0, 0, 0, 1])
+    assert [moments.shape[1] for moments in found.values()] == [4, 4, 4, 1, 107]
+    for values, plain in zip(found.values(), expected, strict=True):
+        assert reference.worst_error([values], [plain]) < 1e-4
+    assert "shorter than one hop" in store.rejects["meow/short.wav"]
+
+    joined = np.concatenate(list(found.values()), axis=1)[None, :, None]
+    stats = store.stats("latents")
+    np.testing.assert_allclose((stats.mean, stats.std), reference.latent_statistics(joined), 1e-9)
+    assert LatentDataset(project.store)[4]["latents"].shape == (4, 107)
+    assert "8xT" in invoke("status", project.store).stdout
+
+
+def test_the_limit_on_duration_is_applied_again_when_it_changes(project):
+    project.run(audio={"max_seconds": 1})
+    assert "audio.max_seconds" in project.open().rejects["meow/3.wav"]
+    assert project.run() == (1, 0)
+    assert project.run(audio={"max_seconds": 1}) == (0, 0)
+    assert len(project.open()) == 4
+
+
+def test_clips_in_an_archive(project):
+    write_tar(project.folder / "a.tar", {"x.flac": CLIPS["bark/2.FLAC"], "x.cls": b"4"})
+    project.run(source="a.tar")
+    assert (project.open().keys, project.open().labels.tolist()) == (["a.tar/x.flac"], [4])

@@ -1,0 +1,54 @@
+import pytest
+
+from latent_assets.errors import RecipeError
+from latent_assets.recipe import PRESETS, Recipe, load_recipe
+
+PLACES = {"source": "in", "store": "out"}
+SD, SDXL = "sd-vae-ft-mse", "stable-diffusion-xl-base-"
+SCRIPTS = {
+    "repa-256": (SD, "float32", "float32"),
+    "repa-512": (SD, "float32", "float32"),
+    "edm2-512": (SD, "float32", "float32"),
+    "mar-256": ("kl16.ckpt", "float32", "float32"),
+    "stable-audio": ("stable-audio-open-1.0", "float32", "float16"),
+    "sdxl-1024": (f"{SDXL}1.0", "float32", "float16"),
+    "kdiffusion-512": (f"{SDXL}0.9", "bfloat16", "float16"),
+}
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_keeps_its_scripts_choices_and_can_be_recorded(name):
+    recipe = load_recipe(None, PLACES | {"preset": name})
+    assert (recipe.vae.model.rpartition("/")[2], recipe.precision, recipe.storage) == SCRIPTS[name]
+    assert recipe.audio or recipe.image.decode == "plain"
+    assert [f.name for f in recipe.features] == ["dinov2-vit-b"] * name.startswith("repa")
+    assert Recipe.model_validate(recipe.recorded()).recorded() == recipe.recorded()
+
+
+def test_the_file_overrides_the_preset_and_options_override_both(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text(
+        "preset: mar-256\nsource: a\nstore: b\nimage: {size: 64, crop: bicubic}\nvae:\n"
+    )
+    recipe = load_recipe(path, {"image": {"size": 32}})
+    assert (recipe.image.size, recipe.image.crop, recipe.image.flip) == (32, "bicubic", True)
+    assert recipe.vae.model == str(tmp_path / "kl16.ckpt")
+    assert not load_recipe(path, {"preset": "repa-256"}).image.flip
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"preset": "repa256"}, "Did you mean 'repa-256'"),
+        ({"preset": ["repa-256"]}, "there is no preset"),
+        ({"preset": "stable-audio", "image": {"size": 64}}, "both `image` and `audio`"),
+        ({"audio": {}, "features": ["dinov2-vit-s"]}, "take images only"),
+        ({"cache_format": "audio-npy"}, "is for images"),
+        ({"vae": {"pixel_range": [0, 255]}}, r"Use \[-1, 1\] or \[0, 1\]"),
+        ({"vae": {"latents_mean": [0]}}, "both or neither"),
+        ({"vae": {"scaling_factor": 0}}, "greater than 0"),
+    ],
+)
+def test_settings_that_contradict_each_other(settings, message):
+    with pytest.raises(RecipeError, match=message):
+        load_recipe(None, PLACES | settings)
