@@ -75,7 +75,10 @@ class _Processor:
     def __init__(self, attends: bool) -> None:
         self._attends = attends
 
-    def __call__(self, block: Any, features: torch.Tensor, **_: object) -> torch.Tensor:
+    def __call__(
+        self, block: Any, features: torch.Tensor, temb: None = None, **_: object
+    ) -> torch.Tensor:
+        # diffusers logs a warning on every call unless `temb` is taken by name.
         normalized = block.group_norm(features).permute(0, 2, 3, 1).contiguous()
         values = block.to_v(normalized)
         if self._attends:

@@ -1,0 +1,68 @@
+"""Times the VAE's three kinds of attention, on SDXL's architecture with seeded weights.
+
+python benchmarks/attention.py [SIDE]
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from typing import get_args
+
+import torch
+from diffusers import AutoencoderKL
+
+from latent_assets.models import find_vae
+from latent_assets.models.device import Device
+from latent_assets.recipe import Attention, VaeSettings
+
+ROUNDS = 3
+
+
+def save_sdxl_architecture(folder: str) -> None:
+    torch.manual_seed(0)
+    AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+    ).save_pretrained(folder)
+
+
+@torch.inference_mode()
+def seconds(module: torch.nn.Module, inputs: torch.Tensor) -> float:
+    start = time.perf_counter()
+    module(inputs).sum().item()  # waits for a GPU
+    return time.perf_counter() - start
+
+
+def main(side: int) -> None:
+    device = Device()
+    with tempfile.TemporaryDirectory() as folder:
+        save_sdxl_architecture(folder)
+        encoders = {
+            mode: find_vae(VaeSettings(model=folder, attention=mode), side).load().body
+            for mode in get_args(Attention)
+        }
+    pixels = torch.rand(1, 3, side, side, device=device.torch_device)
+    features = torch.randn(1, 512, side // 8, side // 8, device=device.torch_device)
+    blocks, wholes = defaultdict(list), defaultdict(list)
+    for _ in range(ROUNDS):  # in turn, so that a drift in the machine's speed reaches all three
+        for mode, encoder in encoders.items():
+            block = encoder.to(device.torch_device).get_submodule("encoder.mid_block.attentions.0")
+            blocks[mode].append(seconds(block, features))
+            wholes[mode].append(seconds(encoder, pixels))
+
+    def cell(times: dict[str, list[float]], mode: str) -> str:
+        median, full = statistics.median(times[mode]), statistics.median(times["full"])
+        return f"{median:.3g} s ({full / median:.2f}x)"
+
+    print(f"{side} px, float32, {device.name}, median of {ROUNDS}\n")
+    print("| attention | the attention block | the whole encoder |\n|---|---|---|")
+    for mode in encoders:
+        print(f"| `{mode}` | {cell(blocks, mode)} | {cell(wholes, mode)} |")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1024)
