@@ -4,13 +4,19 @@ import sys
 import warnings
 
 import numpy as np
+import pytest
 import zarr
 
 from latent_assets_tests.datasets import call, python_examples, write_files
+from latent_assets_tests.sounds import noise, sound_file
 
 
-def test_the_reader_in_the_docs_works_without_this_package(project):
+@pytest.mark.parametrize("is_audio", [False, True])
+def test_the_reader_in_the_docs_works_without_this_package(project, oobleck_folder, is_audio):
     write_files(project.source, {"cat/0-broken.jpg": b""})
+    write_files(project.source, {f"{n}.wav": sound_file(noise(n)) for n in (5000, 140_000)})
+    if is_audio:
+        project.settings |= {"image": None, "audio": {}, "vae": {"model": str(oobleck_folder)}}
     project.run(compression="zstd")
     (reader,) = python_examples("format.md")
     script = f"""import sys; sys.modules["latent_assets"] = None
