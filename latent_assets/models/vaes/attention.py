@@ -84,4 +84,4 @@ class _Processor:
         if self._attends:
             values = neighborhood_attention(block.to_q(normalized), block.to_k(normalized), values)
         output: torch.Tensor = features + block.to_out[0](values).permute(0, 3, 1, 2)
-        return output / block.rescale_output_factor
+        return output / float(block.rescale_output_factor)
