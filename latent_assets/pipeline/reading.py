@@ -55,6 +55,8 @@ def _read_shard(
             rejects[loaded.key] = loaded.rejection
             continue
         hashes[loaded.key] = loaded.hash
+        if not task.outputs:
+            loaded = loaded._replace(arrays=None)  # only its verdict was wanted
         if waiting and _shapes(loaded) != _shapes(waiting[0]):
             yield _batch(task, waiting)
             waiting = []

@@ -11,8 +11,9 @@ from pathlib import Path
 from latent_assets.errors import RecipeError, SourceError
 from latent_assets.hashing import digest_json
 
-_LABEL = re.compile(r"-1|[0-9]{1,18}")
-_HEADER = ["from", "to"]
+# pandas writes 7 as 7.0 in a column that had a gap.
+_LABEL = re.compile(r"(-1|[0-9]{1,18})(?:\.0)?")
+_HEADER = ("from", "to")
 _DELIMITERS = ",;\t "
 
 
@@ -60,22 +61,24 @@ class LabelMap:
             readings = [_cells(text, delimiter) for delimiter in _DELIMITERS]
         except csv.Error as error:
             raise RecipeError(f"{self._path} is not a table ({error}).") from None
-        rows = max(readings, key=lambda rows: sum(len(row) == len(_HEADER) for row in rows))
         # Any other header is refused: it could hide that the columns are the other way round.
-        header = [cell.lower() for cell in rows[0]] if rows else None
-        if header == _HEADER[::-1]:
-            return [row[::-1] for row in rows[1:]]
-        return rows[1:] if header == _HEADER else rows
+        for first, *rows in filter(None, readings):
+            header = [cell.lower() for cell in first]
+            if all(header.count(name) == 1 for name in _HEADER):
+                named = (dict(zip(header, row, strict=False)) for row in rows)
+                return [[row[name] for name in _HEADER if row.get(name)] for row in named]
+        filled = ([list(filter(None, row)) for row in rows] for rows in readings)
+        return max(filled, key=lambda rows: sum(len(row) == len(_HEADER) for row in rows))
 
     def _collect(self, rows: Iterable[list[str]]) -> dict[str, int]:
         labels: dict[str, int] = {}
         for row in rows:
-            if len(row) != len(_HEADER) or not _LABEL.fullmatch(row[1]):
+            if len(row) != len(_HEADER) or not (number := _LABEL.fullmatch(row[1])):
                 raise RecipeError(
                     f"{self._path} has the row {row}. Each must hold a label and the whole number "
                     "that it becomes, and a header must read `from,to`."
                 )
-            if labels.setdefault(row[0], int(row[1])) != int(row[1]):
+            if labels.setdefault(row[0], int(number[1])) != int(number[1]):
                 raise RecipeError(f"{self._path} maps {row[0]!r} to two numbers. Keep one.")
         if not labels:
             raise RecipeError(f"{self._path} maps no label.")
@@ -83,7 +86,6 @@ class LabelMap:
 
 
 def _cells(text: str, delimiter: str) -> list[list[str]]:
-    """The rows without their blank cells, and without the rows that are blank."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows = ([cell.strip() for cell in row if cell.strip()] for row in reader)
-    return [row for row in rows if row]
+    rows = ([cell.strip() for cell in row] for row in reader)
+    return [row for row in rows if any(row)]

@@ -45,6 +45,7 @@ def test_a_label_that_cannot_be_used(tmp_path, label, message):
         ("a.csv", b"n01,5\n7,0\n"),
         ("a.csv", b'\xef\xbb\xbfFrom;To\r\n\r\n"n01"; 5\r\n;\r\n7;0;\r\n'),
         ("a.tsv", "to\tfrom\n5\tn01\n0\t7".encode("utf-16")),
+        ("a.csv", b",from,note,to\n0,n01,a fish,5.0\n1,7,,0.0\n"),
         ("a.txt", b"n01   5\n7 0\n"),
         ("a.json", b'{"n01": 5, "7": 0}'),
     ],
