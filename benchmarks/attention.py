@@ -56,7 +56,8 @@ def main(side: int) -> None:
 
     def cell(times: dict[str, list[float]], mode: str) -> str:
         median, full = statistics.median(times[mode]), statistics.median(times["full"])
-        return f"{median:.3g} s ({full / median:.2f}x)"
+        spread = f"{min(times[mode]):.3g} to {max(times[mode]):.3g}"
+        return f"{median:.3g} s ({spread}), {full / median:.2f}x"
 
     print(f"{side} px, float32, {device.name}, median of {ROUNDS}\n")
     print("| attention | the attention block | the whole encoder |\n|---|---|---|")

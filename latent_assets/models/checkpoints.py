@@ -1,16 +1,15 @@
 """The names and shapes of a checkpoint's tensors, read without torch and without running code."""
 
 import json
-import pickle
 import zipfile
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from latent_assets.errors import ModelError
 from latent_assets.models.keys import flatten
+from latent_assets.models.pickles import inert_unpickler
 
 Shape = tuple[int, ...]
 
@@ -19,32 +18,8 @@ _HEADER_LENGTH_BYTES = 8
 _PICKLES_BEFORE_CONTENT = 3
 
 
-class Inert:
-    """Stands in for whatever else a training run pickled: its arguments, callbacks and so on."""
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, _: object) -> None:
-        pass
-
-
 class _Tensor(NamedTuple):
     shape: Shape
-
-
-class _ShapeUnpickler(pickle.Unpickler):
-    """It imports nothing, so the pickle can call only what is named here."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        return {
-            "collections.OrderedDict": OrderedDict,
-            "torch._utils._rebuild_tensor_v2": lambda _, __, shape, *___: _Tensor(tuple(shape)),
-            "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-        }.get(f"{module}.{name}", Inert)
-
-    def persistent_load(self, _: object) -> None:
-        return None
 
 
 def tensor_shapes(path: Path) -> dict[str, Shape]:
@@ -67,22 +42,38 @@ def is_safetensors(path: Path) -> bool:
 @contextmanager
 def reading_weights(path: Path) -> Iterator[None]:
     try:
+        _refuse_other_files(path)
         yield
     except Exception as error:  # each format has error types of its own
-        # torch's refusal opens with advice to run the pickled code after all.
-        is_refusal = isinstance(error.__context__, pickle.UnpicklingError)
-        cause = str(error.__context__ if is_refusal else error).strip().partition("\n")[0]
-        raise ModelError(
-            f"cannot read {path} as weights ({cause}). Fetch it again, or save it as safetensors."
-        ) from error
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(f"cannot read {path} as weights ({cause}). Fetch it again.") from error
+
+
+def _refuse_other_files(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(64).lstrip().lower()
+    if start.startswith((b"<!doctype", b"<html")):
+        raise ValueError("it is a web page")
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer")
+    # torch would hand such a file to its TorchScript interpreter.
+    if not is_safetensors(path) and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
+                raise ValueError("it is a TorchScript program")
 
 
 def _unpickle_shapes(file: IO[bytes]) -> object:
+    def load(stream: IO[bytes]) -> object:
+        unpickler = inert_unpickler(lambda _, __, shape, *___: _Tensor(tuple(shape)))(stream)
+        unpickler.persistent_load = lambda _: None  # type: ignore[method-assign]
+        return unpickler.load()
+
     if zipfile.is_zipfile(file):
         with zipfile.ZipFile(file) as archive:
             (name,) = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-            return _ShapeUnpickler(archive.open(name)).load()
+            return load(archive.open(name))
     file.seek(0)
     for _ in range(_PICKLES_BEFORE_CONTENT):
-        _ShapeUnpickler(file).load()
-    return _ShapeUnpickler(file).load()
+        load(file)
+    return load(file)

@@ -35,6 +35,8 @@ class Network(NamedTuple):
     """From (B, 3, H, W) in [0, 1], or (B, channels, time), to the body's input, in float32."""
     body: "Module"
     """From there to (B, *dimensions). It may be cast to half precision."""
+    compiled_part: str = ""
+    """The body's submodule that `compile` applies to, if not all of it."""
 
 
 class Encoded(NamedTuple):

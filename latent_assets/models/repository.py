@@ -41,7 +41,8 @@ def find_files(
     path = Path(location)
     if path.is_absolute() and path.is_file():
         # A config beside the file may be another model's, unless the file has its usual name.
-        has_config = path.name in weight_names and path.with_name(_CONFIG).is_file()
+        is_usual = path.name.split(".")[0] in (name.split(".")[0] for name in weight_names)
+        has_config = is_usual and path.with_name(_CONFIG).is_file()
         config = _read_json(path.with_name(_CONFIG)) if has_config else {}
         return ModelFiles(location, config, [path], None)
     repository = _Folder(path) if path.is_absolute() else _Hub(location, revision, cached_only)

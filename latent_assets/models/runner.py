@@ -33,9 +33,8 @@ class Runner:
         self._name = model.description.conventions["model"]
         self._device = device
         self._storage = storage
-        self._is_compiled = compiled
-        self._compiled: dict[torch.dtype, Callable[[torch.Tensor], torch.Tensor]] = {}
         network = model.load()
+        self._to_compile = network.compiled_part if compiled else None
         self._prepare = network.prepare.to(device.torch_device)
         body = network.body.to(device.torch_device, memory_format=device.memory_format)  # type: ignore[call-overload]
         # The float32 body stays loaded, to redo a batch on which half precision overflows.
@@ -47,6 +46,9 @@ class Runner:
         if self._dtype is None:
             self._dtype = self._choose_dtype(inputs)
         dtype = self._dtype
+        if self._to_compile is not None:
+            self._body(dtype).get_submodule(self._to_compile).compile()
+            self._to_compile = None
         wait = self._launch(inputs, dtype)
 
         def finish() -> Encoded:
@@ -65,7 +67,7 @@ class Runner:
     def _launch(
         self, inputs: torch.Tensor, dtype: torch.dtype
     ) -> Callable[[], tuple[Encoded, NDArray[np.bool_], NDArray[np.bool_]]]:
-        computed = self._forward(inputs, dtype, self._is_compiled)
+        computed = self._forward(inputs, dtype)
         stored = computed.to(getattr(torch, self._storage))
         count, mean, deviations = summarize(stored, self._description)
         download = self._device.download(
@@ -80,24 +82,20 @@ class Runner:
 
         return wait
 
-    def _forward(
-        self, inputs: torch.Tensor, dtype: torch.dtype, compiled: bool = False
-    ) -> torch.Tensor:
+    def _body(self, dtype: torch.dtype) -> torch.nn.Module:
         if dtype not in self._bodies:
             self._bodies[dtype] = copy.deepcopy(self._bodies[torch.float32]).to(dtype)
-        body: Callable[[torch.Tensor], torch.Tensor] = self._bodies[dtype]
-        prepared = self._prepare(inputs).to(dtype)
-        if not compiled:
-            return body(prepared)
-        if dtype not in self._compiled:
-            self._compiled[dtype] = torch.compile(body)
+        return self._bodies[dtype]
+
+    def _forward(self, inputs: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         try:
-            return self._compiled[dtype](prepared)
+            output: torch.Tensor = self._body(dtype)(self._prepare(inputs).to(dtype))
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = str(error).strip().partition("\n")[0]
             raise ModelError(
                 f"cannot compile {self._name} ({cause}). Run without `compile`."
             ) from error
+        return output
 
     @torch.inference_mode()
     def _choose_dtype(self, inputs: torch.Tensor) -> torch.dtype:

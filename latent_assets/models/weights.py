@@ -4,13 +4,15 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from safetensors import safe_open
 
 from latent_assets.errors import ModelError, abridge
-from latent_assets.models.checkpoints import Inert, is_safetensors, reading_weights
+from latent_assets.models.checkpoints import is_safetensors, reading_weights
 from latent_assets.models.keys import KeyMap, flatten
+from latent_assets.models.pickles import inert_unpickler
 from latent_assets.models.repository import ModelFiles
 
 Tensors = dict[str, torch.Tensor]
@@ -69,10 +71,12 @@ def _map_file(path: Path) -> Tensors:
     if is_safetensors(path):
         with safe_open(path, "pt") as file:
             return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    unpickler = inert_unpickler(torch._utils._rebuild_tensor_v2)
+    inert_pickle = SimpleNamespace(
+        __name__="inert", Unpickler=unpickler, load=lambda file, **_: unpickler(file).load()
+    )
     is_zip = zipfile.is_zipfile(path)
-    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
-    with torch.serialization.safe_globals([(Inert, name) for name in foreign]):
-        checkpoint = torch.load(path, "cpu", weights_only=True, mmap=is_zip)
+    checkpoint = torch.load(path, "cpu", inert_pickle, weights_only=False, mmap=is_zip)
     return {name: leaf for name, leaf in flatten(checkpoint) if isinstance(leaf, torch.Tensor)}
 
 

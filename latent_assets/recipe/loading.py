@@ -65,7 +65,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 def _overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in top.items():
-        # None is also a heading with every line below it commented out, which overrides nothing.
+        # A section with every line in it commented out is None, and overrides nothing.
         nested = isinstance(value, Mapping | None) and isinstance(base.get(key), Mapping)
         merged[key] = _overlay(base[key], value or {}) if nested else value
     return merged

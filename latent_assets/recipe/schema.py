@@ -79,8 +79,11 @@ class VaeSettings(_Section):
     pixel_range: tuple[Number, Number] = (-1, 1)
     cast_pixels_first: bool = False
     """Whether pixels go to half precision before they are stretched to that range."""
-    # These three replace the values in the model's config.
+    assumed_scaling_factor: Positive | None = None
+    """For a 4-channel checkpoint that could be SD 1.x's or SDXL's."""
+    # These four replace the values in the model's config.
     scaling_factor: Positive | None = None
+    shift_factor: Number | None = None
     latents_mean: tuple[Number, ...] | None = None
     latents_std: tuple[Positive, ...] | None = None
 

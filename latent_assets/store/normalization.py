@@ -29,8 +29,9 @@ def _as_the_model_says(store: Store) -> Affine:
     config = store.column("moments").conventions
     if config["scaling_factor"] is None:
         raise StoreError(
-            f"the scale of {config['model']} is not known. Set vae.scaling_factor and run the "
-            "recipe again, which encodes nothing, or normalize by `channel`."
+            f"the scale of {config['model']} is not known. Set vae.scaling_factor, and "
+            "vae.shift_factor if it has one, as SD3 and FLUX do. Then run the recipe again, which "
+            "encodes nothing."
         )
     if config["latents_mean"] is not None and config["latents_std"] is not None:
         return Affine(

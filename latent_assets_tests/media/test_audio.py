@@ -39,6 +39,12 @@ def test_lossless_files_of_any_width_and_order(options, step):
     np.testing.assert_allclose(clip, CLIP, rtol=0, atol=step)
 
 
+@pytest.mark.parametrize("format", ["WAV", "FLAC", "OGG", "MP3"])
+def test_a_tag_at_the_end_is_no_damage(format):
+    data = sound_file(CLIP, format=format) + b"TAG" + b" " * 125
+    assert load_clip(data, STEREO).shape == CLIP.shape
+
+
 def test_integers_of_64_bits():
     buffer = io.BytesIO()
     wavfile.write(buffer, 44100, (CLIP.T.astype(float) * 2**63).astype(np.int64, order="C"))
@@ -126,6 +132,8 @@ def test_channels(found, wanted, expected):
         (lambda _: sound_file(noise(0)), "shorter than one hop"),
         (lambda _: sound_file(np.where(CLIP > 0.49, np.nan, CLIP), subtype="FLOAT"), "NaN"),
         (lambda _: sound_file(noise(80001), 8000), "longer than audio.max_seconds, which is 10"),
+        (lambda _: (ogg := sound_file(noise(10**5), format="OGG"))[: ogg.rindex(b"OggS")], "cut"),
+        (lambda _: sound_file(CLIP) + CLIP.tobytes(), "header states less"),
         (lambda _: sound_file(CLIP, 10**9), "its rate is outside"),
         (lambda folder: video(folder / "a.mp4", None), "no sound track"),
         (lambda folder: video(folder / "a.mp4", CHORD)[:-2000], "cut short"),

@@ -3,6 +3,8 @@ from functools import partial
 import pytest
 import timm
 import torch
+from torch.nn.functional import interpolate
+from torchvision.transforms import Normalize
 
 from latent_assets.errors import ModelError, RecipeError
 from latent_assets.models import find_feature_model
@@ -10,7 +12,7 @@ from latent_assets.recipe import FeatureSettings
 from latent_assets_tests import reference, seeded
 from latent_assets_tests.models.checkpoints import save_moco
 from latent_assets_tests.models.running import crops, run_model
-from latent_assets_tests.reference_networks import vit_tokens
+from latent_assets_tests.reference_networks import IMAGENET, vit_tokens
 
 
 @pytest.mark.parametrize(("size", "tokens"), [(256, 256), (512, 1024)])
@@ -39,6 +41,18 @@ def test_mocos_misnamed_weights_are_repaired(tmp_path, monkeypatch):
     feature = FeatureSettings(name="mocov3-vit-l", weights=str(save_moco(misnamed, tmp_path / "m")))
     values = run_model(find_feature_model(feature, 256), crops(256)).values
     assert reference.worst_error(values, vit_tokens(weights, crops(256), 16, 256)) < 1e-4
+
+
+def test_registers_in_timms_own_layout(tmp_path):
+    name = "vit_small_patch14_reg4_dinov2"
+    torch.manual_seed(0)
+    torch.save(timm.create_model(name, init_values=0.5).state_dict(), path := tmp_path / "a.pth")
+    overlay = {"file": str(path)}
+    vit = timm.create_model(name, True, pretrained_cfg_overlay=overlay, img_size=224).eval()
+    pixels = Normalize(*IMAGENET)(reference.as_tensor(crops(256)[0]))
+    expected = vit.forward_features(interpolate(pixels, 224, mode="bicubic"))[:, 5:].detach()
+    model = find_feature_model(FeatureSettings(name="dinov2reg-vit-s", weights=str(path)), 256)
+    assert reference.worst_error(run_model(model, crops(256)[:1]).values, expected) < 1e-4
 
 
 def test_weights_for_other_patches_are_refused(tmp_path):

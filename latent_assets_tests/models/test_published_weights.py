@@ -3,6 +3,7 @@
 Those that are not on the hub are looked for in the folder that CHECKPOINTS names.
 """
 
+import argparse
 import os
 from pathlib import Path
 
@@ -36,7 +37,8 @@ def checkpoint(name):
     path = Path(os.environ.get("CHECKPOINTS", "checkpoints"), name).absolute()
     if not path.exists():
         pytest.skip(f"{name} is not on the hub. Download it to the folder that CHECKPOINTS names.")
-    return str(path), torch.load(path, "cpu", weights_only=True)
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        return str(path), torch.load(path, "cpu", weights_only=True)
 
 
 def assert_gives(model, expected, inputs=IMAGES):

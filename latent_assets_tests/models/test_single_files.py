@@ -1,10 +1,14 @@
 import argparse
+import shutil
+from collections import defaultdict, deque
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from latent_assets.errors import ModelError
+from latent_assets.recipe import preset_settings
 from latent_assets_tests import reference, seeded
 from latent_assets_tests.models.running import crops, run_model, vae
 from latent_assets_tests.reference_networks import latent_diffusion_moments
@@ -49,22 +53,63 @@ def test_stable_diffusion_checkpoints(tmp_path, save, scale, is_guessed, caplog)
     assert ("Set vae.scaling_factor" in caplog.text) == is_guessed
 
 
-def test_a_diffusers_file_takes_the_config_beside_it(vae_folder):
-    assert (
-        vae(vae_folder / seeded.WEIGHTS).description.settings
-        == vae(vae_folder).description.settings
-    )
+def test_the_recipe_gives_what_a_file_cannot(tmp_path, caplog):
+    save_file(SD, tmp_path / "sdxl_vae.safetensors")
+    for preset in ("sdxl-1024", "kdiffusion-512"):
+        model = vae(**preset_settings(preset)["vae"] | {"model": tmp_path / "sdxl_vae.safetensors"})
+        assert model.description.conventions["scaling_factor"] == 0.13025
+    assert caplog.text == ""
+    flux = seeded.latent_diffusion_vae((32, 32, 64, 64), attends_in_last_level=False)
+    save_file(flux, path := tmp_path / "ae.safetensors")
+    assert vae(path).description.conventions["scaling_factor"] is None
+    given = {"scaling_factor": 0.3611, "shift_factor": 0.1159}
+    assert given.items() <= vae(path, **given).description.conventions.items()
 
 
-def test_what_else_a_training_run_pickled_is_passed_over_and_not_run(tmp_path):
-    class WritesAFile:
-        def __reduce__(self):
-            return exec, (f"open({str(tmp_path / 'ran')!r}, 'w')",)
+def test_a_diffusers_file_takes_the_config_beside_it(tmp_path):
+    seeded.save_vae(tmp_path, saving={"variant": "fp16"})
+    described = vae(tmp_path / "diffusion_pytorch_model.fp16.safetensors").description
+    assert described.settings == vae(tmp_path, variant="fp16").description.settings
 
-    extras = {"args": argparse.Namespace(lr=1e-4), "callbacks": {argparse.Action: WritesAFile()}}
-    torch.save({"model": KL_16, **extras}, tmp_path / "kl16.ckpt")
-    assert_encodes_like(vae(tmp_path / "kl16.ckpt"), KL_16)
+
+class Hyperparameters(dict):
+    pass
+
+
+class Calls:
+    def __init__(self, *call):
+        self.call = call
+
+    def __reduce__(self):
+        return self.call
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_what_else_a_training_run_pickled_is_passed_over_and_not_run(tmp_path, is_zip):
+    extras = {
+        "args": argparse.Namespace(lr=np.float64(1e-4), gpus={0, 1}),
+        "hyper_parameters": Hyperparameters(losses=deque([1, 2]), seen=defaultdict(list, a=[1])),
+        "callbacks": {argparse.Action: Calls(shutil.copyfile, (__file__, str(tmp_path / "ran")))},
+    }
+    path = tmp_path / "kl16.ckpt"
+    torch.save({"model": KL_16, **extras}, path, _use_new_zipfile_serialization=is_zip)
+    assert_encodes_like(vae(path), KL_16)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    ("save", "message"),
+    [
+        (lambda p: torch.save({"model": KL_16, "x": Calls(exec, ("1",))}, p), "run builtins.exec"),
+        (lambda p: torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(p), "TorchScript"),
+        (lambda p: p.write_text("\n<!DOCTYPE html>"), "a web page"),
+    ],
+)
+def test_what_is_no_checkpoint_is_named(tmp_path, save, message):
+    save(tmp_path / "kl16.ckpt")
+    with pytest.raises(ModelError, match=message):
+        vae(tmp_path / "kl16.ckpt")
 
 
 @pytest.mark.parametrize(

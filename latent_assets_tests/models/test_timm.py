@@ -50,6 +50,33 @@ def test_a_fine_tuned_checkpoint_of_each_kind_of_output(tmp_path, name, side, as
     assert reference.worst_error(values, as_tokens(features_of(model, side))) < 1e-4
 
 
+def test_a_class_token_that_timm_does_not_count_is_dropped(tmp_path):
+    torch.save((model := timm.create_model("coat_lite_tiny")).state_dict(), tmp_path / "a.pth")
+    values = ours("coat_lite_tiny", weights=str(tmp_path / "a.pth"))
+    assert reference.worst_error(values, features_of(model, 224)[:, 1:]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "message"),
+    [
+        ("pit_ti_224", "pit_ti_224", "no grid of patches"),
+        ("vit_small_patch16_224", "vit_small_patch32_224", "patches have 32 pixels, not 16"),
+    ],
+)
+def test_what_would_give_other_features_is_refused(tmp_path, name, saved, message):
+    torch.save(timm.create_model(saved).state_dict(), tmp_path / "a.pth")
+    with pytest.raises(ModelError, match=message):
+        ours(name, weights=str(tmp_path / "a.pth"))
+
+
+def test_a_name_with_and_without_its_tag_is_one_model():
+    first, second = (
+        find_feature_model(FeatureSettings(name=f"timm:{name}"), 256).description.settings
+        for name in ("resnet18", "resnet18.a1_in1k")
+    )
+    assert first == second
+
+
 def test_weights_of_another_model_are_refused():
     with pytest.raises(ModelError, match=r"do not fit the model \(missing"):
         ours("resnet34", weights="timm/resnet18.a1_in1k")

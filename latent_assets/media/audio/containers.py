@@ -10,7 +10,7 @@ from latent_assets.media.audio.blocks import Blocks, to_unit_scale
 if TYPE_CHECKING:
     from av.container import InputContainer
 
-_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"wide")
+_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
 _MATROSKA_MAGIC = b"\x1a\x45\xdf\xa3"
 _NAMES = {
     "mp4": "an MP4 file",

@@ -1,5 +1,6 @@
 """Any timm model's features, with the normalisation and the input size that it was trained on."""
 
+import logging
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -8,6 +9,8 @@ from latent_assets.errors import ModelError, RecipeError, suggest
 from latent_assets.models.contract import Description, Network
 from latent_assets.models.encoders.vit import WEIGHT_NAMES
 from latent_assets.models.repository import ModelFiles, find_files
+
+logger = logging.getLogger(__name__)
 
 # Raise this when a change to the code changes the values.
 _CODE_VERSION = 1
@@ -20,6 +23,9 @@ class TimmModel:
         channels, height, width = trained["input_size"]
         if channels != 3 or (height != width and not input_size):
             raise RecipeError(f"timm:{name} takes {channels}x{height}x{width}, not an RGB square.")
+        # Those of OpenAI's CLIP say that its name without `quickgelu` has the wrong activation.
+        if (notes := trained.get("notes")) and "quickgelu" not in name:
+            logger.warning("timm notes of %s: %s.", name, "; ".join(notes))
         self._name = name
         self._side = input_size or height
         self._mean, self._std = list(trained["mean"]), list(trained["std"])
@@ -59,19 +65,18 @@ class TimmModel:
 
 def _find(name: str, weights: str | None) -> ModelFiles:
     """The files, with a config in timm's layout. timm is slow to import, so it is asked last."""
-    files = None
-    if weights:
-        files = find_files(weights, WEIGHT_NAMES)
-    else:
-        with suppress(ModelError):
-            files = find_files(f"timm/{name}", WEIGHT_NAMES, cached_only=True)
-    if files and "pretrained_cfg" in files.config:
+    files = find_files(weights, WEIGHT_NAMES) if weights else _find_published(name)
+    if files.config.get("pretrained_cfg", {}).keys() >= {"input_size", "mean", "std"}:
         return files
-    registered = _registered(name)
-    if not (files or registered["hf_hub_id"]):
+    return replace(files, config=files.config | {"pretrained_cfg": _registered(name)})
+
+
+def _find_published(name: str) -> ModelFiles:
+    with suppress(ModelError):
+        return find_files(f"timm/{name}", WEIGHT_NAMES, cached_only=True)
+    if not (repository := _registered(name)["hf_hub_id"]):
         raise RecipeError(f"timm:{name} has no weights on the hub. Name a checkpoint in `weights`.")
-    files = files or find_files(registered["hf_hub_id"], WEIGHT_NAMES)
-    return replace(files, config={"pretrained_cfg": registered})
+    return find_files(repository, WEIGHT_NAMES)
 
 
 def _registered(name: str) -> dict[str, Any]:

@@ -4,13 +4,12 @@ from typing import Any, cast
 
 import timm
 import torch
-from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
+from timm.models.vision_transformer import VisionTransformer
 
 from latent_assets.models.encoders.families import Encoder
+from latent_assets.models.encoders.layouts_network import converted
 from latent_assets.models.repository import ModelFiles
-from latent_assets.models.weights import Tensors, load_strictly, misfit, read_weights
-
-_PATCH_WEIGHTS = ("patch_embed.proj.weight", "visual.conv1.weight")
+from latent_assets.models.weights import Tensors, load_strictly, read_weights
 
 
 def load_vit(files: ModelFiles, encoder: Encoder, side: int) -> VisionTransformer:
@@ -20,12 +19,7 @@ def load_vit(files: ModelFiles, encoder: Encoder, side: int) -> VisionTransforme
     vit = cast(VisionTransformer, built)
     tensors = read_weights(files, encoder.family.keys)
     _join_attention_inputs(tensors)
-    _check_patches(tensors, encoder.family.patch, files.name)
-    # timm antialiases the positions, as REPA does. transformers does not, and is 8 to 15% off.
-    try:
-        tensors = checkpoint_filter_fn(tensors, vit)
-    except (KeyError, RuntimeError, ValueError) as error:
-        raise misfit(files.name, str(error)) from error
+    tensors = converted(tensors, vit, files.name)
     load_strictly(vit, {n: t for n, t in tensors.items() if not n.startswith("head.")}, files.name)
     if not encoder.family.final_norm:
         vit.norm = torch.nn.Identity()
@@ -37,10 +31,3 @@ def _join_attention_inputs(tensors: Tensors) -> None:
         parts = [query.replace("query", part) for part in ("query", "key", "value")]
         if all(part in tensors for part in parts):
             tensors[query.replace("query", "qkv")] = torch.cat([tensors.pop(p) for p in parts])
-
-
-def _check_patches(tensors: Tensors, patch: int, name: str) -> None:
-    """timm would resize them to fit, which makes another model."""
-    for found in (tensors[key].shape[-1] for key in _PATCH_WEIGHTS if key in tensors):
-        if found != patch:
-            raise misfit(name, f"their patches have {found} pixels, not {patch}")

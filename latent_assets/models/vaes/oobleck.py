@@ -22,7 +22,7 @@ _ENCODER_CONFIG = {
     "channel_multiples": [1, 2, 4, 8, 16],
 }
 _SAMPLING_RATE = 44100
-_SETTINGS_FOR_IMAGES = ("attention", "pixel_range", "cast_pixels_first")
+_SETTINGS_FOR_IMAGES = {"attention", "pixel_range", "cast_pixels_first"}
 
 
 class OobleckVae:
@@ -50,8 +50,10 @@ class OobleckVae:
 
 
 def conventions(config: dict[str, Any], settings: VaeSettings) -> dict[str, Any]:
-    for key in settings.model_dump(include=set(_SETTINGS_FOR_IMAGES), exclude_defaults=True):
-        raise RecipeError(f"vae.{key} is for images, but {settings.model} encodes audio.")
+    if misplaced := settings.model_dump(include=_SETTINGS_FOR_IMAGES, exclude_defaults=True):
+        raise RecipeError(
+            f"vae.{min(misplaced)} is for images, but {settings.model} encodes audio."
+        )
     encoder = configured(config, _ENCODER_CONFIG)
     channels = encoder["encoder_hidden_size"] // 2
     return {

@@ -52,7 +52,9 @@ def load_encoder(files: ModelFiles, config: dict[str, Any]) -> Network:
     # Once here, and not on every call.
     for layer in _convolutions(encoder):
         torch.nn.utils.remove_weight_norm(layer)
-    return Network(torch.nn.Identity(), _Moments(encoder).eval().requires_grad_(False))
+    body = _Moments(encoder).eval().requires_grad_(False)
+    # Compiled whole, the loop over windows would be unrolled anew for each length.
+    return Network(torch.nn.Identity(), body, compiled_part="encoder")
 
 
 def _convolutions(encoder: torch.nn.Module) -> list[torch.nn.Conv1d]:

@@ -19,7 +19,7 @@ _USUAL_SUBFOLDERS = ("", "vae")
 def find_vae(settings: VaeSettings, image_size: int | None) -> Model:
     """`image_size` is None for audio."""
     files = _find_files(settings)
-    config = files.config or infer_config(files, settings)
+    config = _config(files, settings)
     _check_class(config, settings.model, is_audio=image_size is None)
     if image_size is None:
         return oobleck.OobleckVae(files, settings)
@@ -33,13 +33,15 @@ def declared_vae(settings: VaeSettings, is_audio: bool) -> dict[str, Any]:
     """
     path = Path(settings.model)
     is_at_hand = path.is_absolute() and path.exists()
-    config = None if is_at_hand else PUBLISHED_CONFIGS.get(path.name)
-    if config is None:
-        files = _find_files(settings)
-        config = files.config or infer_config(files, settings)
+    published = None if is_at_hand else PUBLISHED_CONFIGS.get(path.name)
+    config = published or _config(_find_files(settings), settings)
     _check_class(config, settings.model, is_audio)
     describe = oobleck.conventions if is_audio else kl.conventions
     return describe(config, settings)
+
+
+def _config(files: ModelFiles, settings: VaeSettings) -> dict[str, Any]:
+    return files.config or infer_config(files, settings)
 
 
 def _find_files(settings: VaeSettings) -> ModelFiles:

@@ -42,7 +42,7 @@ def infer_config(files: ModelFiles, settings: VaeSettings) -> dict[str, Any]:
     except (KeyError, ValueError, IndexError):
         raise ModelError(
             f"{files.name} holds no whole encoder of a KL autoencoder. Give MAR's kl16.ckpt, "
-            "a Stable Diffusion checkpoint or its VAE, or a diffusers folder."
+            "a Stable Diffusion checkpoint or its VAE, or a diffusers folder, as audio needs."
         ) from None
     # What the known architectures have is demanded, so that a file without it is refused.
     attending = numbers(r"encoder\.down_blocks\.(\d+)\.attentions")
@@ -58,20 +58,23 @@ def infer_config(files: ModelFiles, settings: VaeSettings) -> dict[str, Any]:
         "layers_per_block": layers,
         "latent_channels": channels,
         "use_quant_conv": "quant_conv.weight" in shapes or (levels, channels) in (_SD, _KL_16),
-        "scaling_factor": settings.scaling_factor
-        or _scale((levels, channels), in_file, files.name),
+        "scaling_factor": _scale((levels, channels), in_file, settings),
     }
 
 
-def _scale(architecture: tuple[int, int], names: Collection[str], file: str) -> float | None:
+def _scale(
+    architecture: tuple[int, int], names: Collection[str], settings: VaeSettings
+) -> float | None:
     if architecture != _SD:
         return published.MAR_SCALE if architecture == _KL_16 else None
     for neighbour, scale in _SCALE_BY_NEIGHBOUR.items():
         if any(neighbour in name for name in names):
             return scale
+    if given := settings.scaling_factor or settings.assumed_scaling_factor:
+        return given
     logger.warning(
         "%s does not state its scale, so it is taken as SD 1.x's, %s. "
         "Set vae.scaling_factor; SDXL's is %s.",
-        *(file, published.SD_SCALE, published.SDXL_SCALE),
+        *(settings.model, published.SD_SCALE, published.SDXL_SCALE),
     )
     return published.SD_SCALE
