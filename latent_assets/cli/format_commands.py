@@ -1,5 +1,8 @@
 """`export` and `import`."""
 
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, get_args
 
@@ -18,6 +21,7 @@ from latent_assets.cli.options import (
 from latent_assets.cli.progress import ProgressBar
 from latent_assets.cli.running import bring_up_to_date, nothing_done
 from latent_assets.cli.terminal import reporting, say, stderr
+from latent_assets.errors import ExportError
 from latent_assets.formats import FORMATS, ExportOptions, export_store, open_import
 from latent_assets.recipe import CacheFormat
 from latent_assets.store import open_store
@@ -36,14 +40,17 @@ def export(
     source: Annotated[
         list[str] | None, typer.Option(help="For repa: where the source is, if it has moved.")
     ] = None,
+    split: Annotated[
+        str | None, typer.Option("--split", "--data-split", help="Names the split's folder.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a store in the format of another tool's trainer."""
     with reporting(as_json) as result:
         moved = source and [str(Path(location).expanduser().absolute()) for location in source]
-        options = ExportOptions(seed, default_label, moved)
+        options = ExportOptions(seed, default_label, moved, split)
         opened = open_store(store)
-        with ProgressBar() as bar:
+        with _cleaning_up_when_stopped(), ProgressBar() as bar:
 
             def advance(done: int, total: int) -> None:
                 if done == 1:
@@ -53,6 +60,18 @@ def export(
             report = export_store(opened, format_name, out.expanduser(), options, advance)
         result |= report._asdict() | {"path": str(report.path)}
         say(stderr, f"Wrote {report.samples:,} samples to {report.path}.")
+
+
+@contextmanager
+def _cleaning_up_when_stopped() -> Iterator[None]:
+    """A scheduler's SIGTERM must remove the unfinished files, as Ctrl-C does."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise ExportError("interrupted. The unfinished export was removed.") from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def import_cache(

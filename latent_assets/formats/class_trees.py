@@ -48,7 +48,11 @@ def _lay_out(rows: Rows, out: Destination, suffix: str) -> list[str]:
             out.make_folder(folder)
         if empty := set(range(len(folders))) - set(labels):
             listed = abridge(folders[label] for label in sorted(empty))
-            logger.warning("These classes have no samples, but keep their folders: %s.", listed)
+            logger.warning(
+                "These classes have no samples: %s. Their folders keep the labels in place, but "
+                "torchvision refuses empty ones. `label_map` can close the gaps.",
+                listed,
+            )
         paths = [
             f"{folders[label]}/{_inside(key).removeprefix(f'{folders[label]}/')}"
             for key, label in zip(rows.keys, labels, strict=True)

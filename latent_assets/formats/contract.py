@@ -22,6 +22,8 @@ class ExportOptions:
     """The label of the samples that have none."""
     source: Sequence[str] | None = None
     """Where the source is now, if it has moved."""
+    split: str | None = None
+    """The name of the split's folder, if not the recipe's."""
 
 
 class Rows:

@@ -1,5 +1,7 @@
 """Where an export goes. It is made under another name, and renamed once it is whole."""
 
+import glob
+import logging
 import os
 import secrets
 import shutil
@@ -12,6 +14,8 @@ from typing import IO, Protocol
 
 from latent_assets.errors import ExportError
 from latent_assets.store.files import sync
+
+logger = logging.getLogger(__name__)
 
 _SYNCING_THREADS = 16
 
@@ -33,6 +37,8 @@ def staged(path: Path) -> Iterator[Destination]:
     path = path.resolve()
     _check_free(path)
     above = next(parent for parent in path.parents if parent.exists())
+    for leftover in above.glob(f".{glob.escape(path.name)}.partial-*"):
+        logger.warning("%s is another export's. Delete it unless that is still running.", leftover)
     staging = above / f".{path.name}.partial-{secrets.token_hex(4)}"
     staging.mkdir()
     # One level down, so that the same removal serves a folder and a zip.

@@ -10,12 +10,11 @@ from latent_assets.errors import RecipeError
 from latent_assets.formats.contract import ExportOptions, Rows
 from latent_assets.formats.destinations import is_zip, staged
 from latent_assets.formats.table import Format, find_format
-from latent_assets.recipe import VaeSettings, preset_settings
+from latent_assets.pipeline import MANIFEST
+from latent_assets.recipe import preset_settings
 from latent_assets.store import Store
 
 logger = logging.getLogger(__name__)
-
-MANIFEST = "latent-assets.json"
 
 
 class ExportReport(NamedTuple):
@@ -34,7 +33,7 @@ def export_store(
     described = find_format(format_name)
     rows = Rows(store, options, on_progress)
     _compare_with_the_usual(store, format_name, described)
-    path = _result_path(store, out, format_name, described)
+    path = _result_path(rows, out, format_name, described)
     with staged(path) as destination:
         described.write(rows, destination)
         # No trainer reads it. Without it, nothing would say what made the files, or from what.
@@ -49,10 +48,12 @@ def export_store(
     return ExportReport(path, len(rows.written), len(store) - len(rows.written))
 
 
-def _result_path(store: Store, out: Path, format_name: str, described: Format) -> Path:
+def _result_path(rows: Rows, out: Path, format_name: str, described: Format) -> Path:
     if is_zip(out) and not described.may_be_zip:
         raise RecipeError(f"the trainer of {format_name} cannot read a zip. Name a folder.")
-    split = PurePath(store.snapshot.recipe["split"] or described.default_split).name
+    store = rows.store
+    named = rows.options.split or store.snapshot.recipe["split"] or described.default_split
+    split = PurePath(named).name
     size = store.column("moments").conventions.get("size")
     path = out.absolute() / described.subfolder.format(split=split, size=size)
     for holder in (store.path, *map(Path, store.snapshot.recipe["source"])):
@@ -64,19 +65,24 @@ def _result_path(store: Store, out: Path, format_name: str, described: Format) -
 def _compare_with_the_usual(store: Store, format_name: str, described: Format) -> None:
     presets = [preset_settings(name) for name in described.presets]
     found = store.column("moments").conventions
-    if (is_audio := "sampling_rate" in found) != ("audio" in presets[0]):
+    is_audio = "sampling_rate" in found
+    if is_audio != ("audio" in presets[0]):
         medium = "audio" if is_audio else "images"
-        raise RecipeError(f"{store.path} holds {medium}, which the format {format_name} cannot.")
-    vaes = [VaeSettings().model_dump(mode="json") | preset["vae"] for preset in presets]
-    usual: dict[str, list[Any]] = {
-        "model": [*(PurePath(vae["model"]).name for vae in vaes), *described.other_models]
-    }
-    if not is_audio:
-        usual["size"] = [preset["image"]["size"] for preset in presets]
-        usual["pixel_range"] = [[int(bound) for bound in vae["pixel_range"]] for vae in vaes]
-    for name, values in usual.items():
-        if (value := PurePath(found[name]).name if name == "model" else found[name]) not in values:
+        raise RecipeError(f"{store.path} holds {medium}, but the format {format_name} does not.")
+
+    def compare(name: str, value: object, usual: list[Any]) -> None:
+        if value not in usual:
+            listed = " or ".join(dict.fromkeys(map(str, usual)))
             logger.warning(
-                "The store's %s is %s, but the trainer of %s usually has %s.",
-                *(name, value, format_name, " or ".join(dict.fromkeys(map(str, values)))),
+                "The store's %s is %s, but this trainer usually has %s.", name, value, listed
             )
+
+    models = [PurePath(preset["vae"]["model"]).name for preset in presets]
+    compare("model", PurePath(found["model"]).name, [*models, *described.other_models])
+    if not is_audio:
+        compare("size", found["size"], [preset["image"]["size"] for preset in presets])
+        ranges = [preset["vae"].get("pixel_range", [-1, 1]) for preset in presets]
+        compare("pixel_range", found["pixel_range"], ranges)
+    if described.has_features:
+        names = [c.removeprefix("features/") for c in store.columns if c.startswith("features/")]
+        compare("list of features", names, [preset["features"] for preset in presets])

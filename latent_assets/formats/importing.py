@@ -1,19 +1,16 @@
 """An import is a run whose source holds moments: it resumes, rejects and publishes like any."""
 
-import json
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
 from latent_assets.errors import RecipeError, StoreError
-from latent_assets.formats.exporting import MANIFEST
 from latent_assets.formats.table import find_format
 from latent_assets.media.caches import FROZEN
 from latent_assets.models import declared_vae
 from latent_assets.pipeline import Job, cached_image_size, list_recipe_source, open_job
-from latent_assets.recipe import CacheFormat, Recipe, load_recipe, preset_settings
+from latent_assets.recipe import CacheFormat, load_recipe, preset_settings
 from latent_assets.sources.repa import CROPS, MOMENTS
 from latent_assets.store import Ledger
 
@@ -50,7 +47,6 @@ def open_import(cache: Path, format_name: str, declared: Mapping[str, Any]) -> J
     settings["storage"] = "float16" if format_name == "audio-npy" else "float32"
     recipe = load_recipe(None, settings)
     _refuse_to_replace(Path(recipe.store))
-    _compare_with_manifest(cache, recipe)
 
     listing = list_recipe_source(recipe)
     size = cached_image_size(recipe, listing, declared_vae(recipe.vae, bool(recipe.audio)))
@@ -75,14 +71,3 @@ def _refuse_to_replace(store: Path) -> None:
             f"{store} has encoded columns, which an import would take from its readers. "
             "Choose another path."
         )
-
-
-def _compare_with_manifest(cache: Path, recipe: Recipe) -> None:
-    """REPA's and edm2's files look alike, but an export of ours says which it is."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        found = json.loads((cache / MANIFEST).read_bytes())["columns"][0]["conventions"]
-        if tuple(found["pixel_range"]) != recipe.vae.pixel_range:
-            logger.warning(
-                "%s says that the VAE was fed pixels in %s, unlike the preset %s.",
-                *(MANIFEST, found["pixel_range"], recipe.preset),
-            )

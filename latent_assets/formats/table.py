@@ -23,6 +23,7 @@ class Format(NamedTuple):
     other_models: tuple[str, ...] = ()
     """What its script offers besides the presets' models."""
     may_be_zip: bool = False
+    has_features: bool = False
 
 
 _REPA = ("repa-256", "repa-512")
@@ -30,7 +31,9 @@ _REPA = ("repa-256", "repa-512")
 FORMATS = {
     "repa": Format(write_repa, _REPA, other_models=("sd-vae-ft-ema",)),
     "edm2": Format(write_edm2, ("edm2-512",), may_be_zip=True),
-    "safetensors": Format(write_safetensors, _REPA, "{split}_{size}", "train", ("sd-vae-ft-ema",)),
+    "safetensors": Format(
+        write_safetensors, _REPA, "{split}_{size}", "train", ("sd-vae-ft-ema",), has_features=True
+    ),
     "npz": Format(write_npz, ("mar-256",), "{split}"),
     "audio-npy": Format(write_audio_npy, ("stable-audio",), "{split}"),
     "sa1b-npy": Format(write_sa1b, ("sdxl-1024",), "latents"),

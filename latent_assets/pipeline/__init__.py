@@ -1,6 +1,6 @@
 """Plan, encode, publish and verify, as plain functions that know nothing of Dagster."""
 
-from latent_assets.pipeline.caches import cached_image_size
+from latent_assets.pipeline.caches import MANIFEST, cached_image_size
 from latent_assets.pipeline.columns import STAGES, Stage
 from latent_assets.pipeline.encoding import encode_shards
 from latent_assets.pipeline.intake import list_recipe_source
@@ -13,6 +13,7 @@ from latent_assets.pipeline.status import store_status
 from latent_assets.pipeline.verifying import verify_store
 
 __all__ = [
+    "MANIFEST",
     "STAGES",
     "Coverage",
     "Job",

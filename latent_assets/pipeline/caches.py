@@ -1,9 +1,12 @@
 """Checks that a source of finished moments is what the recipe declares it to be."""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
+from pathlib import Path, PurePath
 from typing import Any
 
 from latent_assets.errors import RecipeError, SourceError, UnreadableError
@@ -13,6 +16,10 @@ from latent_assets.sources import KINDS, Listing, Sample
 
 logger = logging.getLogger(__name__)
 
+MANIFEST = "latent-assets.json"
+"""What an export of ours says of itself."""
+
+_REPA_VAES = ("sd-vae-ft-mse", "sd-vae-ft-ema")
 # More than one, so that an odd file is rejected and does not speak for the rest.
 _FILES_PROBED = 9
 _MAX_FILES_TRIED = 1000
@@ -31,14 +38,44 @@ def check_cache(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> None:
             f"image.size is {recipe.image.size}, but the moments in {root} are those of "
             f"{size} px through {vae['model']}. Use {size}."
         )
-    logger.info("Taking over the moments in %s, as made by %s.", root, vae["model"])
+    logger.info("Taking over the moments in %s, as made by %s.", recipe.source[0], vae["model"])
+    _compare_with_manifest(Path(recipe.source[0], recipe.split or ""), vae)
+
+
+def as_reusing_repa(recipe: Recipe, root: Path) -> Recipe:
+    """The recipe for a source that turned out to be a REPA dataset."""
+    vae = recipe.vae
+    is_repas_preset = (recipe.preset or "repa").startswith("repa")
+    if not (is_repas_preset and vae.pixel_range == (-1, 1) and vae.attention == "full"):
+        raise RecipeError(
+            f"{root} is a REPA dataset, whose moments would be reused, but the recipe asks for "
+            f"others. To encode its images anew, name {root / 'images'}. "
+            "If the recipe does describe its moments, set `cache_format: repa`."
+        )
+    if PurePath(vae.model).name not in _REPA_VAES:
+        logger.warning(
+            "The moments of a REPA dataset are reused, so %s encodes nothing. For that, name %s.",
+            vae.model,
+            root / "images",
+        )
+    return recipe.model_copy(update={"cache_format": "repa"})
+
+
+def _compare_with_manifest(root: Path, declared: dict[str, Any]) -> None:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        found = json.loads((root / MANIFEST).read_bytes())["columns"][0]["conventions"]
+        for key in ("model", "pixel_range", "attention"):
+            if found.get(key) != declared.get(key):
+                logger.warning(
+                    "%s gives the %s as %s, not %s.", MANIFEST, key, found[key], declared[key]
+                )
 
 
 def cached_image_size(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> int | None:
     """The side of the crops that the cache was made from. None for audio."""
     assert recipe.cache_format
-    shape = _usual_shape(listing, recipe.cache_format)
-    root, channels = listing.origin.root, vae["latent_channels"]
+    shape = _usual_shape(listing, recipe.cache_format, recipe.source[0])
+    root, channels = recipe.source[0], vae["latent_channels"]
     if shape[0] == channels:
         raise RecipeError(
             f"the arrays in {root} have {channels} channels, as many as the latents of "
@@ -54,7 +91,7 @@ def cached_image_size(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> 
     return None if recipe.audio else int(shape[1] * vae["downsampling"])
 
 
-def _usual_shape(listing: Listing, cache_format: CacheFormat) -> tuple[int, ...]:
+def _usual_shape(listing: Listing, cache_format: CacheFormat, root: str) -> tuple[int, ...]:
     shapes: Counter[tuple[int, ...]] = Counter()
     reason: Exception | None = None
     for sample in islice(_samples(listing), _MAX_FILES_TRIED):
@@ -66,10 +103,10 @@ def _usual_shape(listing: Listing, cache_format: CacheFormat) -> tuple[int, ...]
             break
     if shapes:
         return shapes.most_common(1)[0][0]
-    root = listing.origin.root
     if isinstance(reason, PickleError):
         raise RecipeError(f"the files in {root} are pickles. SA-1B's caches are {FROZEN}.")
-    raise SourceError(f"{root} holds no moments in the format {cache_format} ({reason or 'none'}).")
+    cause = reason or f"WebDataset's caches are {FROZEN}"
+    raise SourceError(f"{root} holds no moments in the format {cache_format} ({cause}).")
 
 
 def _samples(listing: Listing) -> Iterator[Sample]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from latent_assets.media import Loader
-from latent_assets.pipeline.caches import check_cache
+from latent_assets.pipeline.caches import as_reusing_repa, check_cache
 from latent_assets.pipeline.columns import Output, resolve_outputs
 from latent_assets.pipeline.intake import choose_loader, list_recipe_source
 from latent_assets.pipeline.planning import commit_plan
@@ -37,7 +37,7 @@ def open_job(recipe: Recipe, listing: Listing | None = None) -> Job:
     ledger = Ledger(Path(recipe.store))
     listing = listing or list_recipe_source(recipe)
     if listing.is_paired and not recipe.cache_format:
-        recipe = recipe.model_copy(update={"cache_format": "repa"})
+        recipe = as_reusing_repa(recipe, listing.origin.root)
     outputs = resolve_outputs(recipe)
     vae = outputs[0].column.conventions
     if recipe.cache_format:

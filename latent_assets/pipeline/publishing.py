@@ -6,6 +6,7 @@ from collections import Counter
 from latent_assets.errors import RunError, abridge
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.reports import Coverage
+from latent_assets.sources import NO_LABEL
 from latent_assets.statistics import ChannelStats
 from latent_assets.store import PublishedShard, Snapshot, Sums
 
@@ -26,6 +27,7 @@ def publish(job: Job) -> Coverage:
             return survey.coverage(version - 1)
         # The loser of a race surveys again, so that it cannot publish an older view last.
         if job.ledger.snapshots.create(version, snapshot):
+            survey.warn_of_missing_labels()
             if previous:
                 _warn_of_changes(previous.record, snapshot)
             return survey.coverage(version)
@@ -38,6 +40,8 @@ class _Survey:
         self._statistics: dict[str, ChannelStats] = {}
         self._reasons: Counter[str] = Counter()
         self._example: dict[str, str] = {}
+        self._unlabelled = 0
+        self._first_unlabelled: str | None = None
         self.missing = [shard for shard in job.shards if not self._add(shard)]
         # A later run may have planned files that this one never saw.
         self.missing += sorted(job.ledger.planned_shards().keys() - job.shards.keys())
@@ -58,6 +62,16 @@ class _Survey:
                 f"{rejected:,} of {inputs:,} samples were rejected, more than max_rejected "
                 f"({allowed}) allows, so nothing was published: {reasons}. "
                 "Mend the files, or raise max_rejected; what is encoded is kept."
+            )
+
+    def warn_of_missing_labels(self) -> None:
+        expects_labels = self._unlabelled < self._samples or self._job.recipe.label_map
+        if self._unlabelled and expects_labels:
+            logger.warning(
+                "%d of %d samples have no label, such as %s.",
+                self._unlabelled,
+                self._samples,
+                self._first_unlabelled,
             )
 
     def snapshot(self) -> Snapshot:
@@ -94,6 +108,11 @@ class _Survey:
             if sums := receipt.record.sums:
                 so_far, stats = self._statistics.get(column.statistics), sums.as_stats()
                 self._statistics[column.statistics] = so_far.merge(stats) if so_far else stats
+        if unlabelled := table.labels.count(NO_LABEL):
+            self._unlabelled += unlabelled
+            self._first_unlabelled = (
+                self._first_unlabelled or table.keys[table.labels.index(NO_LABEL)]
+            )
         for key, reason in table.rejects.items():
             kind = reason.partition(":")[0]
             self._reasons[kind] += 1

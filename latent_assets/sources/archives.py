@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import IO, NamedTuple
 
-from latent_assets.errors import SourceError, UnreadableError, abridge
+from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.sources.contract import NO_LABEL, Sample, size_problem
 from latent_assets.sources.labels import DATASET_JSON, listed_labels, member_label
-from latent_assets.sources.names import Content, Skipped, is_clutter_file, is_clutter_folder
+from latent_assets.sources.names import NUMBERED, Skipped, is_clutter_file, is_clutter_folder
 from latent_assets.sources.origin import Origin
 from latent_assets.sources.stamps import Stamp, stamp_files
 
@@ -43,16 +43,17 @@ class Archives:
         self._rules = origin.rules
         self._archives = archives
         named = origin.rules.members
-        self._content = origin.rules.content
-        if named.sample:
-            self._content = Content(f".{named.sample} members", (f".{named.sample}",))
         self._label_endings = [f".{n}" for n in ([named.label] if named.label else _LABEL_MEMBERS)]
         self._labels_by_stem: dict[str, int] = {}
         self._labels_by_key: dict[str, int] = {}
 
     def stamp(self) -> Stamp:
         label_map = self._rules.label_map
-        labelling = [self._content.suffixes, self._label_endings, label_map and label_map.digest]
+        labelling = [
+            self._rules.content,
+            self._rules.members.model_dump(),
+            label_map and label_map.digest,
+        ]
         return stamp_files(str(self._root), self._archives, labelling)
 
     def samples(self) -> Iterator[Sample]:
@@ -89,7 +90,7 @@ class Archives:
             is_hidden = any(map(is_clutter_folder, folders))
             if not is_hidden and self._take_labels(key, member):
                 continue
-            if is_hidden or not self._content.includes(name):
+            if is_hidden or not self._is_sample(name):
                 if not name.endswith(_SIDECAR_SUFFIXES):
                     skipped.add(name)
                 continue
@@ -103,9 +104,13 @@ class Archives:
             before, position = position, file.tell()
             yield Sample(key, deliver, (position - before) / size)
         if skipped:
-            plural = self._content.plural
-            logger.info("Skipped in %s, being hidden or no %s: %s.", archive, plural, skipped)
+            logger.info("Skipped in %s, being hidden or no samples: %s.", archive, skipped)
         self._check_labelled(archive, list(keys))
+
+    def _is_sample(self, name: str) -> bool:
+        if named := self._rules.members.sample:
+            return name.lower().partition(".")[2] == named
+        return self._rules.content.includes(name)
 
     def _take_labels(self, key: str, member: Member) -> bool:
         """Read the member if it holds labels, and say whether it did."""
@@ -117,7 +122,7 @@ class Archives:
         if isinstance(data := _content_of(member), UnreadableError):
             raise SourceError(f"cannot read the labels in {key}: {data}.")
         if not ending:
-            listed = listed_labels(data, key, label_map) or {}
+            listed = listed_labels(data, key, label_map)
             self._labels_by_key |= {f"{folder}/{path}": label for path, label in listed.items()}
             return True
         label = member_label(data, key, label_map)
@@ -126,13 +131,15 @@ class Archives:
         return True
 
     def _check_labelled(self, archive: str, keys: Sequence[str]) -> None:
-        named = self._rules.members.label
-        if not (named or self._labels_by_key):
+        if not keys or self._labels_by_stem or self._labels_by_key:
             return
-        if named and keys and not self._labels_by_stem:
+        if named := self._rules.members.label:
             raise SourceError(f"{archive} has no member that ends in .{named}. Check `members`.")
-        if unlabelled := [key for key in keys if self.label(key) == NO_LABEL]:
-            logger.warning("These samples have no label: %s.", abridge(unlabelled))
+        is_numbered = NUMBERED.search(keys[0])
+        if len({key.rpartition("/")[0] for key in keys}) > 1 and not is_numbered:
+            logger.warning(
+                "The folders in %s give no labels. If they are classes, unpack it.", archive
+            )
 
 
 def _content_of(member: Member) -> bytes | UnreadableError:

@@ -19,14 +19,14 @@ def member_label(data: bytes, key: str, label_map: LabelMap | None) -> int:
     return _as_label(data.decode("utf-8-sig", "replace").strip(), key, label_map)
 
 
-def listed_labels(data: bytes, name: str, label_map: LabelMap | None) -> dict[str, int] | None:
-    """The labels by path below the document's folder. None if it is about something else."""
+def listed_labels(data: bytes, name: str, label_map: LabelMap | None) -> dict[str, int]:
+    """The labels by path below the document's folder. Empty if it is about something else."""
     try:
         document = json.loads(data)
     except ValueError as error:
         raise SourceError(f"{name} is not JSON ({error}). Mend it or remove it.") from None
     if not isinstance(document, dict) or "labels" not in document:
-        return None
+        return {}
     pairs = document["labels"] or []
     if not isinstance(pairs, list) or not all(map(_is_pair, pairs)):
         raise SourceError(f"the labels in {name} are not a list of [path, label] pairs.")

@@ -28,7 +28,10 @@ def expand(location: str, split: str | None) -> list[Location]:
     """`location` is absolute. With a split, it stands for its subfolder of that name."""
     path = Path(os.path.normpath(os.path.join(location, split or "")))
     if split and not path.is_dir():
-        raise SourceError(f"split is {split!r}, but there is no folder {path}.")
+        raise SourceError(
+            f"split is {split!r}, but there is no folder {path}. "
+            "If the source has no splits, leave it out."
+        )
     if path.exists():
         return [Location(path, path if path.is_dir() else path.parent, [path])]
     # A folder that exists is meant as it is written, even with brackets in its name.

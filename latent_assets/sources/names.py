@@ -1,6 +1,7 @@
 """What a file's name says about it, in a folder or in an archive."""
 
 import os
+import re
 from collections import Counter
 from typing import NamedTuple
 
@@ -30,6 +31,9 @@ IMAGES = Content("images", _IMAGE_SUFFIXES)
 AUDIO = Content("audio files", _AUDIO_SUFFIXES)
 NPY_FILES = Content(".npy files", (".npy",))
 NPZ_FILES = Content(".npz files", (".npz",))
+
+# How REPA and edm2 number their files, a thousand to a folder. Such a folder is no class.
+NUMBERED = re.compile(r"\d{5}/img(-mean-std-)?\d{8}\.\w+$")
 
 
 def is_clutter_folder(name: str) -> bool:

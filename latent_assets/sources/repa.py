@@ -37,7 +37,7 @@ class PairedFiles:
                 yield Sample(key, _refuse_alone, share)
 
     def label(self, key: str) -> int:
-        return self._origin.classes.label(self._origin.partners.get(key, key))
+        return self._origin.classes.label(key)
 
 
 def are_datasets(locations: Sequence[Location], content: Content) -> bool:

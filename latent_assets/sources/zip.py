@@ -33,7 +33,8 @@ def zip_members(file: IO[bytes]) -> Iterator[Member]:
 
 def _name(member: zipfile.ZipInfo) -> str:
     name = member.filename
-    if not member.flag_bits & _UTF8_NAME:
+    # From Python 3.12, `filename` may instead come from an extra field, which is UTF-8 already.
+    if not member.flag_bits & _UTF8_NAME and name == member.orig_filename:
         # Many tools write UTF-8 without saying so, and zipfile takes that for a DOS code page.
         name = name.encode("cp437").decode(errors="surrogateescape")
     return name.replace("\\", "/")  # as some Windows tools write them
@@ -47,5 +48,14 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
         return archive.read(member)
     except NotImplementedError:
         raise UnreadableError("packed by a method that Python's zipfile lacks") from None
-    except (zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
+    except (
+        zipfile.BadZipFile,
+        EOFError,
+        zlib.error,
+        lzma.LZMAError,
+        UnicodeError,
+        OSError,
+    ) as error:
+        if isinstance(error, OSError) and error.errno:  # the disk's; bzip2's has no number
+            raise
         raise UnreadableError(f"damaged in the archive: {error}") from None

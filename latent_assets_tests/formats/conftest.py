@@ -28,7 +28,7 @@ def archives(tmp_path_factory, sharp_vae):
     project = Project(tmp_path_factory.mktemp("archives"), sharp_vae)
     for name, ids in {"sa_000000.tar": [10, 9, 2], "sa_000001.tar": [2]}.items():
         write_tar(project.folder / "tars" / name, {f"./sa_{n}.jpg": jpeg(n) for n in ids})
-    project.run(source="tars")
+    project.run(source="tars", vae={"model": str(sharp_vae), "scaling_factor": 0.13025})
     return project
 
 

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 
 import pytest
 
@@ -125,7 +126,7 @@ def test_one_odd_name_does_not_end_an_sa1b_export(project, caplog):
     assert "x.tar.gz/cover.jpg" in caplog.text
 
 
-def test_class_folders_keep_the_labels_and_members_stay_inside(project):
+def test_class_folders_keep_the_labels_and_members_stay_inside(project, caplog):
     labels = {"../../../up": 10, "/root": 2, "plain": 0}
     members = {f"{name}.jpg": jpeg(0) for name in labels}
     write_tar(
@@ -138,6 +139,32 @@ def test_class_folders_keep_the_labels_and_members_stay_inside(project):
         "02/a.tar/root.npz": 2,
         "10/a.tar/__/__/__/up.npz": 10,
     }
+    assert "These classes have no samples: 01, 03" in caplog.text
+
+
+def test_remapped_class_folders_keep_their_new_labels(project):
+    write_files(project.folder, {"map.csv": b"cat,1\ndog,0"})
+    project.run(image=MIRRORED, label_map="map.csv")
+    export(project, "npz", project.folder / "out", "--data-split", "val")
+    found = trainers.class_tree(project.folder / "out/val", ".npz")
+    assert (found["1/cat/0.npz"][1], found["0/dog/9.npz"][1]) == (1, 0)
+
+
+def test_a_value_too_large_for_the_format(project, vae_folder):
+    project.run(vae={"model": str(vae_folder), "scaling_factor": 1e6})
+    error = export(project, "sa1b-npy", project.folder / "out", exit_code=1)["error"]
+    assert "too large for this format's float16" in error
+
+
+def test_other_features_than_the_trainers_only_warn(images, tmp_path, caplog):
+    export(images, "safetensors", tmp_path)
+    assert "usually has ['dinov2-vit-b']" in caplog.text
+
+
+def test_sigterm_removes_the_unfinished_export(images, tmp_path, monkeypatch):
+    monkeypatch.setattr(Rows, "read", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert "interrupted" in export(images, "edm2", tmp_path / "out", exit_code=1)["error"]
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_images_are_cropped_only_from_the_files_that_were_encoded(project):

@@ -110,10 +110,11 @@ def test_a_cache_that_is_not_what_was_declared(tmp_path, array, options, message
     assert not (tmp_path / "store").exists()
 
 
-def test_an_export_of_ours_tells_on_a_wrong_pixel_range(images, tmp_path, caplog):
+def test_an_export_of_ours_tells_on_a_wrong_declaration(images, tmp_path, caplog):
     cache = export(images, "edm2", tmp_path / "cache")
     import_cache(cache, "edm2", tmp_path / "store", "--preset", "edm2-512")
-    assert "was fed pixels in [-1, 1], unlike the preset edm2-512" in caplog.text
+    assert "gives the pixel_range as [-1, 1], not [0, 1]" in caplog.text
+    assert ", not stabilityai/sd-vae-ft-mse" in caplog.text
 
 
 def test_an_encoded_store_is_not_replaced(images, tmp_path):

@@ -27,6 +27,7 @@ def assert_are_draws(latents, mean, std):
     noise = (np.asarray(latents, np.float64) - mean) / std
     assert abs(noise.mean()) < 0.25
     assert noise.std() == pytest.approx(1, abs=0.15)
+    assert (noise[0] - noise[1]).std() > 1  # each sample has noise of its own
 
 
 def test_repa(images, tmp_path):
@@ -113,7 +114,7 @@ def test_sa1b_npy(archives, tmp_path):
     )
     latents = np.concatenate([first["latents"][::-1], second["latents"]])
     assert (latents.dtype, latents.shape) == (np.float16, (4, 4, 4, 4))
-    assert_are_draws(latents.astype(float) / 0.18215, *posterior(archives))
+    assert_are_draws(latents.astype(float) / 0.13025, *posterior(archives))
 
 
 def test_webdataset(images, tmp_path, monkeypatch):

@@ -71,6 +71,21 @@ def test_pairs_go_by_name_and_a_bad_half_rejects_its_pair(project):
     }
 
 
+def test_the_two_lists_of_labels_must_agree(project):
+    def list_for_images(labels):
+        pairs = [[IMAGE.format(n).removeprefix("images/"), label] for n, label in enumerate(labels)]
+        (project.source / "images/dataset.json").write_text(json.dumps({"labels": pairs}))
+
+    for labels in ([10, 12, 11, 13], [10, 11, 12]):
+        list_for_images(labels)
+        with pytest.raises(SourceError, match="the moments are not those of these images"):
+            project.job()
+    (project.source / "vae-sd/dataset.json").unlink()
+    list_for_images([5, 6, 7, 8])
+    project.run(features=[])
+    assert project.open().labels.tolist() == [5, 6, 7, 8]
+
+
 def test_changed_moments_are_noticed(project):
     project.run(features=[])
     write_files(project.source, {MOMENTS.format(0): npy(2 * MEAN_AND_STD[0])})
@@ -85,6 +100,8 @@ def test_changed_moments_are_noticed(project):
     [
         ({"image": {"size": 512}}, RecipeError, r"image\.size is 512, but .* Use 256"),
         ({"image": {"flip": True}}, RecipeError, "holds no mirrored moments"),
+        ({"preset": "edm2-512"}, RecipeError, "the recipe asks for others"),
+        ({"vae": {"attention": "none"}}, RecipeError, "the recipe asks for others"),
         ({"source": ["repa", "images"]}, SourceError, "other parts of the source are not"),
     ],
 )

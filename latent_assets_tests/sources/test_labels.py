@@ -7,20 +7,20 @@ import pytest
 
 from latent_assets.errors import RecipeError, SourceError
 from latent_assets.sources import IMAGES, LabelMap, Rules, list_source
-from latent_assets_tests.datasets import npy, write_files, write_tar
+from latent_assets_tests.datasets import jpeg, npy, write_files, write_tar, write_zip
 from latent_assets_tests.sources.reading import open_archive, read_archive
 
 
-def labels_of(root, label_map=None):
+def labels_of(root, label_map=None, split=None):
     rules = Rules(IMAGES, label_map=label_map and LabelMap(label_map))
-    listing = list_source([str(root)], None, root / "store", rules)
+    listing = list_source([str(root)], split, root / "store", rules)
     classes = listing.origin.classes
     return [classes.label(key) for key in listing.files["files"]], classes.names
 
 
 @pytest.mark.parametrize("label", [b"7\n", npy(7), npy(np.array([7], "u1")), npy(7.0)])
 def test_members_under_chosen_names(tmp_path, label):
-    members = {"0.img": b"x", "0.mask.png": b"y", "0.cls": b"1", "0.Target.npy": label}
+    members = {"0.img": b"x", "0.mask.img": b"y", "0.cls": b"1", "0.Target.npy": label}
     path = write_tar(tmp_path / "a.tar", members)
     assert read_archive(path, sample="img", label=".target.npy") == {"0.img": (b"x", 7)}
 
@@ -92,7 +92,7 @@ def test_a_table_remaps_class_folders_by_name(tmp_path, table, expected):
     assert labels_of(tmp_path / "data", tmp_path / "map.csv") == expected
 
 
-def test_a_folders_dataset_json_outranks_its_subfolders(tmp_path, caplog):
+def test_a_folders_dataset_json_outranks_its_subfolders(tmp_path):
     write_files(tmp_path, dict.fromkeys(["00000/a.png", "00001/b.png", "00001/c.png"], b"x"))
 
     def with_document(document):
@@ -100,8 +100,29 @@ def test_a_folders_dataset_json_outranks_its_subfolders(tmp_path, caplog):
         return labels_of(tmp_path)
 
     assert with_document({"labels": [["00000/a.png", 9], ["00001/b.png", 4]]}) == ([9, 4, -1], [])
-    assert "in no dataset.json: 00001/c.png" in caplog.text
-    assert with_document({"labels": None}) == ([-1, -1, -1], [])
-    assert with_document({"title": "mine"}) == ([0, 1, 1], ["00000", "00001"])
+    for document in ({"labels": None}, {"title": "mine"}):
+        assert with_document(document) == ([0, 1, 1], ["00000", "00001"])
     with pytest.raises(SourceError, match="must be a whole number"):
         with_document({"labels": [["00000/a.png", [0.5, 0.5]]]})
+
+
+def test_a_dataset_json_above_the_split(tmp_path):
+    listed = json.dumps({"labels": [["train/a/1.png", 7], ["val/a/1.png", 9]]}).encode()
+    write_files(tmp_path, {"train/a/1.png": b"x", "val/a/1.png": b"x", "dataset.json": listed})
+    assert labels_of(tmp_path, split="val") == ([9], [])
+
+
+def test_the_numbered_folders_of_an_unfinished_cache_are_no_classes(tmp_path, caplog):
+    write_files(tmp_path, {"00000/img00000999.png": b"x", "00001/img00001000.png": b"x"})
+    assert labels_of(tmp_path) == ([-1, -1], [])
+    assert "dataset.json is missing" in caplog.text
+
+
+def test_a_run_says_when_labels_that_were_expected_are_missing(project, caplog):
+    write_zip(project.source / "backup.zip", {"cat/0.jpg": jpeg(0), "dog/0.jpg": jpeg(1)})
+    project.run()
+    assert "The folders in backup.zip give no labels" in caplog.text
+    assert "2 of 12 samples have no label, such as backup.zip/cat/0.jpg" in caplog.text
+    write_files(project.folder, {"map.csv": b"cat,0"})
+    project.run(source="images/dog", store="flat", label_map="map.csv")
+    assert "4 of 4 samples have no label" in caplog.text

@@ -33,9 +33,12 @@ def test_names_as_each_system_writes_them(tmp_path):
     assert list(read_archive(write_zip(tmp_path / "b.zip", {"é\\1.jpg": b"x"}))) == ["é/1.jpg"]
 
 
-def test_a_damaged_member_is_rejected_alone(tmp_path):
-    path = write_zip(tmp_path / "a.zip", MEMBERS)
-    path.write_bytes(path.read_bytes().replace(b"first", b"f1rst", 1))
+@pytest.mark.parametrize("method", ["STORED", "DEFLATED", "BZIP2", "LZMA"])
+def test_a_damaged_member_is_rejected_alone(tmp_path, method):
+    path = write_zip(tmp_path / "a.zip", MEMBERS, getattr(zipfile, f"ZIP_{method}"))
+    data = bytearray(path.read_bytes())
+    data[data.index(b"img0.png") + (20 if method == "LZMA" else 10)] ^= 0xFF
+    path.write_bytes(data)
     damaged, whole = open_archive(path).samples()
     assert whole.read() == b"second" * 50
     with pytest.raises(UnreadableError, match="damaged in the archive"):

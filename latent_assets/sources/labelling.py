@@ -1,0 +1,89 @@
+"""Decides where the labels of loose files come from."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from latent_assets.errors import SourceError
+from latent_assets.sources.classes import Classes, find_classes
+from latent_assets.sources.label_map import LabelMap
+from latent_assets.sources.labels import DATASET_JSON, listed_labels
+from latent_assets.sources.names import NUMBERED
+from latent_assets.sources.repa import CROPS, MOMENTS
+
+logger = logging.getLogger(__name__)
+
+
+class Labeller:
+    """`bases` are the locations' own roots, as prefixes of keys."""
+
+    def __init__(
+        self, root: Path, bases: Collection[str], split: str | None, label_map: LabelMap | None
+    ) -> None:
+        self._root = root
+        self._bases = sorted(bases)
+        self._split = Path(split or "").parts
+        self._label_map = label_map
+
+    def of_files(
+        self, samples: Sequence[str], archives: Sequence[str], folders: Mapping[str, bool]
+    ) -> Classes:
+        """From each location's `dataset.json`, or else from its class folders."""
+        by_key: dict[str, int] = {}
+        with_classes = set()
+        for base in self._bases:
+            if listed := self._listed(base) or self._listed_above_split(base):
+                by_key |= listed
+            elif _are_numbered(samples, base):
+                self._warn_of_no_list(base)
+            else:
+                with_classes.add(base)
+        classes = find_classes(
+            self._root, with_classes, samples, archives, folders, self._label_map
+        )
+        return replace(classes, by_key=by_key)
+
+    def of_pairs(self, partners: Mapping[str, str]) -> Classes:
+        """By the images' keys. Each half of a REPA dataset has its own `dataset.json`."""
+        by_key: dict[str, int] = {}
+        for base in self._bases:
+            of_images, of_moments = (self._listed(f"{base}{half}/") for half in (CROPS, MOMENTS))
+            paired = {k: of_moments[m] for k, m in partners.items() if m in of_moments}
+            # The files' names are only positions, so these lists are all that ties the halves.
+            differ = any(of_images.get(key, label) != label for key, label in paired.items())
+            if of_images and of_moments and (differ or len(of_images) != len(of_moments)):
+                raise SourceError(
+                    f"{CROPS} and {MOMENTS} in {self._root / base} list other labels in their "
+                    f"{DATASET_JSON}, so the moments are not those of these images. "
+                    f"To encode the images anew, name {self._root / base / CROPS}."
+                )
+            if not (of_images or of_moments):
+                self._warn_of_no_list(f"{base}{MOMENTS}")
+            by_key |= paired or of_images
+        return Classes(bases=(), by_key=by_key)
+
+    def _listed(self, folder: str) -> dict[str, int]:
+        return {folder + name: label for name, label in self._read(self._root / folder).items()}
+
+    def _listed_above_split(self, base: str) -> dict[str, int]:
+        if not self._split:
+            return {}
+        prefix = "/".join([*self._split, ""])
+        listed = self._read((self._root / base).parents[len(self._split) - 1])
+        return {base + k.removeprefix(prefix): n for k, n in listed.items() if k.startswith(prefix)}
+
+    def _read(self, folder: Path) -> dict[str, int]:
+        path = folder / DATASET_JSON
+        return (
+            listed_labels(path.read_bytes(), str(path), self._label_map) if path.is_file() else {}
+        )
+
+    def _warn_of_no_list(self, folder: str) -> None:
+        if not (path := self._root / folder / DATASET_JSON).exists():
+            logger.warning("%s is missing, so there are no labels. Was that cache finished?", path)
+
+
+def _are_numbered(samples: Sequence[str], base: str) -> bool:
+    matches = (NUMBERED.match(key, len(base)) for key in samples if key.startswith(base))
+    return bool(next(matches, None)) and all(matches)
