@@ -65,11 +65,16 @@ def export(
 @contextmanager
 def _cleaning_up_when_stopped() -> Iterator[None]:
     """A scheduler's SIGTERM must remove the unfinished files, as Ctrl-C does."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    def stop(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one would end the removal
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGTERM, stop)
     try:
         yield
     except KeyboardInterrupt:
-        raise ExportError("interrupted. The unfinished export was removed.") from None
+        raise ExportError("interrupted, so nothing was exported.") from None
     finally:
         signal.signal(signal.SIGTERM, previous)
 

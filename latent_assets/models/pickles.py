@@ -1,16 +1,101 @@
-"""Unpickles a checkpoint without running its code.
+"""Finds the tensors in a file that `torch.save` wrote, without torch and without running code.
 
 torch's own safe mode refuses a file that also holds a run's arguments or callbacks, as many
 published ones do. Here nothing is imported: whatever is not a tensor becomes an inert stand-in.
 """
 
 import pickle
+import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any, NamedTuple
+
+from latent_assets.models.keys import flatten
+
+ZIP_MAGIC = b"PK\3\4"
 
 # Harmless as stand-ins too, but no honest checkpoint names them, and its user should know.
 _HOSTILE = ("os.", "posix.", "nt.", "subprocess.", "builtins.exec", "builtins.eval")
+# Before torch 1.6, a file was a run of pickles: a magic number, a version, a platform, the content.
+_PICKLES_BEFORE_CONTENT = 3
+_COUNT_BYTES = 8
+
+
+class ElementType(NamedTuple):
+    name: str | None
+    """torch's name for it, if weights may have it."""
+    size: int
+
+
+_ELEMENT_TYPES = {
+    "torch.DoubleStorage": ElementType("float64", 8),
+    "torch.FloatStorage": ElementType("float32", 4),
+    "torch.HalfStorage": ElementType("float16", 2),
+    "torch.BFloat16Storage": ElementType("bfloat16", 2),
+    "torch.LongStorage": ElementType("int64", 8),
+    "torch.IntStorage": ElementType("int32", 4),
+    "torch.ShortStorage": ElementType("int16", 2),
+    "torch.CharStorage": ElementType("int8", 1),
+    "torch.ByteStorage": ElementType("uint8", 1),
+    "torch.BoolStorage": ElementType("bool", 1),
+    "torch.ComplexFloatStorage": ElementType(None, 8),
+    "torch.ComplexDoubleStorage": ElementType(None, 16),
+}
+_UNTYPED = ElementType(None, 1)
+
+
+class PickledTensor(NamedTuple):
+    """A view of a storage, measured in elements."""
+
+    storage: str
+    element: ElementType
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Pickled(NamedTuple):
+    tensors: dict[str, PickledTensor]
+    read_storage: Callable[[str], bytes]
+    """It works while the file is open."""
+
+
+def open_pickled(file: IO[bytes]) -> Pickled:
+    is_zip = file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
+    file.seek(0)
+    content, read_storage = _open_zip(file) if is_zip else _open_run_of_pickles(file)
+    tensors = {name: leaf for name, leaf in flatten(content) if isinstance(leaf, PickledTensor)}
+    return Pickled(tensors, read_storage)
+
+
+def _open_zip(file: IO[bytes]) -> tuple[object, Callable[[str], bytes]]:
+    archive = zipfile.ZipFile(file)
+    folder = (names := archive.namelist())[0].partition("/")[0]
+    if f"{folder}/constants.pkl" in names:
+        raise ValueError("it is a TorchScript program")
+    if f"{folder}/byteorder" in names and archive.read(f"{folder}/byteorder") != b"little":
+        raise ValueError("it is big-endian")
+    content = _Unpickler(archive.open(f"{folder}/data.pkl")).load()
+    return content, lambda key: archive.read(f"{folder}/data/{key}")
+
+
+def _open_run_of_pickles(file: IO[bytes]) -> tuple[object, Callable[[str], bytes]]:
+    for _ in range(_PICKLES_BEFORE_CONTENT):
+        _Unpickler(file).load()
+    content = (unpickler := _Unpickler(file)).load()
+    # A list of the storages follows, and then each one's count of elements and its bytes.
+    starts = {}
+    for key in _Unpickler(file).load():
+        starts[key] = file.seek(_COUNT_BYTES, 1)
+        file.seek(unpickler.storage_bytes[key], 1)
+    if file.tell() > file.seek(0, 2):
+        raise ValueError("it is cut short")
+
+    def read_storage(key: str) -> bytes:
+        file.seek(starts[key])
+        return file.read(unpickler.storage_bytes[key])
+
+    return content, read_storage
 
 
 class _Inert(dict[object, object]):
@@ -30,19 +115,32 @@ class _Inert(dict[object, object]):
     __setstate__ = append = extend = add = _ignore
 
 
-def inert_unpickler(rebuild_tensor: Callable[..., object]) -> type[pickle.Unpickler]:
-    """`rebuild_tensor` takes a storage, an offset, a shape, strides and more."""
-    known = {
-        "collections.OrderedDict": OrderedDict,
-        "torch._utils._rebuild_tensor_v2": lambda *arguments: rebuild_tensor(*arguments),
-        "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-    }
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.storage_bytes: dict[str, int] = {}
 
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            full_name = f"{module}.{name}".replace("__builtin__", "builtins")
-            if full_name.startswith(_HOSTILE):
-                raise pickle.UnpicklingError(f"it would run {full_name}")
-            return known.get(full_name, _Inert)
+    def find_class(self, module: str, name: str) -> Any:
+        full_name = f"{module}.{name}".replace("__builtin__", "builtins")
+        if full_name.startswith(_HOSTILE):
+            raise pickle.UnpicklingError(f"it would run {full_name}")
+        match full_name:
+            case "collections.OrderedDict":
+                return OrderedDict
+            case "torch._utils._rebuild_tensor_v2" | "torch._utils._rebuild_tensor_v3":
+                return lambda storage, offset, shape, strides, *_: PickledTensor(
+                    storage[0], storage[1], offset, tuple(shape), tuple(strides)
+                )
+            case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state":
+                return lambda tensor, *_: tensor
+            case "torch._tensor._rebuild_from_type_v2":  # a tensor with attributes
+                return lambda rebuild, _, arguments, __: rebuild(*arguments)
+        return _ELEMENT_TYPES.get(full_name, _Inert)
 
-    return Unpickler
+    def persistent_load(self, saved: Any) -> object:
+        if saved[0] != "storage":
+            return _Inert
+        _, storage_type, key, _, count, *_ = saved
+        element = storage_type if isinstance(storage_type, ElementType) else _UNTYPED
+        self.storage_bytes[key] = count * element.size
+        return key, element

@@ -1,18 +1,17 @@
 """Reads weights without running pickled code, and loads them strictly."""
 
-import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from safetensors import safe_open
 
 from latent_assets.errors import ModelError, abridge
-from latent_assets.models.checkpoints import is_safetensors, reading_weights
-from latent_assets.models.keys import KeyMap, flatten
-from latent_assets.models.pickles import inert_unpickler
+from latent_assets.models.checkpoints import is_safetensors, reading_weights, tensor_shapes
+from latent_assets.models.keys import KeyMap
+from latent_assets.models.pickles import open_pickled
 from latent_assets.models.repository import ModelFiles
 
 Tensors = dict[str, torch.Tensor]
@@ -20,15 +19,15 @@ Tensors = dict[str, torch.Tensor]
 
 def read_weights(files: ModelFiles, keys: KeyMap) -> Tensors:
     """The wanted tensors under the module's names, with floats as float32."""
-    found: Tensors = {}
+    wanted = keys.resolve([name for path in files.weights for name in tensor_shapes(path)])
+    tensors = {}
     for path in files.weights:
         with reading_weights(path):
-            found |= _map_file(path)
-    # Copies, so that nothing stays mapped to a file that may be overwritten.
-    return {
-        ours: found[theirs].detach().to(_loaded_type(found[theirs]), copy=True)
-        for theirs, ours in keys.resolve(found).items()
-    }
+            for name, tensor in _read_file(path, wanted):
+                # A copy, so that nothing stays mapped to a file that may be overwritten.
+                dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+                tensors[wanted[name]] = tensor.to(dtype, copy=True)
+    return tensors
 
 
 @contextmanager
@@ -66,19 +65,19 @@ def misfit(name: str, cause: str) -> ModelError:
     )
 
 
-def _map_file(path: Path) -> Tensors:
-    """Mapped and not read, as the wanted part may be small beside an optimiser's state."""
+def _read_file(path: Path, wanted: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    """The wanted part may be small beside a denoiser or an optimiser's state."""
     if is_safetensors(path):
-        with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    unpickler = inert_unpickler(torch._utils._rebuild_tensor_v2)
-    inert_pickle = SimpleNamespace(
-        __name__="inert", Unpickler=unpickler, load=lambda file, **_: unpickler(file).load()
-    )
-    is_zip = zipfile.is_zipfile(path)
-    checkpoint = torch.load(path, "cpu", inert_pickle, weights_only=False, mmap=is_zip)
-    return {name: leaf for name, leaf in flatten(checkpoint) if isinstance(leaf, torch.Tensor)}
-
-
-def _loaded_type(tensor: torch.Tensor) -> torch.dtype:
-    return torch.float32 if tensor.is_floating_point() else tensor.dtype
+        with safe_open(path, "pt") as mapped:
+            names = mapped.keys()
+            yield from ((name, mapped.get_tensor(name)) for name in names if name in wanted)
+        return
+    with path.open("rb") as file:
+        tensors, read_storage = open_pickled(file)
+        read_last = lru_cache(1)(lambda key: bytearray(read_storage(key)))  # views may share one
+        for name in (name for name in tensors if name in wanted):
+            storage, element, offset, shape, strides = tensors[name]
+            if element.name is None:
+                raise ValueError(f"{name} is of a type that is not supported")
+            flat = torch.frombuffer(read_last(storage), dtype=getattr(torch, element.name))
+            yield name, flat.as_strided(shape, strides, offset)

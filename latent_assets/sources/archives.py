@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import IO, NamedTuple
 
-from latent_assets.errors import SourceError, UnreadableError
+from latent_assets.errors import SourceError, UnreadableError, abridge
 from latent_assets.sources.contract import NO_LABEL, Sample, size_problem
 from latent_assets.sources.labels import DATASET_JSON, listed_labels, member_label
 from latent_assets.sources.names import NUMBERED, Skipped, is_clutter_file, is_clutter_folder
@@ -45,6 +45,7 @@ class Archives:
         named = origin.rules.members
         self._label_endings = [f".{n}" for n in ([named.label] if named.label else _LABEL_MEMBERS)]
         self._labels_by_stem: dict[str, int] = {}
+        self._near_misses: list[str] = []
         self._labels_by_key: dict[str, int] = {}
 
     def stamp(self) -> Stamp:
@@ -105,11 +106,20 @@ class Archives:
             yield Sample(key, deliver, (position - before) / size)
         if skipped:
             logger.info("Skipped in %s, being hidden or no samples: %s.", archive, skipped)
+        if self._near_misses:
+            logger.warning(
+                "%s in %s are no samples, as a member's name starts at the first dot.",
+                abridge(self._near_misses, 3),
+                archive,
+            )
         self._check_labelled(archive, list(keys))
 
     def _is_sample(self, name: str) -> bool:
         if named := self._rules.members.sample:
-            return name.lower().partition(".")[2] == named
+            is_exact = name.lower().partition(".")[2] == named
+            if not is_exact and name.lower().endswith(f".{named}"):
+                self._near_misses.append(name)
+            return is_exact
         return self._rules.content.includes(name)
 
     def _take_labels(self, key: str, member: Member) -> bool:

@@ -65,8 +65,7 @@ class LabelMap:
         for first, *rows in filter(None, readings):
             header = [cell.lower() for cell in first]
             if all(header.count(name) == 1 for name in _HEADER):
-                named = (dict(zip(header, row, strict=False)) for row in rows)
-                return [[row[name] for name in _HEADER if row.get(name)] for row in named]
+                return [_named_cells(header, row) for row in rows]
         filled = ([list(filter(None, row)) for row in rows] for rows in readings)
         return max(filled, key=lambda rows: sum(len(row) == len(_HEADER) for row in rows))
 
@@ -83,6 +82,12 @@ class LabelMap:
         if not labels:
             raise RecipeError(f"{self._path} maps no label.")
         return labels
+
+
+def _named_cells(header: list[str], row: list[str]) -> list[str]:
+    """A cell without a heading is kept, so that its row is refused."""
+    named = dict(zip(header, row, strict=False))
+    return list(filter(None, [*map(named.get, _HEADER), *row[len(header) :]]))
 
 
 def _cells(text: str, delimiter: str) -> list[list[str]]:

@@ -70,7 +70,11 @@ class Labeller:
         if not self._split:
             return {}
         prefix = "/".join([*self._split, ""])
-        listed = self._read((self._root / base).parents[len(self._split) - 1])
+        try:
+            listed = self._read((self._root / base).parents[len(self._split) - 1])
+        except SourceError as error:  # outside the split, it may well be about something else
+            logger.warning("Passed over: %s", error)
+            return {}
         return {base + k.removeprefix(prefix): n for k, n in listed.items() if k.startswith(prefix)}
 
     def _read(self, folder: Path) -> dict[str, int]:
@@ -85,5 +89,4 @@ class Labeller:
 
 
 def _are_numbered(samples: Sequence[str], base: str) -> bool:
-    matches = (NUMBERED.match(key, len(base)) for key in samples if key.startswith(base))
-    return bool(next(matches, None)) and all(matches)
+    return any(NUMBERED.match(key, len(base)) for key in samples if key.startswith(base))

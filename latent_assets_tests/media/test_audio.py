@@ -45,6 +45,11 @@ def test_a_tag_at_the_end_is_no_damage(format):
     assert load_clip(data, STEREO).shape == CLIP.shape
 
 
+def test_a_chunk_that_the_outer_size_leaves_out_is_no_damage():
+    data = sound_file(CLIP) + b"iXML" + (2000).to_bytes(4, "little") + b"x" * 2000
+    assert load_clip(data, STEREO).shape == CLIP.shape
+
+
 def test_integers_of_64_bits():
     buffer = io.BytesIO()
     wavfile.write(buffer, 44100, (CLIP.T.astype(float) * 2**63).astype(np.int64, order="C"))
@@ -134,6 +139,9 @@ def test_channels(found, wanted, expected):
         (lambda _: sound_file(noise(80001), 8000), "longer than audio.max_seconds, which is 10"),
         (lambda _: (ogg := sound_file(noise(10**5), format="OGG"))[: ogg.rindex(b"OggS")], "cut"),
         (lambda _: sound_file(CLIP) + CLIP.tobytes(), "header states less"),
+        (lambda _: sound_file(CLIP, format="AIFF") + CLIP.tobytes(), "header states less"),
+        (lambda _: sound_file(CLIP) * 2, "header states less"),
+        (lambda _: sound_file(CLIP, format="FLAC") * 2, "header states less"),
         (lambda _: sound_file(CLIP, 10**9), "its rate is outside"),
         (lambda folder: video(folder / "a.mp4", None), "no sound track"),
         (lambda folder: video(folder / "a.mp4", CHORD)[:-2000], "cut short"),

@@ -97,12 +97,10 @@ def test_what_else_a_training_run_pickled_is_passed_over_and_not_run(tmp_path, i
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     ("save", "message"),
     [
         (lambda p: torch.save({"model": KL_16, "x": Calls(exec, ("1",))}, p), "run builtins.exec"),
-        (lambda p: torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(p), "TorchScript"),
         (lambda p: p.write_text("\n<!DOCTYPE html>"), "a web page"),
     ],
 )

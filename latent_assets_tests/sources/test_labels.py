@@ -19,10 +19,11 @@ def labels_of(root, label_map=None, split=None):
 
 
 @pytest.mark.parametrize("label", [b"7\n", npy(7), npy(np.array([7], "u1")), npy(7.0)])
-def test_members_under_chosen_names(tmp_path, label):
+def test_members_under_chosen_names(tmp_path, label, caplog):
     members = {"0.img": b"x", "0.mask.img": b"y", "0.cls": b"1", "0.Target.npy": label}
     path = write_tar(tmp_path / "a.tar", members)
     assert read_archive(path, sample="img", label=".target.npy") == {"0.img": (b"x", 7)}
+    assert "0.mask.img in a.tar are no samples" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,7 @@ def test_a_table_remaps_labels_however_it_was_saved(tmp_path, name, data):
     [
         ("a.csv", b"new,old\n1,2", "a header must read `from,to`"),
         ("a.csv", b"1,2\n1,3", "maps '1' to two numbers"),
+        ("a.csv", b"from,to\n1,2,3", "has the row"),
         ("a.csv", b"1,2,3", "has the row"),
         ("a.csv", b"\xe9,2", "not UTF-8"),
         ("a.csv", b"", "maps no label"),
@@ -110,10 +112,12 @@ def test_a_dataset_json_above_the_split(tmp_path):
     listed = json.dumps({"labels": [["train/a/1.png", 7], ["val/a/1.png", 9]]}).encode()
     write_files(tmp_path, {"train/a/1.png": b"x", "val/a/1.png": b"x", "dataset.json": listed})
     assert labels_of(tmp_path, split="val") == ([9], [])
+    write_files(tmp_path, {"dataset.json": b'{"labels": ["a"]}'})
+    assert labels_of(tmp_path, split="val") == ([0], ["a"])
 
 
 def test_the_numbered_folders_of_an_unfinished_cache_are_no_classes(tmp_path, caplog):
-    write_files(tmp_path, {"00000/img00000999.png": b"x", "00001/img00001000.png": b"x"})
+    write_files(tmp_path, {"00000/img00000999.png": b"x", "00001/cover.png": b"x"})
     assert labels_of(tmp_path) == ([-1, -1], [])
     assert "dataset.json is missing" in caplog.text
 

@@ -23,9 +23,8 @@ class TimmModel:
         channels, height, width = trained["input_size"]
         if channels != 3 or (height != width and not input_size):
             raise RecipeError(f"timm:{name} takes {channels}x{height}x{width}, not an RGB square.")
-        # Those of OpenAI's CLIP say that its name without `quickgelu` has the wrong activation.
-        if (notes := trained.get("notes")) and "quickgelu" not in name:
-            logger.warning("timm notes of %s: %s.", name, "; ".join(notes))
+        if "QuickGELU" in str(trained.get("notes")) and "quickgelu" not in name:
+            logger.warning("timm:%s has the wrong activation. Use its `quickgelu` variant.", name)
         self._name = name
         self._side = input_size or height
         self._mean, self._std = list(trained["mean"]), list(trained["std"])

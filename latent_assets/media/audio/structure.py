@@ -1,0 +1,64 @@
+"""What a sound file's own bytes show of its length, where libsndfile says nothing."""
+
+import re
+from typing import Literal
+
+_OGG_PAGE = b"OggS\x00"
+_OGG_HEADER_BYTES = 27
+_FIRST_PAGE_OF_OGG_STREAM = _OGG_PAGE + b"\x02"
+_END_OF_OGG_STREAM = 0x4
+
+_MORE_MP3 = re.compile(rb"(?:TAG.{125})?(?:\xff[\xe0-\xff]|ID3)", re.DOTALL)
+_MAX_MP3_FRAME_BYTES = 2881
+
+_FLAC_START = re.compile(rb"fLaC[\x00\x80]\x00\x00\x22")
+
+_BYTE_ORDERS: dict[bytes, Literal["little", "big"]] = {
+    b"RIFF": "little",
+    b"RIFX": "big",
+    b"FORM": "big",
+}
+_CHUNK_NAME = re.compile(rb"[ -~]{4}")
+_SOUND_CHUNKS = (b"data", b"SSND")
+_TAGS = (b"ID3", b"APETAGEX")
+_MAX_STRAY_BYTES = 1024
+
+
+def ends_in_its_last_page(ogg: bytes) -> bool:
+    """A page's header ends in a count of segments, which is followed by their sizes."""
+    page = ogg[ogg.rfind(_OGG_PAGE) :]
+    if len(page) < _OGG_HEADER_BYTES or not page[len(_OGG_PAGE)] & _END_OF_OGG_STREAM:
+        return False
+    body = _OGG_HEADER_BYTES + page[_OGG_HEADER_BYTES - 1]
+    return len(page) >= body + sum(page[_OGG_HEADER_BYTES:body])
+
+
+def states_its_length(mp3: bytes) -> bool:
+    """Whether its first frame, after any ID3 tag, is a Xing header."""
+    tag_size = sum(byte << 7 * n for n, byte in enumerate(mp3[9:5:-1])) if mp3[:3] == b"ID3" else 0
+    return bool(re.search(rb"Xing|Info", mp3[tag_size : tag_size + 64]))
+
+
+def goes_on(file_format: str, data: bytes, position: int) -> bool:
+    """Oggs or MP3s joined end to end, or an MP3 whose length was underestimated."""
+    if file_format == "OGG":
+        return data.count(_FIRST_PAGE_OF_OGG_STREAM) > 1
+    is_long = len(data) - position > _MAX_MP3_FRAME_BYTES
+    return file_format == "MP3" and is_long and bool(_MORE_MP3.match(data, position))
+
+
+def outgrows_its_header(data: bytes) -> bool:
+    """FLACs or WAVs joined end to end, or a WAV or AIFF whose recorder was killed."""
+    if not (order := _BYTE_ORDERS.get(data[:4])):
+        return len(_FLAC_START.findall(data)) > 1
+    position = 12
+    while _CHUNK_NAME.fullmatch(name := data[position : position + 4]) and name not in _BYTE_ORDERS:
+        size = int.from_bytes(data[position + 4 : position + 8], order)
+        end = position + 8 + size
+        if name in _SOUND_CHUNKS and not (size and end <= len(data)):
+            return False  # libsndfile takes such a size to mean the rest of the file
+        if end > len(data):
+            break
+        position = end + (size % 2 and data[end : end + 1] == b"\0")  # many leave the padding out
+    rest = data[position:].strip(b"\0")
+    return len(rest) > _MAX_STRAY_BYTES and not rest.startswith(_TAGS)
