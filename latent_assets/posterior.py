@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from latent_assets.hashing import digest_json
+
 # The bounds that diffusers and the published trainers put on a log-variance before using it.
 LOG_VARIANCE_RANGE = (-30.0, 20.0)
 
@@ -12,6 +14,11 @@ LOG_VARIANCE_RANGE = (-30.0, 20.0)
 def mean_and_std(moments: NDArray[Any]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     mean, log_variance = np.split(moments.astype(np.float32), 2)
     return mean, np.exp(log_variance.clip(*LOG_VARIANCE_RANGE) / 2)
+
+
+def random_for(*identity: int | str) -> np.random.Generator:
+    """A generator that depends on these values alone, whatever the process or the order."""
+    return np.random.default_rng(int(digest_json(identity), 16))
 
 
 def draw(moments: NDArray[Any], random: np.random.Generator) -> NDArray[np.float32]:

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latent_assets.errors import ExportError, abridge
-from latent_assets.hashing import digest_json
-from latent_assets.posterior import draw
+from latent_assets.posterior import draw, random_for
 from latent_assets.sources import NO_LABEL
 from latent_assets.store import NORMALIZATIONS, Store
+from latent_assets.store.normalization import Affine
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,6 @@ class Rows:
         self.store = store
         self.options = options
         self.keys = store.keys
-        self.conventions = store.column("moments").conventions
         self.written: list[str] = []
         """The keys, in the order in which they were written."""
         self._on_progress = on_progress
@@ -65,11 +64,14 @@ class Rows:
 
     def sample(self, row: int) -> NDArray[np.float32]:
         """One draw from the posterior, which depends only on the seed and the key."""
-        noise_seed = int(digest_json([self.options.seed, self.keys[row]]), 16)
-        return draw(self.read(row), np.random.default_rng(noise_seed))
+        return draw(self.read(row), random_for(self.options.seed, self.keys[row]))
 
     def scaled_sample(self, row: int) -> NDArray[np.float32]:
-        return NORMALIZATIONS["model"](self.store).apply(self.sample(row))
+        return self._scaling.apply(self.sample(row))
+
+    @cached_property
+    def _scaling(self) -> Affine:
+        return NORMALIZATIONS["model"](self.store)
 
     def as_float16(self, row: int, values: NDArray[Any]) -> NDArray[np.float16]:
         with np.errstate(over="ignore"):

@@ -84,5 +84,4 @@ def _compare_with_the_usual(store: Store, format_name: str, described: Format) -
         ranges = [preset["vae"].get("pixel_range", [-1, 1]) for preset in presets]
         compare("pixel_range", found["pixel_range"], ranges)
     if described.has_features:
-        names = [c.removeprefix("features/") for c in store.columns if c.startswith("features/")]
-        compare("list of features", names, [preset["features"] for preset in presets])
+        compare("list of features", store.feature_names, [preset["features"] for preset in presets])

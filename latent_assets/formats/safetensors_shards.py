@@ -23,7 +23,7 @@ Tensors = dict[str, NDArray[Any]]
 
 def write_safetensors(rows: Rows, out: Destination) -> None:
     labels = rows.required_labels()
-    features = [name for name in rows.store.columns if name.startswith("features/")]
+    features = [f"features/{name}" for name in rows.store.feature_names]
     # A column that names no family is from before there was any other.
     families = [rows.store.column(name).conventions.get("family", "dinov2") for name in features]
 

@@ -11,6 +11,7 @@ from latent_assets.formats.numbered import write_edm2, write_repa
 from latent_assets.formats.sa1b import write_sa1b
 from latent_assets.formats.safetensors_shards import write_safetensors
 from latent_assets.formats.webdataset_shards import write_webdataset
+from latent_assets.sources.repa import REPA_VAES
 
 
 class Format(NamedTuple):
@@ -21,7 +22,7 @@ class Format(NamedTuple):
     """Where its script puts it, below the output folder."""
     default_split: str = ""
     other_models: tuple[str, ...] = ()
-    """What its script offers besides the presets' models."""
+    """What its script offers, beside the presets' models."""
     may_be_zip: bool = False
     has_features: bool = False
 
@@ -29,10 +30,10 @@ class Format(NamedTuple):
 _REPA = ("repa-256", "repa-512")
 
 FORMATS = {
-    "repa": Format(write_repa, _REPA, other_models=("sd-vae-ft-ema",)),
+    "repa": Format(write_repa, _REPA, other_models=REPA_VAES),
     "edm2": Format(write_edm2, ("edm2-512",), may_be_zip=True),
     "safetensors": Format(
-        write_safetensors, _REPA, "{split}_{size}", "train", ("sd-vae-ft-ema",), has_features=True
+        write_safetensors, _REPA, "{split}_{size}", "train", REPA_VAES, has_features=True
     ),
     "npz": Format(write_npz, ("mar-256",), "{split}"),
     "audio-npy": Format(write_audio_npy, ("stable-audio",), "{split}"),

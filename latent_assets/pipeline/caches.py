@@ -13,13 +13,13 @@ from latent_assets.errors import RecipeError, SourceError, UnreadableError
 from latent_assets.media.caches import FROZEN, PickleError, stored_shape
 from latent_assets.recipe import CacheFormat, Recipe
 from latent_assets.sources import KINDS, Listing, Sample
+from latent_assets.sources.repa import CROPS, REPA_VAES
 
 logger = logging.getLogger(__name__)
 
 MANIFEST = "latent-assets.json"
 """What an export of ours says of itself."""
 
-_REPA_VAES = ("sd-vae-ft-mse", "sd-vae-ft-ema")
 # More than one, so that an odd file is rejected and does not speak for the rest.
 _FILES_PROBED = 9
 _MAX_FILES_TRIED = 1000
@@ -31,7 +31,7 @@ def check_cache(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> None:
     if recipe.features and not listing.is_paired:
         raise RecipeError(f"{root} holds moments but no images, so it can give no features.")
     if recipe.image.flip and not has_mirrors:
-        fix = f", or encode the images anew, from {root / 'images'}" if listing.is_paired else ""
+        fix = f", or encode the images anew, from {root / CROPS}" if listing.is_paired else ""
         raise RecipeError(f"{root} holds no mirrored moments. Turn image.flip off{fix}.")
     if (size := cached_image_size(recipe, listing, vae)) not in (None, recipe.image.size):
         raise RecipeError(
@@ -49,14 +49,14 @@ def as_reusing_repa(recipe: Recipe, root: Path) -> Recipe:
     if not (is_repas_preset and vae.pixel_range == (-1, 1) and vae.attention == "full"):
         raise RecipeError(
             f"{root} is a REPA dataset, whose moments would be reused, but the recipe asks for "
-            f"others. To encode its images anew, name {root / 'images'}. "
+            f"others. To encode its images anew, name {root / CROPS}. "
             "If the recipe does describe its moments, set `cache_format: repa`."
         )
-    if PurePath(vae.model).name not in _REPA_VAES:
+    if PurePath(vae.model).name not in REPA_VAES:
         logger.warning(
             "The moments of a REPA dataset are reused, so %s encodes nothing. For that, name %s.",
             vae.model,
-            root / "images",
+            root / CROPS,
         )
     return recipe.model_copy(update={"cache_format": "repa"})
 

@@ -31,11 +31,11 @@ class Labeller:
     ) -> Classes:
         """From each location's `dataset.json`, or else from its class folders."""
         by_key: dict[str, int] = {}
-        with_classes = set()
+        with_classes, numbered = set(), _numbered_bases(samples)
         for base in self._bases:
             if listed := self._listed(base) or self._listed_above_split(base):
                 by_key |= listed
-            elif _are_numbered(samples, base):
+            elif base in numbered:
                 self._warn_of_no_list(base)
             else:
                 with_classes.add(base)
@@ -88,5 +88,7 @@ class Labeller:
             logger.warning("%s is missing, so there are no labels. Was that cache finished?", path)
 
 
-def _are_numbered(samples: Sequence[str], base: str) -> bool:
-    return any(NUMBERED.match(key, len(base)) for key in samples if key.startswith(base))
+def _numbered_bases(samples: Sequence[str]) -> set[str]:
+    """The prefixes below which files are numbered. Most keys are spared the slower pattern."""
+    matches = (NUMBERED.search(key) for key in samples if "/img" in key)
+    return {match.string[: match.start()] for match in matches if match}

@@ -37,11 +37,12 @@ def list_source(source: Sequence[str], split: str | None, store: Path, rules: Ru
     if root.resolve() == store.resolve():
         raise SourceError(f"the source and the store are both {store}. Choose another store.")
     is_repa = repa.are_datasets(locations, rules.content)
-    walk = Walk(root, store, repa.CONTENT if is_repa else rules.content)
+    content = repa.CONTENT if is_repa else rules.content
+    walk = Walk(root, store, content)
     for location in locations:
         walk.add(repa.both_sets(location) if is_repa else location)
     if walk.skipped:
-        logger.info("Skipped, being neither %s nor archives: %s.", walk.plural, walk.skipped)
+        logger.info("Skipped, being neither %s nor archives: %s.", content.plural, walk.skipped)
     bases = {walk.prefix(location.root) for location in locations}
     files = {kind: sorted(found, key=_torchvision_order) for kind, found in walk.files.items()}
     labeller = Labeller(root, bases, split, rules.label_map)

@@ -14,6 +14,7 @@ from latent_assets.sources.stamps import Stamp, stamp_files
 
 CROPS = "images"
 MOMENTS = "vae-sd"
+REPA_VAES = ("sd-vae-ft-mse", "sd-vae-ft-ema")
 CONTENT = Content("images or moments", IMAGES.suffixes + NPY_FILES.suffixes)
 
 

@@ -16,7 +16,6 @@ class Walk:
     def __init__(self, root: Path, store: Path, content: Content) -> None:
         self._root = root
         self._content = content
-        self.plural = content.plural
         self._store = store.resolve()
         self._found = 0
         self.files: dict[str, set[str]] = {kind: set() for kind in KINDS if kind != PAIRED}
@@ -39,8 +38,9 @@ class Walk:
                 self._add_file(self.prefix(path.parent), path.name, is_dead=not path.exists())
         if self._found == before:
             hint = f"It holds only {self.skipped}." if self.skipped else "Is its disk mounted?"
+            plural = self._content.plural
             raise SourceError(
-                f"the source {location.name} holds no {self.plural} and no archives. {hint}"
+                f"the source {location.name} holds no {plural} and no archives. {hint}"
             )
 
     def _add_file(self, prefix: str, name: str, is_dead: bool) -> None:

@@ -54,6 +54,11 @@ class Store:
         return list(self._columns)
 
     @property
+    def feature_names(self) -> list[str]:
+        """The NAME of each column `features/NAME`, in the recipe's order."""
+        return [c.removeprefix("features/") for c in self._columns if c.startswith("features/")]
+
+    @property
     def classes(self) -> list[str]:
         """The class folders' names, by label. Empty for other sources."""
         return self.snapshot.classes

@@ -3,13 +3,11 @@
 import os
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from latent_assets.errors import suggest
-from latent_assets.hashing import digest_json
-from latent_assets.posterior import draw
+from latent_assets.posterior import draw, random_for
 from latent_assets.store import NORMALIZATIONS, Normalize, open_store
 
 
@@ -34,11 +32,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
         self._keys, self._labels = self.store.keys, self.store.labels
         self._normalization = NORMALIZATIONS[normalize](self.store)
         self._has_mirrors = "moments_flip" in self.store.columns
-        self._feature_names = [
-            name.removeprefix("features/")
-            for name in self.store.columns
-            if name.startswith("features/")
-        ]
+        self._feature_names = self.store.feature_names
         # Shared, so that `set_epoch` reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
 
@@ -52,7 +46,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = int(index)
         key = self._keys[row]
-        random = np.random.default_rng(int(digest_json([self.seed, int(self._epoch), key]), 16))
+        random = random_for(self.seed, int(self._epoch), key)
         flipped = random.random() < 0.5 and self._has_mirrors
         suffix = "_flip" if flipped else ""
 

@@ -6,8 +6,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from latent_assets.errors import ModelError, RecipeError, suggest
-from latent_assets.models.contract import Description, Network
-from latent_assets.models.encoders.vit import WEIGHT_NAMES
+from latent_assets.models.contract import Network
+from latent_assets.models.encoders.tokens import WEIGHT_NAMES, Pixels, describe_tokens
 from latent_assets.models.repository import ModelFiles, find_files
 
 logger = logging.getLogger(__name__)
@@ -26,30 +26,24 @@ class TimmModel:
         if "QuickGELU" in str(trained.get("notes")) and "quickgelu" not in name:
             logger.warning("timm:%s has the wrong activation. Use its `quickgelu` variant.", name)
         self._name = name
-        self._side = input_size or height
-        self._mean, self._std = list(trained["mean"]), list(trained["std"])
+        side = input_size or height
+        self._pixels = Pixels(side, list(trained["mean"]), list(trained["std"]), antialias=True)
         self._arguments = dict(self._files.config.get("model_args", {}))
         if trained.get("fixed_input_size"):
-            self._arguments["img_size"] = self._side
-        pixels = {"input_side": self._side, "mean": self._mean, "std": self._std, "antialias": True}
-        self.description = Description(
+            self._arguments["img_size"] = side
+        self.description = describe_tokens(
+            self._files,
+            self._pixels,
             settings={
                 "timm": name.partition(".")[0],
                 "arguments": self._arguments,
-                "weights": self._files.digest(),
-                "pixels": pixels,
                 "code_version": _CODE_VERSION,
             },
             conventions={
-                "model": self._files.name,
-                "revision": self._files.commit,
                 "family": "timm",
                 "encoder": f"timm:{name}",
-                "pixel_range": [0, 1],
-                "pixels": pixels,
                 "tokens": "forward_features in row-major order, without prefix tokens",
             },
-            dimensions=("token", "channel"),
         )
 
     def load(self) -> Network:
@@ -57,8 +51,8 @@ class TimmModel:
         from latent_assets.models.encoders.tokens_network import NormalizeAndResize
 
         return Network(
-            NormalizeAndResize(self._mean, self._std, self._side, antialias=True),
-            load_tokens(self._files, self._name, self._arguments, self._side),
+            NormalizeAndResize(self._pixels),
+            load_tokens(self._files, self._name, self._arguments, self._pixels.input_side),
         )
 
 

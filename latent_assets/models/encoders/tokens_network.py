@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from latent_assets.models.encoders.tokens import Pixels
+
 
 class NormalizeAndResize(torch.nn.Module):
-    def __init__(self, mean: list[float], std: list[float], side: int, antialias: bool) -> None:
+    def __init__(self, fed: Pixels) -> None:
         super().__init__()
-        self.mean = torch.nn.Buffer(torch.tensor(mean).view(3, 1, 1))
-        self.std = torch.nn.Buffer(torch.tensor(std).view(3, 1, 1))
-        self.side = side
-        self.antialias = antialias
+        self.mean = torch.nn.Buffer(torch.tensor(fed.mean).view(3, 1, 1))
+        self.std = torch.nn.Buffer(torch.tensor(fed.std).view(3, 1, 1))
+        self.side = fed.input_side
+        self.antialias = fed.antialias
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         normalized = (pixels - self.mean) / self.std
