@@ -48,11 +48,11 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     return f"Use one of: {abridge(names, 30)}."
 
 
-def abridge(names: Iterable[str], limit: int = 5) -> str:
+def abridge(names: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
     """The first few names, and how many more there are."""
     listed = list(names)
     more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + more
+    return separator.join(listed[:limit]) + more
 
 
 def printable(text: str) -> str:

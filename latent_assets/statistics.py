@@ -18,12 +18,17 @@ class ChannelStats:
     squared_deviations: NDArray[np.float64]
 
     @staticmethod
-    def of_posterior(moments: NDArray[Any]) -> "ChannelStats":
-        """Those of a sample from (B, 2C, ...): its noise adds to the deviations."""
-        table = np.moveaxis(moments, 1, 0).reshape(moments.shape[1], -1).astype(np.float64)
-        means, log_variances = np.split(table, 2)
-        noise = np.exp(log_variances.clip(*LOG_VARIANCE_RANGE)).sum(1)
-        return ChannelStats(table.shape[1], means.mean(1), means.var(1) * table.shape[1] + noise)
+    def of(values: NDArray[Any], channel_axis: int, is_posterior: bool) -> "ChannelStats":
+        """For a posterior they are those of a sample from it: its noise adds to the deviations."""
+        channels_last = np.moveaxis(values, channel_axis, -1)
+        table = channels_last.astype(np.float64, order="C").reshape(-1, values.shape[channel_axis])
+        noise = 0.0
+        if is_posterior:
+            table, log_variances = np.split(table, 2, axis=1)
+            noise = np.exp(log_variances.clip(*LOG_VARIANCE_RANGE)).sum(0)
+        mean = table.mean(0)
+        table -= mean
+        return ChannelStats(len(table), mean, np.einsum("nc,nc->c", table, table) + noise)
 
     @property
     def std(self) -> NDArray[np.float64]:

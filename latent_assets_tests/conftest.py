@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from latent_assets.models import KlVae
 from latent_assets_tests import datasets, seeded
 
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
@@ -24,3 +25,16 @@ def oobleck_folder(tmp_path_factory):
 def project(tmp_path, vae_folder):
     """Ten images in two classes, and a recipe that makes three shards of them."""
     return datasets.Project(tmp_path, vae_folder)
+
+
+@pytest.fixture
+def networks_loaded_once(monkeypatch):
+    """For tests of hundreds of runs, in which building the network would take most of the time."""
+    load, networks = KlVae.load, {}
+
+    def load_once(model):
+        if (key := repr(model.description.settings)) not in networks:
+            networks[key] = load(model)
+        return networks[key]
+
+    monkeypatch.setattr(KlVae, "load", load_once)

@@ -8,6 +8,7 @@ import sys
 import tarfile
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import yaml
@@ -124,11 +125,11 @@ class Project:
     def job(self, **changes):
         return open_job(load_recipe(self.recipe_file(**changes)))
 
-    def encode(self, **changes):
+    def encode(self, rehash=False, **changes):
         """Each shard's result by name, and the coverage."""
         job = self.job(**changes)
-        results = {result.shard: result for result in encode_shards(job, job.shards, STAGES)}
-        return results, publish(job)
+        results = encode_shards(job, job.shards, STAGES, rehash=rehash)
+        return {result.shard: result for result in results}, publish(job)
 
     def run(self, **changes):
         """A run that must succeed. Returns how many samples each stage encoded."""
@@ -143,6 +144,10 @@ class Project:
     def by_key(self, column="moments"):
         store = self.open()
         return {key: store.read(column, [row])[0] for row, key in enumerate(store.keys)}
+
+
+def spy(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
 def contents(folder):

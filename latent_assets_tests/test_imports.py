@@ -1,6 +1,9 @@
 """Heavy imports cost seconds, so each entry point is held to those that it needs."""
 
+import os
 import sys
+
+import pytest
 
 from latent_assets_tests.datasets import call
 
@@ -32,8 +35,10 @@ def test_loading_the_definitions_imports_no_torch(project):
     assert not project.store.exists()
 
 
-def test_a_second_run_loads_no_model_and_imports_no_torch(project):
+@pytest.mark.parametrize("change", [lambda path: None, os.utime, os.unlink])
+def test_a_run_that_encodes_nothing_loads_no_model_and_imports_no_torch(project, change):
     project.run(features=["dinov2-vit-s"])
+    change(project.source / "cat/1.jpg")
     recipe = project.recipe_file(features=["dinov2-vit-s"])
     code = f"""from latent_assets.cli.commands import app
 assert not app(["run", "{recipe}"], standalone_mode=False)"""

@@ -1,4 +1,4 @@
-"""The application, and its small commands."""
+"""The application, and its demo."""
 
 import os
 import shlex
@@ -10,13 +10,14 @@ from typing import Annotated
 import typer
 
 from latent_assets.cli.format_commands import export, import_cache
-from latent_assets.cli.options import AsJson, StorePath
-from latent_assets.cli.run_command import run
+from latent_assets.cli.options import AsJson
+from latent_assets.cli.recipe_commands import plan, run
 from latent_assets.cli.running import bring_up_to_date, nothing_done
 from latent_assets.cli.status_view import show_status
-from latent_assets.cli.terminal import FAILED, reporting, say, stderr, stdout
+from latent_assets.cli.store_commands import gc, status, verify
+from latent_assets.cli.terminal import reporting, say, stdout
 from latent_assets.demo import DEFAULT_FOLDER, prepare_demo
-from latent_assets.pipeline import open_job, store_status, verify_store
+from latent_assets.pipeline import open_job, store_status
 from latent_assets.recipe import load_recipe
 
 app = typer.Typer(
@@ -48,36 +49,11 @@ def demo(
             say(stdout, _next_steps(path, folder / Path(recipe.store).name))
 
 
-app.command()(run)
-
-
-@app.command()
-def status(store: StorePath, as_json: AsJson = False) -> None:
-    """Show a store's coverage, columns, rejects and statistics."""
-    with reporting(as_json) as result:
-        result |= store_status(store.expanduser())
-        if not as_json:
-            show_status(result)
-
-
-@app.command()
-def verify(
-    store: StorePath,
-    repair: Annotated[bool, typer.Option("--repair", help="Mark damage for the next run.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Check every byte of the published snapshot."""
-    with reporting(as_json) as result:
-        damage = result["damage"] = verify_store(store.expanduser(), repair=repair)
-        for message in damage:
-            say(stderr, message, "red")
-        if damage and repair:
-            say(stderr, "The damage is marked. Run the recipe to mend it.")
-        if damage:
-            raise typer.Exit(FAILED)
-        say(stderr, "The published snapshot is whole.")
-
-
+app.command("run")(run)
+app.command("plan")(plan)
+app.command()(status)
+app.command()(verify)
+app.command()(gc)
 app.command()(export)
 app.command("import")(import_cache)
 

@@ -51,13 +51,13 @@ def export(
         options = ExportOptions(seed, default_label, moved, split)
         opened = open_store(store)
         with _cleaning_up_when_stopped(), ProgressBar() as bar:
-
-            def advance(done: int, total: int) -> None:
-                if done == 1:
-                    bar.begin(total)
-                bar.advance(1, 1)
-
-            report = export_store(opened, format_name, out.expanduser(), options, advance)
+            report = export_store(
+                opened,
+                format_name,
+                out.expanduser(),
+                options,
+                lambda _, total: bar.advance_toward(1, total),
+            )
         result |= report._asdict() | {"path": str(report.path)}
         say(stderr, f"Wrote {report.samples:,} samples to {report.path}.")
 

@@ -46,6 +46,12 @@ class ProgressBar:
         self._bar.add_task("", total=work, samples=0, rate=0.0)
         self._bar.start()
 
+    def advance_toward(self, samples: int, total: int) -> None:
+        """For work that is measured in samples."""
+        if not self._bar.task_ids:
+            self.begin(total)
+        self.advance(samples, samples)
+
     def advance(self, samples: int, work: float) -> None:
         now = time.monotonic()
         self._samples += samples
@@ -57,19 +63,21 @@ class ProgressBar:
             self._logged = now
 
 
-class RunProgress(ProgressBar, Observer):
+class SourceProgress(ProgressBar, Observer):
     """The bar measures source bytes: an archive's count of samples is known only at its end."""
-
-    def __init__(self, totals: dict[str, Any]) -> None:
-        super().__init__()
-        self.coverage: Coverage | None = None
-        self._totals = totals
 
     def work_found(self, source_bytes: int) -> None:
         self.begin(source_bytes)
 
     def advanced(self, samples: int, source_bytes: float) -> None:
         self.advance(samples, source_bytes)
+
+
+class RunProgress(SourceProgress):
+    def __init__(self, totals: dict[str, Any]) -> None:
+        super().__init__()
+        self.coverage: Coverage | None = None
+        self._totals = totals
 
     def shard_finished(self, report: ShardReport) -> None:
         self._totals["samples"] += len(report.table.keys)
@@ -80,3 +88,5 @@ class RunProgress(ProgressBar, Observer):
     def surveyed(self, coverage: Coverage) -> None:
         self.coverage = coverage
         self._totals |= {"complete": coverage.complete, "snapshot": coverage.snapshot}
+        if coverage.would_differ:
+            self._totals["would_differ"] = coverage.would_differ

@@ -13,11 +13,11 @@ def nothing_done() -> dict[str, Any]:
     return {"samples": 0, "rejected": 0, "complete": False, "snapshot": None, "encoded": encoded}
 
 
-def bring_up_to_date(job: Job, totals: dict[str, Any]) -> None:
+def bring_up_to_date(job: Job, totals: dict[str, Any], rehash: bool = False) -> None:
     from latent_assets.defs import materialize_all  # Dagster takes a second or two to import
 
     with RunProgress(totals) as progress:
-        materialize_all(job, progress)
+        materialize_all(job, progress, rehash)
     if progress.coverage and not progress.coverage.complete:
         raise RunError(f"{progress.coverage.describe()} The source changed meanwhile; run again.")
     encoded = ", ".join(

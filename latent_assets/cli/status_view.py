@@ -1,12 +1,12 @@
 """A store's status, laid out for people."""
 
+from collections import Counter
 from itertools import islice
 from typing import Any
 
 from rich.filesize import decimal
-from rich.table import Table
 
-from latent_assets.cli.terminal import say, stdout
+from latent_assets.cli.terminal import say, show_table, stdout
 from latent_assets.errors import abridge, printable
 
 _MAX_CHANNELS_LISTED = 16
@@ -21,6 +21,7 @@ def show_status(status: dict[str, Any]) -> None:
             stdout,
             f"Nothing is published; {shards['read']:,} of {shards['planned']:,} shards are read.",
         )
+        _show_rejects(_all_rejects(status))
         return
     say(
         stdout,
@@ -32,13 +33,30 @@ def show_status(status: dict[str, Any]) -> None:
         say(stdout, "A run has planned newer shards, and has not published them yet.")
     if classes := status["classes"]:
         say(stdout, f"Classes: {abridge(classes)}")
-    _show_table(["column", "shape", "type", "size", "model"], _column_rows(status["columns"]))
-    _show_table(["statistics", "channel", "mean", "std"], _statistics_rows(status["statistics"]))
-    if rejects := status["rejects"]:
+    show_table(["column", "shape", "type", "size", "model"], _column_rows(status["columns"]))
+    show_table(["statistics", "channel", "mean", "std"], _statistics_rows(status["statistics"]))
+    if reasons := Counter(status["would_differ"].values()):
+        rows = [[why, f"{count:,}"] for why, count in reasons.most_common()]
+        show_table(["`decode: corrected` would differ for", "images"], rows)
+    _show_rejects(_all_rejects(status))
+
+
+def list_rejects(status: dict[str, Any]) -> None:
+    """A key, a tab and a reason on each line. Tabs and line breaks in either become escapes."""
+    for row in _all_rejects(status).items():
+        print("\t".join(printable(text).replace("\n", "\\n") for text in row))
+
+
+def _all_rejects(status: dict[str, Any]) -> dict[str, str]:
+    return {**status["rejects"], **status["unpublished_rejects"]}
+
+
+def _show_rejects(rejects: dict[str, str]) -> None:
+    if rejects:
         listed = islice(rejects.items(), _MAX_REJECTS_LISTED)
-        _show_table(["rejected", "reason"], [list(row) for row in listed])
+        show_table(["rejected", "reason"], [list(row) for row in listed])
         if len(rejects) > _MAX_REJECTS_LISTED:
-            say(stdout, f"`latent-assets status --json` lists all {len(rejects):,}.")
+            say(stdout, f"`latent-assets status --rejects` lists all {len(rejects):,}.")
 
 
 def _column_rows(columns: dict[str, Any]) -> list[list[str]]:
@@ -66,13 +84,3 @@ def _statistics_rows(statistics: dict[str, Any]) -> list[list[str]]:
 
 def _span(values: list[float]) -> str:
     return f"{min(values): .4f} to {max(values):.4f}"
-
-
-def _show_table(headings: list[str], rows: list[list[str]]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold", no_wrap=heading == "column")
-    for row in rows:
-        table.add_row(*map(printable, row))
-    stdout.print()
-    stdout.print(table)

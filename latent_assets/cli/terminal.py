@@ -8,6 +8,7 @@ from typing import Any
 
 import typer
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from latent_assets.errors import LatentAssetsError, RecipeError, printable
@@ -24,16 +25,35 @@ def say(console: Console, text: str, style: str = "") -> None:
     console.print(Text(printable(text), style), soft_wrap=True)
 
 
+def show_table(headings: list[str], rows: list[list[str]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold", no_wrap=heading == "column")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    stdout.print()
+    stdout.print(table)
+
+
 def print_json(value: dict[str, Any]) -> None:
     print(json.dumps(value))
 
 
 class _LogLines(logging.Handler):
+    """Says each thing once, although a run may read a shard more than once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) in self._said:
+            return
+        self._said.add(message)
         if record.levelno >= logging.WARNING:
-            say(stderr, f"warning: {record.getMessage()}", "yellow")
+            say(stderr, f"warning: {message}", "yellow")
         else:
-            say(stderr, record.getMessage())
+            say(stderr, message)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import dagster as dg
+from pydantic import Field
 
 from latent_assets.defs import metadata
 from latent_assets.errors import LatentAssetsError, RunError, abridge
@@ -30,6 +31,12 @@ _DESCRIPTIONS = {
     "vae_moments": "The VAE's posterior for each sample: mean, then log-variance, unscaled.",
     "encoder_features": "Each vision encoder's patch tokens, row for row with the moments.",
 }
+
+_MAX_FAILURES_SHOWN = 10
+
+
+class EncodeConfig(dg.Config):
+    rehash: bool = Field(False, description="Hash every file, whatever its size and time stamp.")
 
 
 def build_assets(
@@ -64,10 +71,10 @@ def _shard_assets(
         backfill_policy=backfill_policy,
         required_resource_keys=_RESOURCES,
     )
-    def encode(context: dg.AssetExecutionContext) -> _Results:
+    def encode(context: dg.AssetExecutionContext, config: EncodeConfig) -> _Results:
         selected = [name for name in chain if dg.AssetKey(name) in context.selected_asset_keys]
         with explained():
-            _encode_and_report(context, selected)
+            _encode_and_report(context, selected, config.rehash)
         for name in selected:
             yield dg.MaterializeResult(asset_key=name)
 
@@ -109,23 +116,28 @@ def explained() -> Iterator[None]:
         raise dg.Failure(str(error), allow_retries=False) from error
 
 
-def _encode_and_report(context: dg.AssetExecutionContext, assets: Sequence[str]) -> None:
+def _encode_and_report(
+    context: dg.AssetExecutionContext, assets: Sequence[str], rehash: bool
+) -> None:
     job: Job = context.resources.job
     observer: Observer = context.resources.observer
     stages = [stage for stage in STAGES if stage in assets]
     finished: dict[tuple[str, str], metadata.Metadata] = {}
     failures = []
     try:
-        with closing(encode_shards(job, _shards(context, job), stages, observer)) as results:
+        results = encode_shards(job, _shards(context, job), stages, observer, rehash=rehash)
+        with closing(results):
             for result in results:
                 if isinstance(result, ShardFailure):
                     failures.append(f"shard {result.shard} failed: {result.reason}")
+                    context.log.error(failures[-1])
                     continue
-                context.log.info(_describe(result))
+                if encoded := max(result.encoded(stage) for stage in STAGES):
+                    context.log.info(_describe(result, encoded))
                 for asset in assets:
                     finished[asset, result.shard] = metadata.of_shard(asset, result)
         if failures:
-            raise RunError("\n".join(failures))
+            raise RunError(abridge(failures, _MAX_FAILURES_SHOWN, separator="\n"))
     except BaseException:
         # A failed step materializes nothing by itself, yet these shards are committed.
         for (asset, shard), values in finished.items():
@@ -147,8 +159,7 @@ def _shards(context: dg.AssetExecutionContext, job: Job) -> Sequence[str]:
     return shards
 
 
-def _describe(report: ShardReport) -> str:
-    encoded = max(report.encoded(stage) for stage in STAGES)
+def _describe(report: ShardReport, encoded: int) -> str:
     return (
         f"Shard {report.shard}: {len(report.table.keys):,} samples, {encoded:,} encoded, "
         f"{len(report.table.rejects):,} rejected."

@@ -29,6 +29,9 @@ def of_coverage(coverage: Coverage) -> Metadata:
         "samples": coverage.samples,
         "rejected": coverage.rejected,
     }
+    if coverage.would_differ:
+        rows = [{"reason": why, "images": n} for why, n in coverage.would_differ.items()]
+        values["would_differ_if_corrected"] = _table(rows)
     if not coverage.complete:
         return values | {"missing_shards": abridge(coverage.missing, 20)}
     for name, stats in coverage.statistics.items():

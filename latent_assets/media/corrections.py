@@ -8,6 +8,7 @@ from PIL import ExifTags, Image, ImageCms
 
 from latent_assets.errors import UnreadableError
 
+_PROFILE_PROBE_SIZE = (64, 64)
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -30,6 +31,27 @@ def as_viewed(image: Image.Image) -> Image.Image:
     return colour if turn is None else colour.transpose(turn)
 
 
+def needed_correction(image: Image.Image) -> str | None:
+    """The first reason why `as_viewed` gives other pixels than a bare conversion, if it does."""
+    if _turn_to_upright(image) is not None:
+        return "EXIF orientation"
+    if _is_deep_grey(image):
+        return "grey of more than 8 bits"
+    colour, alpha = _split_alpha(image)
+    if alpha is not None and (np.asarray(colour.convert("L"))[np.asarray(alpha) < 255] < 255).any():
+        return "transparency"
+    if profile := image.info.get("icc_profile"):
+        # Applying a profile to every pixel costs more than decoding them.
+        some = colour.resize(_PROFILE_PROBE_SIZE, Image.Resampling.NEAREST)
+        if _to_srgb(some, profile).tobytes() != some.convert("RGB").tobytes():
+            return "a colour profile"
+    return None
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode == "F" or image.mode.startswith("I")
+
+
 def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
     # ImageOps.exif_transpose also rewrites the EXIF block, and fails on many a damaged one.
     try:
@@ -39,7 +61,7 @@ def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    if image.mode != "F" and not image.mode.startswith("I"):
+    if not _is_deep_grey(image):
         return image
     if image.mode == "I" and image.format == "TIFF":
         raise UnreadableError("signed or 32-bit grey values, on a scale that is unknown")

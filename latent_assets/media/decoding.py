@@ -3,12 +3,13 @@
 import io
 import warnings
 from functools import cache
+from typing import NamedTuple
 
 import PIL
 from PIL import Image, UnidentifiedImageError
 
 from latent_assets.errors import UnreadableError
-from latent_assets.media.corrections import as_viewed
+from latent_assets.media.corrections import as_viewed, needed_correction
 
 MAX_PIXELS = 175_000_000
 
@@ -17,7 +18,13 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG200
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
 
 
-def decode_image(data: bytes, *, corrected: bool) -> Image.Image:
+class Picture(NamedTuple):
+    image: Image.Image
+    would_differ: str | None = None
+    """If it was not corrected: why a viewer shows something else."""
+
+
+def decode_image(data: bytes, *, corrected: bool) -> Picture:
     """The first frame as RGB: as a viewer shows it, or else as Pillow converts it."""
     if not data:
         raise UnreadableError("the file is empty")
@@ -29,8 +36,9 @@ def decode_image(data: bytes, *, corrected: bool) -> Image.Image:
                 raise Image.DecompressionBombError
             image.load()
             if corrected:
-                image = as_viewed(image)
-            return image if image.mode == "RGB" else image.convert("RGB")
+                return Picture(as_viewed(image))
+            plain = image if image.mode == "RGB" else image.convert("RGB")
+            return Picture(plain, needed_correction(image))
     except UnidentifiedImageError:
         raise UnreadableError(_describe_unknown(data)) from None
     except Image.DecompressionBombError:

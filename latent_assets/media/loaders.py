@@ -1,7 +1,7 @@
 """From a sample's bytes to its arrays, for each thing that a source can hold."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,14 @@ Arrays = dict[str, NDArray[Any]]
 
 INPUT = "input"
 
+_DECODING_CRITERIA = {"corrected": "corrected", "plain": "plain, compared with corrected"}
+
+
+class Decoded(NamedTuple):
+    arrays: Arrays
+    would_differ: str | None = None
+    """Under plain decoding, why corrected decoding would give other pixels."""
+
 
 class Loader(Protocol):
     """It pickles, so that workers can use it."""
@@ -28,32 +36,35 @@ class Loader(Protocol):
     def criteria(self) -> str:
         """Changes whenever a file that was accepted might now be rejected."""
 
+    def accepts_what_passed(self, criteria: str) -> bool:
+        return criteria == self.criteria
+
     def decoders(self) -> str:
         """Changes whenever a file that was rejected might now be accepted."""
 
-    def load(self, *files: bytes) -> Arrays:
+    def load(self, *files: bytes) -> Decoded:
         """Raises `UnreadableError` to reject the sample."""
 
 
 @dataclass(frozen=True)
-class ImageLoader:
+class ImageLoader(Loader):
     samples_per_call: ClassVar[int] = 8
     settings: ImageSettings
 
     @property
     def criteria(self) -> str:
-        return self.settings.decode
+        return _DECODING_CRITERIA[self.settings.decode]
 
     def decoders(self) -> str:
         return decoders_in_use()
 
-    def load(self, *files: bytes) -> Arrays:
-        image = decode_image(*files, corrected=self.settings.decode == "corrected")
-        return {INPUT: CROPS[self.settings.crop](image, self.settings.size)}
+    def load(self, *files: bytes) -> Decoded:
+        image, would_differ = decode_image(*files, corrected=self.settings.decode == "corrected")
+        return Decoded({INPUT: CROPS[self.settings.crop](image, self.settings.size)}, would_differ)
 
 
 @dataclass(frozen=True)
-class AudioLoader:
+class AudioLoader(Loader):
     samples_per_call: ClassVar[int] = 1  # a long clip takes hundreds of megabytes
     target: audio.Target
 
@@ -61,15 +72,21 @@ class AudioLoader:
     def criteria(self) -> str:
         return repr(self.target)
 
+    def accepts_what_passed(self, criteria: str) -> bool:
+        """A raised limit concerns only the rejects."""
+        others, _, limit = criteria.removesuffix(")").rpartition("max_seconds=")
+        is_alike = bool(others) and self.criteria.startswith(others)
+        return is_alike and float(limit) <= self.target.max_seconds
+
     def decoders(self) -> str:
         return audio.decoders_in_use()
 
-    def load(self, *files: bytes) -> Arrays:
-        return {INPUT: audio.load_clip(files[0], self.target)}
+    def load(self, *files: bytes) -> Decoded:
+        return Decoded({INPUT: audio.load_clip(files[0], self.target)})
 
 
 @dataclass(frozen=True)
-class CacheLoader:
+class CacheLoader(Loader):
     """Another tool's moments, which must have `shape`. None stands for any length."""
 
     samples_per_call: ClassVar[int] = 32
@@ -83,15 +100,15 @@ class CacheLoader:
     def decoders(self) -> str:
         return ""
 
-    def load(self, *files: bytes) -> Arrays:
+    def load(self, *files: bytes) -> Decoded:
         columns = caches.read_moments(files[0], self.format)
         for moments in columns.values():
             caches.check_shape(moments, self.shape)
-        return columns
+        return Decoded(columns)
 
 
 @dataclass(frozen=True)
-class PairLoader:
+class PairLoader(Loader):
     """A REPA dataset's image, which is cropped already, with its moments."""
 
     samples_per_call: ClassVar[int] = 8
@@ -105,13 +122,14 @@ class PairLoader:
     def decoders(self) -> str:
         return decoders_in_use()
 
-    def load(self, *files: bytes) -> Arrays:
-        image, moments = files
-        if image.startswith(np.lib.format.MAGIC_PREFIX):
-            pixels = caches.read_pixels(image)
+    def load(self, *files: bytes) -> Decoded:
+        crop, moments = files
+        if crop.startswith(np.lib.format.MAGIC_PREFIX):
+            pixels, would_differ = caches.read_pixels(crop), None
         else:
-            pixels = np.asarray(decode_image(image, corrected=self.settings.decode == "corrected"))
+            image, would_differ = decode_image(crop, corrected=self.settings.decode == "corrected")
+            pixels = np.asarray(image)
         height, width = pixels.shape[:2]
         if not height == width == self.settings.size:
             raise UnreadableError(f"not of the size {self.settings.size}: it is {width}x{height}")
-        return {INPUT: pixels, **self.cache.load(moments)}
+        return Decoded({INPUT: pixels, **self.cache.load(moments).arrays}, would_differ)

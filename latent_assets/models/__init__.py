@@ -7,6 +7,7 @@ from latent_assets.models.contract import Description, Encoded, Model
 from latent_assets.models.encoders.registry import FEATURE_MODELS, find_feature_model
 from latent_assets.models.vaes.kl import KlVae
 from latent_assets.models.vaes.registry import declared_vae, find_vae
+from latent_assets.models.vaes.scaling import moments_shape
 
 __all__ = [
     "FEATURE_MODELS",
@@ -17,4 +18,5 @@ __all__ = [
     "declared_vae",
     "find_feature_model",
     "find_vae",
+    "moments_shape",
 ]

@@ -1,8 +1,11 @@
 """What every model offers the pipeline."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from latent_assets.statistics import ChannelStats
@@ -19,6 +22,8 @@ class Description:
     """What a reader of the values should know."""
     dimensions: tuple[str, ...]
     """The axes of one sample's output. One of them is `channel`."""
+    shape: tuple[int | None, ...] | None
+    """Their lengths, with None for time. None altogether if only running the model tells."""
     is_posterior: bool = False
     """Whether the channels are means followed by log-variances."""
 
@@ -26,6 +31,15 @@ class Description:
     def sequence_axis(self) -> int | None:
         """The axis along which samples differ in length."""
         return self.dimensions.index("time") if "time" in self.dimensions else None
+
+    @property
+    def channel_axis(self) -> int:
+        """In a batch."""
+        return self.dimensions.index("channel") + 1
+
+    def statistics_of(self, values: NDArray[Any]) -> ChannelStats:
+        """Of a batch that is not on a device."""
+        return ChannelStats.of(values, self.channel_axis, self.is_posterior)
 
 
 class Network(NamedTuple):
@@ -44,6 +58,14 @@ class Encoded(NamedTuple):
     """(B, *dimensions), finite, in the stored type."""
     stats: ChannelStats
     precision: str
+
+    @staticmethod
+    def joined(parts: Sequence["Encoded"]) -> "Encoded":
+        if len(parts) == 1:
+            return parts[0]
+        values, stats, precisions = zip(*parts, strict=True)
+        precision = ", ".join(sorted(set(precisions)))
+        return Encoded(np.concatenate(values), reduce(ChannelStats.merge, stats), precision)
 
 
 class Model(Protocol):

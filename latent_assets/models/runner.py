@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from latent_assets.errors import ModelError, abridge
 from latent_assets.models.contract import Encoded, Model
 from latent_assets.models.device import Device
+from latent_assets.models.memory import BatchLimit, is_out_of_memory
 from latent_assets.models.summaries import summarize
 from latent_assets.recipe import Precision, StoredType
 from latent_assets.statistics import ChannelStats
@@ -35,8 +36,18 @@ class Runner:
         self._storage = storage
         network = model.load()
         self._to_compile = network.compiled_part if compiled else None
-        self._prepare = network.prepare.to(device.torch_device)
-        body = network.body.to(device.torch_device, memory_format=device.memory_format)  # type: ignore[call-overload]
+        try:
+            self._prepare = network.prepare.to(device.torch_device)
+            body = network.body.to(device.torch_device, memory_format=device.memory_format)  # type: ignore[call-overload]
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise ModelError(
+                f"the weights of {self._name} do not fit in the free memory of {device.name}. "
+                "End what else uses it, or encode one asset at a time."
+            ) from None
+        # float32 takes twice the memory, so a batch that fitted may not when it is redone.
+        self._redo_limit = BatchLimit()
         # The float32 body stays loaded, to redo a batch on which half precision overflows.
         self._bodies: dict[torch.dtype, torch.nn.Module] = {torch.float32: body}
         self._dtype: torch.dtype | None = None if precision == "auto" else getattr(torch, precision)
@@ -51,17 +62,27 @@ class Runner:
             self._to_compile = None
         wait = self._launch(inputs, dtype)
 
+        def redo(part: slice) -> Encoded:
+            encoded, *finite = self._launch(inputs[part], torch.float32)()
+            self._refuse_non_finite(keys[part], *finite)
+            return encoded
+
         def finish() -> Encoded:
             encoded, computed_finite, stored_finite = wait()
             if dtype != torch.float32 and not stored_finite.all():
                 logger.warning(
                     "%s overflowed in %s; a batch is redone in float32.", self._name, dtype
                 )
-                encoded, computed_finite, stored_finite = self._launch(inputs, torch.float32)()
+                return Encoded.joined(self._redo_limit.in_parts(redo, keys))
             self._refuse_non_finite(keys, computed_finite, stored_finite)
             return encoded
 
         return finish
+
+    @torch.inference_mode()
+    def output_shape(self, inputs: torch.Tensor) -> tuple[int, ...]:
+        """Of one sample. Unlike `start`, it bases no choice on these inputs."""
+        return tuple(self._forward(inputs, torch.float32).shape[1:])
 
     @torch.inference_mode()
     def _launch(

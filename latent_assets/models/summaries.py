@@ -13,7 +13,7 @@ def summarize(
 
     For a posterior they are those of a sample from it: its noise adds to the deviations.
     """
-    channels_last = values.movedim(description.dimensions.index("channel") + 1, -1)
+    channels_last = values.movedim(description.channel_axis, -1)
     table = channels_last.flatten(end_dim=-2).double()
     noise: torch.Tensor | float = 0.0
     if description.is_posterior:

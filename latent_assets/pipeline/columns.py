@@ -4,7 +4,14 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from latent_assets.hashing import digest_json
-from latent_assets.models import Description, Model, declared_vae, find_feature_model, find_vae
+from latent_assets.models import (
+    Description,
+    Model,
+    declared_vae,
+    find_feature_model,
+    find_vae,
+    moments_shape,
+)
 from latent_assets.recipe import Recipe, StoredType
 from latent_assets.store import Column
 
@@ -25,6 +32,7 @@ class Output:
     stage: Stage
     model: Model | None
     """None if the source holds the values already."""
+    description: Description
     storage: StoredType
     mirrored: bool
 
@@ -78,7 +86,7 @@ def _orientations(
             sequence_axis=described.sequence_axis,
             statistics=statistics,
         )
-        outputs.append(Output(column, stage, model, storage, mirrored))
+        outputs.append(Output(column, stage, model, described, storage, mirrored))
     return outputs
 
 
@@ -89,5 +97,6 @@ def _describe_cache(recipe: Recipe) -> Description:
         settings={"format": recipe.cache_format, "code_version": _IMPORT_CODE_VERSION},
         conventions={**declared, "imported": recipe.cache_format},
         dimensions=("channel", "time") if recipe.audio else ("channel", "height", "width"),
+        shape=moments_shape(declared, None if recipe.audio else recipe.image.size),
         is_posterior=True,
     )

@@ -4,26 +4,37 @@ Each has a socket of its own, so the death of either side shows as the end of a 
 process pools share one pipe, and hang for good if a worker is killed while writing to it.
 """
 
+import logging
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from typing import Self
 
-from latent_assets.errors import RunError
+from latent_assets.errors import RunError, SourceError
 from latent_assets.media import Loader
 from latent_assets.pipeline import worker
-from latent_assets.pipeline.worker import Loaded, Request
+from latent_assets.pipeline.worker import MEMORY_FIX, Loaded, Request
+
+logger = logging.getLogger(__name__)
 
 _MAX_AUTOMATIC_WORKERS = 32
 _CALLS_PER_WORKER = 2
+_SECONDS_TO_DIE = 5
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+
+
+class _DiedError(Exception):
+    def __init__(self, exit_code: int) -> None:
+        self.exit_code = exit_code
 
 
 class Decoders:
@@ -34,11 +45,15 @@ class Decoders:
         self._workers = min(_cores(), _MAX_AUTOMATIC_WORKERS) if workers is None else workers
         self._threads = ThreadPoolExecutor(max(self._workers, 1))
         self._processes: dict[int, _Process] = {}
+        self._is_closing = False
+        self._starting = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        with self._starting:
+            self._is_closing = True
         self._threads.shutdown(wait=False, cancel_futures=True)
         for process in list(self._processes.values()):
             process.kill()  # frees a thread that waits for it
@@ -46,8 +61,8 @@ class Decoders:
         for process in self._processes.values():
             process.close()
 
-    def load(self, requests: Iterable[Request]) -> Generator[Loaded, None, None]:
-        """The results in the order of the requests."""
+    def load(self, requests: Iterable[Request | Loaded]) -> Generator[Loaded, None, None]:
+        """The results in the order of the requests. What is a result already keeps its place."""
         remaining = iter(requests)
         calls: deque[Future[list[Loaded]]] = deque()
         while chunk := list(islice(remaining, self._loader.samples_per_call)):
@@ -57,13 +72,51 @@ class Decoders:
         while calls:
             yield from calls.popleft().result()
 
-    def _load_chunk(self, chunk: list[Request]) -> list[Loaded]:
-        if not self._workers:
-            return worker.load_samples(chunk, self._loader)
+    def _load_chunk(self, chunk: list[Request | Loaded]) -> list[Loaded]:
+        requests = [item for item in chunk if isinstance(item, Request)]
+        try:
+            results = iter(self._call(requests))
+        except _DiedError:
+            logger.warning("A decoding process died. A new one takes its samples one by one.")
+            results = map(self._load_alone, requests)
+        return [next(results) if isinstance(item, Request) else item for item in chunk]
+
+    def _load_alone(self, request: Request, attempts: int = 2) -> Loaded:
+        """Only a second death is put down to the sample."""
+        try:
+            return self._call([request])[0]
+        except _DiedError as death:
+            if attempts > 1:
+                return self._load_alone(request, attempts - 1)
+            key, cause = request.sample.key, -death.exit_code
+        if cause in _CRASHES:
+            reason = f"it crashes the decoder: {signal.Signals(cause).name}"
+            return Loaded.of(request.sample, rejection=reason)
+        if cause > 0:
+            raise SourceError(
+                f"each process that decodes {key} is killed, perhaps for lack of memory. "
+                f"{MEMORY_FIX}"
+            )
+        raise RunError(
+            f"the decoding processes keep exiting with the code {-cause}. Finished shards are "
+            "kept. Check the installation, or set `num_workers: 0`."
+        )
+
+    def _call(self, requests: list[Request]) -> list[Loaded]:
+        if not (self._workers and requests):
+            return worker.load_samples(requests, self._loader)
         thread = threading.get_ident()
-        if thread not in self._processes:
-            self._processes[thread] = _Process()
-        return self._processes[thread].load(chunk, self._loader)
+        with self._starting:
+            if thread not in self._processes and not self._is_closing:
+                self._processes[thread] = _Process()
+        try:
+            if not self._is_closing:
+                return self._processes[thread].load(requests, self._loader)
+        except _DiedError:
+            if not self._is_closing:
+                self._processes.pop(thread).close()
+                raise
+        raise CancelledError
 
 
 class _Process:
@@ -85,11 +138,10 @@ class _Process:
             self._stream.flush()
             answer: list[Loaded] | Exception = pickle.load(self._stream)
         except (OSError, EOFError, pickle.UnpicklingError):
-            raise RunError(
-                "a decoding process died, perhaps for lack of memory, on one of the samples from "
-                f"{chunk[0].sample.key} to {chunk[-1].sample.key}. Finished shards are kept. "
-                "Run again, with a lower `num_workers` if it recurs."
-            ) from None
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SECONDS_TO_DIE)
+            self.kill()
+            raise _DiedError(self._process.wait()) from None
         if isinstance(answer, Exception):
             raise answer
         return answer

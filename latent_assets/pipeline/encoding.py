@@ -1,37 +1,79 @@
 """Brings shards up to date, reading and decoding each sample once for all models."""
 
+import logging
+from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 
-from latent_assets.errors import LatentAssetsError
+from latent_assets.errors import DamagedStoreError, LatentAssetsError
 from latent_assets.pipeline.background import in_background
-from latent_assets.pipeline.columns import Stage
+from latent_assets.pipeline.columns import Output, Stage
 from latent_assets.pipeline.decoders import Decoders
 from latent_assets.pipeline.inference import Engine, StartedBatch
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.reading import read_shards
 from latent_assets.pipeline.reports import Observer, ShardFailure, ShardReport
+from latent_assets.pipeline.sizing import require_room
 from latent_assets.pipeline.tasks import Task, assess, conclude
 from latent_assets.pipeline.writing import ShardWriter
 from latent_assets.store import SampleTable
 
+logger = logging.getLogger(__name__)
+
 _BATCHES_AHEAD = 2
+
+_Result = ShardReport | ShardFailure
 
 
 def encode_shards(
-    job: Job, shards: Iterable[str], stages: Collection[Stage], observer: Observer | None = None
-) -> Generator[ShardReport | ShardFailure, None, None]:
+    job: Job,
+    shards: Iterable[str],
+    stages: Collection[Stage],
+    observer: Observer | None = None,
+    *,
+    rehash: bool = False,
+) -> Generator[_Result, None, None]:
     """Give each shard a current sample table and the columns of `stages`.
 
     Yields one result for each, once it is committed. A shard that fails stops no other.
+    With `rehash`, no file is taken for unchanged because of its size and time stamp.
     """
-    observer = observer or Observer()
     wanted = [output for output in job.outputs if output.stage in stages]
-    engine = Engine(job.recipe)
+    with job.lease, Decoders(job.loader, job.recipe.num_workers) as decoders:
+        run = _Run(job, wanted, decoders, observer or Observer())
+        tasks = yield from run.settle(assess(job, shard, wanted, rehash) for shard in shards)
+        while tasks:
+            # Files that look changed come first: only then is it known what has to be written.
+            now = [task for task in tasks if not task.outputs] or tasks
+            later = [task for task in tasks if task.outputs] if now is not tasks else []
+            with closing(run.one_pass(now)) as steps:
+                tasks = later + (yield from run.settle(steps))
 
-    def settle(
-        steps: Iterable[Task | ShardReport | ShardFailure],
-    ) -> Generator[ShardReport | ShardFailure, None, list[Task]]:
+
+def outstanding_shards(job: Job, observer: Observer) -> list[str]:
+    """Those that fail the quick check or lack a column. The observer hears of the others."""
+    outstanding = []
+    for shard in job.shards:
+        if isinstance(step := assess(job, shard, job.outputs, rehash=False), ShardReport):
+            observer.shard_finished(step)
+        else:
+            outstanding.append(shard)
+    return outstanding
+
+
+class _Run:
+    def __init__(
+        self, job: Job, wanted: list[Output], decoders: Decoders, observer: Observer
+    ) -> None:
+        self._job = job
+        self._wanted = wanted
+        self._decoders = decoders
+        self._observer = observer
+        self._engine = Engine(job.recipe)
+        self._computed: dict[str, Counter[Output]] = defaultdict(Counter)
+
+    def settle(self, steps: Iterable[Task | _Result]) -> Generator[_Result, None, list[Task]]:
         """Yield what is finished, and return what is left to do."""
         tasks = []
         for step in steps:
@@ -39,39 +81,44 @@ def encode_shards(
                 tasks.append(step)
                 continue
             if isinstance(step, ShardReport):
-                observer.shard_finished(step)
+                computed = self._computed.pop(step.shard, Counter())
+                columns = [
+                    column._replace(encoded=computed[column.output] if column.output.model else 0)
+                    for column in step.columns
+                ]
+                step = replace(step, columns=columns)
+                self._observer.shard_finished(step)
             yield step
         return tasks
 
-    tasks = yield from settle(assess(job, shard, wanted) for shard in shards)
-    with Decoders(job.loader, job.recipe.num_workers) as decoders:
-        # A second pass encodes the shards that a recheck in the first found to have changed.
-        while tasks:
-            with closing(_one_pass(job, tasks, engine, decoders, observer)) as outcomes:
-                tasks = yield from settle(
-                    conclude(job, task, outcome, wanted)
-                    if isinstance(outcome, SampleTable)
-                    else ShardFailure(task.shard, str(outcome))
-                    for task, outcome in outcomes
-                )
+    def one_pass(self, tasks: Sequence[Task]) -> Generator[Task | _Result, None, None]:
+        """Reading, inference and writing each have a thread, which goes on from shard to shard."""
+        job, engine, observer = self._job, self._engine, self._observer
+        job.fresh_stamps.clear()
+        if job.recipe.check_room:
+            require_room(job, tasks, engine, self._decoders)
+        batch_size = engine.prepare(tasks)
+        observer.work_found(sum(task.source_bytes for task in tasks))
+        batches = in_background(read_shards(job, tasks, self._decoders, batch_size), _BATCHES_AHEAD)
+        with closing(in_background(engine.run(batches), _BATCHES_AHEAD)) as events:
+            for task in tasks:
+                with ShardWriter(job, task, engine) as writer:
+                    share_left = 1.0
+                    while isinstance(event := next(events), StartedBatch):
+                        writer.write(event)
+                        rows, share = len(event.batch.hashes), event.batch.share
+                        observer.advanced(rows, share * task.source_bytes)
+                        share_left -= share
+                    observer.advanced(0, share_left * task.source_bytes)
+                    outcome = writer.commit(event.outcome)
+                if isinstance(outcome, SampleTable):
+                    self._computed[task.shard] += writer.computed
+                yield self._next_step(task, outcome)
 
-
-def _one_pass(
-    job: Job, tasks: Sequence[Task], engine: Engine, decoders: Decoders, observer: Observer
-) -> Generator[tuple[Task, SampleTable | LatentAssetsError], None, None]:
-    """Reading, inference and writing each have a thread, which goes on from shard to shard."""
-    batch_size = engine.prepare(tasks)
-    observer.work_found(sum(task.stamp.source_bytes for task in tasks))
-    batches = in_background(read_shards(job, tasks, decoders, batch_size), _BATCHES_AHEAD)
-    with closing(in_background(engine.run(batches), _BATCHES_AHEAD)) as events:
-        for task in tasks:
-            with ShardWriter(job, task, engine) as writer:
-                share_left = 1.0
-                while isinstance(event := next(events), StartedBatch):
-                    writer.write(event)
-                    observer.advanced(event.samples, event.share * task.stamp.source_bytes)
-                    share_left -= event.share
-                observer.advanced(0, share_left * task.stamp.source_bytes)
-                read = event.outcome
-                outcome = writer.commit(read) if isinstance(read, SampleTable) else read
-            yield task, outcome
+    def _next_step(self, task: Task, outcome: SampleTable | LatentAssetsError) -> Task | _Result:
+        if isinstance(outcome, SampleTable):
+            return conclude(self._job, task.shard, task.source_bytes, outcome, self._wanted)
+        if isinstance(outcome, DamagedStoreError):
+            logger.warning("%s, so shard %s cannot carry those rows over.", outcome, task.shard)
+            return assess(self._job, task.shard, self._wanted, rehash=False)
+        return ShardFailure(task.shard, str(outcome))

@@ -1,20 +1,24 @@
 """The second stage of a pass: every model is fed from the same input."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from latent_assets.errors import ModelError, abridge
 from latent_assets.media import INPUT
 from latent_assets.models import Encoded, Model
+from latent_assets.models.memory import BatchLimit
 from latent_assets.pipeline.columns import Output
 from latent_assets.pipeline.reading import Batch, ShardEnd
 from latent_assets.pipeline.tasks import Task
+from latent_assets.pipeline.worker import Loaded
 from latent_assets.recipe import Recipe
-from latent_assets.statistics import ChannelStats
 
 if TYPE_CHECKING:
     from latent_assets.models.device import Device
@@ -24,20 +28,22 @@ _BATCH_SIZE_WITHOUT_MODELS = 32
 # A window of audio takes about the memory of an image with this many pixels.
 _PIXELS_PER_CLIP = 512**2
 
+Wait = Callable[[], Encoded]
+
 
 class StartedBatch(NamedTuple):
-    samples: int
-    share: float
-    results: dict[Output, Callable[[], Encoded]]
-    """Each waits for the device."""
+    batch: Batch
+    results: dict[Output, list[Wait]] | ModelError
+    """The rows that each column lacks, in parts. Each waits for the device."""
 
 
 class Engine:
-    """Holds the loaded models across shards. torch is imported when a batch first needs it."""
+    """Holds the loaded models across shards. torch is imported when a sample first needs it."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._runners: dict[Model, Runner] = {}
+        self._limit = BatchLimit()
 
     @cached_property
     def device(self) -> "Device":
@@ -47,17 +53,24 @@ class Engine:
 
     def prepare(self, tasks: Iterable[Task]) -> int:
         """Load what these tasks need and is not yet loaded. Returns the batch size to use."""
-        models = {o.model: o.storage for task in tasks for o in task.outputs if o.model}
-        if not models:
-            return _BATCH_SIZE_WITHOUT_MODELS
-        from latent_assets.models.runner import Runner
+        runners = [self._runner(o) for t in tasks for o in t.outputs if o.model and t.encodes(o)]
+        return self._batch_size if runners else _BATCH_SIZE_WITHOUT_MODELS
 
-        for model, storage in models.items():
-            if model not in self._runners:
-                self._runners[model] = Runner(
-                    model, self.device, self._recipe.precision, storage, self._recipe.compile
-                )
-        return self._batch_size
+    def sample_shape(self, output: Output) -> tuple[int | None, ...]:
+        if output.description.shape:
+            return output.description.shape
+        blank = np.zeros((self._recipe.image.size, self._recipe.image.size, 3), np.uint8)
+        return self._runner(output).output_shape(self.device.upload([blank]))
+
+    def run(
+        self, events: Generator[Batch | ShardEnd, None, None]
+    ) -> Generator[StartedBatch | ShardEnd, None, None]:
+        with closing(events):
+            for event in events:
+                if isinstance(event, ShardEnd):
+                    yield event
+                elif not event.task.failed.is_set():
+                    yield StartedBatch(replace(event, lacking=[]), self._start(event))
 
     @cached_property
     def _batch_size(self) -> int:
@@ -65,33 +78,57 @@ class Engine:
         pixels = _PIXELS_PER_CLIP if self._recipe.audio else self._recipe.image.size**2
         return self._recipe.batch_size or self.device.batch_size(pixels)
 
-    def run(
-        self, events: Generator[Batch | ShardEnd, None, None]
-    ) -> Generator[StartedBatch | ShardEnd, None, None]:
-        with closing(events):
-            for event in events:
-                yield self._start(event) if isinstance(event, Batch) else event
+    def _runner(self, output: Output) -> "Runner":
+        from latent_assets.models.runner import Runner
 
-    def _start(self, batch: Batch) -> StartedBatch:
-        results: dict[Output, Callable[[], Encoded]] = {}
-        inputs = None
-        for output in batch.task.outputs:
-            if output.model is None:
-                results[output] = partial(_take_over, batch, output)
+        assert output.model
+        if output.model not in self._runners:
+            recipe = self._recipe
+            self._runners[output.model] = Runner(
+                output.model, self.device, recipe.precision, output.storage, recipe.compile
+            )
+        return self._runners[output.model]
+
+    def _start(self, batch: Batch) -> dict[Output, list[Wait]] | ModelError:
+        keys = [sample.key for sample in batch.lacking]
+        try:
+            parts = self._limit.in_parts(partial(self._start_part, batch), keys)
+        except ModelError as error:
+            return error
+        results = defaultdict(list)
+        for part in parts:
+            for output, wait in part.items():
+                results[output].append(wait)
+        return results
+
+    def _start_part(self, batch: Batch, part: slice) -> dict[Output, Wait]:
+        samples = batch.lacking[part]
+        results: dict[Output, Wait] = {}
+        uploaded = None
+        for output, earlier in batch.earlier.items():
+            if not (rows := [n for n, sample in enumerate(samples) if sample.hash not in earlier]):
                 continue
-            if inputs is None:
-                inputs = self.device.upload([sample[INPUT] for sample in batch.samples])
+            if output.model is None:
+                results[output] = partial(_take_over, [samples[n] for n in rows], output)
+                continue
+            if uploaded is None:
+                uploaded = self.device.upload(_arrays(samples, INPUT))
+            inputs = uploaded if len(rows) == len(samples) else uploaded[rows]
             oriented = inputs.flip(-1) if output.mirrored else inputs
-            results[output] = self._runners[output.model].start(oriented, batch.keys)
-        return StartedBatch(len(batch.keys), batch.share, results)
+            results[output] = self._runner(output).start(oriented, [samples[n].key for n in rows])
+        return results
 
 
-def _take_over(batch: Batch, output: Output) -> Encoded:
+def _arrays(samples: Sequence[Loaded], name: str) -> list[NDArray[Any]]:
+    return [(sample.arrays or {})[name] for sample in samples]
+
+
+def _take_over(samples: Sequence[Loaded], output: Output) -> Encoded:
     """The moments that the source holds, as if a model had given them."""
     with np.errstate(over="ignore"):
-        values = np.array([sample[output.column.name] for sample in batch.samples], output.storage)
-    if large := [k for k, row in zip(batch.keys, values, strict=True) if np.isinf(row).any()]:
+        values = np.array(_arrays(samples, output.column.name), output.storage)
+    if large := [s.key for s, row in zip(samples, values, strict=True) if np.isinf(row).any()]:
         raise ModelError(
             f"{abridge(large)} hold values too large for {output.storage}. Set `storage: float32`."
         )
-    return Encoded(values, ChannelStats.of_posterior(values), "as imported")
+    return Encoded(values, output.description.statistics_of(values), "as imported")

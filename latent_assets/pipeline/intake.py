@@ -5,6 +5,7 @@ from typing import Any
 
 from latent_assets.media import AudioLoader, CacheLoader, ImageLoader, Loader, PairLoader
 from latent_assets.media.audio import Target
+from latent_assets.models import moments_shape
 from latent_assets.recipe import Recipe
 from latent_assets.sources import (
     AUDIO,
@@ -30,9 +31,8 @@ def list_recipe_source(recipe: Recipe) -> Listing:
 def choose_loader(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> Loader:
     """`vae` is the conventions of the moments."""
     if recipe.cache_format:
-        side = recipe.image.size // vae["downsampling"]
-        extent = (None,) if recipe.audio else (side, side)
-        cache = CacheLoader(recipe.cache_format, (2 * vae["latent_channels"], *extent))
+        shape = moments_shape(vae, None if recipe.audio else recipe.image.size)
+        cache = CacheLoader(recipe.cache_format, shape)
         return PairLoader(recipe.image, cache) if listing.is_paired else cache
     if recipe.audio:
         rate, channels, hop = vae["sampling_rate"], vae["audio_channels"], vae["downsampling"]

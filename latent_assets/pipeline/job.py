@@ -1,16 +1,18 @@
 """A recipe, joined to its source, its models and its store."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from latent_assets.media import Loader
 from latent_assets.pipeline.caches import as_reusing_repa, check_cache
 from latent_assets.pipeline.columns import Output, resolve_outputs
 from latent_assets.pipeline.intake import choose_loader, list_recipe_source
-from latent_assets.pipeline.planning import commit_plan
+from latent_assets.pipeline.planning import commit_plan, preview_plan
 from latent_assets.recipe import Recipe
-from latent_assets.sources import KINDS, Listing, Origin, ShardSource, Stamp
-from latent_assets.store import Ledger, PlannedShard, SampleTable, Versioned
+from latent_assets.sources import KINDS, Listing, Origin, ShardSource, Stamp, limits_in_use
+from latent_assets.store import Lease, Ledger, PlannedShard, SampleTable, Versioned, column_node
 
 
 @dataclass(frozen=True)
@@ -21,19 +23,47 @@ class Job:
     origin: Origin
     loader: Loader
     shards: dict[str, PlannedShard]
+    fresh_stamps: dict[str, Stamp] = field(default_factory=dict)
+    """Taken with no work done since, so that publishing need not stat every file again."""
+
+    @cached_property
+    def lease(self) -> Lease:
+        """Hold it to keep `gc` away from what this job relies on."""
+        return Lease(self.ledger.files, "writer", (column_node(o.column) for o in self.outputs))
+
+    @property
+    def decoders(self) -> str:
+        """Changes whenever a sample that was rejected might now be accepted."""
+        return f"{self.loader.decoders()}; {limits_in_use()}"
 
     def source(self, shard: str) -> ShardSource:
         planned = self.shards[shard]
         return KINDS[planned.kind].open(self.origin, planned.files)
 
     def current_table(self, shard: str, stamp: Stamp) -> Versioned[SampleTable] | None:
-        """The newest sample table, if it was made from the files that have this stamp."""
-        newest = self.ledger.tables(shard).newest()
-        return newest if newest and newest.record.stamp == stamp.digest else None
+        """The newest sample table, if it is what reading the files with this stamp would give."""
+        if not (newest := self.ledger.tables(shard).newest()):
+            return None
+        table = newest.record
+        is_of_these_files = table.stamp == stamp.digest and table.decode == self.loader.criteria
+        return newest if is_of_these_files else None
 
 
 def open_job(recipe: Recipe, listing: Listing | None = None) -> Job:
     """Check the store, source and models; only then create the store and extend its plan."""
+    return _job(recipe, listing, commit_plan)
+
+
+def preview_job(recipe: Recipe) -> Job:
+    """The job that `open_job` would give. Nothing is written."""
+    return _job(recipe, None, preview_plan)
+
+
+def _job(
+    recipe: Recipe,
+    listing: Listing | None,
+    plan: Callable[[Ledger, Listing, int], dict[str, PlannedShard]],
+) -> Job:
     ledger = Ledger(Path(recipe.store))
     listing = listing or list_recipe_source(recipe)
     if listing.is_paired and not recipe.cache_format:
@@ -42,6 +72,5 @@ def open_job(recipe: Recipe, listing: Listing | None = None) -> Job:
     vae = outputs[0].column.conventions
     if recipe.cache_format:
         check_cache(recipe, listing, vae)
-    ledger.create()
-    shards = commit_plan(ledger, listing, recipe.shard_size)
+    shards = plan(ledger, listing, recipe.shard_size)
     return Job(recipe, ledger, outputs, listing.origin, choose_loader(recipe, listing, vae), shards)

@@ -18,8 +18,16 @@ def plan_shards(recipe: Recipe) -> list[str]:
     return sorted(planned | added, key=int)
 
 
+def preview_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str, PlannedShard]:
+    """What `commit_plan` would return. Nothing is written."""
+    planned = ledger.planned_shards()
+    _refuse_lost_folders(planned, listing)
+    return present_shards(planned | _new_shards(planned, listing, shard_size), listing)
+
+
 def commit_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str, PlannedShard]:
     """Give every new file a shard. Returns all shards, each with the files that still exist."""
+    ledger.create()
     while True:
         version = ledger.plans.next_version()
         planned = ledger.planned_shards()

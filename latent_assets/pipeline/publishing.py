@@ -15,22 +15,40 @@ logger = logging.getLogger(__name__)
 
 def publish(job: Job) -> Coverage:
     """Publish if every shard is current. It reads records only, and no array."""
-    while True:
-        version = job.ledger.snapshots.next_version()
-        survey = _Survey(job)
-        if survey.missing:
-            return survey.coverage(snapshot=None)
-        survey.check_rejects()
-        snapshot = survey.snapshot()
-        previous = job.ledger.snapshots.newest()
-        if previous == (version - 1, snapshot):
-            return survey.coverage(version - 1)
+    with job.lease:
         # The loser of a race surveys again, so that it cannot publish an older view last.
-        if job.ledger.snapshots.create(version, snapshot):
-            survey.warn_of_missing_labels()
-            if previous:
-                _warn_of_changes(previous.record, snapshot)
-            return survey.coverage(version)
+        while not (coverage := _try_to_publish(job)):
+            pass
+        if coverage.snapshot:
+            job.ledger.snapshots.confirm(coverage.snapshot)
+    if coverage.complete and coverage.would_differ:
+        logger.warning(
+            "`decode: plain` stores %s of %s images otherwise than a viewer shows them (%s). "
+            "`decode: corrected` mends that, but departs from the published recipes.",
+            f"{sum(coverage.would_differ.values()):,}",
+            f"{coverage.samples:,}",
+            ", ".join(f"{why}: {count:,}" for why, count in coverage.would_differ.items()),
+        )
+    return coverage
+
+
+def _try_to_publish(job: Job) -> Coverage | None:
+    version = job.ledger.snapshots.next_version()
+    survey = _Survey(job)
+    if survey.missing:
+        return survey.coverage(snapshot=None)
+    survey.check_rejects()
+    snapshot = survey.snapshot()
+    previous = job.ledger.snapshots.newest()
+    if previous == (version - 1, snapshot):
+        return survey.coverage(version - 1)
+    job.lease.renew()
+    if not job.ledger.snapshots.create(version, snapshot):
+        return None
+    survey.warn_of_missing_labels()
+    if previous:
+        _warn_of_changes(previous.record, snapshot)
+    return survey.coverage(version)
 
 
 class _Survey:
@@ -40,6 +58,7 @@ class _Survey:
         self._statistics: dict[str, ChannelStats] = {}
         self._reasons: Counter[str] = Counter()
         self._example: dict[str, str] = {}
+        self._would_differ: Counter[str] = Counter()
         self._unlabelled = 0
         self._first_unlabelled: str | None = None
         self.missing = [shard for shard in job.shards if not self._add(shard)]
@@ -61,7 +80,8 @@ class _Survey:
             raise RunError(
                 f"{rejected:,} of {inputs:,} samples were rejected, more than max_rejected "
                 f"({allowed}) allows, so nothing was published: {reasons}. "
-                "Mend the files, or raise max_rejected; what is encoded is kept."
+                "`latent-assets status --rejects` lists them. Mend the files, or raise "
+                "max_rejected; what is encoded is kept."
             )
 
     def warn_of_missing_labels(self) -> None:
@@ -89,13 +109,15 @@ class _Survey:
             missing=self.missing,
             samples=self._samples,
             rejected=self._reasons.total(),
+            would_differ=dict(self._would_differ.most_common()),
             statistics={} if self.missing else self._statistics,
             snapshot=snapshot,
         )
 
     def _add(self, shard: str) -> bool:
         """Count a shard in, if it is current in every column."""
-        if not (current := self._job.current_table(shard, self._job.source(shard).stamp())):
+        stamp = self._job.fresh_stamps.pop(shard, None) or self._job.source(shard).stamp()
+        if not (current := self._job.current_table(shard, stamp)):
             return False
         table = current.record
         receipts = []
@@ -113,6 +135,7 @@ class _Survey:
             self._first_unlabelled = (
                 self._first_unlabelled or table.keys[table.labels.index(NO_LABEL)]
             )
+        self._would_differ.update(table.would_differ.values())
         for key, reason in table.rejects.items():
             kind = reason.partition(":")[0]
             self._reasons[kind] += 1

@@ -1,29 +1,37 @@
 """The first stage of a pass: shards to batches of arrays, and a sample table for each shard."""
 
 from collections.abc import Generator, Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from latent_assets.errors import SourceError
-from latent_assets.media import Arrays
+from latent_assets.errors import LatentAssetsError, RunError, SourceError
+from latent_assets.pipeline.columns import Output
 from latent_assets.pipeline.decoders import Decoders
 from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.recollection import Recollection
 from latent_assets.pipeline.tasks import Task
-from latent_assets.pipeline.worker import Loaded, Request
-from latent_assets.store import SampleTable
+from latent_assets.pipeline.worker import Loaded
+from latent_assets.store import EarlierRows, SampleTable
+
+_ROWS_BETWEEN_REPORTS = 64
 
 
-class Batch(NamedTuple):
+@dataclass
+class Batch:
+    """Consecutive rows of a shard."""
+
     task: Task
-    keys: list[str]
-    samples: list[Arrays]
-    """All of one shape: padding a clip would change its values."""
-    share: float
+    earlier: dict[Output, EarlierRows]
+    hashes: list[str] = field(default_factory=list)
+    lacking: list[Loaded] = field(default_factory=list)
+    """The rows that some column lacks. All of one shape: padding a clip would change its values."""
+    share: float = 0.0
 
 
 class ShardEnd(NamedTuple):
     """Follows the batches of every task."""
 
-    outcome: SampleTable | SourceError
+    outcome: SampleTable | LatentAssetsError
 
 
 def read_shards(
@@ -31,61 +39,58 @@ def read_shards(
 ) -> Generator[Batch | ShardEnd, None, None]:
     for task in tasks:
         try:
-            table = yield from _read_shard(job, task, decoders, batch_size)
+            yield ShardEnd((yield from _read_shard(job, task, decoders, batch_size)))
         except SourceError as error:
             yield ShardEnd(error)
-        else:
-            yield ShardEnd(table)
 
 
 def _read_shard(
     job: Job, task: Task, decoders: Decoders, batch_size: int
-) -> Generator[Batch, None, SampleTable]:
+) -> Generator[Batch, None, SampleTable | LatentAssetsError]:
     source = job.source(task.shard)
-    known: dict[str, str] = {}
-    earlier = job.ledger.tables(task.shard).newest() if task.is_recheck else None
-    if earlier and earlier.record.decode == job.loader.criteria:
-        known = dict(zip(earlier.record.keys, earlier.record.hashes, strict=True))
-
-    hashes: dict[str, str] = {}
+    stamp = source.stamp()
+    known = Recollection(job, task, stamp)
+    earlier = {o: EarlierRows(job.ledger, o.column, task.shard) for o in task.outputs}
+    rows: list[Loaded] = []
     rejects: dict[str, str] = {}
-    waiting: list[Loaded] = []
-    for loaded in decoders.load(Request(s, known.get(s.key)) for s in source.samples()):
+    batch = Batch(task, earlier)
+
+    for loaded in decoders.load(known.request(s, earlier.values()) for s in source.samples()):
+        if task.failed.is_set():
+            return RunError("a later stage failed")
         if loaded.rejection:
             rejects[loaded.key] = loaded.rejection
             continue
-        hashes[loaded.key] = loaded.hash
-        if not task.outputs:
-            loaded = loaded._replace(arrays=None)  # only its verdict was wanted
-        if waiting and _shapes(loaded) != _shapes(waiting[0]):
-            yield _batch(task, waiting)
-            waiting = []
-        waiting.append(loaded)
-        if len(waiting) == batch_size:
-            yield _batch(task, waiting)
-            waiting = []
-    if waiting:
-        yield _batch(task, waiting)
+        would_differ = loaded.would_differ if loaded.arrays else known.would_differ.get(loaded.key)
+        rows.append(loaded._replace(arrays=None, would_differ=would_differ))
+        if not all(loaded.hash in column for column in earlier.values()):
+            if batch.lacking and _shapes(loaded) != _shapes(batch.lacking[0]):
+                yield batch
+                batch = Batch(task, earlier)
+            batch.lacking.append(loaded)
+        batch.hashes.append(loaded.hash)
+        batch.share += loaded.share
+        is_idle = not batch.lacking and len(batch.hashes) == _ROWS_BETWEEN_REPORTS
+        if is_idle or len(batch.lacking) == batch_size:
+            yield batch
+            batch = Batch(task, earlier)
+    if batch.hashes:
+        yield batch
 
+    # A file that changed meanwhile could get its old stamp back, which must then vouch for nothing.
+    is_steady = source.stamp() == stamp
     return SampleTable(
-        keys=list(hashes),
-        labels=[source.label(key) for key in hashes],
-        hashes=list(hashes.values()),
+        keys=[row.key for row in rows],
+        labels=[source.label(row.key) for row in rows],
+        hashes=[row.hash for row in rows],
         rejects=rejects,
-        stamp=task.stamp.digest,
+        stamp=stamp.digest if is_steady else "",
+        file_stamps=[row.stamp for row in rows if row.stamp and is_steady],
         decode=job.loader.criteria,
-        decoders=job.loader.decoders(),
+        decoders=job.decoders,
+        would_differ={row.key: row.would_differ for row in rows if row.would_differ},
     )
 
 
 def _shapes(sample: Loaded) -> list[tuple[int, ...]]:
     return [array.shape for array in (sample.arrays or {}).values()]
-
-
-def _batch(task: Task, samples: list[Loaded]) -> Batch:
-    return Batch(
-        task,
-        keys=[sample.key for sample in samples],
-        samples=[sample.arrays for sample in samples if sample.arrays],
-        share=sum(sample.share for sample in samples),
-    )

@@ -12,7 +12,7 @@ from latent_assets.store import Receipt, SampleTable
 class ColumnReport(NamedTuple):
     output: Output
     receipt: Receipt
-    encoded: int
+    encoded: int = 0
     """How many rows went through the model in this call."""
 
 
@@ -43,6 +43,8 @@ class Coverage:
     missing: list[str]
     samples: int
     rejected: int
+    would_differ: dict[str, int]
+    """Under plain decoding: how many samples corrected decoding would change, by reason."""
     statistics: dict[str, ChannelStats]
     """Empty unless the store is complete."""
     snapshot: int | None

@@ -10,6 +10,9 @@ def store_status(path: Path) -> dict[str, Any]:
     """Coverage, columns, rejects and statistics, as plain data."""
     ledger = Ledger(path)
     planned = ledger.planned_shards()
+    # Too many rejects stop a run from publishing, and that is when they are most wanted.
+    tables = filter(None, (ledger.tables(shard).newest() for shard in sorted(planned, key=int)))
+    found = {key: reason for table in tables for key, reason in table.record.rejects.items()}
     unpublished: dict[str, Any] = {
         "store": str(path),
         "snapshot": None,
@@ -25,6 +28,8 @@ def store_status(path: Path) -> dict[str, Any]:
         "classes": [],
         "columns": {},
         "rejects": {},
+        "unpublished_rejects": found,
+        "would_differ": {},
         "statistics": {},
     }
     if ledger.exists() and not ledger.snapshots.versions():
@@ -43,6 +48,12 @@ def store_status(path: Path) -> dict[str, Any]:
             column.name: _column_status(store, column) for column in store.snapshot.columns
         },
         "rejects": store.rejects,
+        "unpublished_rejects": {key: found[key] for key in found if key not in store.rejects},
+        "would_differ": {
+            key: reason
+            for shard in store.snapshot.shards
+            for key, reason in store.table(shard).would_differ.items()
+        },
         "statistics": {
             name: {"mean": store.stats(name).mean.tolist(), "std": store.stats(name).std.tolist()}
             for name in store.snapshot.statistics

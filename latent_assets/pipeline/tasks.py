@@ -1,13 +1,14 @@
 """Compares a shard with the store, to find what a pass has to do for it."""
 
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from latent_assets.pipeline.columns import Output
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.reports import ColumnReport, ShardReport
-from latent_assets.sources import Stamp
-from latent_assets.store import SampleTable
+from latent_assets.sources import KINDS
+from latent_assets.store import EarlierRows, SampleTable
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,41 +16,50 @@ class Task:
     """One reading of a shard. It always yields a sample table, and may fill columns too."""
 
     shard: str
-    stamp: Stamp
-    outputs: list[Output]
-    is_recheck: bool = False
-    """Whether it only finds out if files that look changed really have."""
+    source_bytes: int
+    outputs: list[Output] = field(default_factory=list)
+    """Empty if it only finds out what the files hold now."""
+    rows: int | None = None
+    """How many it expects. None for an archive that has not been read."""
+    carried: dict[Output, int] = field(default_factory=dict)
+    """How many of those each column has already."""
+    rehash: bool = False
+    """Whether to hash even the files that pass the quick check."""
+    failed: threading.Event = field(default_factory=threading.Event)
+    """Set by the stage that finds out, so that the earlier stages stop too."""
+
+    def encodes(self, output: Output) -> bool:
+        return self.carried.get(output, 0) != self.rows
 
 
-def assess(job: Job, shard: str, wanted: Sequence[Output]) -> Task | ShardReport:
+def assess(job: Job, shard: str, wanted: Sequence[Output], rehash: bool) -> Task | ShardReport:
     """What the shard needs next, or its report if it needs nothing."""
-    stamp = job.source(shard).stamp()
-    if not job.ledger.tables(shard).versions():
-        return Task(shard, stamp, list(wanted))
-    recheck = Task(shard, stamp, [], is_recheck=True)
-    table = job.current_table(shard, stamp)
-    if table is None or not _verdicts_stand(job, table.record):
-        return recheck
-    return conclude(job, recheck, table.record, wanted)
+    stamp = job.fresh_stamps[shard] = job.source(shard).stamp()
+    current = None if rehash else job.current_table(shard, stamp)
+    if current and (not current.record.rejects or current.record.decoders == job.decoders):
+        return conclude(job, shard, stamp.source_bytes, current.record, wanted)
+
+    tables = job.ledger.tables(shard).usable()
+    if any(job.loader.accepts_what_passed(table.record.decode) for table in tables):
+        return Task(shard, stamp.source_bytes, rehash=rehash)
+    # Every sample has to be decoded, so that reading also fills the columns that have no rows yet.
+    unstarted = [o for o in wanted if not job.ledger.receipts(o.column, shard).newest()]
+    planned = job.shards[shard]
+    rows = None if planned.files and KINDS[planned.kind].is_archive else len(planned.files)
+    return Task(shard, stamp.source_bytes, unstarted, rows)
 
 
 def conclude(
-    job: Job, done: Task, table: SampleTable, wanted: Sequence[Output]
+    job: Job, shard: str, source_bytes: int, table: SampleTable, wanted: Sequence[Output]
 ) -> Task | ShardReport:
-    """What the shard still needs, now that `done` is done and has found `table`."""
-    columns, missing = [], []
+    """What the shard still needs, given that it holds `table`."""
+    columns, carried = [], {}
     for output in wanted:
-        if receipt := job.ledger.find_receipt(output.column, done.shard, table.content):
-            encoded = len(table.keys) if output.model and output in done.outputs else 0
-            columns.append(ColumnReport(output, receipt.record, encoded))
+        if receipt := job.ledger.find_receipt(output.column, shard, table.content):
+            columns.append(ColumnReport(output, receipt.record))
         else:
-            missing.append(output)
-    if missing:
-        return Task(done.shard, done.stamp, missing)
-    return ShardReport(done.shard, table, done.stamp.source_bytes, columns)
-
-
-def _verdicts_stand(job: Job, table: SampleTable) -> bool:
-    if table.decode != job.loader.criteria:
-        return False
-    return not table.rejects or table.decoders == job.loader.decoders()
+            earlier = EarlierRows(job.ledger, output.column, shard)
+            carried[output] = sum(content in earlier for content in table.hashes)
+    if carried:
+        return Task(shard, source_bytes, list(carried), len(table.keys), carried)
+    return ShardReport(shard, table, source_bytes, columns)

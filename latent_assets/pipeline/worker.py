@@ -6,12 +6,14 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from latent_assets.errors import UnreadableError
+from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.hashing import digest_bytes
 from latent_assets.media import Arrays, Loader
 from latent_assets.sources import Sample
+
+MEMORY_FIX = "Run again with a lower `num_workers`, or remove the file."
 
 
 class Request(NamedTuple):
@@ -23,9 +25,15 @@ class Request(NamedTuple):
 class Loaded(NamedTuple):
     key: str
     share: float
+    stamp: str
     hash: str = ""
     arrays: Arrays | None = None
+    would_differ: str | None = None
     rejection: str | None = None
+
+    @staticmethod
+    def of(sample: Sample, **findings: Any) -> "Loaded":
+        return Loaded(sample.key, sample.share, sample.stamp, **findings)
 
 
 def load_samples(requests: Sequence[Request], loader: Loader) -> list[Loaded]:
@@ -41,10 +49,16 @@ def _load(request: Request, loader: Loader) -> Loaded:
         if sample.read_partner:
             files.append(sample.read_partner())
             content = digest_bytes((content + digest_bytes(files[1])).encode())
-        arrays = None if content == request.known_hash else loader.load(*files)
+        if content == request.known_hash:
+            return Loaded.of(sample, hash=content)
+        arrays, would_differ = loader.load(*files)
     except UnreadableError as reason:
-        return Loaded(sample.key, sample.share, rejection=str(reason))
-    return Loaded(sample.key, sample.share, content, arrays)
+        return Loaded.of(sample, rejection=str(reason))
+    except MemoryError:
+        raise SourceError(
+            f"there is too little memory to decode {sample.key}. {MEMORY_FIX}"
+        ) from None
+    return Loaded.of(sample, hash=content, arrays=arrays, would_differ=would_differ)
 
 
 def serve() -> None:

@@ -2,15 +2,18 @@
 
 import logging
 import time
-from collections import defaultdict
-from typing import Self
+from collections import Counter, defaultdict
+from itertools import groupby
+from typing import Any, Self
 
-from latent_assets.errors import LatentAssetsError, ModelError
+from latent_assets.errors import DamagedStoreError, LatentAssetsError, ModelError
+from latent_assets.models import Encoded
 from latent_assets.pipeline.columns import Output
-from latent_assets.pipeline.inference import Engine, StartedBatch
+from latent_assets.pipeline.inference import Engine, StartedBatch, Wait
 from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.reading import Batch
 from latent_assets.pipeline.tasks import Task
-from latent_assets.store import ColumnWriter, SampleTable
+from latent_assets.store import ColumnWriter, EarlierRows, SampleTable
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +27,14 @@ class ShardWriter:
         self._engine = engine
         self._started = time.perf_counter()
         self._precisions: dict[Output, set[str]] = defaultdict(set)
-        self._failure: ModelError | None = None
+        self._earlier: dict[Output, EarlierRows] = {}
+        self._failure: LatentAssetsError | None = None
         self._writers = {
             output: ColumnWriter(job.ledger, output.column, task.shard, job.recipe.compression)
             for output in task.outputs
         }
+        self.computed: Counter[Output] = Counter()
+        """The rows that were not carried over."""
 
     def __enter__(self) -> Self:
         return self
@@ -37,30 +43,63 @@ class ShardWriter:
         for writer in self._writers.values():
             writer.close()
 
-    def write(self, batch: StartedBatch) -> None:
+    def write(self, started: StartedBatch) -> None:
         if self._failure:
             return
+        self._earlier = started.batch.earlier
         try:
-            for output, wait in batch.results.items():
-                encoded = wait()
-                self._writers[output].append(encoded.values, encoded.stats)
-                self._precisions[output].add(encoded.precision)
-        except ModelError as error:
+            if isinstance(started.results, ModelError):
+                raise started.results
+            for output in self._writers:
+                self._write_column(output, started.batch, started.results.get(output, []))
+        except (ModelError, DamagedStoreError) as error:
             self._failure = error
+            self._task.failed.set()
 
-    def commit(self, table: SampleTable) -> SampleTable | LatentAssetsError:
-        if self._failure:
-            return self._failure
-        committed = self._job.ledger.tables(self._task.shard).commit(table)
-        rate = len(table.keys) / (time.perf_counter() - self._started)
+    def commit(self, read: SampleTable | LatentAssetsError) -> SampleTable | LatentAssetsError:
+        if self._failure or isinstance(read, LatentAssetsError):
+            return self._failure or read
+        self._job.lease.renew()
+        committed = self._job.ledger.tables(self._task.shard).commit(read)
+        seconds = time.perf_counter() - self._started
         for output, writer in self._writers.items():
-            provenance = {
-                "device": self._engine.device.name if output.model else "none",
-                "precision": ", ".join(sorted(self._precisions[output])),
-                "images_per_second": round(rate, 2),
-            }
-            writer.commit(committed, provenance)
+            writer.commit(committed, self._provenance(output, len(read.keys), seconds))
         files = self._job.shards[self._task.shard].files
-        if files and not table.keys and not table.rejects:
+        if files and not read.keys and not read.rejects:
             logger.warning("%s holds no samples, so shard %s is empty.", files[0], self._task.shard)
-        return table
+        return read
+
+    def _write_column(self, output: Output, batch: Batch, parts: list[Wait]) -> None:
+        """Rows go in the table's order, whether they are carried over or new."""
+        writer, earlier = self._writers[output], batch.earlier[output]
+        new = Encoded.joined([wait() for wait in parts]) if parts else None
+        start = 0
+        for is_carried, run in groupby(batch.hashes, earlier.__contains__):
+            if is_carried:
+                for content in run:
+                    row = earlier.read(content)[None]
+                    writer.append(row, output.description.statistics_of(row))
+            else:
+                assert new
+                stop = start + len(list(run))
+                writer.append(new.values[start:stop], None if start else new.stats)
+                self._precisions[output].add(new.precision)
+                start = stop
+        self.computed[output] += start
+
+    def _provenance(self, output: Output, rows: int, seconds: float) -> dict[str, Any]:
+        inherited = self._earlier[output].provenances if self._earlier else []
+        devices = [provenance["device"] for provenance in inherited]
+        if output.model and self.computed[output]:
+            devices.append(self._engine.device.name)
+        precisions = [*self._precisions[output], *(p["precision"] for p in inherited)]
+        return {
+            "device": _joined(devices) or "none",
+            "precision": _joined(precisions),
+            "images_per_second": round(rows / seconds, 2),
+            "carried_over": rows - self.computed[output],
+        }
+
+
+def _joined(lists: list[str]) -> str:
+    return ", ".join(sorted({name for names in lists for name in names.split(", ") if name}))

@@ -13,6 +13,8 @@ _CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".pth.tar", ".bi
 def _expand(text: str) -> str:
     if not text.strip():
         raise ValueError("is empty")
+    if "\0" in text:
+        raise ValueError("holds a NUL character. Write a Windows path with forward slashes.")
 
     def lookup(variable: re.Match[str]) -> str:
         if not os.environ.get(variable[1]):

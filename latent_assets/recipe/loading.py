@@ -1,5 +1,6 @@
 """From a YAML file and command-line overrides to a checked recipe."""
 
+import reprlib
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,12 @@ from pydantic_core import ErrorDetails
 from latent_assets.errors import RecipeError
 from latent_assets.recipe.presets import preset_settings
 from latent_assets.recipe.schema import Recipe
+
+MAX_RECIPE_BYTES = 2**20
+
+# Through YAML's aliases, a few lines can stand for a value of any size.
+_BRIEFLY = reprlib.Repr()
+_BRIEFLY.maxlevel, _BRIEFLY.maxstring = 2, 100
 
 
 def load_recipe(path: Path | None, overrides: Mapping[str, Any] | None = None) -> Recipe:
@@ -32,21 +39,39 @@ def load_recipe(path: Path | None, overrides: Mapping[str, Any] | None = None) -
 class _UniqueKeyLoader(yaml.SafeLoader):
     """Refuses a repeated key, of which PyYAML would silently keep the last."""
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, KeyError, AttributeError):  # such as the date 2024-13-01
+            problem = f"{node.value!r:.40} looks like a date or a number, but is none. Quote it"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = []
+        seen = set()
         for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
             if key.value in seen:
                 raise yaml.MarkedYAMLError(
                     problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
                 )
-            seen.append(key.value)
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
+        with path.open("rb") as file:
+            text = file.read(MAX_RECIPE_BYTES + 1)
+        if len(text) > MAX_RECIPE_BYTES:
+            raise RecipeError(
+                f"{path} is over the limit of {MAX_RECIPE_BYTES:,} bytes for a recipe. "
+                "Is it the right file? A folder or a pattern can stand for many sources."
+            )
         # Given bytes, PyYAML tells UTF-8 from UTF-16 by the byte order mark.
-        settings = yaml.load(path.read_bytes(), _UniqueKeyLoader)
+        settings = yaml.load(text, _UniqueKeyLoader)
+    except RecursionError:
+        raise RecipeError(f"{path} is nested too deeply to be a recipe.") from None
     except OSError as error:
         raise RecipeError(f"cannot read the recipe {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -73,12 +98,13 @@ def _overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
 
 def _explain(error: ErrorDetails) -> str:
     key = ".".join(map(str, error["loc"])) or "the recipe"
+    found = _BRIEFLY.repr(error["input"])
     match error["type"]:
         case "missing":
             return f"{key} is missing."
         case "value_error":
             return f"{key} {error['ctx']['error']}"
         case "model_type":
-            return f"{key} is {error['input']!r}, but should hold keys of its own, indented."
+            return f"{key} is {found}, but should hold keys of its own, indented."
         case _:
-            return f"{key} is {error['input']!r}, but {error['msg'].removeprefix('Input ')}."
+            return f"{key} is {found}, but {error['msg'].removeprefix('Input ')}."

@@ -30,6 +30,8 @@ Crop = Literal["adm", "bilinear", "bicubic"]
 Precision = Literal["auto", "float32", "float16", "bfloat16"]
 StoredType = Literal["float16", "float32"]
 
+MAX_IMAGE_SIZE = 16384
+
 
 class _Section(BaseModel):
     model_config = ConfigDict(frozen=True)
@@ -48,7 +50,7 @@ class _Section(BaseModel):
 
 
 class ImageSettings(_Section):
-    size: Count = 256
+    size: Annotated[Count, Field(le=MAX_IMAGE_SIZE)] = 256
     crop: Crop = "adm"
     flip: bool = False
     decode: Literal["corrected", "plain"] = "corrected"
@@ -144,6 +146,8 @@ class Recipe(_Section):
     batch_size: Count | None = None
     num_workers: Annotated[int, Field(strict=True, ge=0)] | None = None
     max_rejected: Share = 0.1
+    check_room: bool = True
+    """Whether to refuse a run whose results would not fit on the store's disk."""
 
     @model_validator(mode="after")
     def _check_medium(self) -> Self:
@@ -169,8 +173,8 @@ class Recipe(_Section):
         return self
 
     def recorded(self) -> dict[str, Any]:
-        """As JSON that validates again, without the settings that only change a run's speed."""
+        """As JSON that validates again, without the settings that only change how a run goes."""
         unused = "image" if self.audio else "audio"
         return self.model_dump(
-            mode="json", exclude={unused, "compile", "batch_size", "num_workers"}
+            mode="json", exclude={unused, "compile", "batch_size", "num_workers", "check_room"}
         )

@@ -1,7 +1,7 @@
 """From locations to keys, labels and bytes."""
 
 from latent_assets.sources.classes import Classes
-from latent_assets.sources.contract import NO_LABEL, Sample, ShardSource
+from latent_assets.sources.contract import NO_LABEL, Sample, ShardSource, limits_in_use
 from latent_assets.sources.kinds import KINDS, archive_kind
 from latent_assets.sources.label_map import LabelMap
 from latent_assets.sources.listing import Listing, list_source
@@ -25,5 +25,6 @@ __all__ = [
     "ShardSource",
     "Stamp",
     "archive_kind",
+    "limits_in_use",
     "list_source",
 ]

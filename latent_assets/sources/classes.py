@@ -39,6 +39,14 @@ class Classes:
             return self.by_key[key]
         return self.by_folder.get(self.folder_of(key), NO_LABEL)
 
+    def labels(self, keys: Sequence[str]) -> list[int]:
+        """The same for many keys, with one look-up for each folder."""
+        if self.by_key:
+            return list(map(self.label, keys))
+        folders = [key.rpartition("/")[0] for key in keys]
+        labels = {folder: self.label(f"{folder}/") for folder in set(folders)}
+        return [labels[folder] for folder in folders]
+
     def folder_of(self, key: str) -> str:
         """Empty if the key lies directly in its location."""
         start = 0
@@ -62,7 +70,7 @@ def find_classes(
     An empty class counts, as in torchvision, so that it shifts no later label.
     """
     folder_of = Classes(bases).folder_of
-    filled = set(map(folder_of, samples))
+    filled = {folder_of(f"{folder}/") for folder in {key.rpartition("/")[0] for key in samples}}
     in_use = filled | set(map(folder_of, archives))
     _refuse_splits(root, in_use - {""})
     if not (names := filled - {""}):

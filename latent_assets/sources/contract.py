@@ -19,6 +19,8 @@ class Sample:
     """Its part of the shard's size, from 0 to 1, to measure progress."""
     read_partner: Callable[[], bytes] | None = None
     """The same for its second file, if it has one."""
+    stamp: str = ""
+    """The quick check of this sample alone, taken before it is read. Empty inside an archive."""
 
 
 class ShardSource(Protocol):
@@ -30,6 +32,11 @@ class ShardSource(Protocol):
 
     def label(self, key: str) -> int:
         """A sample's label. Valid once `samples` is exhausted, as labels may come last."""
+
+
+def limits_in_use() -> str:
+    """Changes whenever a sample that was too large might now be read."""
+    return f"up to {MAX_SAMPLE_BYTES} bytes"
 
 
 def size_problem(size: int) -> str | None:

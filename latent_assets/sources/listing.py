@@ -44,7 +44,7 @@ def list_source(source: Sequence[str], split: str | None, store: Path, rules: Ru
     if walk.skipped:
         logger.info("Skipped, being neither %s nor archives: %s.", content.plural, walk.skipped)
     bases = {walk.prefix(location.root) for location in locations}
-    files = {kind: sorted(found, key=_torchvision_order) for kind, found in walk.files.items()}
+    files = walk.files()
     labeller = Labeller(root, bases, split, rules.label_map)
     if is_repa:
         keys, partners = repa.pair(files[LOOSE], bases)
@@ -53,8 +53,3 @@ def list_source(source: Sequence[str], split: str | None, store: Path, rules: Ru
     archives = [name for kind, names in files.items() if KINDS[kind].is_archive for name in names]
     classes = labeller.of_files(files[LOOSE], archives, walk.folders)
     return Listing(Origin(root, rules, classes), files, walk.dead_links)
-
-
-def _torchvision_order(key: str) -> tuple[str, str]:
-    folder, _, name = key.rpartition("/")
-    return folder.replace("/", "\0", 1), name

@@ -9,7 +9,7 @@ from functools import partial
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.sources.contract import Sample, size_problem
 from latent_assets.sources.origin import Origin
-from latent_assets.sources.stamps import Stamp, stamp_files
+from latent_assets.sources.stamps import Stamp, stamp_files, stamp_sample
 
 
 class LooseFiles:
@@ -19,11 +19,13 @@ class LooseFiles:
         self._classes = origin.classes
 
     def stamp(self) -> Stamp:
-        return stamp_files(self._root, self._keys, [self.label(key) for key in self._keys])
+        return stamp_files(self._root, self._keys, self._classes.labels(self._keys))
 
     def samples(self) -> Iterator[Sample]:
         for key in self._keys:
-            yield Sample(key, partial(read_file, f"{self._root}/{key}"), 1 / len(self._keys))
+            path = f"{self._root}/{key}"
+            share = 1 / len(self._keys)
+            yield Sample(key, partial(read_file, path), share, stamp=stamp_sample(path))
 
     def label(self, key: str) -> int:
         return self._classes.label(key)

@@ -10,7 +10,7 @@ from latent_assets.sources.locations import Location
 from latent_assets.sources.loose import read_file
 from latent_assets.sources.names import IMAGES, NPY_FILES, Content
 from latent_assets.sources.origin import Origin
-from latent_assets.sources.stamps import Stamp, stamp_files
+from latent_assets.sources.stamps import Stamp, stamp_files, stamp_sample
 
 CROPS = "images"
 MOMENTS = "vae-sd"
@@ -25,15 +25,16 @@ class PairedFiles:
 
     def stamp(self) -> Stamp:
         partners = filter(None, map(self._origin.partners.get, self._keys))
-        labels = [self.label(key) for key in self._keys]
+        labels = self._origin.classes.labels(self._keys)
         return stamp_files(str(self._origin.root), [*self._keys, *partners], labels)
 
     def samples(self) -> Iterator[Sample]:
         root, share = self._origin.root, 1 / max(len(self._keys), 1)
         for key in self._keys:
             if partner := self._origin.partners.get(key):
-                read_moments = partial(read_file, f"{root}/{partner}")
-                yield Sample(key, partial(read_file, f"{root}/{key}"), share, read_moments)
+                paths = f"{root}/{key}", f"{root}/{partner}"
+                read_image, read_moments = (partial(read_file, path) for path in paths)
+                yield Sample(key, read_image, share, read_moments, stamp_sample(*paths))
             else:
                 yield Sample(key, _refuse_alone, share)
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import IO, cast
 
 from latent_assets.sources.archives import BrokenArchiveError, Member
+from latent_assets.sources.contract import size_problem
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
@@ -64,6 +65,9 @@ class _Blocks:
         return False
 
     def read(self, size: int) -> bytes:
+        # A member that large is rejected unread, so this is a header that lies about its size.
+        if problem := size_problem(size):
+            raise tarfile.ReadError(problem)
         head, self._ahead = self._ahead[:size], self._ahead[size:]
         self.last_read = head + self._stream.read(size - len(head))
         return self.last_read

@@ -1,6 +1,7 @@
 """Walks the source's folders."""
 
 import os
+from collections import defaultdict
 from pathlib import Path
 
 from latent_assets.errors import SourceError
@@ -18,7 +19,10 @@ class Walk:
         self._content = content
         self._store = store.resolve()
         self._found = 0
-        self.files: dict[str, set[str]] = {kind: set() for kind in KINDS if kind != PAIRED}
+        self._names: dict[str, dict[str, set[str]]] = {
+            kind: defaultdict(set) for kind in KINDS if kind != PAIRED
+        }
+        """By kind and prefix."""
         self.folders: dict[str, bool] = {}
         """By prefix: whether the folder is, holds or will hold a store."""
         self.dead_links: list[str] = []
@@ -27,6 +31,17 @@ class Walk:
     def prefix(self, folder: Path) -> str:
         """How the keys of a folder's files begin."""
         return "".join(f"{part}/" for part in folder.relative_to(self._root).parts)
+
+    def files(self) -> dict[str, list[str]]:
+        """Paths below the root, by kind, in torchvision's order."""
+        return {
+            kind: [
+                prefix + name
+                for prefix in sorted(names, key=lambda prefix: prefix[:-1].replace("/", "\0", 1))
+                for name in sorted(names[prefix])
+            ]
+            for kind, names in self._names.items()
+        }
 
     def add(self, location: Location) -> None:
         before = self._found
@@ -50,7 +65,7 @@ class Walk:
             self.dead_links.append(prefix + name)
         # A dead link with no extension may have been a folder, so it must show as a reject.
         if kind := LOOSE if is_dead and "." not in name else kind_of(name, self._content):
-            self.files[kind].add(prefix + name)
+            self._names[kind][prefix].add(name)
             self._found += 1
         else:
             self.skipped.add(name)

@@ -1,6 +1,9 @@
 """The only package that knows the layout on disk. docs/format.md specifies it."""
 
-from latent_assets.store.ledger import Ledger
+from latent_assets.store.collection import Collection, collect_garbage
+from latent_assets.store.earlier import EarlierRows
+from latent_assets.store.leases import Lease
+from latent_assets.store.ledger import Ledger, column_node
 from latent_assets.store.normalization import NORMALIZATIONS, Normalize
 from latent_assets.store.reader import Store, open_store
 from latent_assets.store.records import (
@@ -13,12 +16,16 @@ from latent_assets.store.records import (
     Sums,
     Versioned,
 )
+from latent_assets.store.verification import verify_store
 from latent_assets.store.writer import ColumnWriter
 
 __all__ = [
     "NORMALIZATIONS",
+    "Collection",
     "Column",
     "ColumnWriter",
+    "EarlierRows",
+    "Lease",
     "Ledger",
     "Normalize",
     "PlannedShard",
@@ -29,5 +36,8 @@ __all__ = [
     "Store",
     "Sums",
     "Versioned",
+    "collect_garbage",
+    "column_node",
     "open_store",
+    "verify_store",
 ]

@@ -1,8 +1,14 @@
 """The few file operations that the store is built on. None of them replaces a file."""
 
+import errno
+import fcntl
 import os
 import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from latent_assets.errors import StoreError
 
@@ -13,19 +19,22 @@ class NewFile:
     """A file that only this writer knows of, durable once `finish` returns."""
 
     def __init__(self, path: Path) -> None:
-        _make_folder(path.parent)
         self._path = path
-        self._file = path.open("xb", buffering=0)
+        with _writing(path):
+            _make_folder(path.parent)
+            self._file = path.open("xb", buffering=0)
 
     def write(self, data: bytes) -> None:
         rest = memoryview(data)
-        while rest:
-            rest = rest[self._file.write(rest) :]
+        with _writing(self._path):
+            while rest:
+                rest = rest[self._file.write(rest) :]
 
     def finish(self) -> None:
-        with self._file:
-            os.fsync(self._file.fileno())
-        sync(self._path.parent)
+        with _writing(self._path):
+            with self._file:
+                os.fsync(self._file.fileno())
+            sync(self._path.parent)
 
     def close(self) -> None:
         self._file.close()
@@ -43,11 +52,27 @@ class Files:
     def size(self, name: str) -> int:
         return (self.root / name).stat().st_size
 
+    def modified(self, name: str) -> float:
+        return (self.root / name).stat().st_mtime
+
     def children(self, folder: str) -> list[str]:
         try:
             return os.listdir(self.root / folder)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
+
+    def below(self, name: str) -> Iterator[str]:
+        """Every file at or below this name."""
+        if (self.root / name).is_file():
+            yield name
+        for folder, _, names in os.walk(self.root / name):
+            yield from (str(Path(folder, file).relative_to(self.root)) for file in names)
+
+    def free_bytes(self) -> int | None:
+        """None on a mount that does not say. The root need not exist yet."""
+        root = self.root.resolve()
+        usage = shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists()))
+        return usage.free if usage.total else None
 
     def read(self, name: str) -> bytes:
         return (self.root / name).read_bytes()
@@ -66,18 +91,65 @@ class Files:
     def create(self, name: str, data: bytes) -> bool:
         """Make a file appear whole and durable, unless it exists. True if this call made it."""
         path = self.root / name
-        _make_folder(path.parent)
-        temporary = path.with_name(TEMPORARY_PREFIX + secrets.token_hex(8))
-        try:
-            with temporary.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            created = _link(temporary, path)
-        finally:
-            temporary.unlink(missing_ok=True)
-        sync(path.parent)
+        with _writing(path):
+            with _temporary(path, data) as temporary:
+                created = _link(temporary, path)
+            sync(path.parent)
         return created
+
+    def create_held(self, name: str, data: bytes) -> IO[bytes]:
+        """Make a file with a new name appear. It is *held* until the result is closed."""
+        path = self.root / name
+        with _writing(path), _temporary(path, data) as temporary:
+            file = temporary.open("rb")
+            with suppress(OSError):  # some network mounts have no locks
+                fcntl.flock(file, fcntl.LOCK_SH)
+            _link(temporary, path)
+        return file
+
+    def is_held(self, name: str) -> bool | None:
+        """None if the file system cannot tell. The kernel lets go when the holder dies."""
+        try:
+            with (self.root / name).open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return True if isinstance(error, BlockingIOError) else None
+        return False
+
+    def touch(self, name: str) -> None:
+        os.utime(self.root / name)
+
+    def remove(self, name: str) -> None:
+        """Durably remove a file, or a folder and all in it. It may be gone already."""
+        path = self.root / name
+        with _writing(path), suppress(FileNotFoundError):
+            _remove(path)
+            sync(path.parent)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "Check the disk, and that you may write there."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            fix = "Finished shards are kept. Make room, as `latent-assets gc` may, and run again."
+        raise StoreError(f"cannot write to {path}: {error.strerror}. {fix}") from error
+
+
+@contextmanager
+def _temporary(path: Path, data: bytes) -> Iterator[Path]:
+    _make_folder(path.parent)
+    temporary = path.with_name(TEMPORARY_PREFIX + secrets.token_hex(8))
+    try:
+        with temporary.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield temporary
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def _link(existing: Path, new: Path) -> bool:
@@ -86,9 +158,11 @@ def _link(existing: Path, new: Path) -> bool:
     except FileExistsError:
         return False
     except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
         raise StoreError(
             f"cannot make the hard link {new}: {error.strerror}. "
-            "A store needs a file system that has hard links, and room on it."
+            "Put the store on a file system that has hard links."
         ) from error
     return True
 
@@ -98,6 +172,16 @@ def _make_folder(folder: Path) -> None:
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         sync(folder.parent)
+
+
+def _remove(path: Path) -> None:
+    with suppress(FileNotFoundError):  # two collections may run at once
+        if path.is_dir() and not path.is_symlink():
+            for child in path.iterdir():
+                _remove(child)
+            path.rmdir()
+        else:
+            path.unlink()
 
 
 def sync(path: Path) -> None:

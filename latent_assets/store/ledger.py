@@ -1,11 +1,14 @@
 """The store's record of what is planned, done and published."""
 
 import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from latent_assets.errors import StoreError
+from latent_assets.errors import DamagedStoreError, StoreError
 from latent_assets.store.files import TEMPORARY_PREFIX, Files
-from latent_assets.store.nodes import METADATA, create_group, read_attributes
+from latent_assets.store.nodes import METADATA, create_group, read_attributes, restore_group
 from latent_assets.store.records import (
     Column,
     Plan,
@@ -19,6 +22,9 @@ from latent_assets.store.series import Series
 
 FORMAT = "latent-assets"
 FORMAT_VERSION = 1
+
+_ROOT_ATTRIBUTES = {"format": FORMAT, "format_version": FORMAT_VERSION}
+_FINGERPRINT = re.compile(r"[0-9a-f]{32}")
 
 # What a file system or a file browser leaves in a folder that its owner calls empty.
 _NOT_CONTENT = (TEMPORARY_PREFIX, "lost+found", ".DS_Store")
@@ -42,13 +48,47 @@ class Ledger:
 
     def create(self) -> None:
         """Create the store, unless it exists."""
-        create_group(self.files, "", {"format": FORMAT, "format_version": FORMAT_VERSION})
+        create_group(self.files, "", _ROOT_ATTRIBUTES)
+
+    def require(self) -> None:
+        if not self.exists():
+            raise StoreError(f"there is no store at {self.path}. `latent-assets run` makes one.")
+
+    def read_snapshot(self, version: int) -> Snapshot:
+        try:
+            return self.snapshots.read(version)
+        except DamagedStoreError as damage:
+            raise DamagedStoreError(
+                f"{self.path}: {damage}. Run the recipe again to publish a new snapshot."
+            ) from None
 
     def tables(self, shard: str) -> Series[SampleTable]:
         return Series(self.files, f"samples/{shard}", SampleTable)
 
     def receipts(self, column: Column, shard: str) -> Series[Receipt]:
-        return Series(self.files, f"{column_node(column)}/{shard}", Receipt)
+        return self.receipts_below(column_node(column), shard)
+
+    def receipts_below(self, column: str, shard: str) -> Series[Receipt]:
+        return Series(self.files, f"{column}/{shard}", Receipt)
+
+    def column_nodes(self, below: str = "columns") -> Iterator[str]:
+        """The group of every column and fingerprint on disk."""
+        for name in sorted(self.files.children(below)):
+            node = f"{below}/{name}"
+            # A feature's name may look like a fingerprint, but then it has one below it.
+            has_deeper = any(map(_FINGERPRINT.fullmatch, self.files.children(node)))
+            if _FINGERPRINT.fullmatch(name) and not has_deeper:
+                yield node
+            else:
+                yield from self.column_nodes(node)
+
+    def shards_below(self, node: str) -> list[str]:
+        return sorted(name for name in self.files.children(node) if name.isdecimal())
+
+    def shard_nodes(self) -> Iterator[str]:
+        """The group of every series of tables or receipts on disk."""
+        for node in ("samples", *self.column_nodes()):
+            yield from (f"{node}/{shard}" for shard in self.shards_below(node))
 
     def planned_shards(self) -> dict[str, PlannedShard]:
         """All shards, by name. Those of a damaged plan are left out, and so are planned anew."""
@@ -59,8 +99,14 @@ class Ledger:
         """False if another writer took this version first."""
         # Were a lost plan restored, it could put a file in a second shard.
         for lost in set(range(1, version)) - {plan.version for plan in self.plans.usable()}:
-            self.plans.mark_bad(lost, "damaged or missing, and planned anew")
+            self.give_up_plan(lost)
         return self.plans.create(version, Plan(shards=shards))
+
+    def give_up_plan(self, version: int) -> None:
+        """`gc` keeps every plan, so a damaged one is emptied, or Zarr libraries trip over it."""
+        if not self.plans.is_bad(version):
+            restore_group(self.files, self.plans.version_node(version), {})
+            self.plans.mark_bad(version, "damaged or missing, and planned anew")
 
     def find_receipt(self, column: Column, shard: str, content: str) -> Versioned[Receipt] | None:
         """The receipt that holds this column for rows with this content, if there is one."""
@@ -88,18 +134,31 @@ class Ledger:
             attributes = json.loads(self.files.read(METADATA))["attributes"]
             ours, version = attributes["format"] == FORMAT, int(attributes["format_version"])
         except (FileNotFoundError, ValueError, KeyError, TypeError):
-            ours = False
-        if not ours:
-            raise StoreError(
-                f"{self.path} holds something other than a latent-assets store, "
-                "and was left as it is. Choose another path."
-            )
-        if version > FORMAT_VERSION:
+            ours, version = False, 0
+        if ours and version > FORMAT_VERSION:
             raise StoreError(
                 f"{self.path} has format version {version}, but this release knows only up to "
                 f"{FORMAT_VERSION}. Upgrade latent-assets."
             )
-        read_attributes(self.files, "")
+        with suppress(DamagedStoreError):
+            if ours and read_attributes(self.files, ""):
+                return
+        # Our checksum on a plan tells a store with a damaged root from another program's folder.
+        if self.plans.newest():
+            raise DamagedStoreError(
+                f"{self.path / METADATA} is missing or has changed. "
+                "`latent-assets verify --repair` restores it."
+            )
+        raise StoreError(
+            f"{self.path} holds something other than a latent-assets store, "
+            "and was left as it is. Choose another path."
+        )
+
+
+def restore_root(path: Path) -> Ledger:
+    """For a store that `Ledger` has refused as damaged."""
+    restore_group(Files(path), "", _ROOT_ATTRIBUTES)
+    return Ledger(path)
 
 
 def column_node(column: Column) -> str:

@@ -36,6 +36,12 @@ def create_group(files: Files, node: str, attributes: Mapping[str, Any]) -> bool
     return files.create(metadata_path(node), encode_node({"node_type": "group"}, attributes))
 
 
+def restore_group(files: Files, node: str, attributes: Mapping[str, Any]) -> None:
+    """Put a sound document in the place of a damaged one that held no record."""
+    files.remove(metadata_path(node))
+    create_group(files, node, attributes)
+
+
 def read_attributes(files: Files, node: str) -> dict[str, Any]:
     path = metadata_path(node)
     try:

@@ -20,8 +20,7 @@ from latent_assets.store.rows import ShardRows
 def open_store(path: str | os.PathLike[str]) -> "Store":
     """The newest published snapshot. Raises `StoreError` if there is none."""
     ledger = Ledger(Path(path).expanduser().absolute())
-    if not ledger.exists():
-        raise StoreError(f"there is no store at {ledger.path}. `latent-assets run` makes one.")
+    ledger.require()
     if not (versions := ledger.snapshots.versions()):
         raise StoreError(
             f"{ledger.path} has no published snapshot yet. `latent-assets run` finishes it."
@@ -35,12 +34,7 @@ class Store:
     def __init__(self, ledger: Ledger, version: int) -> None:
         self.path = ledger.path
         self.version = version
-        try:
-            self.snapshot = ledger.snapshots.read(version)
-        except DamagedStoreError as damage:
-            raise DamagedStoreError(
-                f"{self.path}: {damage}. Run the recipe again to publish a new snapshot."
-            ) from None
+        self.snapshot = ledger.read_snapshot(version)
         self._ledger = ledger
         self._columns = {column.name: column for column in self.snapshot.columns}
         self._starts = np.cumsum([0, *(shard.rows for shard in self.snapshot.shards)])
@@ -119,11 +113,6 @@ class Store:
         with self._naming_damage(shard):
             return self._receipt(column, shard)
 
-    def verify(self, column: Column, shard: PublishedShard) -> None:
-        """Check every stored byte of one column of one shard."""
-        with self._naming_damage(shard):
-            ShardRows(self._ledger.files, column, self._receipt(column, shard)).verify()
-
     @cached_property
     def _keys_and_labels(self) -> tuple[list[str], NDArray[np.int64]]:
         keys: list[str] = []
@@ -160,9 +149,14 @@ class Store:
         try:
             yield
         except DamagedStoreError as damage:
+            fix = "`latent-assets verify --repair` marks it for the next run to write again."
+            if self._ledger.snapshots.next_version() > self.version + 1:
+                fix = (
+                    f"Snapshot {self.version} has been superseded, so `gc` may have removed it. "
+                    "Open the store again."
+                )
             raise DamagedStoreError(
-                f"shard {shard.name} of {self.path} is damaged: {damage}. "
-                "`latent-assets verify --repair` marks it for the next run to write again."
+                f"shard {shard.name} of {self.path} is damaged: {damage}. {fix}"
             ) from None
 
 

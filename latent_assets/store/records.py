@@ -51,6 +51,10 @@ class SampleTable(Record):
     """The settings that have a say in what is rejected."""
     decoders: str
     """What judged the rejects. Other decoders may accept them."""
+    file_stamps: list[str] = []
+    """The quick check for each row, if rows are files of their own."""
+    would_differ: dict[str, str] = {}
+    """Under plain decoding, why corrected decoding would give these keys other pixels."""
 
     @cached_property
     def content(self) -> str:

@@ -29,7 +29,3 @@ class ShardRows:
         if self._sequence_axis is None:
             return entries.squeeze(0)
         return np.moveaxis(entries, 0, self._sequence_axis)
-
-    def verify(self) -> None:
-        for array in self._arrays:
-            array.verify()

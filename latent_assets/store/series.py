@@ -11,22 +11,31 @@ from latent_assets.store.records import RecordT, Versioned
 
 logger = logging.getLogger(__name__)
 
+_BAD = "bad"
+_CONFIRMED = "confirmed"
+
 
 class Series(Generic[RecordT]):
     """The groups `000001`, `000002`, ... below one group, each holding one record."""
 
     def __init__(self, files: Files, node: str, record_type: type[RecordT]) -> None:
         self._files = files
-        self._node = node
+        self.node = node
         self._record_type = record_type
 
+    def version_node(self, version: int) -> str:
+        return f"{self.node}/{version:06d}"
+
+    def numbered_folders(self) -> list[int]:
+        return sorted(int(name) for name in self._files.children(self.node) if name.isdecimal())
+
     def versions(self) -> list[int]:
-        numbers = sorted(int(name) for name in self._files.children(self._node) if name.isdigit())
-        # A crash can leave a folder whose document never appeared.
-        return [n for n in numbers if self._files.exists(metadata_path(self._version_node(n)))]
+        """A crash can leave a folder whose record never appeared. A mark shows that one did."""
+        folders = self.numbered_folders()
+        return [n for n in folders if self._has_group(self.version_node(n)) or self.marks(n)]
 
     def read(self, version: int) -> RecordT:
-        node = self._version_node(version)
+        node = self.version_node(version)
         # Marking a lost record as bad leaves an empty group in its place.
         if not (attributes := read_attributes(self._files, node)):
             raise DamagedStoreError(f"the record {node} is lost")
@@ -35,7 +44,7 @@ class Series(Generic[RecordT]):
     def usable(self) -> Iterator[Versioned[RecordT]]:
         """The records that a writer may build on, newest first."""
         for version in reversed(self.versions()):
-            if self._files.exists(metadata_path(self._bad_mark(version))):
+            if self.is_bad(version):
                 continue
             try:
                 yield Versioned(version, self.read(version))
@@ -52,7 +61,7 @@ class Series(Generic[RecordT]):
 
     def create(self, version: int, record: RecordT) -> bool:
         """Commit a record under this number. False if another writer took the number first."""
-        return create_group(self._files, self._version_node(version), record.model_dump())
+        return create_group(self._files, self.version_node(version), record.model_dump())
 
     def commit(self, record: RecordT) -> Versioned[RecordT]:
         """Make this the newest record, unless an equal one already is."""
@@ -64,10 +73,26 @@ class Series(Generic[RecordT]):
                 return Versioned(version, record)
 
     def mark_bad(self, version: int, reason: str) -> None:
-        create_group(self._files, self._bad_mark(version), {"reason": reason})
+        create_group(self._files, self._mark(version, _BAD), {"reason": reason})
 
-    def _version_node(self, version: int) -> str:
-        return f"{self._node}/{version:06d}"
+    def is_bad(self, version: int) -> bool:
+        return self._has_group(self._mark(version, _BAD))
 
-    def _bad_mark(self, version: int) -> str:
-        return f"{self._version_node(version)}/bad"
+    def confirm(self, version: int) -> None:
+        """Leave proof of a record, so that its loss cannot make an older one the newest."""
+        create_group(self._files, self._mark(version, _CONFIRMED), {})
+
+    def marks(self, version: int) -> list[str]:
+        nodes = (self._mark(version, name) for name in (_BAD, _CONFIRMED))
+        return list(filter(self._has_group, nodes))
+
+    def parts(self, version: int) -> list[str]:
+        """What to remove, in an order in which the record never looks lost, or good again."""
+        node = self.version_node(version)
+        return [self._mark(version, _CONFIRMED), metadata_path(node), node]
+
+    def _has_group(self, node: str) -> bool:
+        return self._files.exists(metadata_path(node))
+
+    def _mark(self, version: int, name: str) -> str:
+        return f"{self.version_node(version)}/{name}"

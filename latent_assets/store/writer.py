@@ -35,8 +35,8 @@ class ColumnWriter:
         create_group(ledger.files, column_node(column), column.model_dump())
         create_group(ledger.files, f"{column_node(column)}/{shard}", {})
 
-    def append(self, rows: NDArray[Any], stats: ChannelStats) -> None:
-        """Add rows of one shape, (N, *dimensions), with their statistics."""
+    def append(self, rows: NDArray[Any], stats: ChannelStats | None) -> None:
+        """Add rows of one shape, (N, *dimensions). `stats` is None if they are counted already."""
         entries = rows
         if (axis := self._column.sequence_axis) is not None:
             self._lengths += [rows.shape[axis + 1]] * len(rows)
@@ -46,7 +46,8 @@ class ColumnWriter:
             self._arrays[shape] = self._new_array(shape)
         self._arrays[shape].append(entries)
         self._array_of_row += [list(self._arrays).index(shape)] * len(rows)
-        self._stats = self._stats.merge(stats) if self._stats else stats
+        if stats:
+            self._stats = self._stats.merge(stats) if self._stats else stats
 
     def commit(self, table: Versioned[SampleTable], provenance: dict[str, Any]) -> Receipt:
         """Make the rows durable, then record that they are those of `table`."""

@@ -126,3 +126,46 @@ def test_verify(project):
     os.truncate(next(project.store.rglob("c.0*")), 10)
     assert len(as_json("verify", project.store, "--repair", exit_code=1)["damage"]) == 1
     assert project.run()[0] > 0
+
+
+def test_plan(project):
+    result = invoke("plan", project.recipe_file())
+    assert "10 files added" in result.stdout
+    assert "A run would write 6.8 kB, to 3 of 3 shards" in result.stdout
+    assert not project.store.exists()
+    project.run()
+    assert "Nothing to encode." in invoke("plan", project.recipe_file()).stdout
+    larger = ["plan", project.recipe_file(), "--resolution", 64]
+    assert "image.size 32 → 64" in invoke(*larger).stdout
+    assert as_json(*larger)["to_encode"] == {"vae_moments": 10, "encoder_features": 0}
+
+
+def test_rehash_and_the_totals_of_a_run_that_touches_few_shards(project):
+    path = write_files(project.source, {"cat/5.jpg": jpeg(5).ljust(50_000, b"\0")}) / "cat/5.jpg"
+    project.run()
+    times = path.stat().st_atime_ns, path.stat().st_mtime_ns
+    path.write_bytes(jpeg(50).ljust(50_000, b"\0"))
+    os.utime(path, ns=times)
+    write_files(project.source, {"cat/0.jpg": jpeg(51), "dog/9.jpg": jpeg(52)})
+    report = as_json("run", project.recipe_file())
+    assert (report["samples"], report["encoded"]["vae_moments"]) == (10, 2)
+    assert as_json("plan", project.recipe_file(), "--rehash")["changes"] == ["1 file changed"]
+    assert as_json("run", project.recipe_file(), "--rehash")["encoded"]["vae_moments"] == 1
+
+
+def test_gc(project):
+    for size in (16, 32):
+        project.run(image={"size": size})
+    assert as_json("gc", project.store)["removed_files"] == 0
+    assert "Would remove 15 files" in invoke("gc", project.store, "--keep", 1, "--dry-run").stderr
+    assert as_json("gc", project.store, "--keep", 1)["removed_files"] == 15
+    assert invoke("gc", project.store, "--keep", 0).exit_code == 2
+
+
+def test_rejects_are_listed_even_if_they_held_back_publishing(project):
+    project.run()
+    write_files(project.source, {f"dog/{n}\t\n.jpg": b"" for n in range(12)})
+    assert "status --rejects" in as_json("run", project.recipe_file(), exit_code=1)["error"]
+    assert sorted(invoke("status", project.store, "--rejects").stdout.splitlines()) == sorted(
+        f"dog/{n}\\t\\n.jpg\tthe file is empty" for n in range(12)
+    )

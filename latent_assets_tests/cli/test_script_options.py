@@ -5,14 +5,14 @@ from unittest import mock
 import pytest
 import torch
 
-from latent_assets.cli import run_command
+from latent_assets.cli import recipe_commands
 from latent_assets.errors import RunError
 from latent_assets_tests import reference
 from latent_assets_tests.cli.calling import as_json, invoke
 
 
 def recipe_for(*options):
-    with mock.patch.object(run_command, "open_job", side_effect=RunError("seen")) as open_job:
+    with mock.patch.object(recipe_commands, "open_job", side_effect=RunError("seen")) as open_job:
         assert "seen" in invoke("run", "--store", "out", *options).stderr
     return open_job.call_args.args[0]
 

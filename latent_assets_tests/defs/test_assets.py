@@ -131,3 +131,10 @@ def test_a_failed_run_still_records_its_finished_shards(define, project):
 
 def test_a_reversed_range_fails(define):
     assert "Give the lower one first" in failure_of(materialize(define(), "00002", "00000"))
+
+
+def test_a_key_stays_text_in_the_ui(project, define):
+    key = "cat/![x](y) <b>=1+1.jpg"
+    write_files(project.source, {key: b""})
+    shown = materialized(materialize(define(), selection=["raw_shards"]))["raw_shards", "00000"]
+    assert shown["rejects"].records[0].data == {"key": key, "reason": "the file is empty"}

@@ -2,11 +2,12 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
 from latent_assets.errors import UnreadableError
 from latent_assets.media import decode_image, decoding
 from latent_assets_tests.datasets import encoded, jpeg, picture
+from latent_assets_tests.media.colour_spaces import ADOBE_RGB, DISPLAY_P3
 
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
@@ -24,7 +25,7 @@ STORED = {
 
 
 def viewed(data):
-    return np.asarray(decode_image(data, corrected=True), int)
+    return np.asarray(decode_image(data, corrected=True).image, int)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
@@ -32,8 +33,7 @@ def viewed(data):
 def test_turned_upright_once(format, orientation):
     decoding.decoders_in_use()  # registers HEIF's writer too
     upright = np.asarray(picture(0))
-    exif = Image.Exif()
-    exif[0x0112] = orientation
+    exif = oriented(orientation)["exif"]
     stored = Image.fromarray(STORED[orientation](upright))
     options = {} if format == "TIFF" else {"quality": 95}
     assert (
@@ -42,10 +42,8 @@ def test_turned_upright_once(format, orientation):
 
 
 def test_plain_is_pillows_bare_conversion():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    data = encoded(Image.new("RGBA", (4, 2), (200, 10, 20, 0)), "PNG", exif=exif)
-    plain = decode_image(data, corrected=False)
+    data = encoded(Image.new("RGBA", (4, 2), (200, 10, 20, 0)), "PNG", **oriented(6))
+    plain = decode_image(data, corrected=False).image
     np.testing.assert_array_equal(plain, np.full((2, 4, 3), (200, 10, 20)))
 
 
@@ -92,11 +90,66 @@ def test_a_colour_profile_is_applied():
     assert np.abs(viewed(data) - (30, 100, 200)).max() <= 1
 
 
-def test_an_animation_gives_its_first_frame():
+@pytest.mark.parametrize("space", [ADOBE_RGB, DISPLAY_P3], ids=["Adobe RGB", "Display P3"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_wide_gamut_becomes_srgb(space, format):
+    colour = (180, 120, 60)
+    data = encoded(
+        Image.new("RGB", (8, 8), colour), format, icc_profile=space.profile(), quality=100
+    )
+    assert np.abs(space.to_srgb(colour) - colour).max() > 8
+    assert np.abs(viewed(data) - space.to_srgb(colour)).max() <= 2
+
+
+def test_a_pngs_gamma_is_ignored():
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add(b"gAMA", (250_000).to_bytes(4))
+    data = encoded(Image.new("RGB", (2, 2), (90, 100, 110)), "PNG", pnginfo=chunks)
+    assert Image.open(io.BytesIO(data)).info["gamma"] == 2.5
+    assert (viewed(data) == (90, 100, 110)).all()
+
+
+@pytest.mark.parametrize(("mode", "options"), [("CMYK", {}), ("RGB", {"progressive": True})])
+def test_other_kinds_of_jpeg(mode, options):
+    data = encoded(picture(0).convert(mode), quality=95, **options)
+    assert np.abs(viewed(data) - picture(0)).mean() < 3
+
+
+@pytest.mark.parametrize("format", ["GIF", "WEBP", "MPO"])
+def test_of_several_frames_the_first(format):
     red, blue = (Image.new("RGB", (2, 2), colour) for colour in ("red", "blue"))
-    data = encoded(red, "GIF", save_all=True, append_images=[blue])
+    data = encoded(red, format, save_all=True, append_images=[blue], lossless=True)
     assert Image.open(io.BytesIO(data)).n_frames == 2
-    assert (viewed(data) == (255, 0, 0)).all()
+    assert np.abs(viewed(data) - (255, 0, 0)).max() <= (format == "MPO")
+
+
+def oriented(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return {"exif": exif}
+
+
+@pytest.mark.parametrize(
+    ("image", "format", "options", "reason"),
+    [
+        (picture(0), "JPEG", oriented(1), None),
+        (picture(0), "JPEG", oriented(8), "EXIF orientation"),
+        (picture(0), "TIFF", oriented(8), None),
+        (picture(0).convert("RGBA"), "PNG", {}, None),
+        (Image.new("RGBA", (2, 2), (255, 255, 255, 0)), "PNG", {}, None),
+        (Image.new("LA", (2, 2), (0, 51)), "PNG", {}, "transparency"),
+        (palette_image(), "PNG", {"transparency": 0}, "transparency"),
+        (sixteen_bit(100 * 257), "PNG", {}, "grey of more than 8 bits"),
+        (picture(0), "JPEG", {"icc_profile": SRGB}, None),
+        (picture(0).convert("L"), "JPEG", {"icc_profile": ADOBE_RGB.profile()}, None),
+        (picture(0), "JPEG", {"icc_profile": ADOBE_RGB.profile()}, "a colour profile"),
+    ],
+)
+def test_plain_tells_when_and_why_corrected_would_differ(image, format, options, reason):
+    data = encoded(image, format, **options)
+    plain, would_differ = decode_image(data, corrected=False)
+    assert would_differ == reason
+    assert np.array_equal(plain, viewed(data)) == (reason is None)
 
 
 @pytest.mark.parametrize(

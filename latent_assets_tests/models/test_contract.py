@@ -20,6 +20,7 @@ def test_a_model_does_what_it_describes(name, tmp_path, monkeypatch):
     encoded = run_model(model, crops(256))
     assert reference.worst_error(encoded.values, expected) < 1e-4
     assert model.description.dimensions == ("token", "channel")
+    assert model.description.shape == expected.shape[1:]
     assert encoded.stats.mean.shape == expected.shape[2:]
     assert model.description.conventions["family"] == name.partition("-")[0]
     assert str(tmp_path) not in json.dumps(model.description.settings)

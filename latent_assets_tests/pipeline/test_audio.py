@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from latent_assets import LatentDataset
+from latent_assets.sources import loose
 from latent_assets_tests import reference
 from latent_assets_tests.cli.calling import invoke
-from latent_assets_tests.datasets import write_files, write_tar
+from latent_assets_tests.datasets import spy, write_files, write_tar
 from latent_assets_tests.sounds import noise, sound_file
 
 CLIPS = {
@@ -45,9 +46,24 @@ def test_clips_of_different_lengths_equal_each_encoded_alone(project, oobleck_fo
 def test_the_limit_on_duration_is_applied_again_when_it_changes(project):
     project.run(audio={"max_seconds": 1})
     assert "audio.max_seconds" in project.open().rejects["meow/3.wav"]
+    with spy(loose, "read_file") as read:
+        assert project.run() == (1, 0)
+    assert not any("bark" in call.args[0] for call in read.call_args_list)
+    for seconds, rows in [(1, 4), (0.1, 1)]:
+        assert project.run(audio={"max_seconds": seconds}, max_rejected=1) == (0, 0)
+        assert len(project.open()) == rows
+
+
+def test_clips_are_carried_over_around_one_that_changed(project):
+    project.run()
+    before = project.by_key()
+    write_files(project.folder / "sounds", {"bark/1.wav": sound_file(noise(200_000))})
     assert project.run() == (1, 0)
-    assert project.run(audio={"max_seconds": 1}) == (0, 0)
-    assert len(project.open()) == 4
+    found, stats = project.by_key(), project.open().stats("latents")
+    joined = np.concatenate(list(found.values()), axis=1)[None, :, None]
+    np.testing.assert_allclose((stats.mean, stats.std), reference.latent_statistics(joined), 1e-9)
+    assert found.pop("bark/1.wav").shape == (8, 97)
+    np.testing.assert_equal(found, {key: before[key] for key in found})
 
 
 def test_clips_in_an_archive(project):

@@ -1,10 +1,12 @@
+import os
+import signal
 import time
 from functools import partial
 
 import psutil
 import pytest
 
-from latent_assets.errors import RunError
+from latent_assets.errors import RunError, SourceError
 from latent_assets.media import INPUT, ImageLoader
 from latent_assets.pipeline.decoders import Decoders
 from latent_assets.pipeline.worker import Request
@@ -35,13 +37,41 @@ def test_processes_give_what_a_thread_gives_and_then_end():
 
 
 @pytest.mark.parametrize("delay", [0, 0.02, 0.05, 0.1])
-def test_a_worker_killed_at_any_moment_is_an_error_and_no_hang(delay):
+def test_a_worker_killed_at_any_moment_is_replaced(delay, caplog):
     # Large results keep the workers writing for much of the time.
     with Decoders(ImageLoader(ImageSettings(size=1024)), 2) as decoders:
         results = decoders.load(requests(120))
         next(results)
         time.sleep(delay)
         workers()[0].kill()
-        with pytest.raises(RunError, match=r"a decoding process died.* from \d+\.jpg"):
-            list(results)
+        assert [s.key for s in results if s.arrays] == [f"{n}.jpg" for n in range(1, 120)]
+    assert "A decoding process died" in caplog.text
+    assert workers() == []
+
+
+def load_with(fatal):
+    """Five samples, of which the third calls `fatal` when it is read."""
+    five = requests(5)
+    five[2] = Request(Sample("2.jpg", fatal, 0), None)
+    with Decoders(ImageLoader(ImageSettings(size=32)), 1) as decoders:
+        return list(decoders.load(five))
+
+
+def test_a_file_that_crashes_its_decoder_is_rejected_alone():
+    results = load_with(partial(signal.raise_signal, signal.SIGSEGV))
+    crash = "it crashes the decoder: SIGSEGV"
+    assert [result.rejection for result in results] == [None, None, crash, None, None]
+
+
+@pytest.mark.parametrize(
+    ("fatal", "error", "message"),
+    [
+        (partial(signal.raise_signal, signal.SIGKILL), SourceError, r"decodes 2\.jpg is killed"),
+        (partial(bytes, 2**60), SourceError, r"too little memory to decode 2\.jpg"),
+        (partial(os._exit, 3), RunError, "exiting with the code 3"),
+    ],
+)
+def test_what_may_be_the_machines_fault_rejects_no_file(fatal, error, message):
+    with pytest.raises(error, match=message):
+        load_with(fatal)
     assert workers() == []

@@ -7,12 +7,12 @@ import pytest
 
 from latent_assets import StoreError
 from latent_assets.errors import ModelError, RunError, SourceError
+from latent_assets.media import ImageLoader
 from latent_assets.pipeline import (
     STAGES,
     ShardFailure,
     encode_shards,
     publish,
-    verify_store,
 )
 from latent_assets_tests.datasets import contents, jpeg, write_files, write_tar
 from latent_assets_tests.seeded import edit_weights
@@ -67,6 +67,22 @@ def test_a_file_that_changes_before_publishing_holds_it_back(project):
     assert publish(job).missing == ["00002"]
 
 
+def test_a_file_swapped_while_its_shard_is_read_is_not_trusted_afterwards(project, monkeypatch):
+    path, aside, load = project.source / "cat/3.jpg", project.folder / "aside", ImageLoader.load
+
+    def swap_and_load(loader, data):
+        if not aside.exists():
+            path.rename(aside)
+            path.write_bytes(jpeg(50))
+        return load(loader, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageLoader, "load", swap_and_load)
+        assert project.encode()[1].missing == ["00000"]
+    aside.rename(path)
+    assert project.run() == (1, 0)
+
+
 def test_a_source_that_is_lost_leaves_the_store_as_it_was(project):
     project.run()
     before = contents(project.store)
@@ -99,34 +115,10 @@ def test_after_a_full_disk_only_unfinished_shards_are_redone(project, monkeypatc
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(StoreError, match=r"No space left on device.* `latent-assets gc`"):
         next(results)
     monkeypatch.setattr(os, "fsync", fsync)
     assert project.run() == (6, 0)
-
-
-@pytest.mark.parametrize(
-    ("pattern", "encoded"),
-    [
-        ("columns/moments/*/00001/*-0/c.*", 4),
-        ("columns/moments/*/00001/*-0/zarr.json", 4),
-        ("columns/moments/*/00001/000001/zarr.json", 4),
-        ("samples/00001/000001/zarr.json", 0),
-    ],
-)
-@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 50)])
-def test_repair_and_a_run_mend_damage(project, pattern, encoded, harm):
-    project.run()
-    before = project.by_key()
-    assert verify_store(project.store, repair=False) == []
-    harm(*project.store.glob(pattern))
-
-    (message,) = verify_store(project.store, repair=True)
-    assert "shard 00001" in message
-    assert len(verify_store(project.store, repair=False)) == 1
-    assert project.run() == (encoded, 0)
-    assert verify_store(project.store, repair=False) == []
-    np.testing.assert_equal(project.by_key(), before)
 
 
 @pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 50)])

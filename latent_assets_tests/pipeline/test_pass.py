@@ -1,17 +1,12 @@
 """One reading, one model load, bounded queues, and runs side by side."""
 
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 from latent_assets.media import loaders
 from latent_assets.models import KlVae
 from latent_assets.pipeline import STAGES, Observer, encode_shards, open_job, publish
 from latent_assets.recipe import load_recipe
-from latent_assets_tests.datasets import jpeg, write_files
-
-
-def spy(owner, name):
-    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+from latent_assets_tests.datasets import jpeg, spy, write_files
 
 
 def test_one_decode_for_all_columns_and_one_load_for_all_shards(project):

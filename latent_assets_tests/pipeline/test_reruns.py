@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from latent_assets.media import decoding
+from latent_assets.media import decoding, loaders
+from latent_assets.sources import contract, loose
 from latent_assets_tests import reference
-from latent_assets_tests.datasets import contents, encoded, jpeg, write_files, write_tar
+from latent_assets_tests.datasets import contents, encoded, jpeg, spy, write_files, write_tar
 from latent_assets_tests.seeded import edit_weights
+from latent_assets_tests.views import same, view
 
 
 @pytest.fixture
@@ -21,18 +23,8 @@ def done(project):
 
 
 def assert_equals_a_fresh_build(project):
-    store, values = project.open(), project.by_key()
-    project.store = project.folder / "fresh.zarr"
     project.run(store="fresh.zarr")
-    fresh, fresh_values = project.open(), project.by_key()
-    assert dict(zip(store.keys, store.labels, strict=True)) == dict(
-        zip(fresh.keys, fresh.labels, strict=True)
-    )
-    assert (
-        reference.worst_error([values[key] for key in fresh_values], list(fresh_values.values()))
-        < 1e-4
-    )
-    np.testing.assert_allclose(store.stats("latents").std, fresh.stats("latents").std, rtol=1e-4)
+    assert same(view(project.store), view(project.folder / "fresh.zarr"))
 
 
 def test_a_second_run_writes_nothing(done):
@@ -63,12 +55,102 @@ def test_a_new_file_shifts_no_finished_work(done):
     assert_equals_a_fresh_build(done)
 
 
-def test_a_changed_or_deleted_file_redoes_only_its_shard(done):
-    write_files(done.source, {"cat/0.jpg": jpeg(50)})
-    assert done.run() == (4, 0)
-    (done.source / "dog/9.jpg").unlink()
+def test_an_overwritten_file_is_the_only_one_read_and_encoded(done):
+    before = done.by_key()
+    write_files(done.source, {"cat/1.jpg": jpeg(50)})
+    with spy(loose, "read_file") as read:
+        assert done.run() == (1, 0)
+    assert {call.args[0] for call in read.call_args_list} == {str(done.source / "cat/1.jpg")}
+    assert [k for k, row in done.by_key().items() if (row != before[k]).any()] == ["cat/1.jpg"]
+    assert_equals_a_fresh_build(done)
+
+
+def test_rows_and_statistics_follow_a_deletion_in_every_column(project):
+    project.settings |= {"image": {"size": 32, "flip": True}, "features": ["dinov2-vit-s"]}
+    project.settings["storage"] = "float16"
+    project.run()
+    columns = project.open().columns
+    before = {column: project.by_key(column) for column in columns}
+    (project.source / "cat/1.jpg").unlink()
+    assert project.run() == (0, 0)
+
+    rows = {}
+    for column in columns:
+        del before[column]["cat/1.jpg"]
+        np.testing.assert_equal(project.by_key(column), before[column])
+        rows[column] = np.array(list(before[column].values()), np.float64)
+    latents, features = map(project.open().stats, ["latents", "features/dinov2-vit-s"])
+    moments = np.concatenate([rows["moments"], rows["moments_flip"]])
+    tokens = np.concatenate([rows["features/dinov2-vit-s"], rows["features_flip/dinov2-vit-s"]])
+    np.testing.assert_allclose(
+        (latents.mean, latents.std), reference.latent_statistics(moments), 1e-9
+    )
+    np.testing.assert_allclose(
+        (features.mean, features.std), (tokens.mean((0, 1)), tokens.std((0, 1))), 1e-9
+    )
+
+
+def test_a_file_renamed_or_moved_to_another_class(done):
+    (done.source / "cat/1.jpg").rename(done.source / "dog/1.jpg")
     assert done.run() == (1, 0)
     assert_equals_a_fresh_build(done)
+
+
+def test_two_files_that_swap_names_encode_nothing(done):
+    write_files(done.source, {"cat/0.jpg": jpeg(1), "cat/1.jpg": jpeg(0)})
+    assert done.run() == (0, 0)
+    assert_equals_a_fresh_build(done)
+
+
+def test_an_edit_undone_beside_one_that_stays_encodes_nothing(done):
+    for edit, count in [({"cat/0.jpg": 50}, 1), ({"cat/1.jpg": 51}, 1), ({"cat/0.jpg": 0}, 0)]:
+        write_files(done.source, {name: jpeg(seed) for name, seed in edit.items()})
+        assert done.run() == (count, 0)
+    assert_equals_a_fresh_build(done)
+
+
+def test_columns_that_lack_different_rows(done):
+    mirrored = {"size": 32, "flip": True}
+    done.run(image=mirrored)
+    write_files(done.source, {"cat/0.jpg": jpeg(50)})
+    done.run()
+    write_files(done.source, {"cat/2.jpg": jpeg(51)})
+    done.settings["image"] = mirrored
+    assert [column.encoded for column in done.encode()[0]["00000"].columns] == [1, 2]
+    assert_equals_a_fresh_build(done)
+
+
+def test_a_changed_member_is_the_only_one_decoded_and_encoded(project):
+    project.settings["source"] = "a.tar"
+    write_tar(project.folder / "a.tar", project.files)
+    project.run()
+    write_tar(
+        project.folder / "a.tar", dict(reversed(project.files.items())) | {"cat/4.jpg": jpeg(50)}
+    )
+    with spy(loaders, "decode_image") as decode:
+        assert project.run() == (1, 0)
+    assert {call.args[0] for call in decode.call_args_list} == {jpeg(50)}
+    assert_equals_a_fresh_build(project)
+
+
+def test_only_rehashing_finds_an_edit_that_keeps_size_and_time(project):
+    path = project.source / "cat/1.jpg"
+
+    def write(seed):
+        path.write_bytes(jpeg(seed).ljust(50_000, b"\0"))
+        os.utime(path, (1, 1))
+
+    plain = {"size": 32, "decode": "plain"}
+    write(1)
+    project.run(image=plain)
+    project.run()
+    write(50)
+    assert project.run() == (0, 0)
+    assert project.run(rehash=True) == (1, 0)
+    assert project.run(rehash=True) == (0, 0)
+    project.settings["image"] = plain  # whose last table has the old hash under the same stamp
+    assert project.run() == (1, 0)
+    assert_equals_a_fresh_build(project)
 
 
 def test_a_new_class_renumbers_with_a_warning(done, caplog):
@@ -124,14 +206,33 @@ def test_an_added_column_is_encoded_alone(done):
     }
 
 
-def test_rejects_are_tried_again_when_the_decoders_change(project, monkeypatch):
+@pytest.mark.parametrize(
+    "limit",
+    [
+        (decoding, "MAX_PIXELS", 100_000),
+        (contract, "MAX_SAMPLE_BYTES", 100_000),
+        (decoding, "_available_formats", lambda: ("JPEG",)),
+    ],
+    ids=lambda limit: limit[1],
+)
+def test_rejects_are_tried_again_with_another_decoder_or_limit(project, monkeypatch, limit):
     write_files(project.source, {"cat/large.ppm": b"P5 400 400 255\n" + bytes(160_000)})
     with monkeypatch.context() as patch:
-        patch.setattr(decoding, "MAX_PIXELS", 100_000)
+        patch.setattr(*limit)
         project.run()
     assert list(project.open().rejects) == ["cat/large.ppm"]
-    project.run()
+    with spy(loose, "read_file") as read:
+        assert project.run() == (1, 0)
+    assert len({call.args[0] for call in read.call_args_list}) == 1
     assert (len(project.open()), project.open().rejects) == (11, {})
+
+
+def test_a_reject_is_tried_again_when_its_file_changes(project):
+    write_files(project.source, {"cat/1.jpg": b""})
+    assert project.run() == (9, 0)
+    write_files(project.source, {"cat/1.jpg": jpeg(1)})
+    assert project.run() == (1, 0)
+    assert_equals_a_fresh_build(project)
 
 
 def test_rejects_follow_the_decoding_mode(project):

@@ -4,6 +4,7 @@ from latent_assets.errors import RecipeError
 from latent_assets.recipe import load_recipe
 
 MINIMAL = "source: data\nstore: out.zarr\n"
+ALIASES = "split: [&a0 [x], " + ", ".join(f"&a{n + 1} [*a{n}, *a{n}]" for n in range(60)) + "]"
 
 
 def load(folder, text, encoding="utf-8", **overrides):
@@ -30,6 +31,7 @@ def test_defaults(tmp_path):
         "storage": "float16",
         "compression": "none",
         "max_rejected": 0.1,
+        "check_room": True,
     }
 
 
@@ -86,6 +88,13 @@ def test_a_recipe_saved_on_windows(tmp_path, encoding):
         ("source: ${NOT_SET_ANYWHERE}/a\nstore: s", "NOT_SET_ANYWHERE}, which is not set"),
         ("source: s3://bucket/a\nstore: s", "is a URL"),
         ("", "is no recipe"),
+        (MINIMAL + "split: 2024-13-01", "line 3: '2024-13-01' looks like a date"),
+        (MINIMAL + "? [a]\n: b", "line 3: found unhashable key"),
+        (MINIMAL + "image: {size: 100000}", "image.size is 100000, but should be less"),
+        ('source: "D:\\0data"\nstore: s', "NUL character"),
+        pytest.param(MINIMAL + "#" * 2**20, "over the limit of 1,048,576 bytes", id="large"),
+        pytest.param("source: " + "[" * 5000, "nested too deeply", id="deep"),
+        pytest.param(MINIMAL + ALIASES, r"split is \[", id="aliases"),
     ],
 )
 def test_a_mistake_is_explained(tmp_path, text, message):

@@ -14,7 +14,7 @@ FILES = {
     "a/1.jpg": b"one",
     "a/1.png": b"two",
     "b/[é] 猫.x.JPEG": b"three",
-    "b/\udcff.jpg": b"four!!",
+    "b/\udcff.jpg": b"four" * 750,
 }
 LABELS = [0, 0, 1, 1]
 
@@ -72,10 +72,10 @@ def test_the_stamp_follows_the_files(shard, tmp_path):
 
 
 def test_an_oversized_sample_is_refused(shard, monkeypatch):
-    monkeypatch.setattr(contract, "MAX_SAMPLE_BYTES", 5)
+    monkeypatch.setattr(contract, "MAX_SAMPLE_BYTES", 2000)
     *_, fitting, oversized = shard[0].samples()
     assert fitting.read() == b"three"
-    with pytest.raises(UnreadableError, match="6 bytes is over the limit of 5"):
+    with pytest.raises(UnreadableError, match="3,000 bytes is over the limit of 2,000"):
         oversized.read()
 
 

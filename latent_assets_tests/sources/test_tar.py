@@ -91,3 +91,11 @@ def test_a_link_is_a_reject(tmp_path):
         archive.addfile(link)
     with pytest.raises(UnreadableError, match="a link"):
         read(tmp_path / "a.tar")
+
+
+def test_a_header_that_claims_gigabytes_is_not_read(tmp_path):
+    header = tarfile.TarInfo("name")
+    header.type, header.size = tarfile.GNUTYPE_LONGNAME, 2**50
+    (tmp_path / "a.tar").write_bytes(header.tobuf(tarfile.GNU_FORMAT) + bytes(2048))
+    with pytest.raises(SourceError, match="over the limit"):
+        read(tmp_path / "a.tar")

@@ -43,7 +43,7 @@ def load_clip(data: bytes, target: Target) -> NDArray[np.float32]:
 @cache
 def decoders_in_use() -> str:
     av = metadata.version("av") if containers.is_available() else "absent"
-    return f"soundfile {metadata.version('soundfile')}; av {av}"
+    return f"soundfile {metadata.version('soundfile')}; av {av}; up to {MAX_RATE} Hz"
 
 
 def _decode(data: bytes, channels: int, max_seconds: float) -> tuple[int, NDArray[np.float32]]:

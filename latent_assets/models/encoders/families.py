@@ -58,10 +58,15 @@ class Encoder(NamedTuple):
     heads: int | None = None
     """Where the architecture's own number is wrong."""
 
+    @property
+    def width(self) -> int:
+        return _WIDTHS[self.architecture.split("_")[1]]
+
 
 _DINOV2 = Family("dinov2", 14, keys=_DINOV2_KEYS)
 _DINOV2_REG = Family("dinov2reg", 14, keys=_DINOV2_KEYS)
 _MOCOV3 = Family("mocov3", 16, keys=_MOCO_KEYS)
+_WIDTHS = {"small": 384, "base": 768, "large": 1024, "huge": 1280, "giant": 1536}
 _SIZES = {"s": "small", "b": "base", "l": "large", "g": "giant"}
 
 ENCODERS = {

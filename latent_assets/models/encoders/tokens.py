@@ -18,7 +18,11 @@ class Pixels(NamedTuple):
 
 
 def describe_tokens(
-    files: ModelFiles, pixels: Pixels, settings: dict[str, Any], conventions: dict[str, Any]
+    files: ModelFiles,
+    pixels: Pixels,
+    settings: dict[str, Any],
+    conventions: dict[str, Any],
+    shape: tuple[int, int] | None = None,
 ) -> Description:
     """`settings` and `conventions` are the encoder's own."""
     fed = {name: value for name, value in pixels._asdict().items() if value is not False}
@@ -32,4 +36,5 @@ def describe_tokens(
             **conventions,
         },
         dimensions=("token", "channel"),
+        shape=shape,
     )

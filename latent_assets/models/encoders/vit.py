@@ -43,6 +43,7 @@ class RepaVit:
                 f"{'after' if family.final_norm else 'before'} the final norm",
                 "grid": [grid, grid],
             },
+            shape=(grid * grid, encoder.width),
         )
 
     def load(self) -> Network:

@@ -7,7 +7,7 @@ from latent_assets.errors import ModelError
 from latent_assets.models.contract import Description, Network
 from latent_assets.models.repository import ModelFiles, configured
 from latent_assets.models.sizes import require_multiple
-from latent_assets.models.vaes.scaling import posterior_conventions
+from latent_assets.models.vaes.scaling import moments_shape, posterior_conventions
 from latent_assets.recipe import VaeSettings
 
 logger = logging.getLogger(__name__)
@@ -64,6 +64,7 @@ class KlVae:
             },
             conventions=described,
             dimensions=("channel", "height", "width"),
+            shape=moments_shape(described, image_size),
             is_posterior=True,
         )
 

@@ -6,7 +6,7 @@ from typing import Any
 from latent_assets.errors import RecipeError
 from latent_assets.models.contract import Description, Network
 from latent_assets.models.repository import ModelFiles, configured
-from latent_assets.models.vaes.scaling import posterior_conventions
+from latent_assets.models.vaes.scaling import moments_shape, posterior_conventions
 from latent_assets.recipe import VaeSettings
 
 CLASS = "AutoencoderOobleck"
@@ -40,6 +40,7 @@ class OobleckVae:
             },
             conventions=described,
             dimensions=("channel", "time"),
+            shape=moments_shape(described, None),
             is_posterior=True,
         )
 

@@ -27,3 +27,9 @@ def posterior_conventions(
         **scaling,
         **given,
     }
+
+
+def moments_shape(conventions: dict[str, Any], image_size: int | None) -> tuple[int | None, ...]:
+    """`image_size` is None for audio, whose length varies."""
+    extent = [None] if image_size is None else [image_size // conventions["downsampling"]] * 2
+    return 2 * conventions["latent_channels"], *extent

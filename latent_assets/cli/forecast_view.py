@@ -1,0 +1,45 @@
+"""What a run would do, laid out for people."""
+
+from typing import Any
+
+from rich.filesize import decimal
+
+from latent_assets.cli.terminal import say, show_table, stdout
+
+
+def show_forecast(forecast: dict[str, Any]) -> None:
+    say(stdout, forecast["store"], "bold")
+    if changes := forecast["changes"]:
+        say(stdout, f"In the source: {', '.join(changes)}.")
+    for failure in forecast["failures"]:
+        say(stdout, failure, "red")
+    if dropped := forecast["dropped_columns"]:
+        say(stdout, f"The next snapshot would not have {', '.join(dropped)}.")
+    if not forecast["shards_to_write"]:
+        reasons = {why: None for column in forecast["columns"].values() for why in column["why"]}
+        kept = f" The store already has the results for {', '.join(reasons)}." if reasons else ""
+        say(stdout, f"Nothing to encode.{kept}")
+        return
+
+    about = "about " * forecast["is_estimate"]
+    rows = [
+        [
+            name,
+            f"{column['encoded']:,}",
+            f"{column['carried_over']:,}",
+            decimal(column["bytes"]),
+            "; ".join(column["why"]) or "up to date",
+        ]
+        for name, column in forecast["columns"].items()
+    ]
+    show_table(["column", "encode", "carry over", "write", "why"], rows)
+    free = forecast["free_bytes"]
+    room = "does not say how much is" if free is None else f"has {decimal(free)}"
+    stdout.print()
+    say(
+        stdout,
+        f"A run would write {about}{decimal(forecast['bytes'])}, to "
+        f"{forecast['shards_to_write']:,} of {forecast['shards']:,} shards. The disk {room} free"
+        + ("." if forecast["fits"] else ", which is too little."),
+        "" if forecast["fits"] else "red",
+    )

@@ -1,0 +1,46 @@
+"""Halves a batch for which there is too little memory, and remembers the size that fitted."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from latent_assets.errors import ModelError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# torch's own allocator has an exception class. Those of CUDA, its libraries and the CPU have not.
+_OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC(ATION)?_FAILED|can't allocate memory")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    is_of_that_class = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_of_that_class or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+class BatchLimit:
+    def __init__(self) -> None:
+        self._limit: int | None = None
+
+    def in_parts(self, work: Callable[[slice], T], keys: Sequence[str]) -> list[T]:
+        """Do the work on as few consecutive parts of the batch as fit."""
+        results, start = [], 0
+        while start < len(keys):
+            size = min(self._limit or len(keys), len(keys) - start)
+            try:
+                results.append(work(slice(start, start + size)))
+                start += size
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if size == 1:
+                    raise ModelError(
+                        f"there is too little memory to encode even {keys[start]} alone. End what "
+                        "else uses the device, or lower `precision`, image.size or "
+                        "audio.max_seconds."
+                    ) from None
+                self._limit = size // 2
+                logger.warning("Out of memory with a batch of %d; trying %d.", size, self._limit)
+        return results

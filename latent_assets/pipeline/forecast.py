@@ -1,0 +1,131 @@
+"""What a run would do and why. It hashes the files that look changed, and writes nothing."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from latent_assets.errors import DamagedStoreError, LatentAssetsError
+from latent_assets.pipeline.columns import STAGES, Output
+from latent_assets.pipeline.decoders import Decoders
+from latent_assets.pipeline.inference import Engine
+from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.reading import Batch, read_shards
+from latent_assets.pipeline.reasons import file_changes, setting_changes
+from latent_assets.pipeline.reports import Observer, ShardReport
+from latent_assets.pipeline.sizing import ColumnSize, size_of
+from latent_assets.pipeline.tasks import Task, assess, conclude
+from latent_assets.store import SampleTable
+
+
+def forecast(job: Job, observer: Observer | None = None, *, rehash: bool = False) -> dict[str, Any]:
+    """As plain data. docs/running.md describes it."""
+    outlook = _Outlook(job)
+    with Decoders(job.loader, job.recipe.num_workers) as decoders:
+        rechecks = []
+        for shard in job.shards:
+            step = assess(job, shard, job.outputs, rehash)
+            if isinstance(step, Task) and not step.outputs:
+                rechecks.append(step)
+            else:
+                current = job.current_table(shard, job.fresh_stamps[shard])
+                outlook.add(step, current.record if current else None)
+        for task, found in _recheck(job, rechecks, decoders, observer or Observer()):
+            if isinstance(found, SampleTable):
+                outlook.add(conclude(job, task.shard, task.source_bytes, found, job.outputs), found)
+            else:
+                outlook.failures.append(f"shard {task.shard} would fail: {found}")
+        return outlook.summary(decoders)
+
+
+def _recheck(
+    job: Job, tasks: Sequence[Task], decoders: Decoders, observer: Observer
+) -> Iterator[tuple[Task, SampleTable | LatentAssetsError]]:
+    if tasks:
+        observer.work_found(sum(task.source_bytes for task in tasks))
+    for task in tasks:
+        for event in read_shards(job, [task], decoders, batch_size=1):
+            if isinstance(event, Batch):
+                observer.advanced(len(event.hashes), event.share * task.source_bytes)
+            else:
+                yield task, event.outcome
+
+
+class _Outlook:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        newest = job.ledger.snapshots.newest()
+        self._published = newest.record if newest else None
+        self._published_shards = {s.name: s for s in newest.record.shards} if newest else {}
+        self._tasks: list[Task] = []
+        self._changes: dict[str, Counter[str]] = {}
+        self._new_archives: set[str] = set()
+        self.failures: list[str] = []
+
+    def add(self, step: Task | ShardReport, table: SampleTable | None) -> None:
+        """`table` is what the shard holds now, unless only encoding it will tell."""
+        if isinstance(step, Task):
+            self._tasks.append(step)
+        published, before = self._published_shards.get(step.shard), None
+        if table:
+            if published:
+                before = table  # if the published one is lost, nothing is known to differ
+                with suppress(DamagedStoreError):
+                    before = self._job.ledger.tables(step.shard).read(published.table)
+            self._changes[step.shard] = file_changes(before, table)
+        elif isinstance(step, Task) and not published:
+            self._changes[step.shard] = Counter({"added": step.rows or 0})
+            if step.rows is None:
+                self._new_archives.add(step.shard)
+
+    def summary(self, decoders: Decoders) -> dict[str, Any]:
+        job = self._job
+        size = size_of(job, self._tasks, Engine(job.recipe), decoders)
+        sizes = {output: size.columns.get(output, ColumnSize()) for output in job.outputs}
+        published = [column.name for column in self._published.columns] if self._published else []
+        columns = {
+            output.column.name: asdict(sizes[output]) | {"why": self._why(output)}
+            for output in job.outputs
+        }
+        return {
+            "store": job.recipe.store,
+            "shards": len(job.shards),
+            "shards_to_write": len(self._tasks),
+            "changes": self._describe(list(job.shards)),
+            "columns": columns,
+            "dropped_columns": [name for name in published if name not in columns],
+            "to_encode": {
+                stage: max(
+                    (s.encoded for o, s in sizes.items() if o.stage == stage and o.model), default=0
+                )
+                for stage in STAGES
+            },
+            "bytes": size.bytes,
+            "is_estimate": size.is_estimate,
+            "free_bytes": size.free_bytes,
+            "fits": size.fits,
+            "failures": self.failures,
+        }
+
+    def _why(self, output: Output) -> list[str]:
+        column = output.column
+        shards = [task.shard for task in self._tasks if output in task.outputs]
+        published = self._published.columns if self._published else []
+        before = next((other for other in published if other.name == column.name), None)
+        if before is None:
+            return ["a new column" if self._published else "nothing is published yet"]
+        if before.fingerprint != column.fingerprint:
+            return setting_changes(before, column)
+        damaged = [shard for shard in shards if not self._describe([shard])]
+        return self._describe(shards) + _counted(len(damaged), "shard", "damaged")
+
+    def _describe(self, shards: Sequence[str]) -> list[str]:
+        changes = sum((self._changes.get(shard, Counter()) for shard in shards), Counter[str]())
+        archives = len(self._new_archives.intersection(shards))
+        files = [line for what, n in changes.most_common() for line in _counted(n, "file", what)]
+        return files + _counted(archives, "archive", "added")
+
+
+def _counted(count: int, noun: str, what: str) -> list[str]:
+    return [f"{count:,} {noun}{'s' * (count > 1)} {what}"] if count else []

@@ -1,0 +1,43 @@
+"""What a shard's earlier sample tables say of its files, so that few need reading or decoding."""
+
+from collections.abc import Collection
+from itertools import chain, repeat
+
+from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.tasks import Task
+from latent_assets.pipeline.worker import Loaded, Request
+from latent_assets.sources import Sample, Stamp
+from latent_assets.store import EarlierRows
+
+
+class Recollection:
+    def __init__(self, job: Job, task: Task, stamp: Stamp) -> None:
+        self._accepted: dict[str, str] = {}
+        """By key: a content that is known to decode."""
+        self._last_seen: dict[str, tuple[str, str]] = {}
+        """By key: the stamp and the content."""
+        self.would_differ: dict[str, str] = {}
+
+        tables = (table.record for table in job.ledger.tables(task.shard).usable())
+        if not (newest := next(tables, None)):
+            return
+        # Only the newest ties stamps to contents: a rehash may have proved an older one wrong.
+        is_same_archive = not newest.file_stamps and newest.stamp == stamp.digest
+        if not task.rehash:
+            stamps = repeat("") if is_same_archive else newest.file_stamps
+            seen = zip(stamps, newest.hashes, strict=False)
+            self._last_seen = dict(zip(newest.keys, seen, strict=False))
+        for table in chain([newest], tables):
+            if job.loader.accepts_what_passed(table.decode):
+                self._accepted = dict(zip(table.keys, table.hashes, strict=True))
+                self.would_differ = table.would_differ
+                break
+
+    def request(self, sample: Sample, columns: Collection[EarlierRows]) -> Request | Loaded:
+        """What a worker has to do for these columns to get the sample, or the result itself."""
+        content = self._accepted.get(sample.key)
+        if content is None or not all(content in column for column in columns):
+            return Request(sample, None)
+        if self._last_seen.get(sample.key) == (sample.stamp, content):
+            return Loaded.of(sample, hash=content)
+        return Request(sample, content)

@@ -1,0 +1,121 @@
+"""How writers and `gc` keep out of each other's way.
+
+Each makes its own lease and only then looks for the other's, so at least one sees the other. A
+writer that sees `gc` waits for it. A `gc` that sees a writer spares the columns in its lease.
+"""
+
+import logging
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+from typing import Literal, Self
+
+from latent_assets.errors import StoreError
+from latent_assets.hashing import digest_bytes
+from latent_assets.store.files import Files
+
+logger = logging.getLogger(__name__)
+
+LEASE_PREFIX = ".lease-"
+EXPIRY_SECONDS = 600
+_RENEWAL_SECONDS = 30
+_POLL_SECONDS = 0.2
+
+Role = Literal["writer", "gc"]
+
+
+class Lease:
+    """Held inside `with`, which may be nested. `columns` are the groups that a writer uses."""
+
+    def __init__(self, files: Files, role: Role, columns: Iterable[str] = ()) -> None:
+        self._files = files
+        self._role = role
+        # That of `gc` is an empty file, which can be made on a full disk.
+        self._content = "\n".join(columns).encode()
+        self._name = ""
+        self._depth = 0
+        self._ending = ExitStack()
+
+    def __enter__(self) -> Self:
+        if not self._depth:
+            with ExitStack() as undo:
+                self._take(undo)
+                if self._role == "writer":
+                    self._wait_for_gc()
+                self._ending = undo.pop_all()
+        self._depth += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._ending.close()
+
+    def renew(self) -> None:
+        """Call this before each commit or removal. It raises if the lease was given up on."""
+        try:
+            self._files.touch(self._name)
+        except FileNotFoundError:
+            raise StoreError(
+                f"{self._files.root} was moved or removed, or this process stalled so long that it "
+                "was taken for dead. Run it again; finished shards are kept."
+            ) from None
+
+    def _take(self, undo: ExitStack) -> None:
+        self._name = f"{LEASE_PREFIX}{self._role}-{_this_machine()}-{secrets.token_hex(8)}"
+        held = self._files.create_held(self._name, self._content)
+        undo.callback(self._remove)
+        undo.enter_context(held)
+        ended = threading.Event()
+        undo.callback(ended.set)
+        threading.Thread(target=self._keep_alive, args=[ended], daemon=True).start()
+
+    def _remove(self) -> None:
+        with suppress(StoreError):  # it ends by itself, and must not hide what ended the work
+            self._files.remove(self._name)
+
+    def _keep_alive(self, ended: threading.Event) -> None:
+        while not ended.wait(_RENEWAL_SECONDS):
+            with suppress(StoreError, OSError):
+                self.renew()
+
+    def _wait_for_gc(self) -> None:
+        if live_leases(self._files, "gc", remove_dead=True):
+            logger.info("Waiting for `gc` to finish with %s.", self._files.root)
+            while live_leases(self._files, "gc", remove_dead=True):
+                time.sleep(_POLL_SECONDS)
+
+
+def live_leases(files: Files, role: Role, *, remove_dead: bool) -> list[list[str]]:
+    """The columns of each. Removing a lease is what stops a holder that had only stalled."""
+    found = []
+    for name in files.children(""):
+        if name.startswith(f"{LEASE_PREFIX}{role}-"):
+            with suppress(FileNotFoundError):
+                if _is_live(files, name):
+                    found.append(files.read(name).decode(errors="replace").splitlines())
+                elif remove_dead:
+                    files.remove(name)
+    return found
+
+
+def _is_live(files: Files, name: str) -> bool:
+    is_held = files.is_held(name)
+    # Some network mounts keep locks to one machine, so only there does a free lock prove death.
+    if is_held or (is_held is False and f"-{_this_machine()}-" in name):
+        return is_held
+    return time.time() - files.modified(name) < EXPIRY_SECONDS
+
+
+@cache
+def _this_machine() -> str:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    except OSError:
+        boot = b""
+    return digest_bytes(boot + socket.gethostname().encode())[:16]
