@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from latent_assets.errors import DamagedStoreError, LatentAssetsError, StoreError
     from latent_assets.store import Store, open_store
-    from latent_assets.training import LatentDataset
+    from latent_assets.training import LatentDataset, ResumableSampler
 
 __all__ = [
     "DamagedStoreError",
     "LatentAssetsError",
     "LatentDataset",
+    "ResumableSampler",
     "Store",
     "StoreError",
     "open_store",
@@ -21,6 +22,7 @@ _HOMES = {
     "DamagedStoreError": "errors",
     "LatentAssetsError": "errors",
     "LatentDataset": "training",
+    "ResumableSampler": "training",
     "Store": "store",
     "StoreError": "errors",
     "open_store": "store",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from latent_assets.quantization import as_values
 from latent_assets.statistics import ChannelStats
 
 if TYPE_CHECKING:
@@ -37,9 +38,9 @@ class Description:
         """In a batch."""
         return self.dimensions.index("channel") + 1
 
-    def statistics_of(self, values: NDArray[Any]) -> ChannelStats:
+    def statistics_of(self, stored: NDArray[Any]) -> ChannelStats:
         """Of a batch that is not on a device."""
-        return ChannelStats.of(values, self.channel_axis, self.is_posterior)
+        return ChannelStats.of(as_values(stored), self.channel_axis, self.is_posterior)
 
 
 class Network(NamedTuple):

@@ -12,6 +12,7 @@ from latent_assets.errors import ModelError, abridge
 from latent_assets.models.contract import Encoded, Model
 from latent_assets.models.device import Device
 from latent_assets.models.memory import BatchLimit, is_out_of_memory
+from latent_assets.models.storing import to_stored
 from latent_assets.models.summaries import summarize
 from latent_assets.recipe import Precision, StoredType
 from latent_assets.statistics import ChannelStats
@@ -89,10 +90,10 @@ class Runner:
         self, inputs: torch.Tensor, dtype: torch.dtype
     ) -> Callable[[], tuple[Encoded, NDArray[np.bool_], NDArray[np.bool_]]]:
         computed = self._forward(inputs, dtype)
-        stored = computed.to(getattr(torch, self._storage))
-        count, mean, deviations = summarize(stored, self._description)
+        stored, values = to_stored(computed, self._storage)
+        count, mean, deviations = summarize(values, self._description)
         download = self._device.download(
-            stored, mean, deviations, _finite_rows(computed), _finite_rows(stored)
+            stored, mean, deviations, _finite_rows(computed), _finite_rows(values)
         )
 
         def wait() -> tuple[Encoded, NDArray[np.bool_], NDArray[np.bool_]]:

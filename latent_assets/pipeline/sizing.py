@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from rich.filesize import decimal
 
+from latent_assets import quantization
 from latent_assets.errors import SourceError, StoreError
 from latent_assets.media import INPUT
 from latent_assets.pipeline.columns import Output
@@ -89,7 +90,7 @@ def size_of(job: Job, tasks: Sequence[Task], engine: Engine, decoders: Decoders)
         size.bytes += rows * _RECORD_BYTES_PER_ROW
         for output in task.outputs:
             shape, carried = shapes[output], task.carried.get(output, 0)
-            entry = math.prod(filter(None, shape)) * np.dtype(output.storage).itemsize
+            entry = _entry_bytes(list(filter(None, shape)), output.storage)
             written = extent.steps * entry if None in shape else rows * (entry + _CHUNK_OVERHEAD)
             column = size.columns.setdefault(output, ColumnSize())
             column.encoded += rows - carried
@@ -97,6 +98,11 @@ def size_of(job: Job, tasks: Sequence[Task], engine: Engine, decoders: Decoders)
             column.bytes += round(written)
             size.bytes += round(written)
     return size
+
+
+def _entry_bytes(shape: list[int], storage: str) -> int:
+    scales = math.prod(shape[:-1]) if storage == quantization.DTYPE else 0
+    return math.prod(shape) * np.dtype(storage).itemsize + scales * quantization.SCALE_BYTES
 
 
 def _extents(job: Job, tasks: Sequence[Task], decoders: Decoders) -> dict[Task, _Extent]:

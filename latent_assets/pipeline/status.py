@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from latent_assets import quantization
 from latent_assets.store import Column, Ledger, Store, open_store
 
 
@@ -67,6 +68,8 @@ def _column_status(store: Store, column: Column) -> dict[str, Any]:
         receipt = store.receipt(column, shard)
         shapes |= {tuple(array.shape[1:]) for array in receipt.arrays}
         stored_bytes += receipt.stored_bytes
+    if column.dtype == quantization.DTYPE:
+        shapes = {(*shape[:-1], shape[-1] - quantization.SCALE_BYTES) for shape in shapes}
     axis = column.sequence_axis
     return {
         # None stands for the length of a sequence.

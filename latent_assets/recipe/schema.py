@@ -28,7 +28,8 @@ CacheFormat = Literal["repa", "edm2", "npz", "audio-npy"]
 Compression = Literal["none", "zstd"]
 Crop = Literal["adm", "bilinear", "bicubic"]
 Precision = Literal["auto", "float32", "float16", "bfloat16"]
-StoredType = Literal["float16", "float32"]
+FloatType = Literal["float16", "float32"]
+StoredType = Literal[FloatType, "int8"]
 
 MAX_IMAGE_SIZE = 16384
 
@@ -140,7 +141,7 @@ class Recipe(_Section):
     vae: VaeSettings = VaeSettings()
     features: Annotated[tuple[FeatureSettings, ...], BeforeValidator(as_list)] = ()
     precision: Precision = "auto"
-    storage: StoredType = "float16"
+    storage: FloatType = "float16"
     compression: Compression = "none"
     compile: bool = False
     batch_size: Count | None = None

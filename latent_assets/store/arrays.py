@@ -1,8 +1,7 @@
-"""Zarr v3 sharded arrays, written as a stream and read by chunk.
+"""Zarr v3 sharded arrays, written as a stream.
 
-zarr-python needs an array's length before its first write, holds a whole file in memory, and
-reads an absent chunk as zeros. The tests hold this module to zarr-python's and TensorStore's
-reading of the same files.
+zarr-python needs an array's length before its first write, and holds a whole file in memory. The
+tests hold this module to zarr-python's and TensorStore's reading of the same files.
 """
 
 import math
@@ -14,7 +13,7 @@ import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
-from latent_assets.errors import DamagedStoreError
+from latent_assets import quantization
 from latent_assets.recipe import Compression
 from latent_assets.store.files import Files, NewFile
 from latent_assets.store.nodes import encode_node, metadata_path
@@ -23,8 +22,8 @@ from latent_assets.store.records import ArrayRecord
 FILE_BYTES = 128 * 2**20
 _MAX_CHUNKS_PER_FILE = 2**16  # keeps the index of tiny rows small
 _ABSENT = 2**64 - 1
-_CHECKSUM = struct.Struct("<I")
-_INDEX_ENTRY = struct.Struct("<QQ")
+CHECKSUM = struct.Struct("<I")
+INDEX_ENTRY = struct.Struct("<QQ")
 _ZSTD_LEVEL = 3
 
 
@@ -84,7 +83,7 @@ class ArrayWriter:
             compression=self._compression,
             file_sizes=self._file_sizes,
         )
-        self._files.create(metadata_path(self._path), _metadata(array))
+        self._files.create(metadata_path(self._path), array_metadata(array))
         return array
 
     def close(self) -> None:
@@ -93,13 +92,13 @@ class ArrayWriter:
 
     def _write_chunk(self, chunk: NDArray[Any]) -> None:
         if self._file is None:
-            name = _file_name(self._path, len(self._file_sizes), chunk.ndim)
+            name = file_name(self._path, len(self._file_sizes), chunk.ndim)
             self._file = self._files.open_new(name)
         data = chunk.tobytes()
         if self._compression == "zstd":
-            data = _blosc(chunk.itemsize).encode(data)
+            data = blosc_codec(chunk.itemsize).encode(data)
         self._file.write(_with_checksum(data))
-        self._chunk_sizes.append(len(data) + _CHECKSUM.size)
+        self._chunk_sizes.append(len(data) + CHECKSUM.size)
         if len(self._chunk_sizes) == self._chunks_per_file:
             self._finish_file()
 
@@ -116,74 +115,22 @@ class ArrayWriter:
         self._file, self._chunk_sizes = None, []
 
 
-class ArrayReader:
-    """Reads ranges of the first axis, checking every chunk. It holds no file open."""
-
-    def __init__(self, files: Files, array: ArrayRecord) -> None:
-        self._files = files
-        self._array = array
-        self._dtype = np.dtype(array.dtype).newbyteorder("<")
-        self._indexes: dict[int, NDArray[np.uint64]] = {}
-
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        step = self._array.chunk_length
-        chunks = [self._chunk(number) for number in range(start // step, -(-stop // step))]
-        joined = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
-        return joined[start % step :][: stop - start]
-
-    def verify(self) -> None:
-        """Check every byte, those that only other Zarr readers use included."""
-        path = metadata_path(self._array.path)
-        if not self._files.exists(path) or self._files.read(path) != _metadata(self._array):
-            raise DamagedStoreError(f"{path} is missing or has changed")
-        for number in range(-(-self._array.shape[0] // self._array.chunk_length)):
-            self._chunk(number)
-
-    def _chunk(self, number: int) -> NDArray[Any]:
-        file_number, position = divmod(number, self._array.chunks_per_file)
-        name = _file_name(self._array.path, file_number, len(self._array.shape))
-        try:
-            if file_number not in self._indexes:
-                self._indexes[file_number] = self._read_index(name, file_number)
-            offset, size = self._indexes[file_number][position].tolist()
-            data = self._read_checked(name, offset, size)
-        except FileNotFoundError:
-            raise DamagedStoreError(f"{name} is missing") from None
-        if self._array.compression == "zstd":
-            data = _blosc(self._dtype.itemsize).decode(data)
-        return np.frombuffer(data, self._dtype).reshape(-1, *self._array.shape[1:])
-
-    def _read_index(self, name: str, file_number: int) -> NDArray[np.uint64]:
-        expected, found = self._array.file_sizes[file_number], self._files.size(name)
-        if found != expected:
-            raise DamagedStoreError(f"{name} has {found:,} bytes, not {expected:,}")
-        size = self._array.chunks_per_file * _INDEX_ENTRY.size + _CHECKSUM.size
-        return np.frombuffer(self._read_checked(name, expected - size, size), "<u8").reshape(-1, 2)
-
-    def _read_checked(self, name: str, offset: int, size: int) -> bytes:
-        stored = self._files.read_range(name, offset, size)
-        data, checksum = stored[: -_CHECKSUM.size], stored[-_CHECKSUM.size :]
-        if len(stored) != size or checksum != _CHECKSUM.pack(google_crc32c.value(data)):
-            raise DamagedStoreError(f"{name} fails its checksum at byte {offset:,}")
-        return data
-
-
 def _with_checksum(data: bytes) -> bytes:
-    return data + _CHECKSUM.pack(google_crc32c.value(data))
+    return data + CHECKSUM.pack(google_crc32c.value(data))
 
 
-def _file_name(array_path: str, number: int, dimensions: int) -> str:
+def file_name(array_path: str, number: int, dimensions: int) -> str:
     return f"{array_path}/c.{number}" + ".0" * (dimensions - 1)
 
 
 @cache
-def _blosc(itemsize: int) -> Any:
+def blosc_codec(itemsize: int) -> Any:
     from numcodecs import Blosc  # slow to import, and most stores are not compressed
 
     return Blosc("zstd", _ZSTD_LEVEL, Blosc.SHUFFLE, typesize=itemsize)
 
 
-def _metadata(array: ArrayRecord) -> bytes:
+def array_metadata(array: ArrayRecord) -> bytes:
     def named(name: str, **configuration: object) -> dict[str, object]:
         return {"name": name, "configuration": configuration}
 
@@ -209,7 +156,8 @@ def _metadata(array: ArrayRecord) -> bytes:
         "shape": array.shape,
         "data_type": array.dtype,
         "dimension_names": array.dimensions,
-        "fill_value": "NaN",  # so that a lost file cannot pass for data in other readers
+        # So that a lost file cannot pass for data in other readers. Four -1 make a scale of NaN.
+        "fill_value": -1 if array.dtype == quantization.DTYPE else "NaN",
         "chunk_grid": named("regular", chunk_shape=file_shape),
         "chunk_key_encoding": named("default", separator="."),
         "codecs": [sharding],

@@ -77,9 +77,12 @@ class Files:
     def read(self, name: str) -> bytes:
         return (self.root / name).read_bytes()
 
+    def open_descriptor(self, name: str) -> int:
+        return os.open(f"{self.root}/{name}", os.O_RDONLY)
+
     def read_range(self, name: str, offset: int, length: int) -> bytes:
         """That many bytes, or fewer where the file ends early."""
-        descriptor = os.open(f"{self.root}/{name}", os.O_RDONLY)
+        descriptor = self.open_descriptor(name)
         try:
             return os.pread(descriptor, length, offset)
         finally:

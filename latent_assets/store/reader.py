@@ -1,31 +1,42 @@
 """Reading a published snapshot."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from latent_assets.errors import DamagedStoreError, StoreError, suggest
+from latent_assets.errors import DamagedStoreError, StoreError, abridge, suggest
+from latent_assets.quantization import as_values
 from latent_assets.statistics import ChannelStats
+from latent_assets.store.direct import DirectReader
 from latent_assets.store.ledger import Ledger
 from latent_assets.store.records import Column, PublishedShard, Receipt, SampleTable
 from latent_assets.store.rows import ShardRows
 
+Rows = Sequence[int] | NDArray[np.integer]
 
-def open_store(path: str | os.PathLike[str]) -> "Store":
-    """The newest published snapshot. Raises `StoreError` if there is none."""
+
+def open_store(path: str | os.PathLike[str], snapshot: int | None = None) -> "Store":
+    """The published snapshot, or an earlier one. Raises `StoreError` if there is none."""
     ledger = Ledger(Path(path).expanduser().absolute())
     ledger.require()
     if not (versions := ledger.snapshots.versions()):
         raise StoreError(
             f"{ledger.path} has no published snapshot yet. `latent-assets run` finishes it."
         )
-    return Store(ledger, versions[-1])
+    if snapshot not in (None, *versions):
+        raise StoreError(
+            f"{ledger.path} has no snapshot {snapshot}, only {abridge(map(str, versions[::-1]))}. "
+            "`gc` removes old ones."
+        )
+    return Store(ledger, snapshot or versions[-1])
 
 
 class Store:
@@ -37,11 +48,15 @@ class Store:
         self.snapshot = ledger.read_snapshot(version)
         self._ledger = ledger
         self._columns = {column.name: column for column in self.snapshot.columns}
-        self._starts = np.cumsum([0, *(shard.rows for shard in self.snapshot.shards)])
-        self._rows: dict[tuple[str, str], ShardRows] = {}
+        self._starts = [0, *accumulate(shard.rows for shard in self.snapshot.shards)]
+        self._rows: dict[tuple[str, int], ShardRows] = {}
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._starts[-1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the same snapshot, and its own files."""
+        return open_store, (self.path, self.version)
 
     @property
     def columns(self) -> list[str]:
@@ -84,24 +99,45 @@ class Store:
             raise StoreError(f"{self.path} has no statistics {name!r}. {suggest(name, known)}")
         return known[name].as_stats()
 
-    def read(self, column: str, rows: Sequence[int] | NDArray[np.integer]) -> NDArray[Any]:
-        """Rows of one shape, stacked in the order asked for, in the stored type."""
-        described = self.column(column)
-        indices = self._checked(rows)
-        if not len(indices):
-            return self.read(column, [0])[:0]
-        numbers = np.searchsorted(self._starts, indices, side="right") - 1
-        values = []
-        for number, row in zip(numbers, indices - self._starts[numbers], strict=True):
-            shard = self.snapshot.shards[number]
-            with self._naming_damage(shard):
-                values.append(self._shard_rows(described, shard).read(int(row)))
-        if len(shapes := {value.shape for value in values}) > 1:
-            raise StoreError(
-                f"these rows of {column} have the shapes {sorted(shapes)}. "
-                "Read each shape in a call of its own."
-            )
-        return np.stack(values)
+    def read(self, column: str, rows: Rows) -> NDArray[Any]:
+        """Rows of one shape, stacked in the order asked for: as stored, or float32 from int8."""
+        indices = self.checked(rows)
+        shape = self.stored_shape(column, int(indices[0]) if len(indices) else 0)
+        batch = np.empty((len(indices), *shape), self.column(column).dtype)
+        self._fill(column, indices, batch, None)
+        return as_values(batch)
+
+    def read_into(self, column: str, rows: Rows, out: NDArray[Any], at: Rows | None = None) -> None:
+        """Rows as they are stored, into `out`, or into the positions `at` along its first axis."""
+        indices, dtype = self.checked(rows), self.column(column).dtype
+        positions = None if at is None else np.asarray(at).tolist()
+        if out.dtype != dtype or not out.flags.c_contiguous:
+            raise ValueError(f"out must be a contiguous array of {dtype}")
+        if (places := len(out if positions is None else positions)) != len(indices):
+            raise ValueError(f"there are {len(indices)} rows, but {places} places for them")
+        self._fill(column, indices, out, positions)
+
+    def read_window(self, column: str, row: int, start: int, stop: int) -> NDArray[Any]:
+        """The steps from `start` up to `stop` of one sequence. Only their chunks are read."""
+        axis = self.column(column).sequence_axis
+        length = 0 if axis is None else self.stored_shape(column, row)[axis]
+        if not 0 <= start < stop <= length:
+            raise IndexError(f"row {row} of {column} has {length} steps, not {start} to {stop}")
+        return self._read_row(column, row, range(start, stop))
+
+    def stored_shape(self, column: str, row: int) -> tuple[int, ...]:
+        shard, row = self._locate(row)
+        return self._shard_rows(column, shard).shape(row)
+
+    def checked(self, rows: Rows) -> NDArray[np.int64]:
+        """The rows as an array, counted from 0. Raises if one is not in the store."""
+        indices = np.asarray(rows)
+        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+            raise TypeError(f"rows must be a flat sequence of integers, not {rows!r}")
+        if indices.size:
+            self._locate(int(indices.min()))
+            self._locate(int(indices.max()))
+        return indices.astype(np.int64) % len(self)
 
     def table(self, shard: PublishedShard) -> SampleTable:
         with self._naming_damage(shard):
@@ -111,7 +147,9 @@ class Store:
 
     def receipt(self, column: Column, shard: PublishedShard) -> Receipt:
         with self._naming_damage(shard):
-            return self._receipt(column, shard)
+            receipt = self._ledger.receipts(column, shard.name).read(shard.receipts[column.name])
+            _check_content(receipt.content, shard, f"the receipt of {column.name}")
+        return receipt
 
     @cached_property
     def _keys_and_labels(self) -> tuple[list[str], NDArray[np.int64]]:
@@ -124,25 +162,43 @@ class Store:
         labels.flags.writeable = False
         return keys, labels
 
-    def _checked(self, rows: Sequence[int] | NDArray[np.integer]) -> NDArray[np.int64]:
-        indices = np.asarray(rows)
-        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
-            raise TypeError(f"rows must be a flat sequence of integers, not {rows!r}")
-        outside = indices[(indices < -len(self)) | (indices >= len(self))]
-        if outside.size:
-            raise IndexError(f"row {outside[0]} is outside this store of {len(self):,} rows")
-        return indices.astype(np.int64) % len(self)
+    @cached_property
+    def _direct(self) -> DirectReader:
+        return DirectReader(np.array(self._starts))
 
-    def _receipt(self, column: Column, shard: PublishedShard) -> Receipt:
-        receipt = self._ledger.receipts(column, shard.name).read(shard.receipts[column.name])
-        _check_content(receipt.content, shard, f"the receipt of {column.name}")
-        return receipt
+    def _fill(
+        self, column: str, rows: NDArray[np.int64], out: NDArray[Any], at: list[int] | None
+    ) -> None:
+        targets, shape = out if at is None else map(out.__getitem__, at), out.shape[1:]
+        shard_rows = partial(self._shard_rows, column)
+        for left in self._direct.read_into(column, rows, targets, shape, shard_rows):
+            values = self._read_row(column, int(rows[left]))
+            if values.shape != shape:
+                raise StoreError(
+                    f"these rows of {column} have the shapes {sorted([shape, values.shape])}. "
+                    "Read each shape in a call of its own."
+                )
+            out[left if at is None else at[left]] = values
 
-    def _shard_rows(self, column: Column, shard: PublishedShard) -> ShardRows:
-        key = column.name, shard.name
-        if key not in self._rows:
-            self._rows[key] = ShardRows(self._ledger.files, column, self._receipt(column, shard))
-        return self._rows[key]
+    def _read_row(self, column: str, row: int, window: range | None = None) -> NDArray[Any]:
+        shard, row = self._locate(row)
+        rows = self._shard_rows(column, shard)
+        with self._naming_damage(self.snapshot.shards[shard]):
+            return rows.read(row, window)
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        """The number of its shard, and its row there."""
+        if not -len(self) <= row < len(self):
+            raise IndexError(f"row {row} is outside this store of {len(self):,} rows")
+        shard = bisect_right(self._starts, row := row % len(self)) - 1
+        return shard, row - self._starts[shard]
+
+    def _shard_rows(self, column: str, shard: int) -> ShardRows:
+        if (column, shard) not in self._rows:
+            described = self.column(column)
+            receipt = self.receipt(described, self.snapshot.shards[shard])
+            self._rows[column, shard] = ShardRows(self._ledger.files, described, receipt)
+        return self._rows[column, shard]
 
     @contextmanager
     def _naming_damage(self, shard: PublishedShard) -> Iterator[None]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from latent_assets.errors import DamagedStoreError, abridge
-from latent_assets.store.arrays import ArrayReader
+from latent_assets.store.array_reader import ArrayReader
 from latent_assets.store.leases import Lease
 from latent_assets.store.ledger import Ledger, column_node, restore_root
 from latent_assets.store.nodes import read_attributes, restore_group

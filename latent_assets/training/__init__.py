@@ -1,5 +1,6 @@
-"""A store as training data."""
+"""What a trainer uses. It needs torch, but not Dagster, the sources or the models."""
 
 from latent_assets.training.dataset import LatentDataset
+from latent_assets.training.sampler import ResumableSampler
 
-__all__ = ["LatentDataset"]
+__all__ = ["LatentDataset", "ResumableSampler"]

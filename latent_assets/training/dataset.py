@@ -1,63 +1,177 @@
-"""A torch dataset that draws a fresh posterior sample for every epoch."""
+"""A torch dataset that reads a batch at a time, and draws fresh noise for every epoch."""
 
 import os
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from latent_assets.errors import suggest
-from latent_assets.posterior import draw, random_for
+from latent_assets.posterior import LOG_VARIANCE_RANGE
 from latent_assets.store import NORMALIZATIONS, Normalize, open_store
+from latent_assets.training import buffers
+from latent_assets.training.collation import Item, Stacked
+from latent_assets.training.keys import KeysAndLabels, decoded
+from latent_assets.training.noise import Randomness
+from latent_assets.training.reading import read_clips, read_oriented
+
+Latents = Literal["sample", "mean", "moments"]
+
+# The arithmetic goes through this many values at a time, which stay in the processor's cache.
+_VALUES_AT_ONCE = 2**16
 
 
 class LatentDataset(Dataset[dict[str, Any]]):
-    """The published snapshot of a store, one item for each sample.
+    """One snapshot of a store, with an item for each sample. docs/reading.md lists its fields.
 
-    An item holds `latents` (float32, (C, H, W) or (C, T)), `label`, `key`, `flipped`, and
-    `features`: a tensor in the stored type for each encoder. The noise and the orientation depend
-    only on the seed, the epoch and the key.
+    The noise, the orientation and the window depend only on the seed, the epoch and the key.
     """
 
     def __init__(
-        self, store: str | os.PathLike[str], normalize: Normalize = "model", seed: int = 0
+        self,
+        store: str | os.PathLike[str],
+        normalize: Normalize = "model",
+        seed: int = 0,
+        *,
+        latents: Latents = "sample",
+        target_std: float | None = None,
+        columns: Collection[str] | None = None,
+        flip: bool = True,
+        window: int | None = None,
+        snapshot: int | None = None,
     ) -> None:
-        if normalize not in NORMALIZATIONS:
-            raise ValueError(
-                f"normalize is {normalize!r}. {suggest(str(normalize), NORMALIZATIONS)}"
-            )
-        self.store = open_store(store)
+        _require_one_of("normalize", normalize, NORMALIZATIONS)
+        _require_one_of("latents", latents, get_args(Latents))
+        if target_std is not None and not (normalize == "channel" and target_std > 0):
+            raise ValueError("target_std takes a positive number, and needs normalize='channel'.")
+        self.store = open_store(store, snapshot)
         self.seed = int(seed)
-        # Read here once, and not in each worker.
-        self._keys, self._labels = self.store.keys, self.store.labels
-        self._normalization = NORMALIZATIONS[normalize](self.store)
-        self._has_mirrors = "moments_flip" in self.store.columns
-        self._feature_names = self.store.feature_names
+        self._latents = latents
+        self._moments = self.store.column("moments")
+        self._is_audio = self._moments.sequence_axis is not None
+        if window is not None and not (self._is_audio and isinstance(window, int) and window > 0):
+            raise ValueError(f"window is {window!r}, but takes a number of steps, for audio only.")
+        self._window = window
+
+        plain = ["moments", *(f"features/{name}" for name in self.store.feature_names)]
+        self._columns = (
+            [columns] if isinstance(columns, str) else list(plain if columns is None else columns)
+        )
+        for column in self._columns:
+            _require_one_of("a column", column, plain)
+        self._mirrors = flip and "moments_flip" in self.store.columns
+
+        shift, scale = NORMALIZATIONS[normalize](self.store)
+        per_channel = -1, *[1] * (len(self._moments.dimensions) - 1)
+        self._shift = np.asarray(shift, np.float32).reshape(per_channel)
+        self._scale = np.asarray(np.multiply(scale, target_std or 1), np.float32).reshape(
+            per_channel
+        )
+        self._rows = KeysAndLabels(self.store)
         # Shared, so that `set_epoch` reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
 
     def set_epoch(self, epoch: int) -> None:
-        """Call this before each epoch's iteration, or every epoch draws the same noise."""
+        """Call it before each epoch, or all draw the same noise. `ResumableSampler` does."""
         self._epoch.fill_(epoch)
+
+    def identity(self) -> str:
+        """Equal for two datasets whose rows have the same keys."""
+        return self._rows.digest()
 
     def __len__(self) -> int:
         return len(self.store)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row = int(index)
-        key = self._keys[row]
-        random = random_for(self.seed, int(self._epoch), key)
-        flipped = random.random() < 0.5 and self._has_mirrors
-        suffix = "_flip" if flipped else ""
+        return self.__getitems__([int(index)])[0]
 
-        latents = draw(self.store.read(f"moments{suffix}", [row])[0], random)
-        return {
-            "latents": torch.from_numpy(self._normalization.apply(latents)),
-            "label": int(self._labels[row]),
-            "key": key,
-            "flipped": flipped,
-            "features": {
-                name: torch.from_numpy(self.store.read(f"features{suffix}/{name}", [row])[0])
-                for name in self._feature_names
-            },
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        rows = self.store.checked(indices)
+        keys = self._rows.encoded(rows)
+        random = Randomness.of(self.seed, int(self._epoch), keys)
+        flipped = random.coins() & self._mirrors
+        fields: dict[str, NDArray[Any]] = {"label": self._rows.labels[rows], "flipped": flipped}
+        features = {
+            column.removeprefix("features/"): Stacked.of(
+                read_oriented(self.store, column, rows, flipped)
+            )
+            for column in self._columns
+            if column != "moments"
         }
+        name = "moments" if self._latents == "moments" else "latents"
+        if "moments" in self._columns and not self._is_audio:
+            fields[name] = self._prepared(
+                read_oriented(self.store, "moments", rows, flipped), random
+            )
+
+        stacks = {field: Stacked.of(array) for field, array in fields.items()}
+        shared, items = [*stacks.values(), *features.values()], []
+        for n, key in enumerate(keys):
+            item = Item({field: stacked.rows[n] for field, stacked in stacks.items()})
+            item["key"] = decoded(key)
+            item["features"] = {feature: stacked.rows[n] for feature, stacked in features.items()}
+            item.stacks = shared
+            items.append(item)
+        if "moments" in self._columns and self._is_audio:
+            self._add_clips(items, name, rows, random)
+        return list(items)
+
+    def normalize(self, latents: torch.Tensor) -> torch.Tensor:
+        """As the items are. It takes one sample or a batch, on any device."""
+        return (latents - latents.new_tensor(self._shift)) * latents.new_tensor(self._scale)
+
+    def denormalize(self, latents: torch.Tensor) -> torch.Tensor:
+        """The inverse, which gives what the VAE's decoder takes."""
+        return latents / latents.new_tensor(self._scale) + latents.new_tensor(self._shift)
+
+    def sample(
+        self, moments: torch.Tensor, generator: torch.Generator | None = None
+    ) -> torch.Tensor:
+        """A normalised float32 draw from `moments`, made on their device with torch's noise."""
+        mean, log_variance = moments.float().chunk(2, -len(self._moments.dimensions))
+        noise = torch.randn(mean.shape, generator=generator, device=mean.device)
+        return self.normalize(mean + (log_variance.clamp(*LOG_VARIANCE_RANGE) / 2).exp() * noise)
+
+    def _add_clips(
+        self, items: list[Item], name: str, rows: NDArray[np.int64], random: Randomness
+    ) -> None:
+        conventions = self._moments.conventions
+        seconds_per_step = conventions["downsampling"] / conventions["sampling_rate"]
+        for n, clip in enumerate(read_clips(self.store, rows, self._window, random)):
+            values = self._prepared(clip.moments[None], random[n : n + 1])[0]
+            steps = values.shape[-1]
+            length = self._window or steps
+            items[n][name] = torch.from_numpy(np.pad(values, [(0, 0), (0, length - steps)]))
+            items[n]["mask"] = torch.from_numpy(np.arange(length) < steps)
+            items[n]["start_seconds"] = clip.start * seconds_per_step
+            items[n]["total_seconds"] = clip.total * seconds_per_step
+
+    def _prepared(self, moments: NDArray[Any], random: Randomness) -> NDArray[Any]:
+        """From (N, 2C, ...) to what was asked for."""
+        if self._latents == "moments":
+            return moments
+        channels = moments.shape[1] // 2
+        latents = buffers.empty((len(moments), channels, *moments.shape[2:]), np.float32)
+        step = max(_VALUES_AT_ONCE // latents[0].size, 1)
+        for start in range(0, len(moments), step):
+            part = slice(start, start + step)
+            # numpy widens float16 several times slower than torch.
+            widened = torch.from_numpy(moments[part]).float().numpy()
+            values, spread = widened[:, :channels], widened[:, channels:]
+            if self._latents == "sample":
+                spread = spread.clip(*LOG_VARIANCE_RANGE)
+                spread *= np.float32(0.5)
+                np.exp(spread, out=spread)
+                spread *= random[part].normal(values.shape[1:])
+                values = np.add(values, spread, out=spread)
+            np.subtract(values, self._shift, out=latents[part])
+            latents[part] *= self._scale
+        return latents
+
+
+def _require_one_of(what: str, value: object, known: Collection[str]) -> None:
+    if value not in known:
+        raise ValueError(f"{what} is {value!r}. {suggest(str(value), known)}")

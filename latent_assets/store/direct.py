@@ -1,0 +1,133 @@
+"""The fast path of reading: one system call and one checksum for each row, straight into the batch.
+
+It takes uncompressed rows of one chunk each. It reports no error: it hands back whatever it cannot
+read, and the general path then reads that or says what is wrong.
+"""
+
+import itertools
+import math
+import os
+import resource
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import google_crc32c
+import numpy as np
+from numpy.typing import NDArray
+
+from latent_assets.errors import DamagedStoreError
+from latent_assets.store.array_reader import ArrayReader
+from latent_assets.store.arrays import CHECKSUM
+from latent_assets.store.rows import ShardRows
+
+_MAX_OPEN_FILES = 4096
+_SHARE_OF_FILE_LIMIT = 4
+_UNMAPPED, _NOT_DIRECT = 0, 1
+
+
+class _Place(NamedTuple):
+    array: ArrayReader
+    file_number: int
+
+
+class _OpenFile:
+    """Closed when the last reference goes, so that no thread can close it under another."""
+
+    __slots__ = ("descriptor", "shape")
+
+    def __init__(self, descriptor: int = -1, shape: tuple[int, ...] | None = None) -> None:
+        self.descriptor = descriptor
+        self.shape = shape
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+
+class _Map(NamedTuple):
+    """For each row of a column: the number of its file among `places`, and its offset there."""
+
+    files: NDArray[np.int32]
+    offsets: NDArray[np.int64]
+
+
+class DirectReader:
+    """For all columns of one snapshot. `starts` are its shards' first rows, then its length."""
+
+    def __init__(self, starts: NDArray[np.int64]) -> None:
+        self._starts = starts
+        self._maps: dict[str, _Map] = {}
+        self._places: dict[int, _Place] = {}
+        self._numbers = itertools.count(_NOT_DIRECT + 1)
+        self._open = lru_cache(_open_file_limit())(partial(_open, self._places))
+
+    def read_into(
+        self,
+        column: str,
+        rows: NDArray[np.int64],
+        targets: Iterable[Any],
+        shape: tuple[int, ...],
+        shard_rows: Callable[[int], ShardRows],
+    ) -> list[int]:
+        """Fill the contiguous targets, each of this shape. Returns the positions left unread."""
+        if column not in self._maps:
+            count = self._starts[-1]
+            self._maps[column] = _Map(np.zeros(count, np.int32), np.zeros(count, np.int64))
+        mapped = self._maps[column]
+        if not (files := mapped.files[rows]).all():
+            for shard in np.unique(
+                np.searchsorted(self._starts, rows[files == _UNMAPPED], "right")
+            ):
+                self._map_shard(mapped, int(self._starts[shard - 1]), shard_rows(shard - 1))
+            files = mapped.files[rows]
+
+        # Every microsecond in this loop is a quarter of the time that a row of moments takes.
+        left, stored = [], bytearray(CHECKSUM.size)
+        open_file, read, checksum, as_number = (
+            self._open,
+            os.preadv,
+            google_crc32c.value,
+            int.from_bytes,
+        )
+        places = zip(targets, files.tolist(), mapped.offsets[rows].tolist(), strict=True)
+        for position, (target, number, offset) in enumerate(places):
+            file = open_file(number)
+            if (
+                file.shape != shape
+                or read(file.descriptor, (target, stored), offset) != target.nbytes + CHECKSUM.size
+                or checksum(target) != as_number(stored, "little")
+            ):
+                left.append(position)
+        return left
+
+    def _map_shard(self, mapped: _Map, start: int, shard: ShardRows) -> None:
+        for array, members in shard.arrays_with_rows():
+            record, rows = array.record, start + members
+            if record.compression != "none" or shard.is_sequence:
+                mapped.files[rows] = _NOT_DIRECT
+                continue
+            numbers = [next(self._numbers) for _ in record.file_sizes]
+            self._places.update((number, _Place(array, n)) for n, number in enumerate(numbers))
+            file_numbers, chunks = np.divmod(np.arange(len(rows)), record.chunks_per_file)
+            row_bytes = math.prod(record.shape[1:]) * np.dtype(record.dtype).itemsize
+            # The offsets first: another thread takes a row with a file for a mapped one.
+            mapped.offsets[rows] = chunks * (row_bytes + CHECKSUM.size)
+            mapped.files[rows] = np.array(numbers)[file_numbers]
+
+
+def _open(places: dict[int, _Place], number: int) -> _OpenFile:
+    if number == _NOT_DIRECT:
+        return _OpenFile()
+    array, file_number = places[number]
+    try:
+        return _OpenFile(array.open_checked(file_number), tuple(array.record.shape[1:]))
+    except (DamagedStoreError, FileNotFoundError):
+        return _OpenFile()
+
+
+def _open_file_limit() -> int:
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if allowed == resource.RLIM_INFINITY:
+        return _MAX_OPEN_FILES
+    return min(allowed // _SHARE_OF_FILE_LIMIT, _MAX_OPEN_FILES)

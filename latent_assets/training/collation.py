@@ -1,0 +1,62 @@
+"""Lets torch's default collate function take the dataset's items whole, and pad their clips."""
+
+from collections.abc import Mapping, Sequence
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from torch.nn.functional import pad
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from latent_assets.training.buffers import for_the_trainer
+
+_ALONG_TIME = ("latents", "moments", "mask")
+
+
+class Stacked(NamedTuple):
+    """A batch of one field, and the rows of it that the items were given."""
+
+    array: NDArray[Any]
+    rows: Sequence[Any]
+
+    @staticmethod
+    def of(array: NDArray[Any]) -> "Stacked":
+        return Stacked(
+            array, array.tolist() if array.ndim == 1 else torch.from_numpy(array).unbind()
+        )
+
+
+class Item(dict[str, Any]):
+    """One sample. Its tensors may be rows of the batch that it was read with."""
+
+    stacks: Sequence[Stacked] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Item, (dict(self),)
+
+
+def _collate_items(items: Sequence[Item], *, collate_fn_map: Any = None) -> dict[str, Any]:
+    def stack(values: Sequence[Any]) -> Any:
+        if type(values[0]) is dict:
+            return {name: stack([value[name] for value in values]) for name in values[0]}
+        # Unless the caller has replaced or reordered something, the batch exists already.
+        for stacked in items[0].stacks:
+            if len(values) == len(stacked.rows) and all(map(is_, values, stacked.rows)):
+                return for_the_trainer(stacked.array)
+        return collate(values, collate_fn_map=collate_fn_map)
+
+    if "mask" in items[0]:
+        longest = max(len(item["mask"]) for item in items)
+        return dict(stack([_padded(item, longest) for item in items]))
+    return dict(stack([dict(item) for item in items]))
+
+
+def _padded(item: Mapping[str, Any], length: int) -> dict[str, Any]:
+    if not (missing := length - len(item["mask"])):
+        return dict(item)
+    return {k: pad(value, (0, missing)) if k in _ALONG_TIME else value for k, value in item.items()}
+
+
+# The extension point that `default_collate` documents.
+default_collate_fn_map[Item] = _collate_items

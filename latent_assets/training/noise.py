@@ -1,0 +1,61 @@
+"""Each sample's randomness: a function of the seed, the epoch and its key, and of nothing else."""
+
+import hashlib
+import math
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+_STATE_WORDS = 4
+
+
+class Randomness:
+    def __init__(self, words: NDArray[np.uint64]) -> None:
+        self._words = words
+        """For each sample: a generator's state, then a word for each other choice."""
+
+    @classmethod
+    def of(cls, seed: int, epoch: int, keys: Iterable[bytes]) -> Self:
+        prefix, words = b"%d %d " % (seed, epoch), _STATE_WORDS + 2
+        digests = [hashlib.blake2b(prefix + key, digest_size=8 * words).digest() for key in keys]
+        return cls(np.frombuffer(b"".join(digests), "<u8").reshape(-1, words))
+
+    def __getitem__(self, samples: slice) -> "Randomness":
+        return Randomness(self._words[samples])
+
+    def coins(self) -> NDArray[np.bool_]:
+        return (self._words[:, -2] & 1).astype(bool)
+
+    def below(self, bounds: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A whole number from 0 up to each sample's bound."""
+        return (self._words[:, -1] % bounds.astype(np.uint64)).astype(np.int64)
+
+    def normal(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        """(samples, *shape), by Box and Muller's method over the whole batch.
+
+        Seeding a `Generator` for each sample and calling its `standard_normal` takes four times
+        as long, which is more than all the rest of a batch.
+        """
+        size = math.prod(shape)
+        pairs = -(-size // 2)
+        generator = np.random.SFC64(0)
+        state = generator.state
+        uniform = np.empty((len(self._words), 2, pairs), np.float32)
+        for words, row in zip(self._words, uniform, strict=True):
+            state["state"]["state"] = words[:_STATE_WORDS]
+            generator.state = state
+            row[:] = generator.random_raw(pairs).view(np.uint32).reshape(2, pairs)
+        radius, angle = uniform[:, 0], uniform[:, 1]
+        radius += np.float32(0.5)  # keeps the logarithm finite
+        radius *= np.float32(2**-32)
+        np.log(radius, out=radius)
+        radius *= np.float32(-2)
+        np.sqrt(radius, out=radius)
+        angle *= np.float32(2 * math.pi * 2**-32)
+        cosine = np.cos(angle)
+        np.sin(angle, out=angle)
+        angle *= radius
+        radius *= cosine
+        return uniform.reshape(len(uniform), -1)[:, :size].reshape(-1, *shape)

@@ -1,0 +1,165 @@
+"""One shuffle of the whole dataset for all ranks, which can resume at any batch."""
+
+from collections.abc import Iterator, Sized
+from itertools import pairwise
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import distributed
+from torch.utils.data import Sampler
+
+from latent_assets.errors import suggest
+from latent_assets.hashing import digest_json
+
+Tail = Literal["drop", "keep", "uneven"]
+
+
+class ResumableSampler(Sampler[list[int]]):
+    """A `batch_sampler`. Each step takes the next `batch_size * world_size` samples of one order.
+
+    `rank` and `world_size` default to those of torch.distributed. No sample is ever repeated, so
+    `tail` says what becomes of those that do not fill a step:
+
+    - `drop` leaves them out of this epoch.
+    - `keep` gives them in smaller batches, and every rank as many batches.
+    - `uneven` gives them in smaller batches, and a rank none if they are too few.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        batch_size: int,
+        rank: int | None = None,
+        world_size: int | None = None,
+        seed: int = 0,
+        *,
+        shuffle: bool = True,
+        tail: Tail = "drop",
+    ) -> None:
+        in_group = distributed.is_available() and distributed.is_initialized()
+        if world_size is None:
+            world_size = distributed.get_world_size() if in_group else 1
+        if rank is None:
+            if world_size > 1 and not in_group:
+                raise ValueError(f"world_size is {world_size}, so give this process's rank too.")
+            rank = distributed.get_rank() if in_group else 0
+        if batch_size < 1 or not 0 <= rank < world_size:
+            raise ValueError(
+                f"batch_size is {batch_size}, rank {rank} and world_size {world_size}. Each batch "
+                "needs a sample, and ranks go from 0 to world_size - 1."
+            )
+        if tail not in get_args(Tail):
+            raise ValueError(f"tail is {tail!r}. {suggest(str(tail), get_args(Tail))}")
+        self._datasets = list(_unwrapped(dataset))
+        self._samples, self._batch_size = len(dataset), batch_size
+        self._rank, self._world_size, self._tail = rank, world_size, tail
+        identities = [d.identity() for d in self._datasets if hasattr(d, "identity")]
+        self._order_depends_on = {
+            "samples": self._samples,
+            "keys": " ".join(identities),
+            "seed": int(seed),
+            "shuffle": bool(shuffle),
+        }
+        self.epoch = 0
+        self._resume_at = 0
+        """Where the next iteration starts. Positions count samples, over all ranks."""
+        self._reached = [0]
+        """Where the last iteration started, and where each of its batches ended."""
+        if len(self._step_bounds(0)) == 1:
+            raise ValueError(
+                f"{self._samples} samples do not fill one step of {batch_size} on each of "
+                f"{world_size} ranks. Lower batch_size, or use tail='keep'."
+            )
+
+    def set_epoch(self, epoch: int) -> None:
+        """It reaches the dataset too. For the epoch of a loaded state, it keeps the position."""
+        if epoch != self.epoch:
+            self._resume_at = 0
+        self.epoch, self._reached = int(epoch), [self._resume_at]
+        for dataset in self._datasets:
+            if hasattr(dataset, "set_epoch"):
+                dataset.set_epoch(self.epoch)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        steps = pairwise(self._step_bounds(0))
+        return sum(bool(self._own_part(start, stop)) for start, stop in steps)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # A loader may make an iterator and drop it, so the position is spent only when one runs.
+        self._reached = reached = [self._resume_at]
+        return self._batches(reached)
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """The same on every rank. `consumed` counts the batches used since iteration last began.
+
+        Without it, the state is that after all batches yielded, which prefetching runs ahead of.
+        """
+        yielded = len(self._reached) - 1
+        if consumed is not None and not 0 <= consumed <= yielded:
+            raise ValueError(
+                f"consumed is {consumed}, but only {yielded} batches have been yielded. "
+                "Count from the start of the current loop over the loader."
+            )
+        position = self._reached[yielded if consumed is None else consumed]
+        return {"epoch": self.epoch, "position": position, **self._order_depends_on}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, ours in self._order_depends_on.items():
+            if state[name] != ours:
+                raise ValueError(
+                    f"the state is for {name} = {state[name]!r}, but this sampler has {ours!r}, so "
+                    "its order is another. Use the same settings and the same snapshot "
+                    "(`LatentDataset(..., snapshot=N)`), or start a new epoch without the state."
+                )
+        is_finished = len(self._step_bounds(state["position"])) == 1
+        # StatefulDataLoader loads a state only after the caller may have set the next epoch.
+        if is_finished and self.epoch == state["epoch"] + 1:
+            self._resume_at = 0
+        else:
+            self.epoch, self._resume_at = state["epoch"], state["position"]
+        self.set_epoch(self.epoch)
+
+    def _batches(self, reached: list[int]) -> Iterator[list[int]]:
+        self._resume_at, order = 0, self._order()
+        for start, stop in pairwise(self._step_bounds(reached[0])):
+            if part := self._own_part(start, stop):
+                reached.append(stop)
+                yield order[part.start : part.stop].tolist()
+
+    def _order(self) -> NDArray[np.int64]:
+        if not self._order_depends_on["shuffle"]:
+            return np.arange(self._samples)
+        # numpy promises to keep a bit generator's stream, but not that of `permutation`.
+        seed = int(digest_json([self._order_depends_on["seed"], self.epoch]), 16)
+        return np.argsort(np.random.PCG64(seed).random_raw(self._samples), kind="stable")
+
+    def _step_bounds(self, position: int) -> list[int]:
+        ranks = self._world_size
+        bounds = list(range(position, self._samples + 1, self._batch_size * ranks))
+        left = self._samples - bounds[-1]
+        if not left or self._tail == "drop":
+            return bounds
+        if left < ranks and self._tail == "keep":
+            if self._batch_size == 1 or len(bounds) == 1:
+                raise ValueError(
+                    f"{self._samples - position} samples cannot give {ranks} ranks equally many "
+                    f"batches of 1 to {self._batch_size}. Use tail='drop', or 'uneven' if the "
+                    "ranks do not wait for each other at every step."
+                )
+            bounds[-1] = self._samples - ranks  # the step before gives up a few
+        return [*bounds, self._samples]
+
+    def _own_part(self, start: int, stop: int) -> range:
+        each, extra = divmod(stop - start, self._world_size)
+        first = start + self._rank * each + min(self._rank, extra)
+        return range(first, first + each + (self._rank < extra))
+
+
+def _unwrapped(dataset: Any) -> Iterator[Any]:
+    """The dataset, and those inside it if it is a `Subset` or a `ConcatDataset`."""
+    yield dataset
+    inner = [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", [])
+    for part in inner:
+        yield from _unwrapped(part)
