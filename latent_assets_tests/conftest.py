@@ -3,6 +3,7 @@ import os
 import pytest
 
 from latent_assets.models import KlVae
+from latent_assets.sources import stamps
 from latent_assets_tests import datasets, seeded
 
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
@@ -38,3 +39,10 @@ def networks_loaded_once(monkeypatch):
         return networks[key]
 
     monkeypatch.setattr(KlVae, "load", load_once)
+
+
+@pytest.fixture
+def blind_quick_check(monkeypatch):
+    """As on a mount whose sizes and times say nothing."""
+    status = stamps._status(__file__)
+    monkeypatch.setattr(stamps, "_status", lambda _: status)

@@ -1,5 +1,11 @@
 """The `latent-assets` command."""
 
-from latent_assets.cli.commands import main
+import sys
 
-__all__ = ["main"]
+
+def main() -> None:
+    try:
+        from latent_assets.cli.commands import app  # takes long enough to be interrupted
+    except KeyboardInterrupt:
+        sys.exit("error: interrupted.")
+    app()

@@ -28,10 +28,6 @@ app = typer.Typer(
 )
 
 
-def main() -> None:
-    app()
-
-
 @app.command()
 def demo(
     folder: Annotated[

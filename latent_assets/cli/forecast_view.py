@@ -11,16 +11,19 @@ def show_forecast(forecast: dict[str, Any]) -> None:
     say(stdout, forecast["store"], "bold")
     if changes := forecast["changes"]:
         say(stdout, f"In the source: {', '.join(changes)}.")
-    for failure in forecast["failures"]:
-        say(stdout, failure, "red")
     if dropped := forecast["dropped_columns"]:
         say(stdout, f"The next snapshot would not have {', '.join(dropped)}.")
-    if not forecast["shards_to_write"]:
-        reasons = {why: None for column in forecast["columns"].values() for why in column["why"]}
-        kept = f" The store already has the results for {', '.join(reasons)}." if reasons else ""
-        say(stdout, f"Nothing to encode.{kept}")
-        return
+    reasons = {why: None for column in forecast["columns"].values() for why in column["why"]}
+    if forecast["shards_to_write"]:
+        _show_work(forecast)
+    elif not forecast["failures"]:
+        publishes = f" A run would publish what the store has ({'; '.join(reasons)})."
+        say(stdout, f"Nothing to encode.{publishes if reasons else ''}")
+    for failure in forecast["failures"]:
+        say(stdout, failure, "red")
 
+
+def _show_work(forecast: dict[str, Any]) -> None:
     about = "about " * forecast["is_estimate"]
     rows = [
         [

@@ -41,7 +41,10 @@ def verify(
         for message in damage:
             say(stderr, message, "red")
         if not damage:
-            say(stderr, "The store is whole.")
+            is_published = Ledger(store.expanduser()).published_version()
+            say(
+                stderr, f"The store is whole{'' if is_published else ', but nothing is published'}."
+            )
             return
         say(
             stderr,

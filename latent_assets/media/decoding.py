@@ -3,12 +3,14 @@
 import io
 import warnings
 from functools import cache
+from importlib import metadata
 from typing import NamedTuple
 
 import PIL
 from PIL import Image, UnidentifiedImageError
 
 from latent_assets.errors import UnreadableError
+from latent_assets.media.colour_keys import with_exact_colour_key
 from latent_assets.media.corrections import as_viewed, needed_correction
 
 MAX_PIXELS = 175_000_000
@@ -36,9 +38,9 @@ def decode_image(data: bytes, *, corrected: bool) -> Picture:
                 raise Image.DecompressionBombError
             image.load()
             if corrected:
-                return Picture(as_viewed(image))
+                return Picture(as_viewed(with_exact_colour_key(image, data)))
             plain = image if image.mode == "RGB" else image.convert("RGB")
-            return Picture(plain, needed_correction(image))
+            return Picture(plain, _would_differ(image, data))
     except UnidentifiedImageError:
         raise UnreadableError(_describe_unknown(data)) from None
     except Image.DecompressionBombError:
@@ -50,10 +52,26 @@ def decode_image(data: bytes, *, corrected: bool) -> Picture:
         raise UnreadableError(f"the image is {problem}: {error}") from None
 
 
+def _would_differ(image: Image.Image, data: bytes) -> str | None:
+    try:
+        return needed_correction(with_exact_colour_key(image, data))
+    except (ValueError, OSError):
+        return "damage for which it would be rejected"
+
+
+@cache
+def _heif_version() -> str:
+    try:
+        return metadata.version("pillow-heif")
+    except metadata.PackageNotFoundError:
+        return "absent"
+
+
 def decoders_in_use() -> str:
     """Changes whenever a file that was rejected might now be read."""
     formats = " ".join(_available_formats())
-    return f"Pillow {PIL.__version__}; {formats}; up to {MAX_PIXELS} pixels"
+    versions = f"Pillow {PIL.__version__}; pillow-heif {_heif_version()}"
+    return f"{versions}; {formats}; up to {MAX_PIXELS} pixels"
 
 
 @cache

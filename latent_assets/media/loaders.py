@@ -17,6 +17,7 @@ Arrays = dict[str, NDArray[Any]]
 
 INPUT = "input"
 
+_UP_TO = ", seconds up to "
 _DECODING_CRITERIA = {"corrected": "corrected", "plain": "plain, compared with corrected"}
 
 
@@ -70,12 +71,13 @@ class AudioLoader(Loader):
 
     @property
     def criteria(self) -> str:
-        return repr(self.target)
+        rate, channels, hop, max_seconds = self.target
+        return f"{rate} Hz, {channels} channels, hop {hop}{_UP_TO}{max_seconds}"
 
     def accepts_what_passed(self, criteria: str) -> bool:
         """A raised limit concerns only the rejects."""
-        others, _, limit = criteria.removesuffix(")").rpartition("max_seconds=")
-        is_alike = bool(others) and self.criteria.startswith(others)
+        others, _, limit = criteria.partition(_UP_TO)
+        is_alike = others == self.criteria.partition(_UP_TO)[0]
         return is_alike and float(limit) <= self.target.max_seconds
 
     def decoders(self) -> str:

@@ -1,7 +1,7 @@
 """Runs a generator in a thread of its own, so that the stages of a pass overlap."""
 
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from queue import Empty, Queue
 from typing import NamedTuple, TypeVar
@@ -13,8 +13,13 @@ class _Ended(NamedTuple):
     error: BaseException | None
 
 
-def in_background(items: Generator[T, None, None], ahead: int) -> Generator[T, None, None]:
-    """The same items and errors, made at most `ahead` early. Closing it ends the thread."""
+def in_background(
+    items: Generator[T, None, None], ahead: int, unblock: Callable[[], None] = lambda: None
+) -> Generator[T, None, None]:
+    """The same items and errors, made at most `ahead` early.
+
+    Closing it early ends the thread, after `unblock` has ended whatever that may be waiting for.
+    """
     queue: Queue[T | _Ended] = Queue(ahead)
     abandoned = threading.Event()
 
@@ -40,6 +45,8 @@ def in_background(items: Generator[T, None, None], ahead: int) -> Generator[T, N
         thread.join()
     finally:
         abandoned.set()
+        if thread.is_alive():
+            unblock()
         while thread.is_alive():
             with suppress(Empty):
                 queue.get(timeout=0.01)

@@ -52,14 +52,18 @@ class Decoders:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.abort()
+        self._threads.shutdown()
+        for process in self._processes.values():
+            process.close()
+
+    def abort(self) -> None:
+        """Make every `load` fail, even one that waits for a process that is stuck."""
         with self._starting:
             self._is_closing = True
         self._threads.shutdown(wait=False, cancel_futures=True)
         for process in list(self._processes.values()):
-            process.kill()  # frees a thread that waits for it
-        self._threads.shutdown()
-        for process in self._processes.values():
-            process.close()
+            process.kill()
 
     def load(self, requests: Iterable[Request | Loaded]) -> Generator[Loaded, None, None]:
         """The results in the order of the requests. What is a result already keeps its place."""

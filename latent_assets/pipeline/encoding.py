@@ -22,6 +22,8 @@ from latent_assets.store import SampleTable
 logger = logging.getLogger(__name__)
 
 _BATCHES_AHEAD = 2
+# Files that hold still need two. Each further one is for a change that came during the last.
+_MAX_PASSES = 4
 
 _Result = ShardReport | ShardFailure
 
@@ -45,8 +47,9 @@ def encode_shards(
         tasks = yield from run.settle(assess(job, shard, wanted, rehash) for shard in shards)
         while tasks:
             # Files that look changed come first: only then is it known what has to be written.
-            now = [task for task in tasks if not task.outputs] or tasks
-            later = [task for task in tasks if task.outputs] if now is not tasks else []
+            rechecks = [task for task in tasks if not task.outputs]
+            writes = [task for task in tasks if task.outputs]
+            now, later = (rechecks, writes) if rechecks else (writes, [])
             with closing(run.one_pass(now)) as steps:
                 tasks = later + (yield from run.settle(steps))
 
@@ -72,6 +75,7 @@ class _Run:
         self._observer = observer
         self._engine = Engine(job.recipe)
         self._computed: dict[str, Counter[Output]] = defaultdict(Counter)
+        self._passes: Counter[str] = Counter()
 
     def settle(self, steps: Iterable[Task | _Result]) -> Generator[_Result, None, list[Task]]:
         """Yield what is finished, and return what is left to do."""
@@ -100,7 +104,8 @@ class _Run:
         batch_size = engine.prepare(tasks)
         observer.work_found(sum(task.source_bytes for task in tasks))
         batches = in_background(read_shards(job, tasks, self._decoders, batch_size), _BATCHES_AHEAD)
-        with closing(in_background(engine.run(batches), _BATCHES_AHEAD)) as events:
+        events = in_background(engine.run(batches), _BATCHES_AHEAD, self._decoders.abort)
+        with closing(events):
             for task in tasks:
                 with ShardWriter(job, task, engine) as writer:
                     share_left = 1.0
@@ -114,10 +119,17 @@ class _Run:
                 if isinstance(outcome, SampleTable):
                     self._computed[task.shard] += writer.computed
                 yield self._next_step(task, outcome)
+            next(events, None)  # lets the threads end by themselves, which spares the decoders
 
     def _next_step(self, task: Task, outcome: SampleTable | LatentAssetsError) -> Task | _Result:
         if isinstance(outcome, SampleTable):
-            return conclude(self._job, task.shard, task.source_bytes, outcome, self._wanted)
+            step = conclude(self._job, task.shard, task.source_bytes, outcome, self._wanted)
+            self._passes[task.shard] += 1
+            if isinstance(step, Task) and self._passes[task.shard] == _MAX_PASSES:
+                return ShardFailure(
+                    task.shard, "its files keep changing. Run again when they rest."
+                )
+            return step
         if isinstance(outcome, DamagedStoreError):
             logger.warning("%s, so shard %s cannot carry those rows over.", outcome, task.shard)
             return assess(self._job, task.shard, self._wanted, rehash=False)

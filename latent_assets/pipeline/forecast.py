@@ -1,7 +1,7 @@
 """What a run would do and why. It hashes the files that look changed, and writes nothing."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -13,6 +13,7 @@ from latent_assets.pipeline.inference import Engine
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.reading import Batch, read_shards
 from latent_assets.pipeline.reasons import file_changes, setting_changes
+from latent_assets.pipeline.rejects import RejectTally
 from latent_assets.pipeline.reports import Observer, ShardReport
 from latent_assets.pipeline.sizing import ColumnSize, size_of
 from latent_assets.pipeline.tasks import Task, assess, conclude
@@ -20,7 +21,7 @@ from latent_assets.store import SampleTable
 
 
 def forecast(job: Job, observer: Observer | None = None, *, rehash: bool = False) -> dict[str, Any]:
-    """As plain data. docs/running.md describes it."""
+    """As plain data. docs/upkeep.md describes it."""
     outlook = _Outlook(job)
     with Decoders(job.loader, job.recipe.num_workers) as decoders:
         rechecks = []
@@ -35,7 +36,7 @@ def forecast(job: Job, observer: Observer | None = None, *, rehash: bool = False
             if isinstance(found, SampleTable):
                 outlook.add(conclude(job, task.shard, task.source_bytes, found, job.outputs), found)
             else:
-                outlook.failures.append(f"shard {task.shard} would fail: {found}")
+                outlook.broken[task.shard] = found
         return outlook.summary(decoders)
 
 
@@ -61,12 +62,19 @@ class _Outlook:
         self._tasks: list[Task] = []
         self._changes: dict[str, Counter[str]] = {}
         self._new_archives: set[str] = set()
-        self.failures: list[str] = []
+        self._rejects = RejectTally()
+        self._samples = 0
+        self.broken: dict[str, LatentAssetsError] = {}
 
     def add(self, step: Task | ShardReport, table: SampleTable | None) -> None:
         """`table` is what the shard holds now, unless only encoding it will tell."""
         if isinstance(step, Task):
             self._tasks.append(step)
+        if table:
+            self._rejects.add(table.rejects)
+            self._samples += len(table.keys)
+        elif isinstance(step, Task):
+            self._samples += step.rows or 0
         published, before = self._published_shards.get(step.shard), None
         if table:
             if published:
@@ -105,8 +113,14 @@ class _Outlook:
             "is_estimate": size.is_estimate,
             "free_bytes": size.free_bytes,
             "fits": size.fits,
-            "failures": self.failures,
+            "failures": self._failures(self.broken | size.broken),
         }
+
+    def _failures(self, broken: Mapping[str, LatentAssetsError]) -> list[str]:
+        if broken or any(task.rows is None for task in self._tasks):  # the total is unknown
+            return [f"shard {shard} would fail: {error}" for shard, error in broken.items()]
+        objection = self._rejects.objection(self._samples, self._job.recipe.max_rejected)
+        return [f"the run would fail: {objection}"] if objection else []
 
     def _why(self, output: Output) -> list[str]:
         column = output.column

@@ -5,6 +5,7 @@ from collections import Counter
 
 from latent_assets.errors import RunError, abridge
 from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.rejects import RejectTally
 from latent_assets.pipeline.reports import Coverage
 from latent_assets.sources import NO_LABEL
 from latent_assets.statistics import ChannelStats
@@ -56,8 +57,7 @@ class _Survey:
         self._job = job
         self._shards: list[PublishedShard] = []
         self._statistics: dict[str, ChannelStats] = {}
-        self._reasons: Counter[str] = Counter()
-        self._example: dict[str, str] = {}
+        self._rejects = RejectTally()
         self._would_differ: Counter[str] = Counter()
         self._unlabelled = 0
         self._first_unlabelled: str | None = None
@@ -67,22 +67,8 @@ class _Survey:
         self._samples = sum(shard.rows for shard in self._shards)
 
     def check_rejects(self) -> None:
-        rejected, allowed = self._reasons.total(), self._job.recipe.max_rejected
-        inputs = self._samples + rejected
-        reasons = abridge(
-            (f"{n:,} like {self._example[why]} ({why})" for why, n in self._reasons.most_common()),
-            3,
-        )
-        if not self._samples:
-            cause = f"every sample was rejected: {reasons}" if rejected else "it holds no samples"
-            raise RunError(f"the source gives nothing to publish, as {cause}.")
-        if rejected / inputs > allowed:
-            raise RunError(
-                f"{rejected:,} of {inputs:,} samples were rejected, more than max_rejected "
-                f"({allowed}) allows, so nothing was published: {reasons}. "
-                "`latent-assets status --rejects` lists them. Mend the files, or raise "
-                "max_rejected; what is encoded is kept."
-            )
+        if objection := self._rejects.objection(self._samples, self._job.recipe.max_rejected):
+            raise RunError(objection)
 
     def warn_of_missing_labels(self) -> None:
         expects_labels = self._unlabelled < self._samples or self._job.recipe.label_map
@@ -108,7 +94,7 @@ class _Survey:
             shards=len(self._shards) + len(self.missing),
             missing=self.missing,
             samples=self._samples,
-            rejected=self._reasons.total(),
+            rejected=self._rejects.total,
             would_differ=dict(self._would_differ.most_common()),
             statistics={} if self.missing else self._statistics,
             snapshot=snapshot,
@@ -136,10 +122,7 @@ class _Survey:
                 self._first_unlabelled or table.keys[table.labels.index(NO_LABEL)]
             )
         self._would_differ.update(table.would_differ.values())
-        for key, reason in table.rejects.items():
-            kind = reason.partition(":")[0]
-            self._reasons[kind] += 1
-            self._example.setdefault(kind, key)
+        self._rejects.add(table.rejects)
         self._shards.append(
             PublishedShard(
                 name=shard,
@@ -147,6 +130,7 @@ class _Survey:
                 rejected=len(table.rejects),
                 content=table.content,
                 table=current.version,
+                stamp=table.stamp,
                 receipts={column.name: receipt.version for column, receipt in receipts},
             )
         )

@@ -49,7 +49,7 @@ def _read_shard(
 ) -> Generator[Batch, None, SampleTable | LatentAssetsError]:
     source = job.source(task.shard)
     stamp = source.stamp()
-    known = Recollection(job, task, stamp)
+    known = Recollection(job, task)
     earlier = {o: EarlierRows(job.ledger, o.column, task.shard) for o in task.outputs}
     rows: list[Loaded] = []
     rejects: dict[str, str] = {}
@@ -85,7 +85,7 @@ def _read_shard(
         hashes=[row.hash for row in rows],
         rejects=rejects,
         stamp=stamp.digest if is_steady else "",
-        file_stamps=[row.stamp for row in rows if row.stamp and is_steady],
+        file_stamps=[row.stamp for row in rows] if is_steady else [],
         decode=job.loader.criteria,
         decoders=job.decoders,
         would_differ={row.key: row.would_differ for row in rows if row.would_differ},

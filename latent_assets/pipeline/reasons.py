@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from operator import ne
 from typing import Any
 
 from latent_assets.store import Column, SampleTable
@@ -21,6 +22,8 @@ def file_changes(before: SampleTable | None, after: SampleTable) -> Counter[str]
             changes["relabelled" if was[0] == content else "changed"] += 1
     changes["newly rejected"] = len(after.rejects.keys() - old_rejects.keys())
     changes["removed"] = len((old.keys() | old_rejects.keys()) - {*after.rejects, *after.keys})
+    if before and not changes.total():
+        changes["reordered"] = sum(map(ne, before.keys, after.keys))
     return +changes
 
 

@@ -1,17 +1,17 @@
 """What a shard's earlier sample tables say of its files, so that few need reading or decoding."""
 
 from collections.abc import Collection
-from itertools import chain, repeat
+from itertools import chain
 
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.tasks import Task
 from latent_assets.pipeline.worker import Loaded, Request
-from latent_assets.sources import Sample, Stamp
+from latent_assets.sources import Sample
 from latent_assets.store import EarlierRows
 
 
 class Recollection:
-    def __init__(self, job: Job, task: Task, stamp: Stamp) -> None:
+    def __init__(self, job: Job, task: Task) -> None:
         self._accepted: dict[str, str] = {}
         """By key: a content that is known to decode."""
         self._last_seen: dict[str, tuple[str, str]] = {}
@@ -22,11 +22,9 @@ class Recollection:
         if not (newest := next(tables, None)):
             return
         # Only the newest ties stamps to contents: a rehash may have proved an older one wrong.
-        is_same_archive = not newest.file_stamps and newest.stamp == stamp.digest
-        if not task.rehash:
-            stamps = repeat("") if is_same_archive else newest.file_stamps
-            seen = zip(stamps, newest.hashes, strict=False)
-            self._last_seen = dict(zip(newest.keys, seen, strict=False))
+        if newest.file_stamps and not task.rehash:
+            seen = zip(newest.file_stamps, newest.hashes, strict=True)
+            self._last_seen = dict(zip(newest.keys, seen, strict=True))
         for table in chain([newest], tables):
             if job.loader.accepts_what_passed(table.decode):
                 self._accepted = dict(zip(table.keys, table.hashes, strict=True))

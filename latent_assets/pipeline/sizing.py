@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -52,6 +51,8 @@ class Size:
     bytes: int = 0
     """Of the columns and their sample tables."""
     is_estimate: bool = False
+    broken: dict[str, SourceError] = field(default_factory=dict)
+    """The shards that failed when they were probed."""
 
     @property
     def fits(self) -> bool:
@@ -84,7 +85,7 @@ def size_of(job: Job, tasks: Sequence[Task], engine: Engine, decoders: Decoders)
     tasks = [task for task in tasks if task.outputs]
     size = Size(job.ledger.files.free_bytes())
     shapes = {o: engine.sample_shape(o) for o in {o for task in tasks for o in task.outputs}}
-    for task, extent in _extents(job, tasks, decoders).items():
+    for task, extent in _extents(job, tasks, decoders, size.broken).items():
         rows = round(extent.rows)
         size.is_estimate |= not extent.is_exact or job.recipe.compression != "none"
         size.bytes += rows * _RECORD_BYTES_PER_ROW
@@ -105,14 +106,18 @@ def _entry_bytes(shape: list[int], storage: str) -> int:
     return math.prod(shape) * np.dtype(storage).itemsize + scales * quantization.SCALE_BYTES
 
 
-def _extents(job: Job, tasks: Sequence[Task], decoders: Decoders) -> dict[Task, _Extent]:
+def _extents(
+    job: Job, tasks: Sequence[Task], decoders: Decoders, broken: dict[str, SourceError]
+) -> dict[Task, _Extent]:
     """Only reading it all tells an archive's rows or a clip's length, so a few speak for all."""
     extents = {task: _Extent(task.rows or 0) for task in tasks}
     unknown = [task for task in tasks if task.rows is None or (job.recipe.audio and task.rows)]
     probed = {}
     for task in unknown[:: math.ceil(len(unknown) / _SHARDS_PROBED) or 1]:
-        with suppress(SourceError):  # the pass will report it
+        try:
             probed[task] = _probe(job, task, decoders)
+        except SourceError as error:
+            broken[task.shard] = error
     probed_bytes = sum(task.source_bytes for task in probed) or 1
     rows_per_byte = sum(extent.rows for extent in probed.values()) / probed_bytes
     steps_per_byte = sum(extent.steps for extent in probed.values()) / probed_bytes

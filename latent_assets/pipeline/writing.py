@@ -63,7 +63,8 @@ class ShardWriter:
         committed = self._job.ledger.tables(self._task.shard).commit(read)
         seconds = time.perf_counter() - self._started
         for output, writer in self._writers.items():
-            writer.commit(committed, self._provenance(output, len(read.keys), seconds))
+            provenance = self._provenance(output, len(read.keys), seconds)
+            writer.commit(committed, provenance, self._job.lease)
         files = self._job.shards[self._task.shard].files
         if files and not read.keys and not read.rejects:
             logger.warning("%s holds no samples, so shard %s is empty.", files[0], self._task.shard)

@@ -1,5 +1,7 @@
 """From a YAML file and command-line overrides to a checked recipe."""
 
+import codecs
+import re
 import reprlib
 from collections.abc import Hashable, Mapping
 from pathlib import Path
@@ -15,6 +17,12 @@ from latent_assets.recipe.schema import Recipe
 
 MAX_RECIPE_BYTES = 2**20
 
+# In the indentation, or after a key's colon: what copying from a web page leaves.
+_NO_BREAK_SPACE_IN_SYNTAX = re.compile(r"^[ \t-]*(\w+: *)?\xa0", re.MULTILINE)
+_FIXES = {
+    r"'\t'": " Use spaces, not tabs.",
+    "escape": " Write a path with forward slashes, or in single quotes.",
+}
 # Through YAML's aliases, a few lines can stand for a value of any size.
 _BRIEFLY = reprlib.Repr()
 _BRIEFLY.maxlevel, _BRIEFLY.maxstring = 2, 100
@@ -42,13 +50,13 @@ class _UniqueKeyLoader(yaml.SafeLoader):
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
-        except (ValueError, KeyError, AttributeError):  # such as the date 2024-13-01
+        except (ValueError, LookupError, AttributeError):  # such as the date 2024-13-01
             problem = f"{node.value!r:.40} looks like a date or a number, but is none. Quote it"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if not isinstance(key, yaml.ScalarNode):
                 continue
             if key.value in seen:
@@ -60,31 +68,56 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
+    text = _read_text(path)
+    if misplaced := _NO_BREAK_SPACE_IN_SYNTAX.search(text):
+        raise RecipeError(
+            f"{path}, line {_line_at(text, misplaced.end())}: there is a no-break space. "
+            "Use plain ones."
+        )
+    try:
+        settings = yaml.load(text, _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        fix = next((fix for sign, fix in _FIXES.items() if sign in str(error.problem)), "")
+        raise RecipeError(f"{path}{line}: {error.problem}.{fix}") from None
+    except yaml.reader.ReaderError as error:
+        raise RecipeError(
+            f"{path}, line {_line_at(text, error.position)}: there is a control character, "
+            f"{text[error.position]!r}. Remove it, and save the recipe as UTF-8."
+        ) from None
+    except RecursionError:
+        raise RecipeError(f"{path} is nested too deeply to be a recipe.") from None
+    except (ValueError, OverflowError):
+        raise RecipeError(f"{path} has an escape that is no character.{_FIXES['escape']}") from None
+    if not isinstance(settings, dict):
+        raise RecipeError(f"{path} is no recipe: expected lines such as `source: data/train`.")
+    return settings
+
+
+def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            text = file.read(MAX_RECIPE_BYTES + 1)
-        if len(text) > MAX_RECIPE_BYTES:
+            data = file.read(MAX_RECIPE_BYTES + 1)
+        if len(data) > MAX_RECIPE_BYTES:
             raise RecipeError(
                 f"{path} is over the limit of {MAX_RECIPE_BYTES:,} bytes for a recipe. "
                 "Is it the right file? A folder or a pattern can stand for many sources."
             )
-        # Given bytes, PyYAML tells UTF-8 from UTF-16 by the byte order mark.
-        settings = yaml.load(text, _UniqueKeyLoader)
-    except RecursionError:
-        raise RecipeError(f"{path} is nested too deeply to be a recipe.") from None
+        return decode_text(data)
     except OSError as error:
         raise RecipeError(f"cannot read the recipe {path}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        fix = " Use spaces, not tabs." if r"'\t'" in str(error.problem) else ""
-        if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
-            fix = " The file has a no-break space; use plain ones."
-        raise RecipeError(f"{path}{line}: {error.problem}.{fix}") from None
-    except yaml.YAMLError:
+    except UnicodeError:
         raise RecipeError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from None
-    if not isinstance(settings, dict):
-        raise RecipeError(f"{path} is no recipe: expected lines such as `source: data/train`.")
-    return settings
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, or UTF-16 if it has a byte order mark, as Windows' programs save it."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def _overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from latent_assets.sources.contract import NO_LABEL, Sample, size_problem
 from latent_assets.sources.labels import DATASET_JSON, listed_labels, member_label
 from latent_assets.sources.names import NUMBERED, Skipped, is_clutter_file, is_clutter_folder
 from latent_assets.sources.origin import Origin
-from latent_assets.sources.stamps import Stamp, stamp_files
+from latent_assets.sources.stamps import Stamp, stamp_files, stamp_sample
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Archives:
 
     def _read(self, archive: str, file: IO[bytes]) -> Iterator[Sample]:
         keys: dict[str, None] = {}
-        skipped = Skipped()
+        skipped, stamp = Skipped(), stamp_sample(str(self._root / archive)).digest
         position, size = 0, os.fstat(file.fileno()).st_size
         for member in self._members_of(file):
             *folders, name = member.name.split("/")
@@ -103,7 +103,7 @@ class Archives:
             keys[key] = None
             deliver = partial(_deliver, _content_of(member))
             before, position = position, file.tell()
-            yield Sample(key, deliver, (position - before) / size)
+            yield Sample(key, deliver, (position - before) / size, stamp=stamp)
         if skipped:
             logger.info("Skipped in %s, being hidden or no samples: %s.", archive, skipped)
         if self._near_misses:

@@ -20,7 +20,7 @@ class Sample:
     read_partner: Callable[[], bytes] | None = None
     """The same for its second file, if it has one."""
     stamp: str = ""
-    """The quick check of this sample alone, taken before it is read. Empty inside an archive."""
+    """The quick check of the files that hold it, taken before it is read."""
 
 
 class ShardSource(Protocol):

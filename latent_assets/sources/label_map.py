@@ -1,6 +1,5 @@
 """The user's table that turns the source's labels, or its class folders' names, into others."""
 
-import codecs
 import csv
 import io
 import json
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from latent_assets.errors import RecipeError, SourceError
 from latent_assets.hashing import digest_json
+from latent_assets.recipe.loading import decode_text
 
 # pandas writes 7 as 7.0 in a column that had a gap.
 _LABEL = re.compile(r"(-1|[0-9]{1,18})(?:\.0)?")
@@ -36,9 +36,7 @@ class LabelMap:
 
     def _read_text(self) -> str:
         try:
-            data = self._path.read_bytes()
-            is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+            return decode_text(self._path.read_bytes())
         except OSError as error:
             raise RecipeError(f"cannot read label_map {self._path}: {error.strerror}.") from None
         except UnicodeError:

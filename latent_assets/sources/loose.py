@@ -22,10 +22,11 @@ class LooseFiles:
         return stamp_files(self._root, self._keys, self._classes.labels(self._keys))
 
     def samples(self) -> Iterator[Sample]:
-        for key in self._keys:
-            path = f"{self._root}/{key}"
-            share = 1 / len(self._keys)
-            yield Sample(key, partial(read_file, path), share, stamp=stamp_sample(path))
+        stamps = [stamp_sample(f"{self._root}/{key}") for key in self._keys]
+        total = sum(stamp.source_bytes for stamp in stamps) or 1
+        for key, stamp in zip(self._keys, stamps, strict=True):
+            read = partial(read_file, f"{self._root}/{key}")
+            yield Sample(key, read, stamp.source_bytes / total, stamp=stamp.digest)
 
     def label(self, key: str) -> int:
         return self._classes.label(key)

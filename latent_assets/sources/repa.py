@@ -34,7 +34,7 @@ class PairedFiles:
             if partner := self._origin.partners.get(key):
                 paths = f"{root}/{key}", f"{root}/{partner}"
                 read_image, read_moments = (partial(read_file, path) for path in paths)
-                yield Sample(key, read_image, share, read_moments, stamp_sample(*paths))
+                yield Sample(key, read_image, share, read_moments, stamp_sample(*paths).digest)
             else:
                 yield Sample(key, _refuse_alone, share)
 

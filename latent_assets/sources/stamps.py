@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from latent_assets.hashing import digest_bytes, digest_json
 
-_SAMPLE_STAMP_DIGITS = 16
-_STATUS = struct.Struct("<QQqqq")
+_FILE_STAMP_DIGITS = 16
+_STATUS = struct.Struct("<QQQ")
 
 
 class Stamp(NamedTuple):
@@ -22,19 +22,25 @@ def stamp_files(root: str, names: Sequence[str], labelling: object) -> Stamp:
     statuses = b"".join([_status(f"{root}/{name}") for name in names])
     listed = "\0".join(names).encode(errors="surrogatepass")
     digest = digest_json([digest_bytes(listed), labelling, digest_bytes(statuses)])
-    return Stamp(digest, sum(status[0] for status in _STATUS.iter_unpack(statuses)))
+    return Stamp(digest, _total_size(statuses))
 
 
-def stamp_sample(*paths: str) -> str:
-    """Short, since a table holds one for every row."""
-    return digest_bytes(b"".join(map(_status, paths)))[:_SAMPLE_STAMP_DIGITS]
+def stamp_sample(*paths: str) -> Stamp:
+    """Of the files that hold it. Short, since a table has one for every row."""
+    statuses = b"".join(map(_status, paths))
+    return Stamp(digest_bytes(statuses)[:_FILE_STAMP_DIGITS], _total_size(statuses))
+
+
+def _total_size(statuses: bytes) -> int:
+    return sum(status[0] for status in _STATUS.iter_unpack(statuses))
 
 
 def _status(path: str) -> bytes:
-    """Size, time and permissions. The last make `chmod` retry a file that could not be read."""
+    """Unpacked files often share a size and a modification time, and may then be renamed to each
+    other. The change time tells them apart, and also makes `chmod` retry an unreadable file.
+    """
     try:
         status = os.stat(path)
     except OSError:
         return bytes(_STATUS.size)
-    time = status.st_mtime_ns % 2**64
-    return _STATUS.pack(status.st_size, time, status.st_mode, status.st_uid, status.st_gid)
+    return _STATUS.pack(status.st_size, status.st_mtime_ns % 2**64, status.st_ctime_ns % 2**64)

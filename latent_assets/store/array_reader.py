@@ -40,21 +40,17 @@ class ArrayReader:
     def verify(self) -> None:
         """Check every byte, those that only other Zarr readers use included."""
         path = metadata_path(self.record.path)
-        if not self._files.exists(path) or self._files.read(path) != array_metadata(self.record):
-            raise DamagedStoreError(f"{path} is missing or has changed")
+        if self._files.read(path) != array_metadata(self.record):
+            raise DamagedStoreError(f"{path} has changed")
         for number in range(-(-self.record.shape[0] // self.record.chunk_length)):
             self._chunk(number)
 
     def _chunk(self, number: int) -> NDArray[Any]:
         file_number, position = divmod(number, self.record.chunks_per_file)
         name = file_name(self.record.path, file_number, len(self.record.shape))
-        try:
-            if file_number not in self._indexes:
-                self._indexes[file_number] = self._read_index(name, file_number)
-            offset, size = self._indexes[file_number][position].tolist()
-            data = self._read_checked(name, offset, size)
-        except FileNotFoundError:
-            raise DamagedStoreError(f"{name} is missing") from None
+        if file_number not in self._indexes:
+            self._indexes[file_number] = self._read_index(name, file_number)
+        data = self._read_checked(name, *self._indexes[file_number][position].tolist())
         if self.record.compression == "zstd":
             data = blosc_codec(self._dtype.itemsize).decode(data)
         return np.frombuffer(data, self._dtype).reshape(-1, *self.record.shape[1:])

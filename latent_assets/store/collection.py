@@ -36,12 +36,11 @@ def collect_garbage(
     ledger.require()
     files, lease = ledger.files, Lease(ledger.files, "gc")
     with nullcontext() if dry_run else lease:
-        live_leases(files, "gc", remove_dead=not dry_run)
         writers = live_leases(files, "writer", remove_dead=not dry_run)
         garbage = _Garbage(ledger, keep, unpublished, writers)
         counted: dict[str, int] = {}
         for name in list(garbage.names()):
-            with suppress(FileNotFoundError):
+            with suppress(DamagedStoreError):  # another collection has taken it
                 counted |= {file: files.size(file) for file in files.below(name)}
             if not dry_run:
                 lease.renew()
@@ -76,10 +75,11 @@ class _Garbage:
         self._current_content: dict[str, str | None] = {}
         self.report = Collection(running_writers=len(writers))
 
-        self._snapshots = ledger.snapshots.versions()
-        if self._snapshots:
-            ledger.read_snapshot(self._snapshots[-1])  # if it is damaged, its needs are unknown
-        for version, snapshot in ledger.snapshots.usable():
+        snapshots = dict(ledger.snapshots.usable())
+        if published := ledger.published_version():
+            # If it is damaged, this raises, as its needs are unknown.
+            snapshots[published] = ledger.read_snapshot(published)
+        for version, snapshot in sorted(snapshots.items(), reverse=True):
             self._once_published.add(snapshot)
             if len(self.report.kept_snapshots) < keep:
                 self.report.kept_snapshots.append(version)
@@ -91,10 +91,12 @@ class _Garbage:
         for column in self._ledger.column_nodes():
             if column not in self._busy_columns:
                 yield from self._in_column(column)
-        if not self.report.running_writers:
-            yield from self._old_tables()
+        # A writer may be reading any table, or have chosen the number that a snapshot would free.
+        if self.report.running_writers:
+            return
+        yield from self._old_tables()  # after the columns, whose unpublished receipts need theirs
         # Last, since only they tell a superseded receipt from one that awaits publishing.
-        for version in self._snapshots:
+        for version in self._ledger.snapshots.versions():
             if version not in self.report.kept_snapshots:
                 yield from self._ledger.snapshots.parts(version)
 

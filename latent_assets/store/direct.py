@@ -122,7 +122,7 @@ def _open(places: dict[int, _Place], number: int) -> _OpenFile:
     array, file_number = places[number]
     try:
         return _OpenFile(array.open_checked(file_number), tuple(array.record.shape[1:]))
-    except (DamagedStoreError, FileNotFoundError):
+    except DamagedStoreError:
         return _OpenFile()
 
 

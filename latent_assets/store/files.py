@@ -1,4 +1,4 @@
-"""The few file operations that the store is built on. None of them replaces a file."""
+"""The few file operations that the store is built on. None writes into an existing file."""
 
 import errno
 import fcntl
@@ -10,9 +10,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from latent_assets.errors import StoreError
+from latent_assets.errors import DamagedStoreError, StoreError
 
 TEMPORARY_PREFIX = ".partial-"
+
+# Unlike a lack of permission or of descriptors, these say that the file itself is bad.
+_DAMAGE = (errno.EIO, errno.EBADMSG, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
 
 
 class NewFile:
@@ -50,7 +53,8 @@ class Files:
         return (self.root / name).exists()
 
     def size(self, name: str) -> int:
-        return (self.root / name).stat().st_size
+        with _reading(name):
+            return (self.root / name).stat().st_size
 
     def modified(self, name: str) -> float:
         return (self.root / name).stat().st_mtime
@@ -75,16 +79,19 @@ class Files:
         return usage.free if usage.total else None
 
     def read(self, name: str) -> bytes:
-        return (self.root / name).read_bytes()
+        with _reading(name):
+            return (self.root / name).read_bytes()
 
     def open_descriptor(self, name: str) -> int:
-        return os.open(f"{self.root}/{name}", os.O_RDONLY)
+        with _reading(name):
+            return os.open(f"{self.root}/{name}", os.O_RDONLY)
 
     def read_range(self, name: str, offset: int, length: int) -> bytes:
         """That many bytes, or fewer where the file ends early."""
         descriptor = self.open_descriptor(name)
         try:
-            return os.pread(descriptor, length, offset)
+            with _reading(name):
+                return os.pread(descriptor, length, offset)
         finally:
             os.close(descriptor)
 
@@ -128,6 +135,18 @@ class Files:
         with _writing(path), suppress(FileNotFoundError):
             _remove(path)
             sync(path.parent)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise DamagedStoreError(f"{name} is missing") from None
+    except OSError as error:
+        if error.errno not in _DAMAGE:
+            raise
+        raise DamagedStoreError(f"{name} cannot be read ({error.strerror})") from error
 
 
 @contextmanager

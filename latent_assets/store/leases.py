@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, Self
 
-from latent_assets.errors import StoreError
+from latent_assets.errors import DamagedStoreError, StoreError
 from latent_assets.hashing import digest_bytes
 from latent_assets.store.files import Files
 
@@ -92,15 +92,17 @@ class Lease:
 
 
 def live_leases(files: Files, role: Role, *, remove_dead: bool) -> list[list[str]]:
-    """The columns of each. Removing a lease is what stops a holder that had only stalled."""
+    """The columns of each. Removing a dead one, of any role, is what stops a stalled holder."""
     found = []
     for name in files.children(""):
-        if name.startswith(f"{LEASE_PREFIX}{role}-"):
-            with suppress(FileNotFoundError):
-                if _is_live(files, name):
-                    found.append(files.read(name).decode(errors="replace").splitlines())
-                elif remove_dead:
+        if not name.startswith(LEASE_PREFIX):
+            continue
+        with suppress(FileNotFoundError, DamagedStoreError):  # it has ended meanwhile
+            if not _is_live(files, name):
+                if remove_dead:
                     files.remove(name)
+            elif name.startswith(f"{LEASE_PREFIX}{role}-"):
+                found.append(files.read(name).decode(errors="replace").splitlines())
     return found
 
 

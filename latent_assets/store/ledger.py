@@ -54,6 +54,10 @@ class Ledger:
         if not self.exists():
             raise StoreError(f"there is no store at {self.path}. `latent-assets run` makes one.")
 
+    def published_version(self) -> int | None:
+        """The highest, whatever its state: an older one must never stand in for it."""
+        return max(self.snapshots.versions(), default=None)
+
     def read_snapshot(self, version: int) -> Snapshot:
         try:
             return self.snapshots.read(version)
@@ -77,18 +81,13 @@ class Ledger:
             node = f"{below}/{name}"
             # A feature's name may look like a fingerprint, but then it has one below it.
             has_deeper = any(map(_FINGERPRINT.fullmatch, self.files.children(node)))
-            if _FINGERPRINT.fullmatch(name) and not has_deeper:
-                yield node
-            else:
+            if has_deeper or not _FINGERPRINT.fullmatch(name):
                 yield from self.column_nodes(node)
+            elif not self._is_a_copy(node):
+                yield node
 
     def shards_below(self, node: str) -> list[str]:
         return sorted(name for name in self.files.children(node) if name.isdecimal())
-
-    def shard_nodes(self) -> Iterator[str]:
-        """The group of every series of tables or receipts on disk."""
-        for node in ("samples", *self.column_nodes()):
-            yield from (f"{node}/{shard}" for shard in self.shards_below(node))
 
     def planned_shards(self) -> dict[str, PlannedShard]:
         """All shards, by name. Those of a damaged plan are left out, and so are planned anew."""
@@ -99,14 +98,8 @@ class Ledger:
         """False if another writer took this version first."""
         # Were a lost plan restored, it could put a file in a second shard.
         for lost in set(range(1, version)) - {plan.version for plan in self.plans.usable()}:
-            self.give_up_plan(lost)
+            self.plans.give_up(lost, "damaged or missing, and planned anew")
         return self.plans.create(version, Plan(shards=shards))
-
-    def give_up_plan(self, version: int) -> None:
-        """`gc` keeps every plan, so a damaged one is emptied, or Zarr libraries trip over it."""
-        if not self.plans.is_bad(version):
-            restore_group(self.files, self.plans.version_node(version), {})
-            self.plans.mark_bad(version, "damaged or missing, and planned anew")
 
     def find_receipt(self, column: Column, shard: str, content: str) -> Versioned[Receipt] | None:
         """The receipt that holds this column for rows with this content, if there is one."""
@@ -123,9 +116,16 @@ class Ledger:
             if series.create(version, receipt):
                 return receipt
 
+    def _is_a_copy(self, column: str) -> bool:
+        """As a user's `cp -r columns/moments columns/moments.bak` makes."""
+        with suppress(DamagedStoreError, KeyError):
+            name = read_attributes(self.files, column)["name"]
+            return column.rpartition("/")[0] != f"columns/{name}"
+        return False
+
     def _check_format(self) -> None:
-        if self.path.is_file():
-            raise StoreError(f"{self.path} is a file, not a store. Choose another path.")
+        if file := next(filter(Path.is_file, [self.path, *self.path.parents]), None):
+            raise StoreError(f"{file} is a file, so it cannot hold a store. Choose another path.")
         # Listed first: a store being created beside us gets its document before anything else.
         contents = [name for name in self.files.children("") if not name.startswith(_NOT_CONTENT)]
         if not contents:
@@ -133,18 +133,19 @@ class Ledger:
         try:
             attributes = json.loads(self.files.read(METADATA))["attributes"]
             ours, version = attributes["format"] == FORMAT, int(attributes["format_version"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+        except (DamagedStoreError, ValueError, KeyError, TypeError):
             ours, version = False, 0
         if ours and version > FORMAT_VERSION:
             raise StoreError(
                 f"{self.path} has format version {version}, but this release knows only up to "
-                f"{FORMAT_VERSION}. Upgrade latent-assets."
+                f"{FORMAT_VERSION}. Upgrade latent-assets. (If no newer release wrote it, its "
+                f"{METADATA} is damaged: delete that, and use `latent-assets verify --repair`.)"
             )
         with suppress(DamagedStoreError):
             if ours and read_attributes(self.files, ""):
                 return
-        # Our checksum on a plan tells a store with a damaged root from another program's folder.
-        if self.plans.newest():
+        # Our checksum on a record tells a store with a damaged root from another program's folder.
+        if self.plans.newest() or self.snapshots.newest():
             raise DamagedStoreError(
                 f"{self.path / METADATA} is missing or has changed. "
                 "`latent-assets verify --repair` restores it."

@@ -44,10 +44,7 @@ def restore_group(files: Files, node: str, attributes: Mapping[str, Any]) -> Non
 
 def read_attributes(files: Files, node: str) -> dict[str, Any]:
     path = metadata_path(node)
-    try:
-        document = files.read(path)
-    except FileNotFoundError:
-        raise DamagedStoreError(f"{path} is missing") from None
+    document = files.read(path)
     if document != _sealed(document):
         raise DamagedStoreError(f"{path} fails its checksum")
     attributes: dict[str, Any] = json.loads(document)["attributes"]

@@ -27,16 +27,16 @@ def open_store(path: str | os.PathLike[str], snapshot: int | None = None) -> "St
     """The published snapshot, or an earlier one. Raises `StoreError` if there is none."""
     ledger = Ledger(Path(path).expanduser().absolute())
     ledger.require()
-    if not (versions := ledger.snapshots.versions()):
+    if not (published := ledger.published_version()):
         raise StoreError(
             f"{ledger.path} has no published snapshot yet. `latent-assets run` finishes it."
         )
-    if snapshot not in (None, *versions):
+    if snapshot is not None and snapshot not in (versions := ledger.snapshots.versions()):
         raise StoreError(
             f"{ledger.path} has no snapshot {snapshot}, only {abridge(map(str, versions[::-1]))}. "
             "`gc` removes old ones."
         )
-    return Store(ledger, snapshot or versions[-1])
+    return Store(ledger, snapshot or published)
 
 
 class Store:
@@ -142,13 +142,13 @@ class Store:
     def table(self, shard: PublishedShard) -> SampleTable:
         with self._naming_damage(shard):
             table = self._ledger.tables(shard.name).read(shard.table)
-            _check_content(table.content, shard, "the sample table")
+            _check_published(table, shard, "the sample table")
         return table
 
     def receipt(self, column: Column, shard: PublishedShard) -> Receipt:
         with self._naming_damage(shard):
             receipt = self._ledger.receipts(column, shard.name).read(shard.receipts[column.name])
-            _check_content(receipt.content, shard, f"the receipt of {column.name}")
+            _check_published(receipt, shard, f"the receipt of {column.name}")
         return receipt
 
     @cached_property
@@ -171,7 +171,11 @@ class Store:
     ) -> None:
         targets, shape = out if at is None else map(out.__getitem__, at), out.shape[1:]
         shard_rows = partial(self._shard_rows, column)
-        for left in self._direct.read_into(column, rows, targets, shape, shard_rows):
+        try:
+            unread: Sequence[int] = self._direct.read_into(column, rows, targets, shape, shard_rows)
+        except OSError:
+            unread = range(len(rows))
+        for left in unread:
             values = self._read_row(column, int(rows[left]))
             if values.shape != shape:
                 raise StoreError(
@@ -216,7 +220,6 @@ class Store:
             ) from None
 
 
-def _check_content(content: str, shard: PublishedShard, holder: str) -> None:
-    # A deleted record's number can be taken again, by a record of other rows.
-    if content != shard.content:
+def _check_published(record: SampleTable | Receipt, shard: PublishedShard, holder: str) -> None:
+    if not shard.describes(record):
         raise DamagedStoreError(f"{holder} is not the one that was published")

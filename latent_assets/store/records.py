@@ -52,7 +52,7 @@ class SampleTable(Record):
     decoders: str
     """What judged the rejects. Other decoders may accept them."""
     file_stamps: list[str] = []
-    """The quick check for each row, if rows are files of their own."""
+    """The quick check for each row. Empty if a file changed while the shard was read."""
     would_differ: dict[str, str] = {}
     """Under plain decoding, why corrected decoding would give these keys other pixels."""
 
@@ -144,6 +144,13 @@ class PublishedShard(Record):
     table: int
     receipts: dict[str, int]
     """The version of each column's receipt."""
+    stamp: str | None = None
+    """The table's. It covers the keys and the labels, as the content does not."""
+
+    def describes(self, record: SampleTable | Receipt) -> bool:
+        """A lost record's number can be taken again, by a record of other rows."""
+        has_its_stamp = isinstance(record, Receipt) or self.stamp in (None, record.stamp)
+        return has_its_stamp and record.content == self.content
 
 
 class Snapshot(Record):

@@ -6,7 +6,7 @@ from typing import Generic
 
 from latent_assets.errors import DamagedStoreError
 from latent_assets.store.files import Files
-from latent_assets.store.nodes import create_group, metadata_path, read_attributes
+from latent_assets.store.nodes import create_group, metadata_path, read_attributes, restore_group
 from latent_assets.store.records import RecordT, Versioned
 
 logger = logging.getLogger(__name__)
@@ -74,6 +74,12 @@ class Series(Generic[RecordT]):
 
     def mark_bad(self, version: int, reason: str) -> None:
         create_group(self._files, self._mark(version, _BAD), {"reason": reason})
+
+    def give_up(self, version: int, reason: str) -> None:
+        """Mark a record that cannot be read, and empty it, or Zarr libraries would trip over it."""
+        if not self.is_bad(version):
+            restore_group(self._files, self.version_node(version), {})
+            self.mark_bad(version, reason)
 
     def is_bad(self, version: int) -> bool:
         return self._has_group(self._mark(version, _BAD))

@@ -11,7 +11,7 @@ from latent_assets.store.array_reader import ArrayReader
 from latent_assets.store.leases import Lease
 from latent_assets.store.ledger import Ledger, column_node, restore_root
 from latent_assets.store.nodes import read_attributes, restore_group
-from latent_assets.store.records import Receipt, SampleTable, Snapshot
+from latent_assets.store.records import PublishedShard, Receipt, Snapshot
 from latent_assets.store.series import Series
 
 Progress = Callable[[int, int], None]
@@ -21,6 +21,13 @@ Progress = Callable[[int, int], None]
 class _Damage(NamedTuple):
     message: str
     mend: Callable[[], object]
+
+
+class _Use(NamedTuple):
+    """What the published snapshot takes from a series."""
+
+    version: int
+    shard: PublishedShard | None = None
 
 
 def verify_store(path: Path, *, repair: bool, progress: Progress | None = None) -> list[str]:
@@ -47,97 +54,95 @@ class _Inspection:
         self._ledger = ledger
         self._progress = progress or (lambda rows, total: None)
         self._groups: set[str] = set()
-        """Those that hold a series. Like the groups above them, only Zarr libraries read them."""
-        self._marks: list[str] = []
-        self._receipts: list[tuple[str, Series[Receipt], int, Receipt]] = []
-        self._published: dict[str, dict[int, str]] = {}
-        """By series: the version that the published snapshot names, with its content."""
+        """Those that hold no record, which only Zarr libraries read."""
+        self._receipts: list[tuple[Series[Receipt], int, Receipt]] = []
+        self._uses: dict[str, _Use] = {}
         self._snapshot: Snapshot | None = None
+        if version := ledger.published_version():
+            self._uses[ledger.snapshots.node] = _Use(version)
+            with suppress(DamagedStoreError):
+                self._snapshot = ledger.snapshots.read(version)
+        self._shards = self._snapshot.shards if self._snapshot else []
+        self._columns = self._snapshot.columns if self._snapshot else []
+        for shard in self._shards:
+            self._uses[ledger.tables(shard.name).node] = _Use(shard.table, shard)
+            for column in self._columns:
+                node = ledger.receipts(column, shard.name).node
+                self._uses[node] = _Use(shard.receipts[column.name], shard)
 
     def damage(self) -> Iterator[_Damage]:
-        yield from self._in_snapshots()
+        ledger, columns = self._ledger, {column_node(column): column for column in self._columns}
+        # First, or marking a lost receipt would make its column's group anew, and blank.
+        for node, column in columns.items():
+            yield from self._in_group(node, column.model_dump())
+        yield from self._in_series(ledger.snapshots)
         yield from self._in_plans()
-        for node in sorted({*self._ledger.shard_nodes(), *self._published}):
-            column, _, shard = node.rpartition("/")
-            series: Series[Any] = self._ledger.tables(shard)
-            if node != series.node:
-                series = self._ledger.receipts_below(column, shard)
-            yield from self._in_series(series, f"shard {shard} is damaged: ")
-        yield from self._in_groups()
+        published = {shard.name for shard in self._shards}
+        for shard in sorted({*ledger.shards_below("samples"), *published}):
+            yield from self._in_series(ledger.tables(shard))
+        for node in sorted({*ledger.column_nodes(), *columns}):
+            for shard in sorted({*ledger.shards_below(node), *published}):
+                yield from self._in_series(ledger.receipts_below(node, shard))
+        for node in sorted(self._groups - columns.keys()):
+            # One that `gc` has emptied meanwhile is not damaged.
+            yield from (
+                damage for damage in self._in_group(node, {}) if ledger.files.children(node)
+            )
         yield from self._in_arrays()
-
-    def _in_snapshots(self) -> Iterator[_Damage]:
-        snapshots = self._ledger.snapshots
-        for version in snapshots.versions()[-1:]:
-            self._published[snapshots.node] = {version: ""}
-            with suppress(DamagedStoreError):
-                self._snapshot = snapshots.read(version)
-        yield from self._in_series(snapshots)
-        self._published.clear()
-        if not self._snapshot:
-            return
-        for shard in self._snapshot.shards:
-            self._published[self._ledger.tables(shard.name).node] = {shard.table: shard.content}
-            for column in self._snapshot.columns:
-                node = self._ledger.receipts(column, shard.name).node
-                self._published[node] = {shard.receipts[column.name]: shard.content}
 
     def _in_plans(self) -> Iterator[_Damage]:
         damage = list(self._in_series(self._ledger.plans))
-        published = {shard.name for shard in self._snapshot.shards} if self._snapshot else set()
+        published = {shard.name for shard in self._shards}
         if not damage and (lost := published - self._ledger.planned_shards().keys()):
             message = f"the plan of the shards {abridge(sorted(lost))} is missing from plans/"
             damage.append(_Damage(message, lambda: None))  # any run plans them again
         yield from damage
 
-    def _in_series(self, series: Series[Any], subject: str = "") -> Iterator[_Damage]:
-        published = self._published.get(series.node, {})
-        for version in sorted({*series.versions(), *published}):
-            self._marks += series.marks(version)
-            if series.is_bad(version) and version not in published:
+    def _in_series(self, series: Series[Any]) -> Iterator[_Damage]:
+        use = self._uses.get(series.node)
+        for version in sorted({*series.versions(), *([use.version] if use else [])}):
+            self._groups.update(series.marks(version))
+            is_published = use is not None and use.version == version
+            if series.is_bad(version) and not is_published:
                 continue
-            self._groups.add(series.node)
+            self._groups.update([series.node, *map(str, Path(series.node).parents[:-1])])
             try:
                 record = series.read(version)
-                is_rows = isinstance(record, SampleTable | Receipt)
-                if is_rows and record.content != published.get(version, record.content):
-                    raise DamagedStoreError(
-                        f"{series.version_node(version)} is not what was published"
-                    )
             except DamagedStoreError as error:
-                yield from self._unless_collected(series, version, f"{subject}{error}")
+                yield from self._report(series, version, error, series.give_up)
                 continue
-            if isinstance(record, Receipt):
-                self._receipts.append((subject, series, version, record))
+            if is_published and use and use.shard and not use.shard.describes(record):
+                other = f"{series.version_node(version)} is not the record that was published"
+                yield from self._report(series, version, other, series.mark_bad)
+            elif isinstance(record, Receipt):
+                self._receipts.append((series, version, record))
 
-    def _in_groups(self) -> Iterator[_Damage]:
-        files = self._ledger.files
-        described = self._snapshot.columns if self._snapshot else []
-        attributes = {column_node(column): column.model_dump() for column in described}
-        above = {str(parent) for node in self._groups for parent in Path(node).parents[:-1]}
-        for node in sorted({*above, *self._groups, *self._marks}):
-            try:
-                read_attributes(files, node)
-            except DamagedStoreError as error:
-                if files.exists(node):
-                    restore = partial(restore_group, files, node, attributes.get(node, {}))
-                    yield _Damage(str(error), restore)
+    def _in_group(self, node: str, attributes: dict[str, Any]) -> Iterator[_Damage]:
+        try:
+            read_attributes(self._ledger.files, node)
+        except DamagedStoreError as error:
+            yield _Damage(str(error), partial(restore_group, self._ledger.files, node, attributes))
 
     def _in_arrays(self) -> Iterator[_Damage]:
         total = sum(receipt.rows for *_, receipt in self._receipts)
-        for subject, series, version, receipt in self._receipts:
+        for series, version, receipt in self._receipts:
             try:
                 for array in receipt.arrays:
                     ArrayReader(self._ledger.files, array).verify()
             except DamagedStoreError as error:
-                yield from self._unless_collected(series, version, f"{subject}{error}")
+                yield from self._report(series, version, error, series.mark_bad)
             self._progress(receipt.rows, total)
 
-    def _unless_collected(
-        self, series: Series[Any], version: int, message: str
+    def _report(
+        self, series: Series[Any], version: int, problem: object, mend: Callable[[int, str], None]
     ) -> Iterator[_Damage]:
-        """`gc` may be at work beside us, and removes a record before its arrays."""
-        if version in self._published.get(series.node, {}) or version in series.versions():
-            mark = partial(series.mark_bad, version, message)
-            is_plan = series is self._ledger.plans
-            yield _Damage(message, partial(self._ledger.give_up_plan, version) if is_plan else mark)
+        """Unless `gc`, which removes a record before its arrays, has taken it meanwhile."""
+        use = self._uses.get(series.node)
+        is_published = use and use.version == version and self._is_still_published()
+        if is_published or version in series.versions():
+            name = series.node.rpartition("/")[2]
+            message = f"shard {name} is damaged: {problem}" if name.isdecimal() else str(problem)
+            yield _Damage(message, partial(mend, version, message))
+
+    def _is_still_published(self) -> bool:
+        return self._ledger.published_version() == self._uses[self._ledger.snapshots.node].version

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from latent_assets.recipe import Compression
 from latent_assets.statistics import ChannelStats
 from latent_assets.store.arrays import ArrayWriter
+from latent_assets.store.leases import Lease
 from latent_assets.store.ledger import Ledger, column_node
 from latent_assets.store.nodes import create_group
 from latent_assets.store.records import Column, Receipt, SampleTable, Sums, Versioned
@@ -49,7 +50,9 @@ class ColumnWriter:
         if stats:
             self._stats = self._stats.merge(stats) if self._stats else stats
 
-    def commit(self, table: Versioned[SampleTable], provenance: dict[str, Any]) -> Receipt:
+    def commit(
+        self, table: Versioned[SampleTable], provenance: dict[str, Any], lease: Lease | None = None
+    ) -> Receipt:
         """Make the rows durable, then record that they are those of `table`."""
         rows = len(self._array_of_row)
         if rows != len(table.record.keys):
@@ -64,6 +67,8 @@ class ColumnWriter:
             sums=Sums.of(self._stats) if self._stats else None,
             provenance=provenance,
         )
+        if lease:  # only now, since syncing the arrays is where a writer would stall
+            lease.renew()
         return self._ledger.commit_receipt(self._column, self._shard, receipt)
 
     def close(self) -> None:

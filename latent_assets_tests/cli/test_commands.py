@@ -140,15 +140,18 @@ def test_plan(project):
     assert as_json(*larger)["to_encode"] == {"vae_moments": 10, "encoder_features": 0}
 
 
-def test_rehash_and_the_totals_of_a_run_that_touches_few_shards(project):
-    path = write_files(project.source, {"cat/5.jpg": jpeg(5).ljust(50_000, b"\0")}) / "cat/5.jpg"
+def test_the_totals_of_a_run_that_touches_few_shards(project):
     project.run()
-    times = path.stat().st_atime_ns, path.stat().st_mtime_ns
-    path.write_bytes(jpeg(50).ljust(50_000, b"\0"))
-    os.utime(path, ns=times)
     write_files(project.source, {"cat/0.jpg": jpeg(51), "dog/9.jpg": jpeg(52)})
     report = as_json("run", project.recipe_file())
     assert (report["samples"], report["encoded"]["vae_moments"]) == (10, 2)
+
+
+@pytest.mark.usefixtures("blind_quick_check")
+def test_rehash(project):
+    project.run()
+    write_files(project.source, {"cat/5.jpg": jpeg(50)})
+    assert as_json("plan", project.recipe_file())["changes"] == []
     assert as_json("plan", project.recipe_file(), "--rehash")["changes"] == ["1 file changed"]
     assert as_json("run", project.recipe_file(), "--rehash")["encoded"]["vae_moments"] == 1
 

@@ -27,7 +27,8 @@ def hub():
 
 
 @pytest.mark.parametrize(
-    ("model", "fix"), [("lab/gated", "accept its licence"), ("lab/mispelt", "Check the name")]
+    ("model", "fix"),
+    [("lab/gated", "accept its licence"), ("lab/mispelt", "Check the name")],
 )
 def test_a_refused_model_is_named_with_the_fix(project, hub, model, fix):
     recipe = project.recipe_file(vae={"model": model})

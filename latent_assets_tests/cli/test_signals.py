@@ -9,7 +9,16 @@ import pytest
 from latent_assets_tests.datasets import jpeg, tool, write_files
 
 
-@pytest.mark.parametrize(("sent", "send"), [(signal.SIGINT, os.killpg), (signal.SIGKILL, os.kill)])
+def interrupt_with_stuck_workers(pid, sent):
+    for child in psutil.Process(pid).children():
+        child.suspend()
+    time.sleep(1)  # for the run to use up what they had delivered
+    os.killpg(pid, sent)
+
+
+@pytest.mark.parametrize(
+    ("sent", "send"), [(signal.SIGINT, interrupt_with_stuck_workers), (signal.SIGKILL, os.kill)]
+)
 def test_a_stopped_run_leaves_no_process_and_loses_no_finished_shard(project, sent, send):
     write_files(project.source, {f"dog/more-{n}.jpg": jpeg(0) for n in range(590)})
     project.settings |= {"shard_size": 20, "image": {"size": 64}}

@@ -1,4 +1,6 @@
 import io
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -81,6 +83,33 @@ def test_the_colour_that_a_viewer_shows(image, format, options, colour):
     np.testing.assert_array_equal(
         viewed(encoded(image, format, **options)), np.full((2, 2, 3), colour)
     )
+
+
+def keyed_png(depth, is_colour, row, key):
+    """Two pixels, at a depth that Pillow cannot write."""
+
+    def chunk(kind, data):
+        return len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
+
+    header = struct.pack(">IIBB3x", 2, 1, depth, 2 * is_colour)
+    parts = {b"IHDR": header, b"tRNS": key, b"IDAT": zlib.compress(b"\0" + row), b"IEND": b""}
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*part) for part in parts.items())
+
+
+@pytest.mark.parametrize(
+    ("depth", "is_colour", "row", "key", "opaque"),
+    [
+        (1, False, "40", "0000", (255, 255, 255)),
+        (2, False, "60", "0001", (170, 170, 170)),
+        (4, False, "53", "0005", (51, 51, 51)),
+        (16, True, "123400000000 340000000000", "123400000000", (0x34, 0, 0)),
+        (16, True, "123400000000 123500000000", "123400000000", (0x12, 0, 0)),
+    ],
+)
+def test_a_colour_key_at_every_depth(depth, is_colour, row, key, opaque):
+    data = keyed_png(depth, is_colour, bytes.fromhex(row), bytes.fromhex(key))
+    np.testing.assert_array_equal(viewed(data), [[(255, 255, 255), opaque]])
+    assert decode_image(data, corrected=False).would_differ == "transparency"
 
 
 def test_a_colour_profile_is_applied():

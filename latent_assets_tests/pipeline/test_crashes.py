@@ -124,15 +124,18 @@ def test_real_kills_at_random_moments(project):
         writer.join()
         assert writer.exitcode == -signal.SIGKILL
         assert_all_end(children)
-        return elapsed, rehearsal.check_and_finish()
+        has_written = len(list(project.store.rglob("c.*"))) > len(
+            list(rehearsal.start.rglob("c.*"))
+        )
+        return elapsed, has_written, rehearsal.check_and_finish()
 
-    duration, published = run_and_kill(lambda pipe: pipe.recv())
+    duration, _, published = run_and_kill(lambda pipe: pipe.recv())
     assert published
     moments = random.Random(0)
     outcomes = [
-        run_and_kill(lambda pipe: pipe.poll(moments.uniform(0, duration)))[1] for _ in range(12)
+        run_and_kill(lambda pipe: pipe.poll(moments.uniform(0, duration)))[1:] for _ in range(12)
     ]
-    assert False in outcomes
+    assert (True, False) in outcomes  # a kill between the first array and the snapshot
 
 
 def assert_all_end(processes):

@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+from itertools import count
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from latent_assets.errors import ModelError, RunError, SourceError
 from latent_assets.media import ImageLoader
 from latent_assets.pipeline import (
     STAGES,
+    Observer,
     ShardFailure,
     encode_shards,
     publish,
@@ -67,20 +69,35 @@ def test_a_file_that_changes_before_publishing_holds_it_back(project):
     assert publish(job).missing == ["00002"]
 
 
-def test_a_file_swapped_while_its_shard_is_read_is_not_trusted_afterwards(project, monkeypatch):
-    path, aside, load = project.source / "cat/3.jpg", project.folder / "aside", ImageLoader.load
+def test_a_folder_swapped_while_its_shard_is_read_is_not_trusted_afterwards(project, monkeypatch):
+    path, aside, load = project.source / "cat", project.folder / "aside", ImageLoader.load
 
     def swap_and_load(loader, data):
         if not aside.exists():
             path.rename(aside)
-            path.write_bytes(jpeg(50))
+            write_files(shutil.copytree(aside, path), {"3.jpg": jpeg(50)})
         return load(loader, data)
 
     with monkeypatch.context() as patch:
         patch.setattr(ImageLoader, "load", swap_and_load)
         assert project.encode()[1].missing == ["00000"]
-    aside.rename(path)
+    shutil.rmtree(path)
+    aside.rename(path)  # which gives its files their old stamps back
     assert project.run() == (1, 0)
+
+
+def test_a_file_that_keeps_changing_ends_its_shard_and_not_the_disk(project):
+    project.run()
+    job, seeds = project.job(image={"size": 32, "flip": True}), count(50)
+
+    class Editor(Observer):
+        def work_found(self, source_bytes):
+            write_files(project.source, {"cat/1.jpg": jpeg(next(seeds))})
+
+    results = encode_shards(job, job.shards, STAGES, Editor())
+    (failure,) = [result for result in results if isinstance(result, ShardFailure)]
+    assert (failure.shard, "keep changing" in failure.reason) == ("00000", True)
+    assert next(seeds) == 54
 
 
 def test_a_source_that_is_lost_leaves_the_store_as_it_was(project):

@@ -126,20 +126,31 @@ def test_archives_are_counted_if_small_and_else_estimated(project, mode):
     assert planned["to_encode"]["vae_moments"] == pytest.approx(4000, rel=0.1)
 
 
-def test_a_changed_archive_that_is_broken_is_named(project):
-    path = write_tar(project.source / "a.tar", project.files)
+def test_too_many_rejects_are_foreseen(project):
     project.run()
+    write_files(project.source, {f"cat/{n}.jpg": b"" for n in range(3)})
+    assert "3 of 10 samples are rejected" in plan(project)["failures"][0]
+    assert plan(project, max_rejected=0.3)["failures"] == []
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_broken_archive_is_named(project, is_new):
+    path = write_tar(project.source / "a.tar", project.files)
+    if not is_new:
+        project.run()
     os.truncate(path, 5000)
     assert "a.tar is cut short" in plan(project)["failures"][0]
 
 
 def test_the_bytes_of_audio_come_from_a_few_clips(project, oobleck_folder):
-    clips = {f"{n}.wav": sound_file(noise(400_000, seed=n)) for n in range(6)}
+    clips = {
+        f"{n}.wav": sound_file(noise(2048 * steps)) for n, steps in enumerate([200] + [10] * 19)
+    }
     write_files(project.folder / "sounds", clips)
-    project.settings |= {"source": "sounds", "image": None, "audio": {}, "shard_size": 10}
+    project.settings |= {"source": "sounds", "image": None, "audio": {}, "shard_size": 20}
     planned = plan(project, vae={"model": str(oobleck_folder)})
     assert planned["is_estimate"]
-    assert planned["columns"]["moments"]["bytes"] == 6 * (400_000 // 2048) * 8 * 4
+    assert planned["columns"]["moments"]["bytes"] == pytest.approx(390 * 8 * 4, rel=0.01)
 
 
 def test_a_run_that_cannot_fit_is_refused_before_it_writes(project, free):

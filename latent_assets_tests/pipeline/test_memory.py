@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from latent_assets.errors import ModelError
 from latent_assets.models import KlVae
 from latent_assets.pipeline import ShardFailure
 from latent_assets_tests.datasets import jpeg, write_files
@@ -71,6 +72,14 @@ def test_with_no_room_for_one_sample_the_shard_fails_early(project, room_for):
     assert isinstance(results["00000"], ShardFailure)
     assert "too little memory to encode even cat/0.jpg alone" in results["00000"].reason
     assert len(tried) < 20
+
+
+def test_weights_that_do_not_fit_are_named(project, monkeypatch):
+    network = project.job().outputs[0].model.load()
+    monkeypatch.setattr(network.body, "to", lambda *_, **__: on_a_gpu())
+    monkeypatch.setattr(KlVae, "load", lambda _: network)
+    with pytest.raises(ModelError, match=r"the weights of .*vae.* do not fit"):
+        project.run()
 
 
 def test_another_error_is_not_taken_for_it(project, room_for):

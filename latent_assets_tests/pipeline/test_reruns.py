@@ -133,18 +133,24 @@ def test_a_changed_member_is_the_only_one_decoded_and_encoded(project):
     assert_equals_a_fresh_build(project)
 
 
-def test_only_rehashing_finds_an_edit_that_keeps_size_and_time(project):
-    path = project.source / "cat/1.jpg"
-
-    def write(seed):
+def test_files_of_one_size_and_time_that_take_each_others_names(project):
+    paths = [project.source / f"cat/{n}.jpg" for n in range(4)]
+    for seed, path in enumerate(paths):
         path.write_bytes(jpeg(seed).ljust(50_000, b"\0"))
         os.utime(path, (1, 1))
+    project.run()
+    for old, new in zip(paths[1:], paths, strict=False):
+        old.rename(new)
+    assert project.run() == (0, 0)
+    assert_equals_a_fresh_build(project)
 
+
+@pytest.mark.usefixtures("blind_quick_check")
+def test_only_rehashing_finds_an_edit_that_passes_the_quick_check(project):
     plain = {"size": 32, "decode": "plain"}
-    write(1)
     project.run(image=plain)
     project.run()
-    write(50)
+    write_files(project.source, {"cat/1.jpg": jpeg(50)})
     assert project.run() == (0, 0)
     assert project.run(rehash=True) == (1, 0)
     assert project.run(rehash=True) == (0, 0)

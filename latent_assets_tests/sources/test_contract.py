@@ -58,7 +58,8 @@ def test_keys_bytes_and_labels(shard, tmp_path):
     assert [sample.key for sample in samples] == keys
     assert [sample.read() for sample in samples] == list(FILES.values())
     assert [source.label(key) for key in keys] == LABELS
-    assert 0 < sum(sample.share for sample in samples) <= 1
+    assert 0 < round(sum(sample.share for sample in samples), 9) <= 1
+    assert all(sample.stamp for sample in samples)
     assert contents(tmp_path) == before
 
 

@@ -1,18 +1,21 @@
 """What `gc` takes and what it leaves, alone and beside a writer."""
 
 import os
+import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import numpy as np
 import pytest
 
 from latent_assets import DamagedStoreError, StoreError
-from latent_assets.pipeline import STAGES, Observer, encode_shards, publish
+from latent_assets.pipeline import STAGES, Job, Observer, encode_shards, publish
 from latent_assets.store import Lease, Ledger, collect_garbage, leases, verify_store
+from latent_assets.store.arrays import ArrayWriter
 from latent_assets_tests.crashing import crashing_at
-from latent_assets_tests.datasets import contents, jpeg, write_files
+from latent_assets_tests.datasets import call, contents, jpeg, tool, write_files
 from latent_assets_tests.views import same, view
 
 pytestmark = pytest.mark.usefixtures("networks_loaded_once")
@@ -70,6 +73,7 @@ def test_keeping_one_leaves_as_many_files_as_a_fresh_build_has(project):
 def test_a_dry_run_counts_what_a_real_one_removes(project):
     at_sizes(project, 16, 24, 32)
     write_files(project.store, {"NOTES.txt": b"mine", "columns/moments/mine.txt": b"mine"})
+    copy = shutil.copytree(project.store / "columns/moments", project.store / "columns/moments.bak")
     before = contents(project.store)
     announced = gc(project, dry_run=True)
     assert contents(project.store) == before
@@ -78,6 +82,7 @@ def test_a_dry_run_counts_what_a_real_one_removes(project):
     assert (announced.removed_files, announced.removed_bytes) == (len(gone), sum(map(len, gone)))
     assert gone
     assert b"mine" not in gone
+    assert len(arrays(copy)) == 9
 
 
 @pytest.mark.parametrize(("unpublished", "encoded"), [(False, 6), (True, 10)])
@@ -90,10 +95,11 @@ def test_a_crashed_runs_finished_shards_stay_unless_asked_for(project, unpublish
 
 
 def test_a_crashs_debris_goes_at_once_and_temporary_files_later(project):
-    for operation in range(40, 80, 3):
-        with crashing_at(operation):
+    for operation in count(1):
+        with crashing_at(operation) as crashed:
             project.run()
-    project.run()
+        if not crashed:
+            break
     assert len(arrays(project.store)) > 3
     temporaries = list(project.store.rglob(".partial-*"))
     assert gc(project).running_writers == 0
@@ -156,13 +162,85 @@ def test_a_lease_is_renewed_while_its_holder_is_busy(project, monkeypatch):
         assert renewed.wait(60)
 
 
-def test_a_writer_that_was_taken_for_dead_commits_nothing(project):
-    job = project.job()
-    with job.lease:
-        next(project.store.glob(".lease-*")).unlink()
-        with pytest.raises(StoreError, match="taken for dead"):
-            list(encode_shards(job, job.shards, STAGES))
-    assert not (project.store / "samples").exists()
+@pytest.mark.parametrize(
+    ("owner", "stalls_in", "uncommitted"),
+    [
+        (ArrayWriter, "append", "samples/*/*"),
+        (ArrayWriter, "finish", "columns/*/*/*/000001"),
+        (Job, "current_table", "snapshots/*"),
+    ],
+)
+def test_a_writer_that_was_taken_for_dead_commits_nothing(
+    project, monkeypatch, owner, stalls_in, uncommitted
+):
+    job, original = project.job(), getattr(owner, stalls_in)
+    if owner is Job:
+        list(encode_shards(job, job.shards, STAGES))
+
+    def stall(*arguments):
+        for lease in project.store.glob(".lease-*"):
+            lease.unlink()
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, stalls_in, stall)
+    with pytest.raises(StoreError, match="taken for dead"):
+        publish(job) if owner is Job else project.run()
+    assert list(project.store.glob(uncommitted)) == []
+
+
+def test_a_gc_that_was_taken_for_dead_removes_nothing(project, monkeypatch):
+    at_sizes(project, 16, 32)
+    before, column_nodes = contents(project.store), Ledger.column_nodes
+
+    def stall(*arguments):
+        for lease in project.store.glob(".lease-*"):
+            lease.unlink()
+        return column_nodes(*arguments)
+
+    monkeypatch.setattr(Ledger, "column_nodes", stall)
+    with pytest.raises(StoreError, match="taken for dead"):
+        gc(project, keep=1)
+    assert contents(project.store) == before
+
+
+def test_what_gc_spared_for_a_writer_goes_the_next_time(project):
+    at_sizes(project, 16, 24)
+    for seed in (50, 51):
+        write_files(project.source, {"cat/1.jpg": jpeg(seed)})
+        project.run()
+    ledger, before = Ledger(project.store), contents(project.store)
+    with Lease(ledger.files, "writer", ledger.column_nodes()):
+        gc(project, keep=1)
+    assert contents(project.store) == before
+    assert gc(project, keep=1).unpublished_bytes == 0
+    assert len(arrays(project.store)) == 3
+
+
+def test_of_unpublished_work_only_what_a_run_could_use_stays(project):
+    for seed, stages in [(50, STAGES), (51, STAGES), (52, [])]:
+        write_files(project.source, {"cat/1.jpg": jpeg(seed)})
+        list(encode_shards(project.job(), ["00000"], stages))
+    gc(project)
+    assert len(arrays(project.store)) == 1
+    assert project.run() == (1 + 6, 0)
+
+
+def test_a_snapshot_that_was_marked_bad_and_restored_is_kept(project):
+    at_sizes(project, 16, 32)
+    record = project.store / "snapshots/000002/zarr.json"
+    backup = record.read_bytes()
+    os.truncate(record, 9)
+    verify_store(project.store, repair=True)
+    record.write_bytes(backup)
+    assert gc(project, keep=1).kept_snapshots == [2]
+    assert project.open().read("moments", [0]).shape == (1, 8, 4, 4)
+
+
+def test_gc_in_another_process_sees_a_writer(project):
+    project.run()
+    with project.job().lease:
+        collected = call(tool("latent-assets"), "gc", project.store)
+    assert "A run is at work" in collected.stderr
 
 
 def test_gc_takes_nothing_that_damage_hides_the_use_of(project):

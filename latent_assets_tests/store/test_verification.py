@@ -9,6 +9,7 @@ import pytest
 import zarr
 
 from latent_assets import DamagedStoreError, open_store
+from latent_assets.pipeline import STAGES, encode_shards
 from latent_assets.store import Ledger, collect_garbage, verify_store
 from latent_assets_tests.datasets import contents, jpeg, write_files
 from latent_assets_tests.views import same, view
@@ -26,7 +27,12 @@ def cut(path):
     os.truncate(path, path.stat().st_size - 1)
 
 
-@pytest.mark.parametrize("harm", [flip, cut, os.unlink])
+def make_unreadable(path):
+    path.unlink()
+    path.mkdir()
+
+
+@pytest.mark.parametrize("harm", [flip, cut, os.unlink, make_unreadable])
 def test_every_file_in_turn(project, harm):
     project.settings["shard_size"] = 5
     project.run()
@@ -51,6 +57,7 @@ def test_every_file_in_turn(project, harm):
         assert project.run() == (5 if held_rows else 0, 0)
         assert verify_store(project.store, repair=False) == []
         assert same(view(project.store), whole)
+        assert list(zarr.open_group(project.store, mode="r")["snapshots"].group_keys())
         collect_garbage(Ledger(project.store), keep=1)
         with warnings.catch_warnings(action="error"):
             assert zarr.open_group(project.store, mode="r").members(max_depth=None)
@@ -85,3 +92,37 @@ def test_damage_is_not_carried_over(project, caplog):
     assert "cannot carry those rows over" in caplog.text
     project.run(store="fresh.zarr")
     assert same(view(project.store), view(project.folder / "fresh.zarr"))
+
+
+def test_a_table_under_a_lost_ones_number_gives_a_reader_no_other_labels(project):
+    project.run()
+    reader = project.open()
+    (project.store / "samples/00000/000001/zarr.json").unlink()
+    write_files(project.source, {"ant/0.jpg": jpeg(50)})
+    list(encode_shards(project.job(), ["00000"], STAGES))
+    with pytest.raises(DamagedStoreError, match="not the one that was published"):
+        reader.labels  # noqa: B018
+    (message,) = verify_store(project.store, repair=False)
+    assert "samples/00000/000001 is not the record that was published" in message
+
+
+def test_a_deleted_column_gets_its_description_back(project):
+    project.run()
+    shutil.rmtree(project.store / "columns/moments")
+    verify_store(project.store, repair=True)
+    assert project.run() == (10, 0)
+    (group,) = project.store.glob("columns/moments/*/")
+    assert zarr.open_group(group, mode="r").attrs["conventions"]["size"] == 32
+
+
+@pytest.mark.parametrize("repair", [False, True])
+def test_gc_in_the_middle_of_verify(project, repair):
+    for size in (16, 24, 32):
+        project.run(image={"size": size})
+    collections = []
+
+    def collect(*_):
+        collections.append(collect_garbage(Ledger(project.store), keep=1))
+
+    assert verify_store(project.store, repair=repair, progress=collect) == []
+    assert bool(collections[0].removed_files) != repair
