@@ -1,10 +1,13 @@
 import os
+from contextlib import chdir
+from types import SimpleNamespace
 
 import pytest
 
 from latent_assets.models import KlVae
 from latent_assets.sources import stamps
 from latent_assets_tests import datasets, seeded
+from latent_assets_tests.cli.calling import invoke
 
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -46,3 +49,15 @@ def blind_quick_check(monkeypatch):
     """As on a mount whose sizes and times say nothing."""
     status = stamps._status(__file__)
     monkeypatch.setattr(stamps, "_status", lambda _: status)
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The folder in which `latent-assets demo` was called, its store, and the call's result."""
+    folder = tmp_path_factory.mktemp("demo")
+    with chdir(folder):
+        result = invoke("demo")
+    assert result.exit_code == 0, result.stderr
+    return SimpleNamespace(
+        folder=folder, store=folder / "latent-assets-demo/demo.zarr", result=result
+    )

@@ -24,7 +24,9 @@ store: images.zarr
 shard_size: 3
 image: {size: 32, flip: true}
 vae: {model: "builtin:tiny"}
-features: [{name: "timm:resnet18", input_size: 32}]
+features:
+  - {name: "timm:resnet18", input_size: 32}
+  - {name: small, model: "timm:resnet18", input_size: 32, storage: int8}
 max_rejected: 0.5
 """
 

@@ -19,6 +19,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Self
 
+from latent_assets.cores import usable_cores
 from latent_assets.errors import RunError, SourceError
 from latent_assets.media import Loader
 from latent_assets.pipeline import worker
@@ -42,7 +43,7 @@ class Decoders:
 
     def __init__(self, loader: Loader, workers: int | None) -> None:
         self._loader = loader
-        self._workers = min(_cores(), _MAX_AUTOMATIC_WORKERS) if workers is None else workers
+        self._workers = min(usable_cores(), _MAX_AUTOMATIC_WORKERS) if workers is None else workers
         self._threads = ThreadPoolExecutor(max(self._workers, 1))
         self._processes: dict[int, _Process] = {}
         self._is_closing = False
@@ -158,9 +159,3 @@ class _Process:
         self._process.wait()
         with suppress(OSError):  # a request may be left unsent
             self._stream.close()
-
-
-def _cores() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

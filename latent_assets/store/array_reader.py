@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import google_crc32c
 import numpy as np
+from awscrt.checksums import crc32c
 from numpy.typing import NDArray
 
 from latent_assets.errors import DamagedStoreError
@@ -65,6 +65,6 @@ class ArrayReader:
     def _read_checked(self, name: str, offset: int, size: int) -> bytes:
         stored = self._files.read_range(name, offset, size)
         data, checksum = stored[: -CHECKSUM.size], stored[-CHECKSUM.size :]
-        if len(stored) != size or checksum != CHECKSUM.pack(google_crc32c.value(data)):
+        if len(stored) != size or checksum != CHECKSUM.pack(crc32c(data)):
             raise DamagedStoreError(f"{name} fails its checksum at byte {offset:,}")
         return data

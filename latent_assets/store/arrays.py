@@ -9,8 +9,8 @@ import struct
 from functools import cache
 from typing import Any
 
-import google_crc32c
 import numpy as np
+from awscrt.checksums import crc32c
 from numpy.typing import NDArray
 
 from latent_assets import quantization
@@ -116,7 +116,7 @@ class ArrayWriter:
 
 
 def _with_checksum(data: bytes) -> bytes:
-    return data + CHECKSUM.pack(google_crc32c.value(data))
+    return data + CHECKSUM.pack(crc32c(data))
 
 
 def file_name(array_path: str, number: int, dimensions: int) -> str:

@@ -8,14 +8,17 @@ import itertools
 import math
 import os
 import resource
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-import google_crc32c
 import numpy as np
+from awscrt.checksums import crc32c
 from numpy.typing import NDArray
 
+from latent_assets.cores import usable_cores
 from latent_assets.errors import DamagedStoreError
 from latent_assets.store.array_reader import ArrayReader
 from latent_assets.store.arrays import CHECKSUM
@@ -23,7 +26,12 @@ from latent_assets.store.rows import ShardRows
 
 _MAX_OPEN_FILES = 4096
 _SHARE_OF_FILE_LIMIT = 4
+_MAX_THREADS = 4
+_LARGE_ROW = 2**17  # below this, threads spend their time waiting for the GIL
 _UNMAPPED, _NOT_DIRECT = 0, 1
+
+_Chunk = tuple[Any, int, int]
+"""A target, a file's number and an offset."""
 
 
 class _Place(NamedTuple):
@@ -39,6 +47,10 @@ class _OpenFile:
     def __init__(self, descriptor: int = -1, shape: tuple[int, ...] | None = None) -> None:
         self.descriptor = descriptor
         self.shape = shape
+
+    def prefetch(self, offset: int, length: int) -> None:
+        if sys.platform == "linux" and self.descriptor >= 0:
+            os.posix_fadvise(self.descriptor, offset, length, os.POSIX_FADV_WILLNEED)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.descriptor >= 0:
@@ -60,6 +72,8 @@ class DirectReader:
         self._maps: dict[str, _Map] = {}
         self._places: dict[int, _Place] = {}
         self._numbers = itertools.count(_NOT_DIRECT + 1)
+        self._threads = min(usable_cores(), _MAX_THREADS)
+        self._without_waiting = getattr(os, "RWF_NOWAIT", 0)
         self._open = lru_cache(_open_file_limit())(partial(_open, self._places))
 
     def read_into(
@@ -82,24 +96,54 @@ class DirectReader:
                 self._map_shard(mapped, int(self._starts[shard - 1]), shard_rows(shard - 1))
             files = mapped.files[rows]
 
-        # Every microsecond in this loop is a quarter of the time that a row of moments takes.
-        left, stored = [], bytearray(CHECKSUM.size)
-        open_file, read, checksum, as_number = (
-            self._open,
-            os.preadv,
-            google_crc32c.value,
-            int.from_bytes,
+        chunks = list(zip(targets, files.tolist(), mapped.offsets[rows].tolist(), strict=True))
+        threads = (
+            min(self._threads, len(chunks)) if chunks and chunks[0][0].nbytes >= _LARGE_ROW else 1
         )
-        places = zip(targets, files.tolist(), mapped.offsets[rows].tolist(), strict=True)
-        for position, (target, number, offset) in enumerate(places):
+        if threads < 2:
+            return self._read_cached_first(chunks, range(len(chunks)), shape)
+        # One core cannot copy as fast as memory delivers. New threads need no care after a fork.
+        own, *others = (range(first, len(chunks), threads) for first in range(threads))
+        with ThreadPoolExecutor(len(others)) as pool:
+            parts = [pool.submit(self._read_cached_first, chunks, part, shape) for part in others]
+            unread = self._read_cached_first(chunks, own, shape)
+        return sorted(unread + [position for part in parts for position in part.result()])
+
+    def _read_cached_first(
+        self, chunks: Sequence[_Chunk], positions: Iterable[int], shape: tuple[int, ...]
+    ) -> list[int]:
+        if self._without_waiting:
+            try:
+                positions = self._read(chunks, positions, shape, self._without_waiting)
+            except OSError:  # not every file system offers it
+                self._without_waiting = 0
+            else:
+                # Asked for together, the other rows come from the disk in parallel.
+                for target, number, offset in map(chunks.__getitem__, positions):
+                    self._open(number).prefetch(offset, target.nbytes + CHECKSUM.size)
+        return self._read(chunks, positions, shape, 0)
+
+    def _read(
+        self, chunks: Sequence[_Chunk], positions: Iterable[int], shape: tuple[int, ...], flags: int
+    ) -> list[int]:
+        # Every microsecond in this loop is a quarter of the time that a row of moments takes.
+        unread, stored = [], bytearray(CHECKSUM.size)
+        open_file, read, checksum = self._open, os.preadv, crc32c
+        for position in positions:
+            target, number, offset = chunks[position]
             file = open_file(number)
-            if (
-                file.shape != shape
-                or read(file.descriptor, (target, stored), offset) != target.nbytes + CHECKSUM.size
-                or checksum(target) != as_number(stored, "little")
-            ):
-                left.append(position)
-        return left
+            try:
+                if (
+                    file.shape == shape
+                    and read(file.descriptor, (target, stored), offset, flags)
+                    == target.nbytes + len(stored)
+                    and checksum(target) == int.from_bytes(stored, "little")
+                ):
+                    continue
+            except BlockingIOError:
+                pass
+            unread.append(position)
+        return unread
 
     def _map_shard(self, mapped: _Map, start: int, shard: ShardRows) -> None:
         for array, members in shard.arrays_with_rows():

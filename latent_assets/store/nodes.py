@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import google_crc32c
+from awscrt.checksums import crc32c
 
 from latent_assets.errors import DamagedStoreError
 from latent_assets.store.files import Files
@@ -54,4 +54,4 @@ def read_attributes(files: Files, node: str) -> dict[str, Any]:
 
 def _sealed(document: bytes) -> bytes:
     body = document[:-_TAIL]
-    return b"%s%08x%s" % (body, google_crc32c.value(body), _CLOSING)
+    return b"%s%08x%s" % (body, crc32c(body), _CLOSING)

@@ -36,24 +36,26 @@ class Item(dict[str, Any]):
         return Item, (dict(self),)
 
 
-def _collate_items(items: Sequence[Item], *, collate_fn_map: Any = None) -> dict[str, Any]:
-    def stack(values: Sequence[Any]) -> Any:
-        if type(values[0]) is dict:
-            return {name: stack([value[name] for value in values]) for name in values[0]}
-        # Unless the caller has replaced or reordered something, the batch exists already.
-        for stacked in items[0].stacks:
-            if len(values) == len(stacked.rows) and all(map(is_, values, stacked.rows)):
-                return for_the_trainer(stacked.array)
-        return collate(values, collate_fn_map=collate_fn_map)
+def _collate_items(items: Sequence[Item], *, collate_fn_map: Any = None) -> Any:
+    longest = max(len(item.get("mask", ())) for item in items)
+    return _stack([_padded(item, longest) for item in items], items[0].stacks, collate_fn_map)
 
-    if "mask" in items[0]:
-        longest = max(len(item["mask"]) for item in items)
-        return dict(stack([_padded(item, longest) for item in items]))
-    return dict(stack([dict(item) for item in items]))
+
+def _stack(values: Sequence[Any], stacks: Sequence[Stacked], collate_fn_map: Any) -> Any:
+    if type(values[0]) is dict:
+        return {
+            name: _stack([value[name] for value in values], stacks, collate_fn_map)
+            for name in values[0]
+        }
+    # Unless the caller has replaced or reordered something, the batch exists already.
+    for stacked in stacks:
+        if len(values) == len(stacked.rows) and all(map(is_, values, stacked.rows)):
+            return for_the_trainer(stacked.array)
+    return collate(values, collate_fn_map=collate_fn_map)
 
 
 def _padded(item: Mapping[str, Any], length: int) -> dict[str, Any]:
-    if not (missing := length - len(item["mask"])):
+    if not (missing := length - len(item.get("mask", ()))):
         return dict(item)
     return {k: pad(value, (0, missing)) if k in _ALONG_TIME else value for k, value in item.items()}
 

@@ -159,16 +159,16 @@ class LatentDataset(Dataset[dict[str, Any]]):
         for start in range(0, len(moments), step):
             part = slice(start, start + step)
             # numpy widens float16 several times slower than torch.
-            widened = torch.from_numpy(moments[part]).float().numpy()
-            values, spread = widened[:, :channels], widened[:, channels:]
+            mean, log_variance = torch.from_numpy(moments[part]).chunk(2, 1)
+            values = torch.from_numpy(latents[part]).copy_(mean).numpy()
             if self._latents == "sample":
-                spread = spread.clip(*LOG_VARIANCE_RANGE)
-                spread *= np.float32(0.5)
+                spread = log_variance.float().clamp(*LOG_VARIANCE_RANGE).numpy()
+                spread *= 0.5
                 np.exp(spread, out=spread)
                 spread *= random[part].normal(values.shape[1:])
-                values = np.add(values, spread, out=spread)
-            np.subtract(values, self._shift, out=latents[part])
-            latents[part] *= self._scale
+                values += spread
+            values -= self._shift
+            values *= self._scale
         return latents
 
 

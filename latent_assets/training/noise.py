@@ -42,20 +42,17 @@ class Randomness:
         pairs = -(-size // 2)
         generator = np.random.SFC64(0)
         state = generator.state
-        uniform = np.empty((len(self._words), 2, pairs), np.float32)
-        for words, row in zip(self._words, uniform, strict=True):
-            state["state"]["state"] = words[:_STATE_WORDS]
+        radius, angle = np.empty((2, len(self._words), pairs), np.float32)
+        for n, words in enumerate(self._words[:, :_STATE_WORDS].tolist()):
+            state["state"]["state"] = words
             generator.state = state
-            row[:] = generator.random_raw(pairs).view(np.uint32).reshape(2, pairs)
-        radius, angle = uniform[:, 0], uniform[:, 1]
-        radius += np.float32(0.5)  # keeps the logarithm finite
-        radius *= np.float32(2**-32)
+            uniform = generator.random_raw(pairs).view(np.uint32)
+            radius[n], angle[n] = uniform[:pairs], uniform[pairs:]
+        radius += 0.5  # keeps the logarithm finite
+        radius *= 2**-32
         np.log(radius, out=radius)
-        radius *= np.float32(-2)
+        radius *= -2
         np.sqrt(radius, out=radius)
-        angle *= np.float32(2 * math.pi * 2**-32)
-        cosine = np.cos(angle)
-        np.sin(angle, out=angle)
-        angle *= radius
-        radius *= cosine
-        return uniform.reshape(len(uniform), -1)[:, :size].reshape(-1, *shape)
+        angle *= 2 * math.pi * 2**-32
+        normal = np.concatenate([np.cos(angle) * radius, np.sin(angle) * radius], axis=1)
+        return normal[:, :size].reshape(-1, *shape)

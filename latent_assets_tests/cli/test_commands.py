@@ -9,10 +9,9 @@ from latent_assets_tests.cli.calling import as_json, invoke
 from latent_assets_tests.datasets import contents, jpeg, python_examples, write_files, write_tar
 
 
-def test_the_demo_and_the_manuals_examples_on_it(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    result = invoke("demo")
-    assert result.exit_code == 0, result.stderr
+def test_the_demo_and_the_manuals_examples_on_it(demo, monkeypatch):
+    monkeypatch.chdir(demo.folder)
+    result = demo.result
     store = open_store("latent-assets-demo/demo.zarr")
     assert (len(store), len(store.snapshot.shards), len(store.columns)) == (32, 4, 4)
     assert f"{store.stats('latents').std[0]:.4f}" in result.stdout

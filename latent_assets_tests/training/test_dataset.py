@@ -1,18 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch.utils.data import DataLoader
 
 from latent_assets import LatentDataset
-from latent_assets_tests.datasets import Project
 from latent_assets_tests.seeded import save_vae
-
-
-@pytest.fixture(scope="module")
-def path(tmp_path_factory, vae_folder):
-    project = Project(tmp_path_factory.mktemp("training"), vae_folder)
-    project.run(image={"size": 32, "flip": True}, features=["dinov2-vit-s"])
-    return project.store
 
 
 def epoch_of(loader):
@@ -21,8 +14,8 @@ def epoch_of(loader):
 
 def test_a_batch(path):
     batch = next(iter(DataLoader(LatentDataset(path), batch_size=7)))
-    assert (batch["latents"].shape, batch["latents"].dtype) == ((7, 4, 4, 4), torch.float32)
-    assert batch["features"]["dinov2-vit-s"].shape == (7, 4, 384)
+    assert (batch["latents"].shape, batch["latents"].dtype) == ((7, 4, 8, 8), torch.float32)
+    assert batch["features"]["dinov2-vit-s"].shape == (7, 16, 384)
     assert batch["label"].tolist() == [0] * 6 + [1]
     assert batch["key"][-1] == "dog/6.jpg"
 
@@ -91,3 +84,61 @@ def test_noise_depends_on_seed_and_epoch_but_not_on_workers(path, start):
 def test_an_unknown_normalisation(path):
     with pytest.raises(ValueError, match="Did you mean 'channel'"):
         LatentDataset(path, normalize="channels")
+
+
+def test_each_row_of_a_batch_has_the_features_of_its_own_orientation(path):
+    dataset = LatentDataset(path, latents="moments")
+    (batch,) = DataLoader(dataset, 10)
+    assert 0 < batch["flipped"].sum() < 10
+    for row, flipped in enumerate(batch["flipped"]):
+        suffix = "_flip" if flipped else ""
+        moments, features = (
+            dataset.store.read(column, [row])[0]
+            for column in (f"moments{suffix}", f"features{suffix}/dinov2-vit-s")
+        )
+        np.testing.assert_array_equal(batch["moments"][row], moments, strict=True)
+        np.testing.assert_array_equal(batch["features"]["dinov2-vit-s"][row], features, strict=True)
+
+
+def test_the_mean_and_the_way_back_to_the_decoder(path):
+    dataset = LatentDataset(path, "channel", latents="mean", target_std=0.5, flip=False)
+    means, stats = dataset.store.read("moments", range(10))[:, :4], dataset.store.stats("latents")
+    found = epoch_of(DataLoader(dataset, 4))
+    expected = 0.5 * (means - stats.mean[:, None, None]) / stats.std[:, None, None]
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    np.testing.assert_allclose(dataset.denormalize(found), means, atol=1e-6)
+    np.testing.assert_allclose(dataset.normalize(torch.from_numpy(means[0])), found[0], atol=1e-6)
+
+
+def test_sampling_from_raw_moments_is_diffusers(path):
+    dataset = LatentDataset(path, latents="moments")
+    (batch,) = DataLoader(dataset, 10)
+    posterior = DiagonalGaussianDistribution(batch["moments"])
+    torch.testing.assert_close(
+        dataset.sample(batch["moments"], torch.Generator().manual_seed(1)),
+        posterior.sample(torch.Generator().manual_seed(1)) * 0.18215,
+    )
+
+
+def test_a_choice_of_columns_changes_no_value(path):
+    whole = LatentDataset(path)[2]
+    latents, features = (
+        LatentDataset(path, columns=[c])[2] for c in ("moments", "features/dinov2-vit-s")
+    )
+    assert (latents["features"], "latents" in features) == ({}, False)
+    assert torch.equal(latents["latents"], whole["latents"])
+    torch.testing.assert_close(features["features"], whole["features"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"latents": "means"}, "Did you mean 'mean'"),
+        ({"columns": ["features/dinov2"]}, "Did you mean 'features/dinov2-vit-s'"),
+        ({"target_std": 0.5}, "needs normalize='channel'"),
+        ({"window": 8}, "for audio only"),
+    ],
+)
+def test_wrong_options(path, options, message):
+    with pytest.raises(ValueError, match=message):
+        LatentDataset(path, **options)

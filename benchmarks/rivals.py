@@ -1,0 +1,151 @@
+"""The other ways to cache rows, each used as a competent user would. None checks a checksum.
+
+Each takes a folder. `write` takes the columns, and `dataset` gives dictionaries of arrays.
+"""
+
+import io
+import os
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import webdataset
+import zarr
+from safetensors import safe_open
+from safetensors.numpy import save_file
+from torch.utils.data import Dataset
+
+os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
+import litdata
+from litdata.streaming import Cache
+
+FILE_BYTES = 128 * 2**20
+SHUFFLE_BUFFER = 1000
+
+
+class RandomAccess(Dataset):
+    def __init__(self, folder: Path, names: list[str], count: int) -> None:
+        self.folder, self.names, self.count = folder, names, count
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, row: int) -> dict[str, np.ndarray]:
+        return {name: self.read(name, row) for name in self.names}
+
+    def read(self, name: str, row: int) -> np.ndarray:
+        raise NotImplementedError
+
+    def dataset(self) -> Dataset:
+        return self
+
+
+class FilePerSample(RandomAccess):
+    def write(self, columns: dict[str, np.ndarray]) -> None:
+        for name, rows in columns.items():
+            for row, values in enumerate(rows):
+                os.makedirs(os.path.dirname(self._path(name, row)), exist_ok=True)
+                np.save(self._path(name, row), values)
+
+    def read(self, name: str, row: int) -> np.ndarray:
+        return np.load(self._path(name, row))
+
+    def _path(self, name: str, row: int) -> str:
+        return f"{self.folder}/{name}/{row // 1000}/{row}.npy"
+
+
+class Safetensors(RandomAccess):
+    ROWS_PER_FILE = 1024
+
+    def write(self, columns: dict[str, np.ndarray]) -> None:
+        for start in range(0, self.count, self.ROWS_PER_FILE):
+            part = {
+                name: rows[start : start + self.ROWS_PER_FILE] for name, rows in columns.items()
+            }
+            save_file(part, self.folder / f"{start:09d}.safetensors")
+
+    @cached_property
+    def _slices(self) -> list[dict]:
+        files = [safe_open(path, "np") for path in sorted(self.folder.iterdir())]
+        return [{name: file.get_slice(name) for name in self.names} for file in files]
+
+    def read(self, name: str, row: int) -> np.ndarray:
+        file, row = divmod(row, self.ROWS_PER_FILE)
+        return self._slices[file][name][row : row + 1][0]
+
+
+class ZarrPython(RandomAccess):
+    def write(self, columns: dict[str, np.ndarray]) -> None:
+        for name, rows in columns.items():
+            chunk, file = (1, *rows.shape[1:]), (FILE_BYTES // rows[0].nbytes, *rows.shape[1:])
+            zarr.create_array(
+                self.folder / name, data=rows, chunks=chunk, shards=file, compressors=None
+            )
+
+    @cached_property
+    def _arrays(self) -> dict[str, zarr.Array]:
+        return {name: zarr.open_array(self.folder / name, mode="r") for name in self.names}
+
+    def read(self, name: str, row: int) -> np.ndarray:
+        return self._arrays[name][row]
+
+
+class Memmap(RandomAccess):
+    def write(self, columns: dict[str, np.ndarray]) -> None:
+        for name, rows in columns.items():
+            np.save(self.folder / f"{name}.npy", rows)
+
+    @cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {n: np.asarray(np.load(self.folder / f"{n}.npy", "r")) for n in self.names}
+
+    def read(self, name: str, row: int) -> np.ndarray:
+        return self._arrays[name][row]
+
+
+class Stream:
+    """It shuffles files, and rows within a buffer or a file, which is less than the others do."""
+
+    def __init__(self, folder: Path, names: list[str], count: int) -> None:
+        self.folder, self.names, self.count = folder, names, count
+
+
+class WebDataset(Stream):
+    def write(self, columns: dict[str, np.ndarray]) -> None:
+        pattern = str(self.folder / "%05d.tar")
+        with webdataset.ShardWriter(pattern, maxsize=FILE_BYTES, verbose=0) as writer:
+            for row in range(self.count):
+                members = {f"{name}.npy": rows[row] for name, rows in columns.items()}
+                writer.write({"__key__": str(row), **members})
+
+    def dataset(self) -> Dataset:
+        tars = sorted(map(str, self.folder.iterdir()))
+        stream = webdataset.WebDataset(tars, shardshuffle=len(tars))
+        return stream.shuffle(SHUFFLE_BUFFER).map(self._decode)
+
+    def _decode(self, sample: dict[str, bytes]) -> dict[str, np.ndarray]:
+        return {name: np.load(io.BytesIO(sample[f"{name}.npy"])) for name in self.names}
+
+
+class LitData(Stream):
+    def write(self, columns: dict[str, np.ndarray]) -> None:
+        cache = Cache(str(self.folder), chunk_bytes=FILE_BYTES)
+        for row in range(self.count):
+            cache[row] = {name: rows[row] for name, rows in columns.items()}
+        cache.done()
+        cache.merge()
+
+    def dataset(self) -> Dataset:
+        # With its default, it decodes each large row about 30 times.
+        batch_decode = False if "features" in self.names else "auto"
+        return litdata.StreamingDataset(str(self.folder), shuffle=True, batch_decode=batch_decode)
+
+
+RIVALS = {
+    "a `.npy` file per sample": FilePerSample,
+    "safetensors shards": Safetensors,
+    "WebDataset": WebDataset,
+    "litdata": LitData,
+    "zarr-python": ZarrPython,
+    "numpy memmap": Memmap,
+}

@@ -1,0 +1,46 @@
+"""The programs in examples/, on the demo's store."""
+
+import re
+import socket
+import sys
+
+import numpy as np
+import torch
+
+from latent_assets import open_store
+from latent_assets_tests.datasets import REPOSITORY, call, tool
+
+TRAIN = REPOSITORY / "examples/train_dit.py"
+
+
+def steps(result):
+    """A row for each: its number, its denoising loss and its alignment loss."""
+    assert result.returncode == 0, result.stderr
+    return np.array(
+        re.findall(r"step (\d+): denoising (\S+), alignment (\S+)", result.stdout), float
+    )
+
+
+def test_zarr_python_alone(demo):
+    script = (REPOSITORY / "examples/read_with_zarr.py").read_text()
+    blocked = f"import sys; sys.modules['latent_assets'] = None\n{script}"
+    result, store = call(sys.executable, "-c", blocked, demo.store), open_store(demo.store)
+    mean = store.read("moments", [0]).mean(dtype="float64")
+    assert result.stdout == f"{store.keys[0]} (8, 32, 32) {mean}\n"
+    assert len(list(filter(None, script.splitlines()))) <= 10
+
+
+def test_a_transformer_learns_and_two_processes_take_over_mid_epoch(demo, tmp_path):
+    options = [demo.store, "--checkpoint", tmp_path / "state.pt"]
+    alone = steps(call(sys.executable, TRAIN, *options, "--steps", 22, "--workers", 1))
+    assert (alone[-4:, 1:].mean(0) < 0.9 * alone[:4, 1:].mean(0)).all()
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [tool("torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*torchrun, f"--master-port={port}", TRAIN, *options, "--steps", 27]
+    together = steps(call(*command, GLOO_SOCKET_IFNAME="lo"))
+    assert together[:, 0].tolist() == [23, 24, 25, 26, 27]
+    assert (together[:, 1:].mean(0) < alone[:4, 1:].mean(0)).all()
+    state = torch.load(tmp_path / "state.pt")["sampler"]
+    assert (state["epoch"], state["position"]) == divmod(27 * 8, 32)
