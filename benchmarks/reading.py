@@ -30,7 +30,7 @@ from latent_assets import LatentDataset, ResumableSampler, open_store
 OURS = "latent-assets"
 BATCH = 64
 REPEATS = 3
-SECONDS = 2.0
+SECONDS = 1.5
 """A measurement ends then, or with a cold cache after one epoch."""
 WARM_UP_BATCHES = 10
 WORKERS = 2
@@ -54,10 +54,13 @@ class Case(NamedTuple):
     is_cold: bool = False
     workers: int | None = None
     """None for bare reads, without a DataLoader."""
+    on_one_core: bool = False
+    """Ours reads large rows with several threads, as no rival but zarr-python does."""
 
 
 CASES = {
     "read, warm": Case(),
+    "on one core": Case(on_one_core=True),
     "batches, warm, no workers": Case(workers=0),
     f"batches, warm, {WORKERS} workers": Case(workers=WORKERS),
     "read, cold": Case(is_cold=True),
@@ -102,7 +105,7 @@ def bare_reads(name: str, folder: Path, workload: Workload, epochs: int) -> Iter
         if store:
             yield from (store.read(OUR_NAMES[column], rows) for rows in order)
         elif isinstance(rival, RandomAccess):
-            yield from (np.stack([rival.read(column, row) for row in rows]) for rows in order)
+            yield from (rival.read_batch(column, rows) for rows in order)
         else:
             stream = (sample[column] for sample in dataset)
             yield from (np.stack(list(islice(stream, BATCH))) for _ in order)
@@ -143,6 +146,8 @@ def training_batches(
 def rows_per_second(name: str, folder: Path, workload: Workload, case: Case) -> float:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    if case.on_one_core:
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     gc.freeze()
     set_cache(folder, case.is_cold)
     arguments = name, folder, workload, 1 if case.is_cold else 1000

@@ -36,6 +36,9 @@ class RandomAccess(Dataset):
     def read(self, name: str, row: int) -> np.ndarray:
         raise NotImplementedError
 
+    def read_batch(self, name: str, rows: list[int]) -> np.ndarray:
+        return np.stack([self.read(name, row) for row in rows])
+
     def dataset(self) -> Dataset:
         return self
 
@@ -89,6 +92,9 @@ class ZarrPython(RandomAccess):
     def read(self, name: str, row: int) -> np.ndarray:
         return self._arrays[name][row]
 
+    def read_batch(self, name: str, rows: list[int]) -> np.ndarray:
+        return self._arrays[name].oindex[rows]
+
 
 class Memmap(RandomAccess):
     def write(self, columns: dict[str, np.ndarray]) -> None:
@@ -101,6 +107,9 @@ class Memmap(RandomAccess):
 
     def read(self, name: str, row: int) -> np.ndarray:
         return self._arrays[name][row]
+
+    def read_batch(self, name: str, rows: list[int]) -> np.ndarray:
+        return self._arrays[name][rows]
 
 
 class Stream:

@@ -78,6 +78,8 @@ def main() -> None:
     trained = DistributedDataParallel(model) if ranks > 1 else model
     remaining = islice(batches(loader, sampler), max(arguments.steps - done, 0))
     for step, (batch, state) in enumerate(remaining, done + 1):
+        if step == done + 1:
+            print(f"rank {rank} starts with {batch['key'][0]}\n", end="", flush=True)
         torch.manual_seed(step * ranks + rank)
         denoising, alignment = losses(trained, batch)
         optimizer.zero_grad()

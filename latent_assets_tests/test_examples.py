@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import torch
 
-from latent_assets import open_store
+from latent_assets import ResumableSampler, open_store
 from latent_assets_tests.datasets import REPOSITORY, call, tool
 
 TRAIN = REPOSITORY / "examples/train_dit.py"
@@ -39,7 +39,12 @@ def test_a_transformer_learns_and_two_processes_take_over_mid_epoch(demo, tmp_pa
         port = probe.getsockname()[1]
     torchrun = [tool("torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [*torchrun, f"--master-port={port}", TRAIN, *options, "--steps", 27]
-    together = steps(call(*command, GLOO_SOCKET_IFNAME="lo"))
+    result = call(*command, GLOO_SOCKET_IFNAME="lo")
+    together, sampler = steps(result), ResumableSampler(range(32), 8)
+    sampler.set_epoch(22 // 4)
+    keys = [open_store(demo.store).keys[row] for row in list(sampler)[22 % 4]]
+    starts = dict(re.findall(r"rank (\d) starts with (\S+)", result.stdout))
+    assert starts == {"0": keys[0], "1": keys[4]}
     assert together[:, 0].tolist() == [23, 24, 25, 26, 27]
     assert (together[:, 1:].mean(0) < alone[:4, 1:].mean(0)).all()
     state = torch.load(tmp_path / "state.pt")["sampler"]

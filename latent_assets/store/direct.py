@@ -4,14 +4,11 @@ It takes uncompressed rows of one chunk each. It reports no error: it hands back
 read, and the general path then reads that or says what is wrong.
 """
 
-import itertools
 import math
 import os
-import resource
-import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,46 +16,20 @@ from awscrt.checksums import crc32c
 from numpy.typing import NDArray
 
 from latent_assets.cores import usable_cores
-from latent_assets.errors import DamagedStoreError
-from latent_assets.store.array_reader import ArrayReader
 from latent_assets.store.arrays import CHECKSUM
+from latent_assets.store.open_files import NO_FILE, OPEN_FILES
 from latent_assets.store.rows import ShardRows
 
-_MAX_OPEN_FILES = 4096
-_SHARE_OF_FILE_LIMIT = 4
 _MAX_THREADS = 4
 _LARGE_ROW = 2**17  # below this, threads spend their time waiting for the GIL
-_UNMAPPED, _NOT_DIRECT = 0, 1
+_UNMAPPED = 0
 
 _Chunk = tuple[Any, int, int]
 """A target, a file's number and an offset."""
 
 
-class _Place(NamedTuple):
-    array: ArrayReader
-    file_number: int
-
-
-class _OpenFile:
-    """Closed when the last reference goes, so that no thread can close it under another."""
-
-    __slots__ = ("descriptor", "shape")
-
-    def __init__(self, descriptor: int = -1, shape: tuple[int, ...] | None = None) -> None:
-        self.descriptor = descriptor
-        self.shape = shape
-
-    def prefetch(self, offset: int, length: int) -> None:
-        if sys.platform == "linux" and self.descriptor >= 0:
-            os.posix_fadvise(self.descriptor, offset, length, os.POSIX_FADV_WILLNEED)
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.descriptor >= 0:
-            close(self.descriptor)
-
-
 class _Map(NamedTuple):
-    """For each row of a column: the number of its file among `places`, and its offset there."""
+    """For each row of a column: the number of its file, and its offset there."""
 
     files: NDArray[np.int32]
     offsets: NDArray[np.int64]
@@ -70,11 +41,10 @@ class DirectReader:
     def __init__(self, starts: NDArray[np.int64]) -> None:
         self._starts = starts
         self._maps: dict[str, _Map] = {}
-        self._places: dict[int, _Place] = {}
-        self._numbers = itertools.count(_NOT_DIRECT + 1)
+        self._enrolled: list[int] = []
+        weakref.finalize(self, OPEN_FILES.forget, self._enrolled)
         self._threads = min(usable_cores(), _MAX_THREADS)
         self._without_waiting = getattr(os, "RWF_NOWAIT", 0)
-        self._open = lru_cache(_open_file_limit())(partial(_open, self._places))
 
     def read_into(
         self,
@@ -120,7 +90,7 @@ class DirectReader:
             else:
                 # Asked for together, the other rows come from the disk in parallel.
                 for target, number, offset in map(chunks.__getitem__, positions):
-                    self._open(number).prefetch(offset, target.nbytes + CHECKSUM.size)
+                    OPEN_FILES.open(number).prefetch(offset, target.nbytes + CHECKSUM.size)
         return self._read(chunks, positions, shape, 0)
 
     def _read(
@@ -128,7 +98,7 @@ class DirectReader:
     ) -> list[int]:
         # Every microsecond in this loop is a quarter of the time that a row of moments takes.
         unread, stored = [], bytearray(CHECKSUM.size)
-        open_file, read, checksum = self._open, os.preadv, crc32c
+        open_file, read, checksum = OPEN_FILES.open, os.preadv, crc32c
         for position in positions:
             target, number, offset = chunks[position]
             file = open_file(number)
@@ -149,29 +119,12 @@ class DirectReader:
         for array, members in shard.arrays_with_rows():
             record, rows = array.record, start + members
             if record.compression != "none" or shard.is_sequence:
-                mapped.files[rows] = _NOT_DIRECT
+                mapped.files[rows] = NO_FILE
                 continue
-            numbers = [next(self._numbers) for _ in record.file_sizes]
-            self._places.update((number, _Place(array, n)) for n, number in enumerate(numbers))
+            numbers = OPEN_FILES.enrol(array)
+            self._enrolled += numbers
             file_numbers, chunks = np.divmod(np.arange(len(rows)), record.chunks_per_file)
             row_bytes = math.prod(record.shape[1:]) * np.dtype(record.dtype).itemsize
             # The offsets first: another thread takes a row with a file for a mapped one.
             mapped.offsets[rows] = chunks * (row_bytes + CHECKSUM.size)
             mapped.files[rows] = np.array(numbers)[file_numbers]
-
-
-def _open(places: dict[int, _Place], number: int) -> _OpenFile:
-    if number == _NOT_DIRECT:
-        return _OpenFile()
-    array, file_number = places[number]
-    try:
-        return _OpenFile(array.open_checked(file_number), tuple(array.record.shape[1:]))
-    except DamagedStoreError:
-        return _OpenFile()
-
-
-def _open_file_limit() -> int:
-    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if allowed == resource.RLIM_INFINITY:
-        return _MAX_OPEN_FILES
-    return min(allowed // _SHARE_OF_FILE_LIMIT, _MAX_OPEN_FILES)

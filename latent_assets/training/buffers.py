@@ -21,10 +21,11 @@ from torch.utils.data import get_worker_info
 _MIN_BLOCK_BYTES = 2**16
 _MAX_BLOCKS = 32
 _HEADER_BYTES = 64
+_AT_HOME, _LENT, _LOST = range(3)
 
 
 class _Block:
-    """The first byte of its memory is set while another process may be using the rest."""
+    """The first byte of its memory tells whether another process may be using the rest."""
 
     def __init__(self, size: int, shared: bool) -> None:
         self.size = size
@@ -32,13 +33,13 @@ class _Block:
         self.memory = torch.empty(_HEADER_BYTES + size, dtype=torch.uint8)
         if shared:
             self.memory.share_memory_()  # type: ignore[no-untyped-call]
-        self.is_lent = self.memory.numpy()[:1]
-        self.is_lent[0] = False
+        self.state = self.memory.numpy()[:1]
+        self.state[0] = _AT_HOME
         self.user: weakref.ref[NDArray[np.uint8]] | None = None
 
     @property
     def is_free(self) -> bool:
-        return not (self.is_lent[0] or (self.user and self.user() is not None))
+        return self.state[0] == _AT_HOME and (self.user is None or self.user() is None)
 
 
 class _Pool:
@@ -48,6 +49,8 @@ class _Pool:
 
     def take(self, size: int) -> NDArray[np.uint8]:
         with self._lock:
+            for lost in [block for block in self._blocks if block.state[0] == _LOST]:
+                self._blocks.remove(lost)
             free = [block for block in self._blocks if block.is_free]
             block = next((block for block in free if size <= block.size < 2 * size), None)
             if block is None:
@@ -65,8 +68,8 @@ class _Pool:
         with self._lock:
             for block in self._blocks:
                 is_its = block.memory.data_ptr() + _HEADER_BYTES == tensor.data_ptr()
-                if is_its and block.is_shared and not block.is_lent[0]:
-                    block.is_lent[0] = True
+                if is_its and block.is_shared and block.state[0] == _AT_HOME:
+                    block.state[0] = _LENT
                     return block.memory
         return None
 
@@ -104,6 +107,9 @@ def for_the_trainer(array: NDArray[Any]) -> torch.Tensor:
 class _Outgoing(torch.Tensor):
     __torch_function__ = torch.nn.Parameter.__torch_function__  # results are plain tensors
 
+    def __deepcopy__(self, memo: object) -> torch.Tensor:
+        return self.clone()
+
 
 def _send(tensor: _Outgoing) -> tuple[Any, ...]:
     array = tensor.detach().numpy()
@@ -115,6 +121,7 @@ def _send(tensor: _Outgoing) -> tuple[Any, ...]:
 
 def _borrow(memory: torch.Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> torch.Tensor:
     whole = memory.numpy()
+    # The finalizer gets an array of its own, or it would keep `whole` alive.
     weakref.finalize(whole, _give_back, memory.numpy(), _forks).atexit = False
     return torch.from_numpy(
         whole[_HEADER_BYTES:][: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
@@ -122,8 +129,7 @@ def _borrow(memory: torch.Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) 
 
 
 def _give_back(memory: NDArray[np.uint8], forks_then: int) -> None:
-    if forks_then == _forks:
-        memory[0] = False
+    memory[0] = _AT_HOME if forks_then == _forks else _LOST
 
 
 ForkingPickler.register(_Outgoing, _send)

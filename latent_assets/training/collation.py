@@ -1,5 +1,6 @@
 """Lets torch's default collate function take the dataset's items whole, and pad their clips."""
 
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from operator import is_
 from typing import Any, NamedTuple
@@ -33,7 +34,8 @@ class Item(dict[str, Any]):
     stacks: Sequence[Stacked] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Item, (dict(self),)
+        """Without its batch, and as a type that `torch.load` accepts."""
+        return OrderedDict, (list(self.items()),)
 
 
 def _collate_items(items: Sequence[Item], *, collate_fn_map: Any = None) -> Any:

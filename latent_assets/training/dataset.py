@@ -74,21 +74,40 @@ class LatentDataset(Dataset[dict[str, Any]]):
         # Shared, so that `set_epoch` reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
 
+    def __init_subclass__(cls) -> None:
+        # A DataLoader prefers `__getitems__`, and would pass over the subclass's own items.
+        if "__getitem__" in vars(cls) and "__getitems__" not in vars(cls):
+            cls.__getitems__ = None  # type: ignore[assignment]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._epoch.share_memory_()  # a plain copy has lost that
+
     def set_epoch(self, epoch: int) -> None:
         """Call it before each epoch, or all draw the same noise. `ResumableSampler` does."""
         self._epoch.fill_(epoch)
 
     def identity(self) -> str:
-        """Equal for two datasets whose rows have the same keys."""
-        return self._rows.digest()
+        """Equal for two datasets with the same keys, in the same order, and the same noise."""
+        return f"keys {self._rows.digest()} with seed {self.seed}"
 
     def __len__(self) -> int:
         return len(self.store)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return self.__getitems__([int(index)])[0]
+        if not hasattr(index, "__index__"):
+            raise TypeError(
+                f"a row is an integer, not {type(index).__name__}. "
+                "Give a ResumableSampler to the DataLoader as `batch_sampler`."
+            )
+        return self._items([int(index)])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        if len(indices) and isinstance(indices[0], list):
+            return [self[index] for index in indices]  # which explains the mistake
+        return self._items(indices)
+
+    def _items(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         rows = self.store.checked(indices)
         keys = self._rows.encoded(rows)
         random = Randomness.of(self.seed, int(self._epoch), keys)

@@ -1,16 +1,16 @@
 """One shuffle of the whole dataset for all ranks, which can resume at any batch."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from itertools import pairwise
 from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import distributed
-from torch.utils.data import Sampler
+from torch.utils.data import Sampler, Subset
 
 from latent_assets.errors import suggest
-from latent_assets.hashing import digest_json
+from latent_assets.hashing import digest_bytes, digest_json
 
 Tail = Literal["drop", "keep", "uneven"]
 
@@ -54,16 +54,17 @@ class ResumableSampler(Sampler[list[int]]):
         self._datasets = list(_unwrapped(dataset))
         self._samples, self._batch_size = len(dataset), batch_size
         self._rank, self._world_size, self._tail = rank, world_size, tail
-        identities = [d.identity() for d in self._datasets if hasattr(d, "identity")]
         self._order_depends_on = {
             "samples": self._samples,
-            "keys": " ".join(identities),
+            "dataset": "; ".join(filter(None, map(_identity, self._datasets))),
             "seed": int(seed),
             "shuffle": bool(shuffle),
         }
         self.epoch = 0
-        self._resume_at = 0
-        """Where the next iteration starts. Positions count samples, over all ranks."""
+        self._epoch_given: int | None = None
+        """What `set_epoch` was last called with."""
+        self._start = 0
+        """Where iterating starts until one runs to the end. Positions count over all ranks."""
         self._reached = [0]
         """Where the last iteration started, and where each of its batches ended."""
         if len(self._step_bounds(0)) == 1:
@@ -74,12 +75,8 @@ class ResumableSampler(Sampler[list[int]]):
 
     def set_epoch(self, epoch: int) -> None:
         """It reaches the dataset too. For the epoch of a loaded state, it keeps the position."""
-        if epoch != self.epoch:
-            self._resume_at = 0
-        self.epoch, self._reached = int(epoch), [self._resume_at]
-        for dataset in self._datasets:
-            if hasattr(dataset, "set_epoch"):
-                dataset.set_epoch(self.epoch)
+        self._epoch_given = int(epoch)
+        self._move_to(self._epoch_given, self._start if epoch == self.epoch else 0)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
@@ -87,12 +84,11 @@ class ResumableSampler(Sampler[list[int]]):
         return sum(bool(self._own_part(start, stop)) for start, stop in steps)
 
     def __iter__(self) -> Iterator[list[int]]:
-        # A loader may make an iterator and drop it, so the position is spent only when one runs.
-        self._reached = reached = [self._resume_at]
-        return self._batches(reached)
+        self._reached = [self._start]
+        return _Iteration(self._batches(self._reached), self._refuse_overruled_epoch)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """The same on every rank. `consumed` counts the batches used since iteration last began.
+        """`consumed` counts the batches used since iteration last began.
 
         Without it, the state is that after all batches yielded, which prefetching runs ahead of.
         """
@@ -110,23 +106,44 @@ class ResumableSampler(Sampler[list[int]]):
             if state[name] != ours:
                 raise ValueError(
                     f"the state is for {name} = {state[name]!r}, but this sampler has {ours!r}, so "
-                    "its order is another. Use the same settings and the same snapshot "
+                    "its batches would differ. Use the same settings and the same snapshot "
                     "(`LatentDataset(..., snapshot=N)`), or start a new epoch without the state."
                 )
         is_finished = len(self._step_bounds(state["position"])) == 1
         # StatefulDataLoader loads a state only after the caller may have set the next epoch.
-        if is_finished and self.epoch == state["epoch"] + 1:
-            self._resume_at = 0
+        if is_finished and self._epoch_given == self.epoch == state["epoch"] + 1:
+            self._move_to(self.epoch, 0)
         else:
-            self.epoch, self._resume_at = state["epoch"], state["position"]
-        self.set_epoch(self.epoch)
+            self._move_to(state["epoch"], state["position"])
+
+    def _move_to(self, epoch: int, position: int) -> None:
+        self.epoch, self._start, self._reached = epoch, position, [position]
+        self._tell_datasets()
+
+    def _tell_datasets(self) -> None:
+        for dataset in self._datasets:
+            if hasattr(dataset, "set_epoch"):
+                dataset.set_epoch(self.epoch)
+
+    def _refuse_overruled_epoch(self) -> None:
+        if self._epoch_given not in (None, self.epoch):
+            raise ValueError(
+                f"set_epoch({self._epoch_given}) was called, but the loader's state is from epoch "
+                f"{self.epoch}. StatefulDataLoader loads it only when the loop begins, so save the "
+                "epoch beside it, and resume from that."
+            )
 
     def _batches(self, reached: list[int]) -> Iterator[list[int]]:
-        self._resume_at, order = 0, self._order()
+        epoch, order = self.epoch, self._order()
         for start, stop in pairwise(self._step_bounds(reached[0])):
             if part := self._own_part(start, stop):
+                if self.epoch or self._epoch_given is not None:
+                    self._tell_datasets()  # again, as another sampler may share them
                 reached.append(stop)
                 yield order[part.start : part.stop].tolist()
+        # StatefulDataLoader passes over a finished epoch twice, which must not bring it back.
+        if epoch == self.epoch and (len(reached) > 1 or self._epoch_given is None):
+            self._start = 0
 
     def _order(self) -> NDArray[np.int64]:
         if not self._order_depends_on["shuffle"]:
@@ -155,6 +172,29 @@ class ResumableSampler(Sampler[list[int]]):
         each, extra = divmod(stop - start, self._world_size)
         first = start + self._rank * each + min(self._rank, extra)
         return range(first, first + each + (self._rank < extra))
+
+
+class _Iteration(Iterator[list[int]]):
+    """StatefulDataLoader restores an iterator right after its sampler. No other caller does."""
+
+    def __init__(self, batches: Iterator[list[int]], on_restore: Callable[[], None]) -> None:
+        self._batches = batches
+        self._on_restore = on_restore
+
+    def __next__(self) -> list[int]:
+        return next(self._batches)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._on_restore()
+
+
+def _identity(dataset: Any) -> str | None:
+    if isinstance(dataset, Subset):
+        return f"subset {digest_bytes(np.asarray(dataset.indices, np.int64).tobytes())}"
+    return dataset.identity() if hasattr(dataset, "identity") else None
 
 
 def _unwrapped(dataset: Any) -> Iterator[Any]:

@@ -11,6 +11,7 @@ import pytest
 
 from latent_assets import DamagedStoreError, StoreError, open_store
 from latent_assets.store import arrays, direct
+from latent_assets.store.open_files import OpenFiles
 from latent_assets.store.rows import ShardRows
 from latent_assets_tests.datasets import spy
 from latent_assets_tests.store.building import column, publish_rows, random_rows
@@ -23,7 +24,7 @@ LARGE_ROWS = random_rows(9, 128, 512)
 def store(tmp_path, monkeypatch):
     """30 files, of which 4 may be open."""
     monkeypatch.setattr(arrays, "FILE_BYTES", 2 * ROWS[0].nbytes)
-    monkeypatch.setattr(direct, "_MAX_OPEN_FILES", 4)
+    monkeypatch.setattr(direct, "OPEN_FILES", OpenFiles(4))
     publish_rows(tmp_path, column(), [ROWS])
     return open_store(tmp_path)
 
@@ -32,10 +33,12 @@ def open_files(folder):
     return sum(file.path.startswith(str(folder)) for file in psutil.Process().open_files())
 
 
-def test_open_files_are_bounded_and_threads_may_share_them(store):
+def test_open_files_are_bounded_over_all_stores_and_threads(store):
+    stores = [store, open_store(store.path)]
+
     def read(seed):
         order = np.random.default_rng(seed).permutation(60)
-        return np.array_equal(store.read("moments", order), ROWS[order])
+        return np.array_equal(stores[seed % 2].read("moments", order), ROWS[order])
 
     with spy(ShardRows, "read") as general_path, ThreadPoolExecutor(4) as pool:
         assert all(pool.map(read, range(200)))

@@ -1,6 +1,8 @@
 """Memory that is used again must never show in a batch."""
 
+import copy
 import multiprocessing
+import os
 from unittest import mock
 
 import numpy as np
@@ -31,7 +33,9 @@ def expected(dataset, rows):
 
 
 def only_features(items):
-    return features_of(default_collate(items))[1:]
+    batch = default_collate(items)
+    assert torch.equal(features_of(copy.deepcopy(batch)), features_of(batch))
+    return features_of(batch)[1:]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -44,14 +48,17 @@ def test_batches_and_views_that_are_kept_stay_as_they_were(dataset, workers):
         np.testing.assert_array_equal(tensor, expected(dataset, rows))
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_memory_is_used_again(dataset, workers):
+@pytest.mark.parametrize(("workers", "forks"), [(0, False), (1, False), (1, True)])
+def test_memory_is_used_again_or_let_go(dataset, workers, forks):
     def blocks_made(items):
         return default_collate(items), len(buffers._pool._blocks)
 
     loader = DataLoader(dataset, batch_sampler=ORDER, num_workers=workers, collate_fn=blocks_made)
     with mock.patch.object(buffers, "_pool", buffers._Pool()):
-        assert 0 < max(blocks for _, blocks in loader) < 10
+        for _, blocks in loader:
+            assert 0 < blocks < 10
+            if forks:
+                os.waitpid(os.fork() or os._exit(0), 0)
 
 
 def test_a_forked_process_keeps_the_batch_that_it_was_given(dataset):

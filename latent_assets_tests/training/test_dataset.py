@@ -1,8 +1,10 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from latent_assets import LatentDataset
 from latent_assets_tests.seeded import save_vae
@@ -68,7 +70,7 @@ def test_model_normalisation(project, config, expected):
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_noise_depends_on_seed_and_epoch_but_not_on_workers(path, start):
-    dataset = LatentDataset(path)
+    dataset = copy.deepcopy(LatentDataset(path))
     workers = DataLoader(
         dataset, 3, num_workers=1, persistent_workers=True, multiprocessing_context=start
     )
@@ -142,3 +144,18 @@ def test_a_choice_of_columns_changes_no_value(path):
 def test_wrong_options(path, options, message):
     with pytest.raises(ValueError, match=message):
         LatentDataset(path, **options)
+
+
+def test_a_subclasss_items_are_those_in_the_batch(path):
+    class Unlabelled(LatentDataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index) | {"label": -1}
+
+    for dataset in (Unlabelled(path), Subset(Unlabelled(path), [0, 9])):
+        assert next(iter(DataLoader(dataset, 2)))["label"].tolist() == [-1, -1]
+
+
+def test_an_item_can_be_saved(path, tmp_path):
+    item = LatentDataset(path)[0]
+    torch.save(item, tmp_path / "item.pt")
+    assert torch.equal(torch.load(tmp_path / "item.pt")["latents"], item["latents"])

@@ -76,7 +76,8 @@ def test_a_resume_on_other_ranks_gives_the_same_global_batches(tail, stop):
         sampler.load_state_dict(json.loads(json.dumps(before[0].state_dict())))
         sampler.set_epoch(3)
     assert global_batches(after) == whole[stop:]
-    assert global_batches(after) == whole
+    # Another pass is whole, unless the state had finished the epoch.
+    assert global_batches(after) == (whole[stop:] and whole)
 
 
 def test_another_epoch_starts_from_its_beginning():
@@ -125,10 +126,60 @@ def test_torchdatas_loader_resumes(path, options, stop):
 
     sampler, loader = loader_of(path, StatefulDataLoader, **options)
     loader.load_state_dict(state)
-    for epoch in (5,) if stop == 6 else (4, 5):
+    for epoch in (4, 5):
         sampler.set_epoch(epoch)
         seen += summary(loader)
     assert seen == epoch_of(path, 4) + epoch_of(path, 5)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchdatas_loader_takes_the_next_epoch_only_after_a_finished_one(path, workers):
+    def resumed(stop, epoch):
+        sampler, loader = loader_of(path, StatefulDataLoader, num_workers=workers)
+        sampler.set_epoch(4)
+        list(islice(loader, stop))
+        state = loader.state_dict()
+        sampler, loader = loader_of(path, StatefulDataLoader, num_workers=workers)
+        loader.load_state_dict(state)
+        sampler.set_epoch(epoch)
+        return summary(loader)
+
+    assert resumed(6, 5) == epoch_of(path, 5)
+    with pytest.raises(ValueError, match=r"set_epoch\(0\) was called.* from epoch 4"):
+        resumed(2, 0)
+
+
+def test_a_look_at_the_first_batch_keeps_a_loaded_position():
+    (sampler,) = on_ranks(10, 2, 1)
+    whole = list(sampler)
+    sampler.load_state_dict(sampler.state_dict(consumed=3))
+    next(iter(sampler))
+    assert list(sampler) == whole[3:]
+
+
+def test_a_second_sampler_on_the_dataset_does_not_change_the_firsts_noise(path):
+    sampler, loader = loader_of(path)
+    other, seen = ResumableSampler(loader.dataset, 5), []
+    sampler.set_epoch(3)
+    for batch in loader:
+        seen.append(batch)
+        other.set_epoch(0)
+    assert summary(seen) == epoch_of(path, 3)
+
+
+def test_a_state_is_refused_for_another_subset_or_other_noise(path):
+    def sampler(rows, seed=0):
+        return ResumableSampler(Subset(LatentDataset(path, seed=seed), rows), 2)
+
+    for other in (sampler(range(5, 10)), sampler(range(5), seed=1)):
+        with pytest.raises(ValueError, match="the state is for dataset"):
+            other.load_state_dict(sampler(range(5)).state_dict())
+
+
+def test_a_batch_sampler_given_as_a_sampler(path):
+    sampler, loader = loader_of(path)
+    with pytest.raises(TypeError, match="as `batch_sampler`"):
+        list(DataLoader(loader.dataset, sampler=sampler))
 
 
 def test_the_epoch_reaches_a_wrapped_dataset(path):
@@ -144,7 +195,7 @@ def test_a_state_is_refused_for_other_rows_until_its_snapshot_is_opened(project)
     (project.source / "cat/0.jpg").unlink()
     write_files(project.source, {"cat/new.jpg": jpeg(50)})
     project.run()
-    with pytest.raises(ValueError, match=r"the state is for keys = .* snapshot"):
+    with pytest.raises(ValueError, match=r"the state is for dataset = .* snapshot"):
         ResumableSampler(LatentDataset(project.store), 2).load_state_dict(state)
     earlier = LatentDataset(project.store, snapshot=1)
     ResumableSampler(earlier, 2).load_state_dict(state)
