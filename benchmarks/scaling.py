@@ -5,6 +5,7 @@ python benchmarks/scaling.py [IMAGES]
 
 import io
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -28,6 +29,7 @@ vae: {model: "builtin:tiny"}
 START_UP_IMAGES = 10
 IMAGES_PER_CLASS = 1000
 REPEATS = 5
+SHORT_REPEATS = 3
 
 
 class Cost(NamedTuple):
@@ -65,6 +67,7 @@ def command(recipe: Path) -> list[Path | str]:
 
 def first_run(recipe: Path) -> Cost:
     """The memory is the largest of the run and its workers together, sampled every 0.1 s."""
+    shutil.rmtree(recipe.with_name("store.zarr"), ignore_errors=True)
     peak, started = 0, time.perf_counter()
     with psutil.Popen(command(recipe), stderr=subprocess.DEVNULL) as run:
         while run.poll() is None:
@@ -95,7 +98,11 @@ def compare_sizes(folder: Path, few: int, as_tar: bool) -> list[Path]:
     """Prints a row of the table. Returns the recipes, from that of start-up to the largest."""
     sizes = START_UP_IMAGES, few, 10 * few
     recipes = [lay_out(folder / str(images), images, as_tar) for images in sizes]
-    start_up, small, large = map(first_run, recipes)
+    os.sync()  # or the runs would wait for the sources to reach the disk
+    # Start-up is as long as the smaller run's work, so noise in either would swing the ratio.
+    rounds = [[first_run(recipe) for recipe in recipes[:2]] for _ in range(SHORT_REPEATS)]
+    start_up, small = (sorted(costs)[SHORT_REPEATS // 2] for costs in zip(*rounds, strict=True))
+    large = first_run(recipes[2])
     each_small = 1e3 * (small.seconds - start_up.seconds) / few
     each_large = 1e3 * (large.seconds - start_up.seconds) / (10 * few)
     files = sum(path.is_file() for path in recipes[-1].with_name("store.zarr").rglob("*"))
