@@ -42,17 +42,18 @@ class Randomness:
         pairs = -(-size // 2)
         generator = np.random.SFC64(0)
         state = generator.state
-        radius, angle = np.empty((2, len(self._words), pairs), np.float32)
+        normal = np.empty((len(self._words), 2, pairs), np.float32)
         for n, words in enumerate(self._words[:, :_STATE_WORDS].tolist()):
             state["state"]["state"] = words
             generator.state = state
-            uniform = generator.random_raw(pairs).view(np.uint32)
-            radius[n], angle[n] = uniform[:pairs], uniform[pairs:]
+            # Signed, because numpy converts those several times faster.
+            normal[n] = generator.random_raw(pairs).view(np.int32).reshape(2, pairs)
+        radius, angle = np.abs(normal[:, 0]), normal[:, 1] * (math.pi * 2**-31)
         radius += 0.5  # keeps the logarithm finite
-        radius *= 2**-32
+        radius *= 2**-31
         np.log(radius, out=radius)
         radius *= -2
         np.sqrt(radius, out=radius)
-        angle *= 2 * math.pi * 2**-32
-        normal = np.concatenate([np.cos(angle) * radius, np.sin(angle) * radius], axis=1)
-        return normal[:, :size].reshape(-1, *shape)
+        np.multiply(np.cos(angle), radius, out=normal[:, 0])
+        np.multiply(np.sin(angle, out=angle), radius, out=normal[:, 1])
+        return normal.reshape(len(normal), -1)[:, :size].reshape(-1, *shape)

@@ -12,8 +12,9 @@ from scipy.stats import kstest
 from torch.utils.data import DataLoader, default_collate
 
 from latent_assets import LatentDataset
-from latent_assets.training import buffers
+from latent_assets.training import buffers, lending
 from latent_assets.training.noise import Randomness
+from latent_assets_tests.datasets import spy
 
 NAME = "dinov2-vit-s"
 ORDER = [[(start + n) % 10 for n in range(4)] for start in range(40)]
@@ -59,6 +60,19 @@ def test_memory_is_used_again_or_let_go(dataset, workers, forks):
             assert 0 < blocks < 10
             if forks:
                 os.waitpid(os.fork() or os._exit(0), 0)
+
+
+@pytest.mark.parametrize("forks", [False, True])
+def test_the_trainer_keeps_only_the_blocks_that_may_come_again(dataset, forks):
+    loader = DataLoader(dataset, batch_sampler=ORDER, num_workers=1)
+    with spy(lending, "_keep") as handed_over:
+        for _ in range(5):
+            for batch, rows in zip(loader, ORDER, strict=True):
+                assert torch.equal(features_of(batch), expected(dataset, rows))
+                assert 0 < len(lending._kept) < 10
+                if forks and rows[0] == 0:
+                    os.waitpid(os.fork() or os._exit(0), 0)
+    assert handed_over.call_count < 5 * len(ORDER) / 2
 
 
 def test_a_forked_process_keeps_the_batch_that_it_was_given(dataset):
