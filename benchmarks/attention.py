@@ -14,7 +14,7 @@ import torch
 from diffusers import AutoencoderKL
 
 from latent_assets.models import find_vae
-from latent_assets.models.device import Device
+from latent_assets.models.device import find_device
 from latent_assets.recipe import Attention, VaeSettings
 
 ROUNDS = 3
@@ -38,7 +38,7 @@ def seconds(module: torch.nn.Module, inputs: torch.Tensor) -> float:
 
 
 def main(side: int) -> None:
-    device = Device()
+    device = find_device()
     with tempfile.TemporaryDirectory() as folder:
         save_sdxl_architecture(folder)
         encoders = {

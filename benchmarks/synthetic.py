@@ -16,22 +16,11 @@ def write_store(path: Path, columns: dict[str, np.ndarray]) -> None:
     """The keys, hashes and stamps are as long as ImageNet's."""
     ledger = Ledger(path)
     ledger.create()
-    described = [
-        Column(
-            name=name,
-            fingerprint="0" * 32,
-            settings={},
-            conventions={"scaling_factor": 0.18215, "shift_factor": None, "latents_mean": None},
-            dtype=rows.dtype.name,
-            dimensions=_AXES[rows.ndim - 1],
-            statistics=name,
-        )
-        for name, rows in columns.items()
-    ]
+    described = [column_for(name, rows) for name, rows in columns.items()]
     shards, count = [], len(columns["moments"])
     for start in range(0, count, SHARD_SIZE):
         name, rows = f"{len(shards):05d}", range(start, min(start + SHARD_SIZE, count))
-        table = ledger.tables(name).commit(_table(rows))
+        table = ledger.tables(name).commit(table_for(rows))
         for column in described:
             writer = ColumnWriter(ledger, column, name)
             stats = ChannelStats(1, np.zeros(1), np.zeros(1))
@@ -52,7 +41,19 @@ def write_store(path: Path, columns: dict[str, np.ndarray]) -> None:
     )
 
 
-def _table(rows: range) -> SampleTable:
+def column_for(name: str, rows: np.ndarray) -> Column:
+    return Column(
+        name=name,
+        fingerprint="0" * 32,
+        settings={},
+        conventions={"scaling_factor": 0.18215, "shift_factor": None, "latents_mean": None},
+        dtype=rows.dtype.name,
+        dimensions=_AXES[rows.ndim - 1],
+        statistics=name,
+    )
+
+
+def table_for(rows: range) -> SampleTable:
     hashes = [digest_bytes(b"%d" % row) for row in rows]
     return SampleTable(
         keys=[f"n{row // 1281:08d}/n{row // 1281:08d}_{row % 99991}.JPEG" for row in rows],

@@ -3,6 +3,7 @@ from contextlib import chdir
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from latent_assets.models import KlVae
 from latent_assets.sources import stamps
@@ -42,6 +43,22 @@ def networks_loaded_once(monkeypatch):
         return networks[key]
 
     monkeypatch.setattr(KlVae, "load", load_once)
+
+
+@pytest.fixture
+def graphs(monkeypatch, tmp_path):
+    """What `torch.compile` traces. Its default backend would take minutes on a CPU."""
+    traced, real = [], torch.compile
+
+    def backend(graph, _):
+        traced.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda body, **_: real(body, backend=backend))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "caches"))
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    return traced
 
 
 @pytest.fixture

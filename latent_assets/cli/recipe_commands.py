@@ -60,7 +60,10 @@ def _taking_a_recipe(
             str | None,
             typer.Option(help="Encoders, comma-joined, each NAME or NAME=WEIGHTS; or none."),
         ] = None,
-        compiled: Annotated[bool, typer.Option("--compile", help="Use torch.compile.")] = False,
+        compiled: Annotated[
+            bool | None,
+            typer.Option("--compile/--no-compile", help="Always or never use torch.compile."),
+        ] = None,
         batch_size: Annotated[int | None, typer.Option(help="Samples in a batch.")] = None,
         num_workers: NumWorkers = None,
         rehash: Annotated[
@@ -88,7 +91,7 @@ def _taking_a_recipe(
                 },
                 "features": None if enc_type is None else _features(enc_type),
                 "precision": "float16" if use_ollin_vae else None,
-                "compile": compiled or None,
+                "compile": compiled,
                 "batch_size": batch_size,
                 "num_workers": num_workers,
                 "check_room": check_room,

@@ -20,6 +20,9 @@ def bring_up_to_date(job: Job, totals: dict[str, Any], rehash: bool = False) -> 
         materialize_all(job, progress, rehash)
     if progress.coverage and not progress.coverage.complete:
         raise RunError(f"{progress.coverage.describe()} The source changed meanwhile; run again.")
+    if time_spent := job.timings.describe(job.recipe):
+        totals |= {"seconds": job.timings.seconds, "bottleneck": job.timings.bottleneck}
+        say(stderr, time_spent)
     encoded = ", ".join(
         f"{count:,} for {stage}" for stage, count in totals["encoded"].items() if count
     )

@@ -136,6 +136,8 @@ def _encode_and_report(
                     context.log.info(_describe(result, encoded))
                 for asset in assets:
                     finished[asset, result.shard] = metadata.of_shard(asset, result)
+        if time_spent := job.timings.describe(job.recipe):
+            context.log.info(time_spent)
         if failures:
             raise RunError(abridge(failures, _MAX_FAILURES_SHOWN, separator="\n"))
     except BaseException:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import PIL
 from PIL import Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from latent_assets.errors import UnreadableError
 from latent_assets.media.colour_keys import with_exact_colour_key
@@ -26,8 +27,11 @@ class Picture(NamedTuple):
     """If it was not corrected: why a viewer shows something else."""
 
 
-def decode_image(data: bytes, *, corrected: bool) -> Picture:
-    """The first frame as RGB: as a viewer shows it, or else as Pillow converts it."""
+def decode_image(data: bytes, *, corrected: bool, side_needed: int | None = None) -> Picture:
+    """The first frame as RGB: as a viewer shows it, or else as Pillow converts it.
+
+    A JPEG is decoded at 1/2, 1/4 or 1/8 of its size, if both sides then still reach `side_needed`.
+    """
     if not data:
         raise UnreadableError("the file is empty")
     formats = _available_formats()
@@ -36,6 +40,8 @@ def decode_image(data: bytes, *, corrected: bool) -> Picture:
             image: Image.Image = Image.open(io.BytesIO(data), formats=formats)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if side_needed and isinstance(image, JpegImageFile):
+                image.draft(None, (side_needed, side_needed))
             image.load()
             if corrected:
                 return Picture(as_viewed(with_exact_colour_key(image, data)))

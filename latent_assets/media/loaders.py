@@ -60,8 +60,13 @@ class ImageLoader(Loader):
         return decoders_in_use()
 
     def load(self, *files: bytes) -> Decoded:
-        image, would_differ = decode_image(*files, corrected=self.settings.decode == "corrected")
-        return Decoded({INPUT: CROPS[self.settings.crop](image, self.settings.size)}, would_differ)
+        crop, size = self.settings.crop, self.settings.size
+        image, would_differ = decode_image(
+            *files,
+            corrected=self.settings.decode == "corrected",
+            side_needed=size if crop == "fast" else None,
+        )
+        return Decoded({INPUT: CROPS[crop](image, size)}, would_differ)
 
 
 @dataclass(frozen=True)

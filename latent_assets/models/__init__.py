@@ -3,7 +3,7 @@
 Importing it, and describing a model, needs no torch; `runner` and the networks do.
 """
 
-from latent_assets.models.contract import Description, Encoded, Model
+from latent_assets.models.contract import Description, Encoded, Model, Workload
 from latent_assets.models.encoders.registry import FEATURE_MODELS, find_feature_model
 from latent_assets.models.vaes.kl import KlVae
 from latent_assets.models.vaes.registry import declared_vae, find_vae
@@ -15,6 +15,7 @@ __all__ = [
     "Encoded",
     "KlVae",
     "Model",
+    "Workload",
     "declared_vae",
     "find_feature_model",
     "find_vae",

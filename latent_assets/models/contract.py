@@ -9,10 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latent_assets.quantization import as_values
+from latent_assets.recipe import Compile
 from latent_assets.statistics import ChannelStats
 
 if TYPE_CHECKING:
     from torch.nn import Module
+
+    from latent_assets.models.substitution import Substitute
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,16 @@ class Network(NamedTuple):
     """From there to (B, *dimensions). It may be cast to half precision."""
     compiled_part: str = ""
     """The body's submodule that `compile` applies to, if not all of it."""
+    cpu_substitutes: Sequence["Substitute"] = ()
+    """Faster layers for float32 on a CPU. They are checked before they are used."""
+
+
+class Workload(NamedTuple):
+    """What lies ahead of a model."""
+
+    samples: int = 0
+    batch_size: int = 1
+    compile: Compile = False
 
 
 class Encoded(NamedTuple):
@@ -59,14 +72,17 @@ class Encoded(NamedTuple):
     """(B, *dimensions), finite, in the stored type."""
     stats: ChannelStats
     precision: str
+    seconds: float = 0.0
+    """How long the device took."""
 
     @staticmethod
     def joined(parts: Sequence["Encoded"]) -> "Encoded":
         if len(parts) == 1:
             return parts[0]
-        values, stats, precisions = zip(*parts, strict=True)
+        values, stats, precisions, seconds = zip(*parts, strict=True)
         precision = ", ".join(sorted(set(precisions)))
-        return Encoded(np.concatenate(values), reduce(ChannelStats.merge, stats), precision)
+        merged = reduce(ChannelStats.merge, stats)
+        return Encoded(np.concatenate(values), merged, precision, sum(seconds))
 
 
 class Model(Protocol):

@@ -1,5 +1,6 @@
 """Where the models run, and how batches get there and back."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,38 +8,44 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from latent_assets.models.cpu.allocator import keep_freed_memory
+
 # A generous bound on the SD VAE's working memory in float32.
 _GPU_BYTES_PER_PIXEL = 6000
 _GPU_MAX_BATCH_PIXELS = 64 * 256**2
 # On a CPU, larger batches take more memory and no less time.
 _CPU_BATCH_PIXELS = 4 * 256**2
 
+Seconds = Callable[[], float]
+
+
+def find_device() -> "Device":
+    """The current CUDA device if there is one, else the CPU."""
+    return CudaDevice() if torch.cuda.is_available() else Device()
+
 
 class Device:
-    """The current CUDA device if there is one, else the CPU."""
+    """The CPU."""
+
+    is_cuda = False
+    name = "cpu"
+    torch_device = torch.device("cpu")
+    memory_format = torch.contiguous_format
+    gains_by_compiling = False
+    samples_checked = 2
+    """How many a faster form is compared on."""
+    batches_ahead = 2
+    """How many may wait between the stages of a pass."""
 
     def __init__(self) -> None:
-        self.is_cuda = torch.cuda.is_available()
-        self.torch_device = torch.device("cuda" if self.is_cuda else "cpu")
-        self.name = f"cuda ({torch.cuda.get_device_name()})" if self.is_cuda else "cpu"
-        self.memory_format = torch.channels_last if self.is_cuda else torch.contiguous_format
-        if self.is_cuda:
-            # By default float32 convolutions run in TF32, which is about 1e-3 off.
-            torch.backends.cudnn.allow_tf32 = False
+        keep_freed_memory()
 
     def half_types(self) -> list[torch.dtype]:
         """The 16-bit types that are faster here than float32, the more exact first."""
-        if not self.is_cuda:
-            return []
-        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        return [torch.float16, *([torch.bfloat16] if has_bfloat16 else [])]
+        return []
 
     def batch_size(self, pixels_per_sample: int) -> int:
-        pixels = _CPU_BATCH_PIXELS
-        if self.is_cuda:
-            free_bytes, _ = torch.cuda.mem_get_info()
-            pixels = min(free_bytes // _GPU_BYTES_PER_PIXEL, _GPU_MAX_BATCH_PIXELS)
-        return max(pixels // pixels_per_sample, 1)
+        return max(_CPU_BATCH_PIXELS // pixels_per_sample, 1)
 
     def upload(self, samples: Sequence[NDArray[Any]]) -> torch.Tensor:
         """Images (H, W, 3) to (B, 3, H, W) in [0, 1], staying uint8 until they have arrived.
@@ -48,21 +55,91 @@ class Device:
         shape, dtype = (len(samples), *samples[0].shape), getattr(torch, samples[0].dtype.name)
         staging = torch.empty(shape, dtype=dtype, pin_memory=self.is_cuda)
         np.stack(samples, out=staging.numpy())
-        batch = staging.to(self.torch_device, non_blocking=True)
+        batch = self._copy_in(staging)
         if batch.is_floating_point():
             return batch
         pixels = batch.permute(0, 3, 1, 2)
-        return pixels.to(torch.float32, memory_format=self.memory_format) / 255
+        return pixels.to(torch.float32, memory_format=self.memory_format).div_(255)
 
     def download(self, *tensors: torch.Tensor) -> Callable[[], list[NDArray[Any]]]:
         """Start copying to the host. The function returned waits for the arrays."""
-        # Without blocking, torch copies into pinned memory and the GPU's queue stays full.
-        copies = [tensor.contiguous().to("cpu", non_blocking=True) for tensor in tensors]
-        copied = torch.cuda.current_stream().record_event() if self.is_cuda else None
+        return lambda: [tensor.contiguous().numpy() for tensor in tensors]
+
+    def stopwatch(self) -> Callable[[], Seconds]:
+        """Calling the result stops it. Calling that one's result waits for the work in between."""
+        started = time.perf_counter()
+        return lambda: (time.perf_counter() - started).__float__
+
+    def _copy_in(self, staging: torch.Tensor) -> torch.Tensor:
+        return staging
+
+
+class CudaDevice(Device):
+    """Copies have streams of their own, so that they overlap with the models' work."""
+
+    is_cuda = True
+    torch_device = torch.device("cuda")
+    memory_format = torch.channels_last
+    gains_by_compiling = True
+    samples_checked = 8
+    batches_ahead = 8  # enough to keep it busy while a shard is committed and the next is opened
+
+    def __init__(self) -> None:
+        self.name = f"cuda ({torch.cuda.get_device_name()})"
+        self._inward, self._outward = torch.cuda.Stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        # By default float32 convolutions run in TF32, which is about 1e-3 off.
+        torch.backends.cudnn.allow_tf32 = False
+
+    def half_types(self) -> list[torch.dtype]:
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return [torch.float16, *([torch.bfloat16] if has_bfloat16 else [])]
+
+    def batch_size(self, pixels_per_sample: int) -> int:
+        """A power of two, so that it divides a shard."""
+        free_bytes, _ = torch.cuda.mem_get_info()
+        pixels = min(free_bytes // _GPU_BYTES_PER_PIXEL, _GPU_MAX_BATCH_PIXELS)
+        return 1 << max(pixels // pixels_per_sample, 1).bit_length() - 1
+
+    def download(self, *tensors: torch.Tensor) -> Callable[[], list[NDArray[Any]]]:
+        sources = [tensor.contiguous() for tensor in tensors]
+        self._outward.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._outward):
+            # Without blocking, torch copies into pinned memory.
+            copies = [source.to("cpu", non_blocking=True) for source in sources]
+            copied = _recorded_event()
+        for source in sources:
+            source.record_stream(self._outward)  # or its memory could be reused during the copy
 
         def wait() -> list[NDArray[Any]]:
-            if copied is not None:
-                copied.synchronize()
+            copied.synchronize()
             return [copy.numpy() for copy in copies]
 
         return wait
+
+    def stopwatch(self) -> Callable[[], Seconds]:
+        started = _recorded_event()
+
+        def stop() -> Seconds:
+            stopped = _recorded_event()
+
+            def seconds() -> float:
+                stopped.synchronize()
+                return float(started.elapsed_time(stopped)) / 1000
+
+            return seconds
+
+        return stop
+
+    def _copy_in(self, staging: torch.Tensor) -> torch.Tensor:
+        with torch.cuda.stream(self._inward):
+            batch = staging.to(self.torch_device, non_blocking=True)
+        torch.cuda.current_stream().wait_stream(self._inward)
+        batch.record_stream(torch.cuda.current_stream())
+        return batch
+
+
+def _recorded_event() -> Any:
+    """Waiting for it sleeps, and so leaves the core to the decoders."""
+    event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
+    event.record()
+    return event

@@ -43,8 +43,8 @@ class Decoders:
 
     def __init__(self, loader: Loader, workers: int | None) -> None:
         self._loader = loader
-        self._workers = min(usable_cores(), _MAX_AUTOMATIC_WORKERS) if workers is None else workers
-        self._threads = ThreadPoolExecutor(max(self._workers, 1))
+        self.workers = min(usable_cores(), _MAX_AUTOMATIC_WORKERS) if workers is None else workers
+        self._threads = ThreadPoolExecutor(max(self.workers, 1))
         self._processes: dict[int, _Process] = {}
         self._is_closing = False
         self._starting = threading.Lock()
@@ -72,7 +72,7 @@ class Decoders:
         calls: deque[Future[list[Loaded]]] = deque()
         while chunk := list(islice(remaining, self._loader.samples_per_call)):
             calls.append(self._threads.submit(self._load_chunk, chunk))
-            if len(calls) > _CALLS_PER_WORKER * self._workers:
+            if len(calls) > _CALLS_PER_WORKER * self.workers:
                 yield from calls.popleft().result()
         while calls:
             yield from calls.popleft().result()
@@ -108,7 +108,7 @@ class Decoders:
         )
 
     def _call(self, requests: list[Request]) -> list[Loaded]:
-        if not (self._workers and requests):
+        if not (self.workers and requests):
             return worker.load_samples(requests, self._loader)
         thread = threading.get_ident()
         with self._starting:

@@ -10,18 +10,17 @@ from latent_assets.errors import DamagedStoreError, LatentAssetsError
 from latent_assets.pipeline.background import in_background
 from latent_assets.pipeline.columns import Output, Stage
 from latent_assets.pipeline.decoders import Decoders
-from latent_assets.pipeline.inference import Engine, StartedBatch
+from latent_assets.pipeline.inference import Engine, Pace, StartedBatch
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.reading import read_shards
 from latent_assets.pipeline.reports import Observer, ShardFailure, ShardReport
-from latent_assets.pipeline.sizing import require_room
+from latent_assets.pipeline.sizing import require_room, size_of
 from latent_assets.pipeline.tasks import Task, assess, conclude
 from latent_assets.pipeline.writing import ShardWriter
 from latent_assets.store import SampleTable
 
 logger = logging.getLogger(__name__)
 
-_BATCHES_AHEAD = 2
 # Files that hold still need two. Each further one is for a change that came during the last.
 _MAX_PASSES = 4
 
@@ -52,6 +51,7 @@ def encode_shards(
             now, later = (rechecks, writes) if rechecks else (writes, [])
             with closing(run.one_pass(now)) as steps:
                 tasks = later + (yield from run.settle(steps))
+        run.complete_timings()
 
 
 def outstanding_shards(job: Job, observer: Observer) -> list[str]:
@@ -99,12 +99,11 @@ class _Run:
         """Reading, inference and writing each have a thread, which goes on from shard to shard."""
         job, engine, observer = self._job, self._engine, self._observer
         job.fresh_stamps.clear()
-        if job.recipe.check_room:
-            require_room(job, tasks, engine, self._decoders)
-        batch_size = engine.prepare(tasks)
+        with job.timings.timing("start_up"):
+            batch_size, ahead = self._prepare(tasks)
         observer.work_found(sum(task.source_bytes for task in tasks))
-        batches = in_background(read_shards(job, tasks, self._decoders, batch_size), _BATCHES_AHEAD)
-        events = in_background(engine.run(batches), _BATCHES_AHEAD, self._decoders.abort)
+        batches = in_background(read_shards(job, tasks, self._decoders, batch_size), ahead)
+        events = in_background(engine.run(batches), ahead, self._decoders.abort)
         with closing(events):
             for task in tasks:
                 with ShardWriter(job, task, engine) as writer:
@@ -120,6 +119,18 @@ class _Run:
                     self._computed[task.shard] += writer.computed
                 yield self._next_step(task, outcome)
             next(events, None)  # lets the threads end by themselves, which spares the decoders
+
+    def complete_timings(self) -> None:
+        timings = self._job.timings
+        timings.add("start_up", self._engine.seconds_choosing)
+        timings.workers, timings.is_on_gpu = self._decoders.workers, self._engine.is_on_gpu
+
+    def _prepare(self, tasks: Sequence[Task]) -> Pace:
+        size = size_of(self._job, tasks, self._engine, self._decoders)
+        if self._job.recipe.check_room:
+            require_room(self._job, size)
+        lacking = [output for task in tasks for output in task.outputs if task.encodes(output)]
+        return self._engine.prepare({output: size.columns[output].encoded for output in lacking})
 
     def _next_step(self, task: Task, outcome: SampleTable | LatentAssetsError) -> Task | _Result:
         if isinstance(outcome, SampleTable):

@@ -1,7 +1,7 @@
 """The second stage of a pass: every model is fed from the same input."""
 
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from latent_assets.errors import ModelError, abridge
 from latent_assets.media import INPUT
-from latent_assets.models import Encoded, Model
+from latent_assets.models import Encoded, Model, Workload
 from latent_assets.models.memory import BatchLimit
 from latent_assets.pipeline.columns import Output
 from latent_assets.pipeline.reading import Batch, ShardEnd
-from latent_assets.pipeline.tasks import Task
 from latent_assets.pipeline.worker import Loaded
 from latent_assets.recipe import Recipe
 
@@ -24,11 +23,17 @@ if TYPE_CHECKING:
     from latent_assets.models.device import Device
     from latent_assets.models.runner import Runner
 
-_BATCH_SIZE_WITHOUT_MODELS = 32
 # A window of audio takes about the memory of an image with this many pixels.
 _PIXELS_PER_CLIP = 512**2
 
 Wait = Callable[[], Encoded]
+
+
+class Pace(NamedTuple):
+    """The defaults are for a pass without models."""
+
+    batch_size: int = 32
+    batches_ahead: int = 2
 
 
 class StartedBatch(NamedTuple):
@@ -47,14 +52,27 @@ class Engine:
 
     @cached_property
     def device(self) -> "Device":
-        from latent_assets.models.device import Device
+        from latent_assets.models.device import find_device
 
-        return Device()
+        return find_device()
 
-    def prepare(self, tasks: Iterable[Task]) -> int:
-        """Load what these tasks need and is not yet loaded. Returns the batch size to use."""
-        runners = [self._runner(o) for t in tasks for o in t.outputs if o.model and t.encodes(o)]
-        return self._batch_size if runners else _BATCH_SIZE_WITHOUT_MODELS
+    @property
+    def is_on_gpu(self) -> bool:
+        return bool(self._runners) and self.device.is_cuda
+
+    @property
+    def seconds_choosing(self) -> float:
+        return sum(runner.seconds_choosing for runner in self._runners.values())
+
+    def prepare(self, rows: Mapping[Output, int]) -> Pace:
+        """Load the models of these columns, each of which lacks about that many rows."""
+        samples: Counter[Runner] = Counter()
+        for output, count in rows.items():
+            if output.model:
+                samples[self._runner(output)] += count
+        for runner, count in samples.items():
+            runner.workload = Workload(count, self._batch_size, self._recipe.compile)
+        return Pace(self._batch_size, self.device.batches_ahead) if samples else Pace()
 
     def sample_shape(self, output: Output) -> tuple[int | None, ...]:
         if output.description.shape:
@@ -83,9 +101,8 @@ class Engine:
 
         assert output.model
         if output.model not in self._runners:
-            recipe = self._recipe
             self._runners[output.model] = Runner(
-                output.model, self.device, recipe.precision, output.storage, recipe.compile
+                output.model, self.device, self._recipe.precision, output.storage
             )
         return self._runners[output.model]
 

@@ -10,6 +10,7 @@ from latent_assets.pipeline.caches import as_reusing_repa, check_cache
 from latent_assets.pipeline.columns import Output, resolve_outputs
 from latent_assets.pipeline.intake import choose_loader, list_recipe_source
 from latent_assets.pipeline.planning import commit_plan, preview_plan
+from latent_assets.pipeline.timings import Timings
 from latent_assets.recipe import Recipe
 from latent_assets.sources import KINDS, Listing, Origin, ShardSource, Stamp, limits_in_use
 from latent_assets.store import Lease, Ledger, PlannedShard, SampleTable, Versioned, column_node
@@ -25,6 +26,7 @@ class Job:
     shards: dict[str, PlannedShard]
     fresh_stamps: dict[str, Stamp] = field(default_factory=dict)
     """Taken with no work done since, so that publishing need not stat every file again."""
+    timings: Timings = field(default_factory=Timings)
 
     @cached_property
     def lease(self) -> Lease:

@@ -54,8 +54,11 @@ def _read_shard(
     rows: list[Loaded] = []
     rejects: dict[str, str] = {}
     batch = Batch(task, earlier)
+    samples, sharing = job.timings.timing_each("read", source.samples()), decoders.workers or 1
 
-    for loaded in decoders.load(known.request(s, earlier.values()) for s in source.samples()):
+    for loaded in decoders.load(known.request(sample, earlier.values()) for sample in samples):
+        job.timings.add("read", loaded.seconds_reading / sharing)
+        job.timings.add("decode", loaded.seconds_decoding / sharing)
         if task.failed.is_set():
             return RunError("a later stage failed")
         if loaded.rejection:

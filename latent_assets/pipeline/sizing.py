@@ -65,8 +65,7 @@ class Size:
         return self.free_bytes is not None and self.bytes > margin * self.free_bytes
 
 
-def require_room(job: Job, tasks: Sequence[Task], engine: Engine, decoders: Decoders) -> None:
-    size = size_of(job, tasks, engine, decoders)
+def require_room(job: Job, size: Size) -> None:
     if size.fits:
         return
     problem = (

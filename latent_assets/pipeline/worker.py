@@ -3,6 +3,7 @@
 import pickle
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -30,6 +31,8 @@ class Loaded(NamedTuple):
     arrays: Arrays | None = None
     would_differ: str | None = None
     rejection: str | None = None
+    seconds_reading: float = 0.0
+    seconds_decoding: float = 0.0
 
     @staticmethod
     def of(sample: Sample, **findings: Any) -> "Loaded":
@@ -42,15 +45,16 @@ def load_samples(requests: Sequence[Request], loader: Loader) -> list[Loaded]:
 
 
 def _load(request: Request, loader: Loader) -> Loaded:
-    sample = request.sample
+    sample, started = request.sample, time.perf_counter()
     try:
         files = [sample.read()]
         content = digest_bytes(files[0])
         if sample.read_partner:
             files.append(sample.read_partner())
             content = digest_bytes((content + digest_bytes(files[1])).encode())
+        read = time.perf_counter()
         if content == request.known_hash:
-            return Loaded.of(sample, hash=content)
+            return Loaded.of(sample, hash=content, seconds_reading=read - started)
         arrays, would_differ = loader.load(*files)
     except UnreadableError as reason:
         return Loaded.of(sample, rejection=str(reason))
@@ -58,7 +62,14 @@ def _load(request: Request, loader: Loader) -> Loaded:
         raise SourceError(
             f"there is too little memory to decode {sample.key}. {MEMORY_FIX}"
         ) from None
-    return Loaded.of(sample, hash=content, arrays=arrays, would_differ=would_differ)
+    return Loaded.of(
+        sample,
+        hash=content,
+        arrays=arrays,
+        would_differ=would_differ,
+        seconds_reading=read - started,
+        seconds_decoding=time.perf_counter() - read,
+    )
 
 
 def serve() -> None:

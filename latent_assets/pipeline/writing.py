@@ -9,7 +9,7 @@ from typing import Any, Self
 from latent_assets.errors import DamagedStoreError, LatentAssetsError, ModelError
 from latent_assets.models import Encoded
 from latent_assets.pipeline.columns import Output
-from latent_assets.pipeline.inference import Engine, StartedBatch, Wait
+from latent_assets.pipeline.inference import Engine, StartedBatch
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.reading import Batch
 from latent_assets.pipeline.tasks import Task
@@ -51,7 +51,10 @@ class ShardWriter:
             if isinstance(started.results, ModelError):
                 raise started.results
             for output in self._writers:
-                self._write_column(output, started.batch, started.results.get(output, []))
+                parts = [wait() for wait in started.results.get(output, [])]
+                self._job.timings.add("model", sum(part.seconds for part in parts))
+                with self._job.timings.timing("write"):
+                    self._write_column(output, started.batch, parts)
         except (ModelError, DamagedStoreError) as error:
             self._failure = error
             self._task.failed.set()
@@ -64,16 +67,17 @@ class ShardWriter:
         seconds = time.perf_counter() - self._started
         for output, writer in self._writers.items():
             provenance = self._provenance(output, len(read.keys), seconds)
-            writer.commit(committed, provenance, self._job.lease)
+            with self._job.timings.timing("write"):
+                writer.commit(committed, provenance, self._job.lease)
         files = self._job.shards[self._task.shard].files
         if files and not read.keys and not read.rejects:
             logger.warning("%s holds no samples, so shard %s is empty.", files[0], self._task.shard)
         return read
 
-    def _write_column(self, output: Output, batch: Batch, parts: list[Wait]) -> None:
+    def _write_column(self, output: Output, batch: Batch, parts: list[Encoded]) -> None:
         """Rows go in the table's order, whether they are carried over or new."""
         writer, earlier = self._writers[output], batch.earlier[output]
-        new = Encoded.joined([wait() for wait in parts]) if parts else None
+        new = Encoded.joined(parts) if parts else None
         start = 0
         for is_carried, run in groupby(batch.hashes, earlier.__contains__):
             if is_carried:

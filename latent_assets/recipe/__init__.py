@@ -1,5 +1,6 @@
 """The recipe: one YAML file that names the source, the preprocessing, the models and the store."""
 
+from latent_assets.recipe.fields import Compile
 from latent_assets.recipe.loading import load_recipe
 from latent_assets.recipe.presets import PRESETS, preset_settings
 from latent_assets.recipe.schema import (
@@ -20,6 +21,7 @@ __all__ = [
     "PRESETS",
     "Attention",
     "CacheFormat",
+    "Compile",
     "Compression",
     "Crop",
     "FeatureSettings",

@@ -3,9 +3,9 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationInfo
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".pth.tar", ".bin")
 
@@ -54,6 +54,15 @@ def _read_exponent(value: Any) -> Any:
     return float(value) if isinstance(value, str) and re.fullmatch(r"\d+[eE]-\d+", value) else value
 
 
+def _as_switch_or_auto(value: Any) -> Any:
+    """One message, where a union would give one for each of its members."""
+    try:
+        return value if value == "auto" else TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError("should be auto, true or false.") from None
+
+
+Compile = Annotated[bool | Literal["auto"], BeforeValidator(_as_switch_or_auto)]
 LocalPath = Annotated[str, AfterValidator(_anchor_path)]
 ModelLocation = Annotated[str, AfterValidator(_anchor_model)]
 # Strict, so that `size: true` is an error and not 1.

@@ -14,6 +14,7 @@ from pydantic import (
 
 from latent_assets.errors import suggest
 from latent_assets.recipe.fields import (
+    Compile,
     Count,
     LocalPath,
     ModelLocation,
@@ -26,7 +27,7 @@ from latent_assets.recipe.fields import (
 Attention = Literal["full", "neighborhood", "none"]
 CacheFormat = Literal["repa", "edm2", "npz", "audio-npy"]
 Compression = Literal["none", "zstd"]
-Crop = Literal["adm", "bilinear", "bicubic"]
+Crop = Literal["adm", "bilinear", "bicubic", "fast"]
 Precision = Literal["auto", "float32", "float16", "bfloat16"]
 FloatType = Literal["float16", "float32"]
 StoredType = Literal[FloatType, "int8"]
@@ -143,7 +144,7 @@ class Recipe(_Section):
     precision: Precision = "auto"
     storage: FloatType = "float16"
     compression: Compression = "none"
-    compile: bool = False
+    compile: Compile = "auto"
     batch_size: Count | None = None
     num_workers: Annotated[int, Field(strict=True, ge=0)] | None = None
     max_rejected: Share = 0.1

@@ -94,10 +94,11 @@ class ArrayWriter:
         if self._file is None:
             name = file_name(self._path, len(self._file_sizes), chunk.ndim)
             self._file = self._files.open_new(name)
-        data = chunk.tobytes()
+        data: bytes | memoryview = chunk.ravel().view(np.uint8).data
         if self._compression == "zstd":
             data = blosc_codec(chunk.itemsize).encode(data)
-        self._file.write(_with_checksum(data))
+        self._file.write(data)
+        self._file.write(CHECKSUM.pack(crc32c(data)))
         self._chunk_sizes.append(len(data) + CHECKSUM.size)
         if len(self._chunk_sizes) == self._chunks_per_file:
             self._finish_file()

@@ -5,6 +5,7 @@ import fcntl
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from latent_assets.errors import DamagedStoreError, StoreError
 
 TEMPORARY_PREFIX = ".partial-"
 
+_BYTES_BETWEEN_FLUSHES = 8 * 2**20
 # Unlike a lack of permission or of descriptors, these say that the file itself is bad.
 _DAMAGE = (errno.EIO, errno.EBADMSG, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
 
@@ -23,15 +25,19 @@ class NewFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._unflushed = 0
         with _writing(path):
             _make_folder(path.parent)
             self._file = path.open("xb", buffering=0)
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         with _writing(self._path):
             while rest:
                 rest = rest[self._file.write(rest) :]
+            self._unflushed += len(data)
+            if self._unflushed >= _BYTES_BETWEEN_FLUSHES:
+                self._start_flushing()
 
     def finish(self) -> None:
         with _writing(self._path):
@@ -41,6 +47,15 @@ class NewFile:
 
     def close(self) -> None:
         self._file.close()
+
+    def _start_flushing(self) -> None:
+        """The disk works meanwhile, so that `finish` has little left to wait for."""
+        length, self._unflushed = self._unflushed, 0
+        if sys.platform == "linux":
+            # For pages that are not yet written, this advice only starts the writing.
+            start = self._file.tell() - length
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
 
 
 class Files:

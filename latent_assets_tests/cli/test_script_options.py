@@ -3,7 +3,6 @@
 from unittest import mock
 
 import pytest
-import torch
 
 from latent_assets.cli import recipe_commands
 from latent_assets.errors import RunError
@@ -58,15 +57,7 @@ def test_several_encoders_in_one_run(project):
     assert shapes == [(1, 4, 384), (1, 49, 512)]
 
 
-def test_compile_reaches_the_model_and_changes_no_fingerprint(project, vae_folder, monkeypatch):
-    graphs = []
-
-    def tracing_backend(graph, _):
-        graphs.append(graph)
-        return graph.forward
-
-    real = torch.compile  # its default backend takes minutes on a CPU
-    monkeypatch.setattr(torch, "compile", lambda body: real(body, backend=tracing_backend))
+def test_compile_reaches_the_model_and_changes_no_fingerprint(project, vae_folder, graphs):
     recipe = project.recipe_file(batch_size=2, precision="float32")
     as_json("run", recipe, "--compile")
     assert "conv2d" in graphs[0].code

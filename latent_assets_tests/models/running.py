@@ -1,5 +1,5 @@
-from latent_assets.models import find_vae
-from latent_assets.models.device import Device
+from latent_assets.models import Workload, find_vae
+from latent_assets.models.device import find_device
 from latent_assets.models.runner import Runner
 from latent_assets.recipe import VaeSettings
 from latent_assets_tests import reference
@@ -14,7 +14,15 @@ def vae(model, size=32, **settings):
     return find_vae(VaeSettings(model=str(model), **settings), size)
 
 
+def encoder(model, precision="float32", storage="float32", device=None, **workload):
+    """A function that encodes one batch after another."""
+    device = device or find_device()
+    runner = Runner(model, device, precision, storage)
+    runner.workload = Workload(**workload)
+    return lambda images: runner.start(
+        device.upload(images), [f"{n}.jpg" for n in range(len(images))]
+    )()
+
+
 def run_model(model, images, precision="float32", storage="float32", device=None):
-    device = device or Device()
-    keys = [f"{n}.jpg" for n in range(len(images))]
-    return Runner(model, device, precision, storage).start(device.upload(images), keys)()
+    return encoder(model, precision, storage, device)(images)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from latent_assets.errors import ModelError
-from latent_assets.models import runner
+from latent_assets.models import forms
 from latent_assets.models.device import Device
 from latent_assets_tests import reference
 from latent_assets_tests.models.running import crops, run_model, vae
@@ -27,6 +27,7 @@ def scaled(tmp_path, vae_folder):
 
 @pytest.fixture
 def device_with_halves(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(Device, "half_types", lambda _: [torch.float16, torch.bfloat16])
 
 
@@ -47,9 +48,9 @@ def test_auto_is_float32_without_a_gpu(vae_folder, monkeypatch):
 @pytest.mark.usefixtures("device_with_halves")
 def test_auto_takes_the_first_type_that_is_close_enough(vae_folder, scaled, monkeypatch):
     assert run_model(vae(vae_folder), IMAGES, "auto").precision == "float16"
-    monkeypatch.setattr(runner, "AUTO_TOLERANCE", 1e-5)
+    monkeypatch.setattr(forms, "AUTO_TOLERANCE", 1e-5)
     assert run_model(vae(vae_folder), IMAGES, "auto").precision == "float32"
-    monkeypatch.setattr(runner, "AUTO_TOLERANCE", 1e-1)
+    monkeypatch.setattr(forms, "AUTO_TOLERANCE", 1e-1)
     overflowing = scaled("encoder.conv_in.weight", 1e6)
     assert run_model(vae(overflowing), IMAGES, "auto").precision == "bfloat16"
 

@@ -24,7 +24,7 @@ def test_defaults(tmp_path):
             "pixel_range": [-1, 1],
             "cast_pixels_first": False,
         },
-        "compile": False,
+        "compile": "auto",
         "members": {},
         "features": [],
         "precision": "auto",

@@ -48,12 +48,10 @@ class TimmModel:
 
     def load(self) -> Network:
         from latent_assets.models.encoders.any_timm_network import load_tokens
-        from latent_assets.models.encoders.tokens_network import NormalizeAndResize
+        from latent_assets.models.encoders.tokens_network import as_network
 
-        return Network(
-            NormalizeAndResize(self._pixels),
-            load_tokens(self._files, self._name, self._arguments, self._pixels.input_side),
-        )
+        tokens = load_tokens(self._files, self._name, self._arguments, self._pixels.input_side)
+        return as_network(self._pixels, tokens)
 
 
 def _find(name: str, weights: str | None) -> ModelFiles:

@@ -47,8 +47,8 @@ class RepaVit:
         )
 
     def load(self) -> Network:
-        from latent_assets.models.encoders.tokens_network import NormalizeAndResize, PatchTokens
+        from latent_assets.models.encoders.tokens_network import PatchTokens, as_network
         from latent_assets.models.encoders.vit_network import load_vit
 
         vit = load_vit(self._files, self._encoder, self._pixels.input_side)
-        return Network(NormalizeAndResize(self._pixels), PatchTokens(vit))
+        return as_network(self._pixels, PatchTokens(vit))

@@ -1,0 +1,82 @@
+"""What users write today: a DataLoader, a model, and a file for each sample."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from measuring import CORES, Result, SteadyClock
+from ours import CHECKED
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+from latent_assets.media import CROPS
+
+SIZE = 256
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+Forward = Callable[[torch.Tensor], torch.Tensor]
+
+
+def crop_of(path: Path) -> np.ndarray:
+    """ADM's crop is Pillow alone."""
+    with Image.open(path) as image:
+        return CROPS["adm"](image if image.mode == "RGB" else image.convert("RGB"), SIZE)
+
+
+class Crops(Dataset):
+    def __init__(self, paths: list[Path]) -> None:
+        self._paths = paths
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return torch.tensor(crop_of(self._paths[index])).permute(2, 0, 1)
+
+
+def eager(network: torch.nn.Module, batch_size: int) -> Forward:
+    return network
+
+
+def compiled(network: torch.nn.Module, batch_size: int) -> Forward:
+    return torch.compile(network)
+
+
+def under_openvino(network: torch.nn.Module, batch_size: int) -> Forward:
+    sys.modules["openvino_telemetry"] = None  # without it, OpenVINO reports nothing
+    import openvino
+
+    example = torch.rand(batch_size, 3, SIZE, SIZE)
+    with torch.no_grad():
+        model = openvino.convert_model(network, example_input=example, input=[*example.shape])
+    runtime = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return lambda pixels: torch.from_numpy(runtime(pixels.numpy())[0])
+
+
+def loop(
+    load: Callable[[], torch.nn.Module],
+    runtime: Callable[[torch.nn.Module, int], Forward],
+    batch_size: int,
+    paths: list[Path],
+    warm_up: int,
+    out: Path,
+) -> Result:
+    forward = runtime(load().eval().to(DEVICE), batch_size)
+    loader = DataLoader(
+        Crops(paths),
+        batch_size,
+        num_workers=CORES,
+        pin_memory=DEVICE == "cuda",
+        multiprocessing_context="fork",
+    )
+    clock, saved = SteadyClock(warm_up), 0
+    with torch.inference_mode():
+        for pixels in loader:
+            for values in forward(pixels.to(DEVICE, non_blocking=True) / 255).cpu().numpy():
+                np.save(out / f"{saved}.npy", values)
+                saved += 1
+            clock.count(len(pixels))
+    rate = clock.rate()
+    return Result(rate, [np.load(out / f"{n}.npy") for n in range(saved - CHECKED, saved)])

@@ -1,0 +1,88 @@
+"""Runs contenders in turn, each time in a new process, so that none inherits another's heap."""
+
+import multiprocessing
+import os
+import shutil
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+ROUNDS = 3
+CORES = len(os.sched_getaffinity(0))
+
+
+class Result(NamedTuple):
+    rate: float
+    """Samples a second."""
+    checked: Any = None
+    """The values of the samples that are compared with float32."""
+    note: str = ""
+    megabytes: float = 0.0
+
+
+class SteadyClock:
+    """It starts once the first samples are done, which leaves out loading and compiling."""
+
+    def __init__(self, warm_up: int) -> None:
+        self._warm_up, self.timed = warm_up, 0
+        self.started = 0.0
+
+    def count(self, samples: int) -> None:
+        if self._warm_up > 0:
+            self._warm_up -= samples
+            self.started = time.perf_counter()
+        else:
+            self.timed += samples
+
+    def rate(self) -> float:
+        return self.timed / (time.perf_counter() - self.started)
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """Its result, and the peak megabytes of it and its workers, with shared pages counted once."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        call, peak = pool.submit(function, *arguments), 0
+        while wait([call], timeout=1).not_done:
+            with suppress(psutil.Error):
+                family = psutil.Process().children(recursive=True)
+                peak = max(peak, sum(process.memory_full_info().pss for process in family))
+        return call.result(), peak / 1e6
+
+
+def take_turns(
+    contenders: dict[str, Callable[[Path], Result]], out: Path, rounds: int = ROUNDS
+) -> dict[str, list[Result]]:
+    """Each contender is given an empty folder to write to."""
+    results = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            out.mkdir()
+            os.sync()
+            result, megabytes = in_new_process(contender, out)
+            results[name].append(result._replace(megabytes=megabytes))
+            shutil.rmtree(out)
+    return results
+
+
+def median_rate(results: list[Result]) -> float:
+    return statistics.median(result.rate for result in results)
+
+
+def rate_cells(results: list[Result], baseline: list[Result]) -> list[str]:
+    """The median with the range, and the ratio of the medians."""
+    rates, median = [result.rate for result in results], median_rate(results)
+    style = ",.0f" if median >= 100 else "#.3g"
+    spread = f"{min(rates):{style}} to {max(rates):{style}}"
+    return [f"{median:{style}} ({spread})", f"{median / median_rate(baseline):.2f}x"]
+
+
+def print_table(headings: list[str], rows: Iterable[list[str]]) -> None:
+    print(f"\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)

@@ -1,0 +1,60 @@
+"""The full architectures with seeded weights, as diffusers and timm offer them."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn import functional
+
+
+class Vae(torch.nn.Module):
+    """Stable Diffusion's, from pixels in [0, 1] to moments."""
+
+    def __init__(self, folder: Path) -> None:
+        from diffusers import AutoencoderKL
+
+        super().__init__()
+        self.vae = AutoencoderKL.from_pretrained(folder)
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.vae.encode(pixels * 2 - 1).latent_dist.parameters
+
+    @staticmethod
+    def save_seeded(folder: Path) -> None:
+        from diffusers import AutoencoderKL
+
+        torch.manual_seed(0)
+        AutoencoderKL(
+            down_block_types=("DownEncoderBlock2D",) * 4,
+            up_block_types=("UpDecoderBlock2D",) * 4,
+            block_out_channels=(128, 256, 512, 512),
+            layers_per_block=2,
+        ).save_pretrained(folder)
+
+
+class Dinov2(torch.nn.Module):
+    """ViT-B/14, from pixels in [0, 1] to patch tokens as REPA computes them."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.vit = self._new_vit()
+        self.vit.load_state_dict(load_file(folder / "model.safetensors"))
+        self.mean = torch.nn.Buffer(torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1))
+        self.std = torch.nn.Buffer(torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1))
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        resized = functional.interpolate((pixels - self.mean) / self.std, 224, mode="bicubic")
+        return self.vit.forward_features(resized)[:, 1:]
+
+    @classmethod
+    def save_seeded(cls, folder: Path) -> None:
+        torch.manual_seed(0)
+        folder.mkdir()
+        save_file(cls._new_vit().state_dict(), folder / "model.safetensors")
+
+    @staticmethod
+    def _new_vit() -> torch.nn.Module:
+        import timm
+
+        # With timm's initial layer scale of 1e-5, no error in the blocks would show.
+        return timm.create_model("vit_base_patch14_dinov2", img_size=224, init_values=1.0)

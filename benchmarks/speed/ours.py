@@ -1,0 +1,60 @@
+"""Our pipeline from files to a published store, as the assets call it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from measuring import Result, SteadyClock
+
+from latent_assets import open_store
+from latent_assets.models import Description
+from latent_assets.models.contract import Network
+from latent_assets.pipeline import Observer, encode_shards, open_job, publish
+from latent_assets.recipe import load_recipe
+
+CHECKED = 4
+"""The last samples are compared with float32, since our own check has seen the first."""
+
+
+class _Counter(Observer):
+    def __init__(self, clock: SteadyClock) -> None:
+        self._clock = clock
+
+    def advanced(self, samples: int, source_bytes: float) -> None:
+        self._clock.count(samples)
+
+
+@dataclass(frozen=True, eq=False)
+class FreeModel:
+    """It gives the same moments for every image."""
+
+    description: Description
+
+    def load(self) -> Network:
+        import torch
+
+        moments = torch.randn(self.description.shape)
+
+        class Constant(torch.nn.Module):
+            def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+                return moments.to(pixels).expand(len(pixels), *moments.shape)
+
+        return Network(torch.nn.Identity(), Constant())
+
+
+def run(settings: dict[str, Any], warm_up: int, out: Path, model_is_free: bool = False) -> Result:
+    """Only the recipe's last column is timed."""
+    job = open_job(load_recipe(None, settings | {"store": str(out / "store.zarr")}))
+    output = job.outputs[-1]
+    if model_is_free:
+        output = replace(output, model=FreeModel(output.description))
+    job, clock = replace(job, outputs=[output]), SteadyClock(warm_up)
+    reports = list(encode_shards(job, job.shards, [output.stage], _Counter(clock)))
+    publish(job)
+    rate = clock.rate()
+    store = open_store(job.ledger.path)
+    busy = job.timings.seconds["model"] * rate / len(store)
+    precision = reports[-1].columns[-1].receipt.provenance["precision"]
+    note = f"The model ran in {precision}, {busy:.0%} of the time. "
+    checked = store.read(output.column.name, range(-CHECKED, 0))
+    return Result(rate, checked, note + job.timings.describe(job.recipe))

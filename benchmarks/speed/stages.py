@@ -1,0 +1,126 @@
+"""The work around the models: the whole pipeline, the crops, and the writer."""
+
+import math
+import multiprocessing
+import os
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import ours
+import photos
+import torch
+from baselines import SIZE, crop_of
+from measuring import CORES, Result, SteadyClock, print_table, rate_cells, take_turns
+from synthetic import column_for, table_for
+
+from latent_assets.media import INPUT, ImageLoader
+from latent_assets.models import Description
+from latent_assets.models.device import find_device
+from latent_assets.models.summaries import summarize
+from latent_assets.recipe import ImageSettings
+from latent_assets.statistics import ChannelStats
+from latent_assets.store import ColumnWriter, Ledger
+
+ROUNDS = 5
+IMAGES_PER_CORE, WARM_UP_PER_CORE = 2048, 128
+CROP_ROUNDS = 25
+TOKENS = Description({}, {}, ("token", "channel"), (256, 768))
+WRITTEN_ROWS, WRITTEN_BATCH = 4096, 16
+
+
+def compare_pipelines(folder: Path) -> None:
+    paths = photos.write_jpegs(folder / "images", IMAGES_PER_CORE * CORES)
+    settings = {"source": str(folder / "images"), "vae": {"model": "builtin:tiny"}}
+    run = partial(ours.run, model_is_free=True)
+    fast = settings | {"image": {"crop": "fast"}}
+    contenders = {
+        "Pillow alone: decode and crop": partial(_bare_pillow, paths),
+        "latent-assets, files to store": partial(run, settings, WARM_UP_PER_CORE * CORES),
+        "with `crop: fast`": partial(run, fast, WARM_UP_PER_CORE * CORES),
+    }
+    _print_rates("with a model that costs nothing", "images", contenders, folder)
+
+
+def _bare_pillow(paths: list[Path], _: Path) -> Result:
+    clock = SteadyClock(WARM_UP_PER_CORE * CORES)
+    with multiprocessing.get_context("fork").Pool(CORES) as pool:
+        for count in pool.imap_unordered(_crop_and_drop, paths, chunksize=16):
+            clock.count(count)
+        return Result(clock.rate())
+
+
+def _crop_and_drop(path: Path) -> int:
+    crop_of(path)
+    return 1
+
+
+def compare_crops(_: Path) -> None:
+    loaders = {crop: ImageLoader(ImageSettings(size=SIZE, crop=crop)) for crop in ("adm", "fast")}
+    bicubic = ImageLoader(ImageSettings(size=SIZE, crop="bicubic"))
+    rows = []
+    for title, (kind, count) in {
+        "ImageNet's sizes, quality 96, 4:4:4": (photos.IMAGENET, 32),
+        "the same at quality 90, 4:2:0": (photos.WEB, 32),
+        "12 megapixels, quality 92, 4:2:0": (photos.PHONE, 4),
+    }.items():
+        files, results = list(photos.jpegs(kind, count)), {crop: [] for crop in loaders}
+        for crop in [*loaders] * CROP_ROUNDS:
+            started = time.perf_counter()
+            crops = [loaders[crop].load(data).arrays[INPUT] for data in files]
+            results[crop].append(Result(count / (time.perf_counter() - started)))
+        gaps = np.array(crops, float) - [bicubic.load(data).arrays[INPUT] for data in files]
+        rows.append(
+            [
+                f"{title}, {sum(map(len, files)) / count / 1e3:,.0f} kB",
+                rate_cells(results["adm"], results["adm"])[0],
+                *rate_cells(results["fast"], results["adm"]),
+                f"{20 * math.log10(255 / gaps.std()):.0f} dB, {np.abs(gaps).max():.0f} at most",
+            ]
+        )
+    print_table(["JPEGs", "`adm`", "`fast`", "ratio", "`fast` against `bicubic`"], rows)
+
+
+def compare_writers(folder: Path) -> None:
+    contenders = {
+        "plain writes, then `fsync`": partial(_plain_writes, True),
+        "plain writes, left in the page cache": partial(_plain_writes, False),
+        "latent-assets, committed": _our_writes,
+    }
+    _print_rates("393 kB features", "rows", contenders, folder)
+
+
+def _plain_writes(syncs: bool, out: Path) -> Result:
+    batch, started = _features().numpy(), time.perf_counter()
+    with (out / "rows").open("wb") as file:
+        for _ in range(WRITTEN_ROWS // WRITTEN_BATCH):
+            file.write(batch)
+        if syncs:
+            os.fsync(file.fileno())
+    return Result(WRITTEN_ROWS / (time.perf_counter() - started))
+
+
+def _our_writes(out: Path) -> Result:
+    device, ledger = find_device(), Ledger(out / "store.zarr")
+    ledger.create()
+    column, table = column_for("features/vit", _features().numpy()), table_for(range(WRITTEN_ROWS))
+    batch, started = _features().to(device.torch_device), time.perf_counter()
+    writer = ColumnWriter(ledger, column, "00000")
+    for _ in range(WRITTEN_ROWS // WRITTEN_BATCH):
+        count, *summary = summarize(batch, TOKENS)
+        values, mean, deviations, _ = device.download(batch, *summary)()
+        writer.append(values, ChannelStats(count, mean, deviations))
+    writer.commit(ledger.tables("00000").commit(table), {})
+    return Result(WRITTEN_ROWS / (time.perf_counter() - started))
+
+
+def _features() -> torch.Tensor:
+    return torch.randn(WRITTEN_BATCH, *TOKENS.shape).half()
+
+
+def _print_rates(title: str, unit: str, contenders: dict, folder: Path) -> None:
+    results = take_turns(contenders, folder / "out", ROUNDS)
+    first = next(iter(results.values()))
+    rows = ([name, *rate_cells(found, first)] for name, found in results.items())
+    print_table([title, f"{unit} a second", "ratio"], rows)

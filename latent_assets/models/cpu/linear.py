@@ -1,0 +1,24 @@
+"""Linear layers whose weights are laid out for oneDNN once, and not on every call."""
+
+import torch
+
+_MIN_WEIGHTS = 2**16  # a call to oneDNN costs more than a small product
+_TYPICAL_ROWS = 1024
+
+
+def faster_linear(layer: torch.nn.Module) -> torch.nn.Module | None:
+    suits = type(layer) is torch.nn.Linear and layer.weight.numel() >= _MIN_WEIGHTS
+    return _PackedLinear(layer) if suits else None
+
+
+class _PackedLinear(torch.nn.Linear):
+    """Still a `Linear`, since some models use a layer's weights without calling it."""
+
+    def __init__(self, plain: torch.nn.Module) -> None:
+        vars(self).update(vars(plain))
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, _TYPICAL_ROWS)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        linear = torch.ops.mkldnn._linear_pointwise
+        output: torch.Tensor = linear(input, self._packed, self.bias, "none", [], "")
+        return output

@@ -1,0 +1,73 @@
+"""diffusers' residual block with Winograd convolutions, which normalise their bands as they go."""
+
+from typing import Any
+
+import torch
+from diffusers.models.resnet import ResnetBlock2D
+from torch import Tensor
+from torch.nn import functional
+
+from latent_assets.models.cpu.winograd import TILE, Fill, WinogradConvolution
+
+_PIXELS_PER_SUM = 4096  # longer sums in float32 would round too much
+
+
+def faster_residual(layer: Any) -> torch.nn.Module | None:
+    suits = (
+        type(layer) is ResnetBlock2D
+        and isinstance(layer.nonlinearity, torch.nn.SiLU)
+        and not (layer.time_emb_proj or layer.up or layer.down)
+        and layer.output_scale_factor == 1
+        and all(map(WinogradConvolution.suits, (layer.conv1, layer.conv2)))
+    )
+    return _Residual(layer) if suits else None
+
+
+class _Residual(torch.nn.Module):
+    """It overwrites its input, which an encoder has no further use for."""
+
+    def __init__(self, plain: Any) -> None:
+        super().__init__()
+        self.plain = plain
+        self._first, self._second = map(WinogradConvolution, (plain.conv1, plain.conv2))
+
+    def forward(self, features: Tensor, temb: None = None) -> Tensor:
+        plain = self.plain
+        if features.shape[2] % TILE or features.shape[3] % TILE:
+            return torch.as_tensor(plain(features, temb))
+        features = features.contiguous(memory_format=torch.channels_last)
+        pixels = features.permute(0, 2, 3, 1)
+        hidden = pixels.new_empty(*pixels.shape[:3], plain.conv1.out_channels)
+        self._first(_activated(pixels, plain.norm1), hidden)
+        out = plain.conv_shortcut(features) if plain.conv_shortcut else features
+        self._second(_activated(hidden, plain.norm2), out.permute(0, 2, 3, 1), adds=True)
+        return out
+
+
+def _activated(pixels: Tensor, norm: torch.nn.GroupNorm) -> Fill:
+    """The norm and then SiLU, of (B, H, W, C)."""
+    means, variances = map(
+        torch.stack, zip(*(_moments(image, norm.num_groups) for image in pixels), strict=True)
+    )
+    exact_scale = norm.weight * (variances + norm.eps).rsqrt()
+    scale = exact_scale.float()[:, None, None]
+    shift = (norm.bias - means * exact_scale).float()[:, None, None]
+
+    def fill(images: slice, rows: slice, out: Tensor) -> None:
+        torch.addcmul(shift[images], pixels[images, rows], scale[images], out=out)
+        functional.silu(out, inplace=True)
+
+    return fill
+
+
+def _moments(image: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """For each channel of (H, W, C), its group's mean and variance in float64."""
+    parts = image.flatten(0, 1).split(_PIXELS_PER_SUM)  # type: ignore[no-untyped-call]
+    # It gives the mean and variance of each column, several times faster than `var_mean`.
+    found = [torch.stack(torch.batch_norm_update_stats(part, None, None, 0)) for part in parts]
+    means, variances = torch.stack(found, 1).double().view(2, len(parts), groups, -1)
+    shares = torch.tensor([len(part) for part in parts], dtype=torch.float64)
+    shares /= shares.sum()
+    mean = shares @ means.mean(-1)
+    variance = shares @ (variances + (means - mean[:, None]) ** 2).mean(-1)
+    return mean.repeat_interleave(means.shape[-1]), variance.repeat_interleave(means.shape[-1])

@@ -1,0 +1,108 @@
+"""A 3x3 convolution with a quarter of the multiplications: Winograd's F(4x4, 3x3).
+
+Each patch of 6x6 pixels is taken to 36 values per channel. Each of those mixes its channels by
+itself, and the results give a tile of 4x4 pixels. The work goes in bands that stay in the cache.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import product
+
+import torch
+from torch import Tensor
+
+TILE = 4
+
+_PATCH = TILE + 2
+# Besides infinity. They round less than the usual 0, 1, -1, 2 and -2.
+_POINTS = (0, 1, -1, 1 / 2, -2)
+_TILES_PER_THREAD = 128
+_MIN_CHANNELS = 64  # with fewer, the transforms cost more than they save
+_POINTWISE = [0, 0], [1, 1], [1, 1], _PATCH**2  # padding, stride, dilation, groups
+
+Fill = Callable[[slice, slice, Tensor], object]
+"""Given some images and some of their rows, it writes that part of the input to the tensor."""
+
+
+class WinogradConvolution:
+    def __init__(self, layer: torch.nn.Conv2d) -> None:
+        self._channels = layer.in_channels
+        self._from_patch = _evaluation(_PATCH).inverse().T.float().contiguous()
+        self._to_tile = torch.kron(_evaluation(TILE), _evaluation(TILE)).T.float().contiguous()
+        from_kernel = torch.kron(_evaluation(3), _evaluation(3)).float()
+        kernels = from_kernel @ layer.weight.mT.reshape(-1, 9).T
+        # As one grouped 1x1 convolution, the 36 products run a third faster than in `torch.bmm`.
+        self._kernels = torch.ops.mkldnn._reorder_convolution_weight(
+            kernels.view(-1, self._channels, 1, 1),
+            *_POINTWISE,
+            [1, _PATCH**2 * self._channels, _band_pixels() // TILE**2, 1],
+        )
+        # The product at the point (1, 1) reaches each pixel of the tile once.
+        bias = torch.zeros(_PATCH, _PATCH, layer.out_channels)
+        bias[1, 1] = 0 if layer.bias is None else layer.bias
+        self._bias = bias.flatten()
+
+    @staticmethod
+    def suits(layer: torch.nn.Conv2d) -> bool:
+        geometry = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups
+        return (
+            geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
+            and layer.padding_mode == "zeros"
+            and min(layer.in_channels, layer.out_channels) >= _MIN_CHANNELS
+        )
+
+    def __call__(self, fill: Fill, out: Tensor, adds: bool = False) -> None:
+        """Write or add the result to `out`, (B, H, W, C), whose sides are multiples of `TILE`."""
+        _, height, width, _ = out.shape
+        for images, rows in _bands(out):
+            target = out[images, rows]
+            padded = out.new_empty(len(target), target.shape[1] + 2, width + 2, self._channels)
+            padded[:, :: padded.shape[1] - 1] = padded[:, :, :: width + 1] = 0
+            first, last = max(rows.start - 1, 0), min(rows.stop + 1, height)
+            inner = padded[:, first - rows.start + 1 : last - rows.start + 1, 1:-1]
+            fill(images, slice(first, last), inner)
+            tiles = self._tiles(padded)
+            target = target.view(tiles.shape)
+            if adds:
+                target += tiles
+            else:
+                target.copy_(tiles)
+
+    def _tiles(self, padded: Tensor) -> Tensor:
+        """(B, H + 2, W + 2, C) to (B, H / 4, 4, W / 4, 4, C)."""
+        images, _, width, channels = padded.shape
+        # One axis at a time takes a third of the arithmetic. On the way back, copies eat that gain.
+        strips = padded.flatten(2).unfold(1, _PATCH, TILE).mT.flatten(0, 1)
+        strips = self._transform(self._from_patch, strips).view(-1, _PATCH, width, channels)
+        patches = strips.unfold(2, _PATCH, TILE).permute(0, 2, 4, 1, 3)
+        values = self._transform(self._from_patch, patches.reshape(-1, _PATCH, _PATCH * channels))
+        products = torch.ops.mkldnn._convolution_pointwise(
+            values.view(1, len(values), 1, -1).permute(0, 3, 1, 2),
+            *(self._kernels, self._bias, *_POINTWISE, "none", [], ""),
+        )
+        products = products.permute(0, 2, 3, 1).reshape(len(values), _PATCH**2, -1)
+        tiles = self._transform(self._to_tile, products)
+        tiles = tiles.view(images, -1, width // TILE, TILE, TILE, tiles.shape[-1])
+        return tiles.permute(0, 1, 4, 2, 3, 5)
+
+    @staticmethod
+    def _transform(matrix: Tensor, batch: Tensor) -> Tensor:
+        return torch.bmm(matrix.expand(len(batch), -1, -1), batch)
+
+
+def _evaluation(terms: int) -> Tensor:
+    """From a polynomial's coefficients to its values at the points."""
+    finite = torch.tensor(_POINTS, dtype=torch.float64)[:, None] ** torch.arange(terms)
+    return torch.cat([finite, torch.eye(terms)[-1:]])
+
+
+def _band_pixels() -> int:
+    return _TILES_PER_THREAD * torch.get_num_threads() * TILE**2
+
+
+def _bands(batch: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Some rows of a large image, or several small images."""
+    count, height, width, _ = batch.shape
+    images = max(_band_pixels() // (height * width), 1)
+    rows = max(_band_pixels() // (width * TILE), 1) * TILE
+    for image, row in product(range(0, count, images), range(0, height, rows)):
+        yield slice(image, image + images), slice(row, min(row + rows, height))

@@ -1,0 +1,91 @@
+"""Where a run's time goes, and which setting would help."""
+
+import threading
+import time
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Literal, TypeVar, get_args
+
+from latent_assets.cores import usable_cores
+from latent_assets.recipe import Recipe
+
+T = TypeVar("T")
+
+Step = Literal["start_up", "read", "decode", "model", "write"]
+
+
+class Timings:
+    """How long each step was busy. Work that workers share is divided by their number."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[Step, float] = dict.fromkeys(get_args(Step), 0.0)
+        self.workers = 0
+        self.is_on_gpu = False
+        self._adding = threading.Lock()
+
+    def add(self, step: Step, seconds: float) -> None:
+        with self._adding:
+            self.seconds[step] += seconds
+
+    @contextmanager
+    def timing(self, step: Step) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.add(step, time.perf_counter() - started)
+
+    def timing_each(self, step: Step, items: Iterable[T]) -> Generator[T, None, None]:
+        """The same items. The time that it takes to make them is added."""
+        started = time.perf_counter()
+        for item in items:
+            self.add(step, time.perf_counter() - started)
+            yield item
+            started = time.perf_counter()
+
+    @property
+    def bottleneck(self) -> Step | None:
+        """None if nothing was written."""
+        return max(self.seconds, key=self.seconds.__getitem__) if self.seconds["write"] else None
+
+    def describe(self, recipe: Recipe) -> str | None:
+        if not (step := self.bottleneck):
+            return None
+        spent = ", ".join(f"{_name(s)} {seconds:,.1f} s" for s, seconds in self.seconds.items())
+        return f"Time: {spent}. Bottleneck: {_name(step)}. {self._advice(step, recipe)}"
+
+    def _advice(self, step: Step, recipe: Recipe) -> str:
+        if step == "start_up":
+            return "A run this short needs no tuning."
+        decodes_images = not (recipe.audio or recipe.cache_format)
+        has_float_features = any(feature.storage != "int8" for feature in recipe.features)
+        remedies: dict[Step, dict[str, bool]] = {
+            "read": {
+                "a higher `num_workers`": True,
+                "a faster disk for the source": True,
+                "archives that are not compressed": True,
+            },
+            "decode": {
+                "a higher `num_workers`": self.workers < usable_cores(),
+                "`image.crop: fast`": decodes_images and recipe.image.crop != "fast",
+                "more cores": True,
+            },
+            "model": {
+                "`precision: auto`": self.is_on_gpu and recipe.precision == "float32",
+                "`compile: auto`": self.is_on_gpu and not recipe.compile,
+                "`compile: false`": not self.is_on_gpu and recipe.compile is True,
+                "`precision: float32`": not self.is_on_gpu and recipe.precision == "float16",
+                "a faster GPU" if self.is_on_gpu else "a GPU": True,
+            },
+            "write": {
+                "`compression: none`": recipe.compression != "none",
+                "`storage: float16`": recipe.storage != "float16",
+                "`storage: int8` for the features": has_float_features,
+                "a faster disk for the store": True,
+            },
+        }
+        return f"Try {', or '.join(name for name, helps in remedies[step].items() if helps)}."
+
+
+def _name(step: Step) -> str:
+    return step.replace("_", "-")

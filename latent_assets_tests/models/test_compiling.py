@@ -1,0 +1,101 @@
+"""When a model is compiled, and how often. A CPU stands in for the GPU."""
+
+import os
+
+import pytest
+import torch
+
+from latent_assets.models import forms
+from latent_assets.models.device import Device
+from latent_assets.models.forms import Forms
+from latent_assets_tests import reference
+from latent_assets_tests.datasets import spy
+from latent_assets_tests.models.running import crops, encoder, vae
+
+IMAGES = crops(32, 4)
+
+
+class LikeAGpu(Device):
+    memory_format = torch.channels_last
+    gains_by_compiling = True
+
+    def half_types(self):
+        return [torch.float16]
+
+    def stopwatch(self):
+        return lambda: lambda: 1.0
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("float32", 1e-4), ("auto", 1e-2)])
+def test_one_graph_serves_batches_of_every_size(vae_folder, graphs, caplog, precision, bound):
+    encode = encoder(vae(vae_folder), precision, device=LikeAGpu(), batch_size=4, compile=True)
+    expected = reference.moments(vae_folder, IMAGES)
+    for size in (1, 4, 3):
+        encoded = encode(IMAGES[:size])
+        assert reference.worst_error(encoded.values, expected[:size]) < bound
+        assert encoded.stats.count == size * 4 * 4
+    assert len(graphs) == 1
+    assert "runs without" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("device", "setting", "batches", "count"),
+    [
+        (LikeAGpu, "auto", forms.SECONDS_WORTH_COMPILING, 1),
+        (LikeAGpu, "auto", forms.SECONDS_WORTH_COMPILING - 1, 0),
+        (LikeAGpu, False, 10**9, 0),
+        (Device, "auto", 10**9, 0),
+    ],
+)
+def test_only_a_long_job_on_a_gpu_is_compiled(vae_folder, graphs, device, setting, batches, count):
+    workload = {"samples": 4 * batches, "batch_size": 4, "compile": setting}
+    encoder(vae(vae_folder), device=device(), **workload)(IMAGES[:1])
+    assert len(graphs) == count
+
+
+def test_the_job_is_as_long_as_what_is_lacking_in_both_orientations(project):
+    project.run()
+    (project.source / "cat/1.jpg").write_bytes(project.files["cat/1.jpg"] + b"new")
+    with spy(Forms, "choose") as choose:
+        project.run(image={"size": 32, "flip": True})
+    assert choose.call_args.args[-1] == (11, 3, "auto")
+
+
+@pytest.mark.usefixtures("graphs")
+def test_without_a_compiler_the_model_runs_as_it_is(vae_folder, monkeypatch, caplog):
+    def no_compiler(*_):
+        raise FileNotFoundError("g++")
+
+    monkeypatch.setattr(torch, "compile", torch._dynamo.optimize(no_compiler))
+    values = encoder(vae(vae_folder), compile=True)(IMAGES).values
+    assert reference.worst_error(values, reference.moments(vae_folder, IMAGES)) < 1e-4
+    assert "fails with torch.compile" in caplog.text
+    assert "g++" in caplog.text
+
+
+def test_a_filled_batch_halves_when_memory_runs_out(project, graphs, monkeypatch):
+    tried = []
+
+    def with_room_for_two(body):
+        def call(batch):
+            tried.append(len(batch))
+            if len(batch) > 2:
+                raise torch.OutOfMemoryError
+            return body(batch)
+
+        return call
+
+    monkeypatch.setattr(torch, "compile", with_room_for_two)
+    assert project.run(compile=True, batch_size=8, shard_size=9) == (10, 0)
+    while_checking, first_batch = [8, 4, 2], [8, 4]
+    assert tried == [*while_checking, *first_batch, *[2] * 6]
+
+
+@pytest.mark.parametrize("chosen", [None, "mine"])
+def test_the_cache_outlasts_temporary_files(vae_folder, graphs, tmp_path, monkeypatch, chosen):
+    if chosen:
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / chosen))
+    monkeypatch.setattr(torch, "compile", lambda body: body)
+    encoder(vae(vae_folder), compile=True)(IMAGES)
+    expected = tmp_path / (chosen or "caches/latent-assets/compiled")
+    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(expected)

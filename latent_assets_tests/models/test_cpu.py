@@ -1,0 +1,127 @@
+"""The CPU's faster layers, against the ones that they stand in for."""
+
+import platform
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import Conv2d
+
+from latent_assets.models.cpu import residual, winograd
+from latent_assets.models.cpu.linear import faster_linear
+from latent_assets.models.cpu.winograd import WinogradConvolution
+from latent_assets.models.device import Device
+from latent_assets_tests import reference, seeded
+from latent_assets_tests.datasets import call, spy
+from latent_assets_tests.models.running import crops, encoder, vae
+
+IMAGES = crops(32, 3)
+
+
+@pytest.fixture(scope="module")
+def wide_vae(tmp_path_factory):
+    """Wide enough for Winograd's method, with norms that do something."""
+
+    def vary_norms(tensors):
+        for name in (name for name in tensors if "norm" in name):
+            tensors[name] += 0.3 * torch.randn_like(tensors[name])
+
+    folder = seeded.save_vae(tmp_path_factory.mktemp("wide"), (64, 96, 96, 64), layers_per_block=2)
+    return seeded.edit_weights(folder, vary_norms)
+
+
+def on_the_cpu(folder, **options):
+    return encoder(vae(folder), device=Device(), **options)
+
+
+@pytest.mark.parametrize("tiles", [1, 7, 1000])
+@pytest.mark.parametrize("shape", [(1, 4, 4), (5, 8, 12), (2, 44, 20)])
+@pytest.mark.parametrize("adds", [False, True])
+@torch.inference_mode()
+def test_the_convolution_in_bands_of_any_size(monkeypatch, tiles, shape, adds):
+    monkeypatch.setattr(winograd, "_TILES_PER_THREAD", tiles)
+    torch.manual_seed(0)
+    layer, pixels = Conv2d(65, 70, 3, padding=1, bias=adds), torch.randn(*shape, 65)
+    before = torch.randn(*shape, 70)
+    out = before.clone()
+    WinogradConvolution(layer)(lambda n, rows, part: part.copy_(pixels[n, rows]), out, adds)
+    expected = layer.double()(pixels.double().movedim(3, 1)).movedim(1, 3) + adds * before
+    assert reference.worst_error(out.numpy(), expected.numpy()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "unusual",
+    [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"padding": 0}, {"padding_mode": "reflect"}],
+)
+def test_other_convolutions_are_left_alone(unusual):
+    assert WinogradConvolution.suits(Conv2d(64, 64, 3, padding=1))
+    assert not WinogradConvolution.suits(Conv2d(64, 64, 3, **{"padding": 1} | unusual))
+
+
+@pytest.mark.parametrize(("side", "convolutions"), [(96, 20), (48, 12), (40, 8)])
+def test_the_vae_uses_it_at_each_level_that_tiles(wide_vae, side, convolutions):
+    images = [*crops(side, 2), *(np.full((side, side, 3), flat, np.uint8) for flat in (0, 255))]
+    encode = on_the_cpu(wide_vae)
+    encode(images[:1])
+    with spy(WinogradConvolution, "__call__") as calls:
+        values = encode(images).values
+    assert calls.call_count == convolutions
+    assert reference.worst_error(values, reference.moments(wide_vae, images)) < 1e-4
+
+
+def test_the_norm_is_exact_where_the_mean_dwarfs_the_spread():
+    image = 100 + torch.randn(300, 300, 8, generator=torch.Generator().manual_seed(0))
+    groups = image.double().view(-1, 2, 4).transpose(0, 1).flatten(1)
+    mean, variance = residual._moments(image, 2)
+    np.testing.assert_allclose(mean[::4], groups.mean(1), rtol=1e-6)
+    np.testing.assert_allclose(variance[::4], groups.var(1, correction=0), rtol=1e-5)
+
+
+def test_half_precision_and_narrow_models_run_as_they_are(wide_vae, vae_folder):
+    with spy(WinogradConvolution, "__init__") as built:
+        on_the_cpu(wide_vae, precision="bfloat16")(IMAGES)
+        on_the_cpu(vae_folder)(IMAGES)
+    assert built.call_count == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "from_batch", "reason"),
+    [
+        (lambda tiles: tiles * 1.001, 0, "over the limit of 5e-05"),
+        (lambda tiles: tiles * torch.nan, 0, "is nan from plain float32"),
+        (lambda tiles: tiles.no_such_operator, 0, "fails with CPU kernels (AttributeError"),
+        (lambda tiles: tiles.no_such_operator, 1, "fails with CPU kernels (AttributeError"),
+        (lambda tiles: tiles * torch.inf, 1, "redone in plain float32"),
+    ],
+)
+def test_a_fast_path_that_is_off_or_fails_gives_way(
+    wide_vae, monkeypatch, caplog, fault, from_batch, reason
+):
+    tiles, encode = WinogradConvolution._tiles, on_the_cpu(wide_vae)
+    for _ in range(from_batch):
+        encode(IMAGES)
+    monkeypatch.setattr(WinogradConvolution, "_tiles", lambda *given: fault(tiles(*given)))
+    values = encode(IMAGES).values
+    assert reference.worst_error(values, reference.moments(wide_vae, IMAGES)) < 1e-4
+    assert caplog.text.count(reason) == 1
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@torch.inference_mode()
+def test_the_linear_layer_takes_any_layout(has_bias):
+    layer = torch.nn.Linear(300, 400, has_bias)
+    for tokens in torch.randn(1, 300), torch.randn(2, 300, 7).mT, torch.randn(2, 3, 5, 300)[:, 1:]:
+        torch.testing.assert_close(faster_linear(layer)(tokens), layer(tokens))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@pytest.mark.parametrize(("environment", "is_kept"), [({}, True), ({"MALLOC_PERTURB_": 0}, False)])
+def test_freed_memory_is_kept_unless_the_user_tunes_the_allocator(environment, is_kept):
+    code = """import psutil
+from concurrent.futures import ThreadPoolExecutor
+from latent_assets.models.cpu.allocator import keep_freed_memory
+keep_freed_memory()
+ThreadPoolExecutor().submit(lambda: len(b"x" * (200 << 20))).result()
+print(psutil.Process().memory_info().rss >> 20)"""
+    assert (int(call(sys.executable, "-c", code, **environment).stdout) > 200) == is_kept
