@@ -1,6 +1,6 @@
 """Rows a second from our store and from other caches of the same rows. It needs 25 GB of disk.
 
-pip install '.[dev,benchmarks]'; python benchmarks/reading.py
+pip install '.[dev,benchmarks]'; python benchmarks/reading.py [moments|features]
 
 Each measurement runs in a new process, so that none inherits another's heap or mapped files.
 """
@@ -9,6 +9,7 @@ import gc
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -190,4 +191,5 @@ def compare(title: str, workload: Workload) -> None:
 
 if __name__ == "__main__":
     for title, workload in WORKLOADS.items():
-        compare(title, workload)
+        if workload.names[-1] in (sys.argv[1:] or SHAPES):
+            compare(title, workload)

@@ -1,5 +1,6 @@
 """Per-channel statistics that merge exactly, however the data was split."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,15 +21,17 @@ class ChannelStats:
     @staticmethod
     def of(values: NDArray[Any], channel_axis: int, is_posterior: bool) -> "ChannelStats":
         """For a posterior they are those of a sample from it: its noise adds to the deviations."""
-        channels_last = np.moveaxis(values, channel_axis, -1)
-        table = channels_last.astype(np.float64, order="C").reshape(-1, values.shape[channel_axis])
+        # The axes stay in order: with a few channels last, numpy's inner loops would be tiny.
+        before, channels = math.prod(values.shape[:channel_axis]), values.shape[channel_axis]
+        table = values.astype(np.float64, order="C").reshape(before, channels, -1)
         noise = 0.0
         if is_posterior:
-            table, log_variances = np.split(table, 2, axis=1)
-            noise = np.exp(log_variances.clip(*LOG_VARIANCE_RANGE)).sum(0)
-        mean = table.mean(0)
-        table -= mean
-        return ChannelStats(len(table), mean, np.einsum("nc,nc->c", table, table) + noise)
+            table, log_variances = table[:, : channels // 2], table[:, channels // 2 :]
+            noise = np.exp(log_variances.clip(*LOG_VARIANCE_RANGE)).sum((0, 2))
+        count = before * table.shape[2]
+        mean = table.sum((0, 2)) / count
+        table -= mean[:, None]
+        return ChannelStats(count, mean, np.einsum("acb,acb->c", table, table) + noise)
 
     @property
     def std(self) -> NDArray[np.float64]:

@@ -29,7 +29,7 @@ def compare_vaes(folder: Path) -> None:
         **({} if ON_GPU else {"under OpenVINO": (baselines.under_openvino, batch_size)}),
     }
     settings = {"vae": {"model": str(folder / "weights")}}
-    _compare("SD VAE", Vae, settings, loops, folder, warm_up=4, images=16)
+    _compare("SD VAE", Vae, settings, loops, folder, warm_up=8, images=24)
 
 
 def compare_encoders(folder: Path) -> None:

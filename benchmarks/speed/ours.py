@@ -14,6 +14,7 @@ from latent_assets.recipe import load_recipe
 
 CHECKED = 4
 """The last samples are compared with float32, since our own check has seen the first."""
+_LARGEST_BATCH = 64
 
 
 class _Counter(Observer):
@@ -26,20 +27,22 @@ class _Counter(Observer):
 
 @dataclass(frozen=True, eq=False)
 class FreeModel:
-    """It gives the same moments for every image."""
+    """It gives the same moments for every batch."""
 
     description: Description
 
     def load(self) -> Network:
         import torch
 
-        moments = torch.randn(self.description.shape)
+        moments = torch.randn(_LARGEST_BATCH, *self.description.shape)
 
         class Constant(torch.nn.Module):
             def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-                return moments.to(pixels).expand(len(pixels), *moments.shape)
+                return self.moments[: len(pixels)]
 
-        return Network(torch.nn.Identity(), Constant())
+        body = Constant()
+        body.register_buffer("moments", moments)
+        return Network(torch.nn.Identity(), body)
 
 
 def run(settings: dict[str, Any], warm_up: int, out: Path, model_is_free: bool = False) -> Result:

@@ -49,7 +49,7 @@ class Loader(Protocol):
 
 @dataclass(frozen=True)
 class ImageLoader(Loader):
-    samples_per_call: ClassVar[int] = 8
+    samples_per_call: ClassVar[int] = 16
     settings: ImageSettings
 
     @property

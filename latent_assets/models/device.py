@@ -14,7 +14,7 @@ from latent_assets.models.cpu.allocator import keep_freed_memory
 _GPU_BYTES_PER_PIXEL = 6000
 _GPU_MAX_BATCH_PIXELS = 64 * 256**2
 # On a CPU, larger batches take more memory and no less time.
-_CPU_BATCH_PIXELS = 4 * 256**2
+_CPU_BATCH_PIXELS = 8 * 256**2
 
 Seconds = Callable[[], float]
 
@@ -48,18 +48,14 @@ class Device:
         return max(_CPU_BATCH_PIXELS // pixels_per_sample, 1)
 
     def upload(self, samples: Sequence[NDArray[Any]]) -> torch.Tensor:
-        """Images (H, W, 3) to (B, 3, H, W) in [0, 1], staying uint8 until they have arrived.
-
-        Clips, which are float32, are only stacked.
-        """
-        shape, dtype = (len(samples), *samples[0].shape), getattr(torch, samples[0].dtype.name)
-        staging = torch.empty(shape, dtype=dtype, pin_memory=self.is_cuda)
-        np.stack(samples, out=staging.numpy())
-        batch = self._copy_in(staging)
-        if batch.is_floating_point():
-            return batch
-        pixels = batch.permute(0, 3, 1, 2)
-        return pixels.to(torch.float32, memory_format=self.memory_format).div_(255)
+        """Images (H, W, 3) to (B, 3, H, W) in [0, 1]. Clips, which are float32, are stacked."""
+        if samples[0].dtype != np.uint8:
+            return torch.from_numpy(np.stack(samples))
+        # In numpy, since torch's threads would go on spinning on the decoders' cores.
+        batch = np.empty((len(samples), 3, *samples[0].shape[:2]), np.float32)
+        for pixels, out in zip(samples, batch, strict=True):
+            np.divide(pixels.transpose(2, 0, 1).copy(), np.float32(255), out=out)
+        return torch.from_numpy(batch)
 
     def download(self, *tensors: torch.Tensor) -> Callable[[], list[NDArray[Any]]]:
         """Start copying to the host. The function returned waits for the arrays."""
@@ -69,9 +65,6 @@ class Device:
         """Calling the result stops it. Calling that one's result waits for the work in between."""
         started = time.perf_counter()
         return lambda: (time.perf_counter() - started).__float__
-
-    def _copy_in(self, staging: torch.Tensor) -> torch.Tensor:
-        return staging
 
 
 class CudaDevice(Device):
@@ -99,6 +92,17 @@ class CudaDevice(Device):
         free_bytes, _ = torch.cuda.mem_get_info()
         pixels = min(free_bytes // _GPU_BYTES_PER_PIXEL, _GPU_MAX_BATCH_PIXELS)
         return 1 << max(pixels // pixels_per_sample, 1).bit_length() - 1
+
+    def upload(self, samples: Sequence[NDArray[Any]]) -> torch.Tensor:
+        """Pixels stay uint8 until they have arrived, and their channels stay last."""
+        shape, dtype = (len(samples), *samples[0].shape), getattr(torch, samples[0].dtype.name)
+        staging = torch.empty(shape, dtype=dtype, pin_memory=True)
+        np.stack(samples, out=staging.numpy())
+        with torch.cuda.stream(self._inward):
+            batch = staging.to(self.torch_device, non_blocking=True)
+        torch.cuda.current_stream().wait_stream(self._inward)
+        batch.record_stream(torch.cuda.current_stream())
+        return batch if batch.is_floating_point() else batch.permute(0, 3, 1, 2) / 255
 
     def download(self, *tensors: torch.Tensor) -> Callable[[], list[NDArray[Any]]]:
         sources = [tensor.contiguous() for tensor in tensors]
@@ -129,13 +133,6 @@ class CudaDevice(Device):
             return seconds
 
         return stop
-
-    def _copy_in(self, staging: torch.Tensor) -> torch.Tensor:
-        with torch.cuda.stream(self._inward):
-            batch = staging.to(self.torch_device, non_blocking=True)
-        torch.cuda.current_stream().wait_stream(self._inward)
-        batch.record_stream(torch.cuda.current_stream())
-        return batch
 
 
 def _recorded_event() -> Any:

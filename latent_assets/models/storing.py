@@ -5,11 +5,25 @@ import torch
 from latent_assets import quantization
 from latent_assets.recipe import StoredType
 
+_VALUES_FOR_ONE_THREAD = 2**15
+
+
+def cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """On a CPU it wakes none of torch's threads, which would go on spinning for milliseconds."""
+    if not values.is_cpu or values.dtype == dtype:
+        return values.to(dtype)
+    result = torch.empty(values.shape, dtype=dtype)
+    source, target = values.reshape(-1), result.view(-1)
+    for start in range(0, len(source), _VALUES_FOR_ONE_THREAD):
+        part = slice(start, start + _VALUES_FOR_ONE_THREAD)
+        target[part] = source[part]
+    return result
+
 
 def to_stored(computed: torch.Tensor, storage: StoredType) -> tuple[torch.Tensor, torch.Tensor]:
     """What is stored, and the values that it stands for. Those that do not fit are not finite."""
     if storage != quantization.DTYPE:
-        stored = computed.to(getattr(torch, storage))
+        stored = cast(computed, getattr(torch, storage))
         return stored, stored
     exact = computed.float()
     largest = exact.abs().amax(-1, keepdim=True)

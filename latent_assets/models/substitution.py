@@ -16,7 +16,7 @@ def sharing_weights(body: Module) -> Module:
 def substituted(body: Module, substitutes: Sequence[Substitute]) -> Module | None:
     """None if no layer has a substitute."""
     variant, is_changed = sharing_weights(body), False
-    for name, layer in list(variant.named_modules()):
+    for name, layer in reversed(list(variant.named_modules())):  # a layer after its parts
         if faster := next(filter(None, (substitute(layer) for substitute in substitutes)), None):
             variant.set_submodule(name, faster)
             is_changed = True

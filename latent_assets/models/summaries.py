@@ -1,13 +1,18 @@
 """A batch's channel statistics, taken in float64 on the device that holds it."""
 
+from functools import reduce
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from latent_assets.models.contract import Description
+from latent_assets.models.storing import cast
 from latent_assets.posterior import LOG_VARIANCE_RANGE
+from latent_assets.statistics import ChannelStats
 
-_VALUES_IN_CACHE = 2**18
+_VALUES_IN_CACHE = 2**16
 
 
 class Summary(NamedTuple):
@@ -22,27 +27,28 @@ class Summary(NamedTuple):
 
 def summarize(values: Tensor, description: Description) -> Summary:
     """Of (B, *dimensions)."""
-    table = values.movedim(description.channel_axis, -1).flatten(end_dim=-2)
-    # A CPU is fastest on what stays in its cache, and a GPU with few calls.
-    rows = max(_VALUES_IN_CACHE // table.shape[1], 1) if table.is_cpu else len(table)
-    count, mean, deviations, is_finite = _of_part(table[:rows], description.is_posterior)
-    for start in range(rows, len(table), rows):
-        part = _of_part(table[start : start + rows], description.is_posterior)
-        gap, share = part.mean - mean, part.values_per_channel / (count + part.values_per_channel)
-        deviations += part.squared_deviations + gap.square() * (count * share)
-        mean += gap * share
-        count += part.values_per_channel
-        is_finite &= part.is_finite
-    return Summary(count, mean, deviations, is_finite)
+    return (in_numpy if values.is_cpu else in_torch)(values, description)
 
 
-def _of_part(part: Tensor, is_posterior: bool) -> Summary:
-    table = part.double()
+def in_torch(values: Tensor, description: Description) -> Summary:
+    """Nothing here waits for a GPU."""
+    table = values.movedim(description.channel_axis, -1).flatten(end_dim=-2).double()
     mean = table.mean(0)
     is_finite = mean.isfinite().all()  # no sum of float32 values overflows in float64
     noise: Tensor | float = 0.0
-    if is_posterior:
+    if description.is_posterior:
         table, log_variance = table.chunk(2, dim=1)
         noise = log_variance.clamp(*LOG_VARIANCE_RANGE).exp().sum(0)
         mean = mean[: table.shape[1]]
     return Summary(len(table), mean, table.sub_(mean).square_().sum(0) + noise, is_finite)
+
+
+def in_numpy(values: Tensor, description: Description) -> Summary:
+    """torch would wake its threads, which then spin for milliseconds on the decoders' cores."""
+    batch = cast(values, torch.float32).numpy()  # numpy widens float16 several times slower
+    step = max(_VALUES_IN_CACHE // batch[0].size, 1)
+    parts = (batch[start : start + step] for start in range(0, len(batch), step))
+    with np.errstate(invalid="ignore"):
+        stats = reduce(ChannelStats.merge, map(description.statistics_of, parts))
+    found = stats.mean, stats.squared_deviations, np.isfinite(batch).all()
+    return Summary(stats.count, *map(torch.as_tensor, found))

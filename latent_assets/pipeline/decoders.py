@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_AUTOMATIC_WORKERS = 32
 _CALLS_PER_WORKER = 2
+_ANSWER_BYTES = 4 * 2**20
 _SECONDS_TO_DIE = 5
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
@@ -128,6 +129,8 @@ class _Process:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
+            with suppress(OSError):  # with room for a whole answer, the two sides seldom take turns
+                theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _ANSWER_BYTES)
             self._stream = ours.makefile("rwb")
             self._process = subprocess.Popen(
                 [sys.executable, "-Pc", f"import {worker.__name__} as w; w.serve()"],

@@ -22,6 +22,9 @@ class LikeAGpu(Device):
     def half_types(self):
         return [torch.float16]
 
+    def upload(self, samples):
+        return super().upload(samples).contiguous(memory_format=self.memory_format)
+
     def stopwatch(self):
         return lambda: lambda: 1.0
 

@@ -78,6 +78,15 @@ def test_the_norm_is_exact_where_the_mean_dwarfs_the_spread():
     np.testing.assert_allclose(variance[::4], groups.var(1, correction=0), rtol=1e-5)
 
 
+def test_the_other_norms_are_exact_with_the_channels_last():
+    norm = torch.nn.GroupNorm(8, 64).requires_grad_(False)
+    features = 10 + torch.randn(1, 128, 128, 64).permute(0, 3, 1, 2)
+    expected = torch.nn.functional.group_norm(features.double(), 8)
+    assert (
+        reference.worst_error(residual.exact_norm(norm)(features).numpy(), expected.numpy()) < 1e-5
+    )
+
+
 def test_half_precision_and_narrow_models_run_as_they_are(wide_vae, vae_folder):
     with spy(WinogradConvolution, "__init__") as built:
         on_the_cpu(wide_vae, precision="bfloat16")(IMAGES)

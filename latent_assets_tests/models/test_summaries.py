@@ -8,9 +8,12 @@ from latent_assets_tests import reference
 MOMENTS = Description({}, {}, ("channel", "height", "width"), (8, 5, 5), is_posterior=True)
 
 
-@pytest.fixture(params=[8, 56, 10**6])
+@pytest.fixture(params=[8, 400, 10**6, "as on a GPU"])
 def moments(request, monkeypatch):
-    monkeypatch.setattr(summaries, "_VALUES_IN_CACHE", request.param)
+    if request.param == "as on a GPU":
+        monkeypatch.setattr(summaries, "in_numpy", summaries.in_torch)
+    else:
+        monkeypatch.setattr(summaries, "_VALUES_IN_CACHE", request.param)
     values = torch.randn(3, 8, 5, 5, generator=torch.Generator().manual_seed(0))
     values[:, 0] += 1e4
     return values

@@ -7,7 +7,7 @@ from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor
 from torch.nn import functional
 
-from latent_assets.models.cpu.winograd import TILE, Fill, WinogradConvolution
+from latent_assets.models.cpu.winograd import MIN_CHANNELS, TILE, Fill, WinogradConvolution
 
 _PIXELS_PER_SUM = 4096  # longer sums in float32 would round too much
 
@@ -21,6 +21,14 @@ def faster_residual(layer: Any) -> torch.nn.Module | None:
         and all(map(WinogradConvolution.suits, (layer.conv1, layer.conv2)))
     )
     return _Residual(layer) if suits else None
+
+
+def exact_norm(layer: torch.nn.Module) -> torch.nn.Module | None:
+    """Those blocks leave the channels last, where torch's own group norm can be 1e-4 off."""
+    if not (isinstance(layer, torch.nn.GroupNorm) and layer.num_channels >= MIN_CHANNELS):
+        return None
+    layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+    return layer
 
 
 class _Residual(torch.nn.Module):

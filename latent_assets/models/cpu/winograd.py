@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 TILE = 4
+MIN_CHANNELS = 64
+"""With fewer, the transforms cost more than they save."""
 
 _PATCH = TILE + 2
 # Besides infinity. They round less than the usual 0, 1, -1, 2 and -2.
 _POINTS = (0, 1, -1, 1 / 2, -2)
 _TILES_PER_THREAD = 128
-_MIN_CHANNELS = 64  # with fewer, the transforms cost more than they save
 _POINTWISE = [0, 0], [1, 1], [1, 1], _PATCH**2  # padding, stride, dilation, groups
 
 Fill = Callable[[slice, slice, Tensor], object]
@@ -47,7 +48,7 @@ class WinogradConvolution:
         return (
             geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
             and layer.padding_mode == "zeros"
-            and min(layer.in_channels, layer.out_channels) >= _MIN_CHANNELS
+            and min(layer.in_channels, layer.out_channels) >= MIN_CHANNELS
         )
 
     def __call__(self, fill: Fill, out: Tensor, adds: bool = False) -> None:

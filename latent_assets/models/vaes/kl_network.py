@@ -8,7 +8,7 @@ from diffusers.models.autoencoders.vae import Encoder
 
 from latent_assets.models.contract import Network
 from latent_assets.models.cpu.linear import faster_linear
-from latent_assets.models.cpu.residual import faster_residual
+from latent_assets.models.cpu.residual import exact_norm, faster_residual
 from latent_assets.models.repository import ModelFiles
 from latent_assets.models.vaes.attention import set_attention
 from latent_assets.models.vaes.kl_keys import KL_KEYS
@@ -34,7 +34,7 @@ def load_encoder(files: ModelFiles, config: dict[str, Any], settings: VaeSetting
     stretch = _ToSignedRange() if settings.pixel_range == (-1, 1) else torch.nn.Identity()
     if settings.cast_pixels_first:
         stretch, body = torch.nn.Identity(), torch.nn.Sequential(stretch, body)
-    return Network(stretch, body, cpu_substitutes=[faster_residual, faster_linear])
+    return Network(stretch, body, cpu_substitutes=[faster_residual, exact_norm, faster_linear])
 
 
 def _empty_encoder(config: dict[str, Any]) -> torch.nn.Module:
