@@ -1,4 +1,7 @@
-"""What users write today: a DataLoader, a model, and a file for each sample."""
+"""What users write today: a DataLoader, a model, and a file for each sample.
+
+torch's defaults stand, so on a GPU their float32 convolutions run in TF32.
+"""
 
 import sys
 from collections.abc import Callable
@@ -6,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import CORES, Result, SteadyClock
+from measuring import CORES, Result, SteadyClock, peak_gpu_megabytes
 from ours import CHECKED
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
@@ -44,6 +47,11 @@ def compiled(network: torch.nn.Module, batch_size: int) -> Forward:
     return torch.compile(network)
 
 
+def compiled_in_float16(network: torch.nn.Module, batch_size: int) -> Forward:
+    forward = torch.compile(network.to(torch.float16, memory_format=torch.channels_last))
+    return lambda pixels: forward(pixels.to(torch.float16, memory_format=torch.channels_last))
+
+
 def under_openvino(network: torch.nn.Module, batch_size: int) -> Forward:
     sys.modules["openvino_telemetry"] = None  # without it, OpenVINO reports nothing
     import openvino
@@ -79,4 +87,5 @@ def loop(
                 saved += 1
             clock.count(len(pixels))
     rate = clock.rate()
-    return Result(rate, [np.load(out / f"{n}.npy") for n in range(saved - CHECKED, saved)])
+    checked = [np.load(out / f"{n}.npy") for n in range(saved - CHECKED, saved)]
+    return Result(rate, checked, gpu_megabytes=peak_gpu_megabytes())

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+import torch
 
 ROUNDS = 3
 CORES = len(os.sched_getaffinity(0))
@@ -24,6 +25,7 @@ class Result(NamedTuple):
     """The values of the samples that are compared with float32."""
     note: str = ""
     megabytes: float = 0.0
+    gpu_megabytes: float = 0.0
 
 
 class SteadyClock:
@@ -42,6 +44,10 @@ class SteadyClock:
 
     def rate(self) -> float:
         return self.timed / (time.perf_counter() - self.started)
+
+
+def peak_gpu_megabytes() -> float:
+    return torch.cuda.max_memory_reserved() / 1e6 if torch.cuda.is_initialized() else 0.0
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:

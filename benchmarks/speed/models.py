@@ -17,6 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 ON_GPU = baselines.DEVICE == "cuda"
+TUNED_NAME = "compiled in float16" if ON_GPU else "under OpenVINO"
+TUNED = baselines.compiled_in_float16 if ON_GPU else baselines.under_openvino
 OURS = "latent-assets"
 GPU_BATCH, GPU_WARM_UP, GPU_IMAGES = 64, 1024, 16_384
 
@@ -26,7 +28,7 @@ def compare_vaes(folder: Path) -> None:
     loops = {
         "diffusers loop": (baselines.eager, batch_size),
         "with `torch.compile`": (baselines.compiled, batch_size),
-        **({} if ON_GPU else {"under OpenVINO": (baselines.under_openvino, batch_size)}),
+        TUNED_NAME: (TUNED, batch_size),
     }
     settings = {"vae": {"model": str(folder / "weights")}}
     _compare("SD VAE", Vae, settings, loops, folder, warm_up=8, images=24)
@@ -38,7 +40,7 @@ def compare_encoders(folder: Path) -> None:
         f"timm loop, batches of {small}": (baselines.eager, small),
         f"timm loop, batches of {large}": (baselines.eager, large),
         "with `torch.compile`": (baselines.compiled, small),
-        **({} if ON_GPU else {"under OpenVINO": (baselines.under_openvino, small)}),
+        TUNED_NAME: (TUNED, small),
     }
     feature = {"name": "dinov2-vit-b", "weights": str(folder / "weights/model.safetensors")}
     settings = {"vae": {"model": "builtin:tiny"}, "features": [feature]}
@@ -76,7 +78,8 @@ def _compare(
                 name,
                 *rate_cells(found, next(iter(results.values()))),
                 f"{median_rate(found) * operations / matrix_rate:.0%}",
-                f"{max(result.megabytes for result in found):,.0f} MB",
+                f"{max(result.megabytes for result in found):,.0f} MB"
+                + f", {found[-1].gpu_megabytes:,.0f} MB on the GPU" * ON_GPU,
                 f"{max(_worst_error(result.checked, exact) for result in found):.0e}",
             ]
             for name, found in results.items()

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
-from measuring import Result, SteadyClock
+import torch
+from measuring import Result, SteadyClock, peak_gpu_megabytes
 
 from latent_assets import open_store
 from latent_assets.models import Description
@@ -20,9 +22,12 @@ _LARGEST_BATCH = 64
 class _Counter(Observer):
     def __init__(self, clock: SteadyClock) -> None:
         self._clock = clock
+        self.gpu_percents: list[int] = []
 
     def advanced(self, samples: int, source_bytes: float) -> None:
         self._clock.count(samples)
+        if self._clock.timed and torch.cuda.is_initialized():
+            self.gpu_percents.append(torch.cuda.utilization())
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +37,6 @@ class FreeModel:
     description: Description
 
     def load(self) -> Network:
-        import torch
-
         moments = torch.randn(_LARGEST_BATCH, *self.description.shape)
 
         class Constant(torch.nn.Module):
@@ -52,12 +55,14 @@ def run(settings: dict[str, Any], warm_up: int, out: Path, model_is_free: bool =
     if model_is_free:
         output = replace(output, model=FreeModel(output.description))
     job, clock = replace(job, outputs=[output]), SteadyClock(warm_up)
-    reports = list(encode_shards(job, job.shards, [output.stage], _Counter(clock)))
+    counter = _Counter(clock)
+    reports = list(encode_shards(job, job.shards, [output.stage], counter))
     publish(job)
     rate = clock.rate()
     store = open_store(job.ledger.path)
-    busy = job.timings.seconds["model"] * rate / len(store)
     precision = reports[-1].columns[-1].receipt.provenance["precision"]
-    note = f"The model ran in {precision}, {busy:.0%} of the time. "
+    note = f"The model ran in {precision}. {job.timings.describe(job.recipe)}"
+    if counter.gpu_percents:
+        note += f" By NVML, the GPU was {mean(counter.gpu_percents):.0f}% busy."
     checked = store.read(output.column.name, range(-CHECKED, 0))
-    return Result(rate, checked, note + job.timings.describe(job.recipe))
+    return Result(rate, checked, note, gpu_megabytes=peak_gpu_megabytes())

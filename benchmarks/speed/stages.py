@@ -63,6 +63,7 @@ def compare_crops(_: Path) -> None:
     for title, (kind, count) in {
         "ImageNet's sizes, quality 96, 4:4:4": (photos.IMAGENET, 32),
         "the same at quality 90, 4:2:0": (photos.WEB, 32),
+        "odd sizes of 1 to 4 megapixels, quality 90, 4:2:0": (photos.ODD, 8),
         "12 megapixels, quality 92, 4:2:0": (photos.PHONE, 4),
     }.items():
         files, results = list(photos.jpegs(kind, count)), {crop: [] for crop in loaders}
@@ -71,12 +72,13 @@ def compare_crops(_: Path) -> None:
             crops = [loaders[crop].load(data).arrays[INPUT] for data in files]
             results[crop].append(Result(count / (time.perf_counter() - started)))
         gaps = np.array(crops, float) - [bicubic.load(data).arrays[INPUT] for data in files]
+        psnr = 10 * math.log10(255**2 / np.mean(gaps**2))
         rows.append(
             [
                 f"{title}, {sum(map(len, files)) / count / 1e3:,.0f} kB",
                 rate_cells(results["adm"], results["adm"])[0],
                 *rate_cells(results["fast"], results["adm"]),
-                f"{20 * math.log10(255 / gaps.std()):.0f} dB, {np.abs(gaps).max():.0f} at most",
+                f"{psnr:.0f} dB, {np.abs(gaps).max():.0f} at most",
             ]
         )
     print_table(["JPEGs", "`adm`", "`fast`", "ratio", "`fast` against `bicubic`"], rows)

@@ -2,6 +2,7 @@
 
 import io
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
@@ -18,6 +19,26 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+
+class Margins(NamedTuple):
+    """How far a reduced image reaches beyond the picture, since its sides are rounded up."""
+
+    left: float = 0.0
+    top: float = 0.0
+    right: float = 0.0
+    bottom: float = 0.0
+
+    def as_viewed(self, image: Image.Image) -> "Margins":
+        """Once this image has been turned upright."""
+        if self == NO_MARGINS or (turn := _turn_to_upright(image)) is None:
+            return self
+        cross = np.array([[0, self.top, 0], [self.left, 0, self.right], [0, self.bottom, 0]], "f4")
+        turned = np.asarray(Image.fromarray(cross).transpose(turn)).tolist()
+        return Margins(turned[1][0], turned[0][1], turned[1][2], turned[2][1])
+
+
+NO_MARGINS = Margins()
 
 
 def as_viewed(image: Image.Image) -> Image.Image:

@@ -1,13 +1,12 @@
-"""Square centre crops. All but `fast` match the published ones bit for bit."""
+"""Square centre crops that match the published ones bit for bit."""
 
 import math
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
 from numpy.typing import NDArray
-from PIL.Image import Image, Resampling, new
+from PIL.Image import Image, Resampling
 
 from latent_assets.recipe import Crop
 
@@ -29,32 +28,21 @@ def adm_crop(image: Image, size: int) -> NDArray[np.uint8]:
 
 def torchvision_crop(image: Image, size: int, resample: Resampling) -> NDArray[np.uint8]:
     """torchvision's Resize(size) then CenterCrop(size): an RGB image to (size, size, 3)."""
-    return _resize_and_cut(image, *_torchvision_frame(image, size), size, resample)
-
-
-def fast_crop(image: Image, size: int) -> NDArray[np.uint8]:
-    """The frame and the filter of the bicubic crop, with SIMD arithmetic and only for the frame."""
-    (width, height), (left, top) = _torchvision_frame(image, size)
-    x, y = left * image.width / width, top * image.height / height
-    across = min(size * image.width / width, image.width - x)
-    down = min(size * image.height / height, image.height - y)
-    bicubic = ResizeAlg.convolution(FilterType.catmull_rom)
-    crop = new("RGB", (size, size), None)
-    Resizer().resize_pil(image, crop, ResizeOptions(bicubic, crop_box=CropBox(x, y, across, down)))
-    return np.asarray(crop)
+    return _resize_and_cut(image, *torchvision_frame(image.size, size), size, resample)
 
 
 CROPS: dict[Crop, Callable[[Image, int], NDArray[np.uint8]]] = {
     "adm": adm_crop,
     "bilinear": partial(torchvision_crop, resample=Resampling.BILINEAR),
     "bicubic": partial(torchvision_crop, resample=Resampling.BICUBIC),
-    "fast": fast_crop,
 }
 
 
-def _torchvision_frame(image: Image, size: int) -> tuple[tuple[int, int], tuple[int, int]]:
+def torchvision_frame(
+    sides: tuple[float, float], size: int
+) -> tuple[tuple[int, int], tuple[int, int]]:
     """The size of the whole image once it is resized, and the crop's corner there."""
-    width, height = (int(size * side / min(image.size)) for side in image.size)
+    width, height = (int(size * side / min(sides)) for side in sides)
     return (width, height), (round((width - size) / 2), round((height - size) / 2))
 
 

@@ -12,7 +12,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from latent_assets.errors import UnreadableError
 from latent_assets.media.colour_keys import with_exact_colour_key
-from latent_assets.media.corrections import as_viewed, needed_correction
+from latent_assets.media.corrections import NO_MARGINS, Margins, as_viewed, needed_correction
 
 MAX_PIXELS = 175_000_000
 
@@ -25,12 +25,13 @@ class Picture(NamedTuple):
     image: Image.Image
     would_differ: str | None = None
     """If it was not corrected: why a viewer shows something else."""
+    margins: Margins = NO_MARGINS
 
 
 def decode_image(data: bytes, *, corrected: bool, side_needed: int | None = None) -> Picture:
     """The first frame as RGB: as a viewer shows it, or else as Pillow converts it.
 
-    A JPEG is decoded at 1/2, 1/4 or 1/8 of its size, if both sides then still reach `side_needed`.
+    A JPEG is decoded at 1/2, 1/4 or 1/8 of its size, if both sides then still exceed `side_needed`.
     """
     if not data:
         raise UnreadableError("the file is empty")
@@ -40,13 +41,13 @@ def decode_image(data: bytes, *, corrected: bool, side_needed: int | None = None
             image: Image.Image = Image.open(io.BytesIO(data), formats=formats)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            if side_needed and isinstance(image, JpegImageFile):
-                image.draft(None, (side_needed, side_needed))
+            margins = _reduce(image, side_needed) if side_needed else NO_MARGINS
             image.load()
             if corrected:
-                return Picture(as_viewed(with_exact_colour_key(image, data)))
+                viewed = as_viewed(with_exact_colour_key(image, data))
+                return Picture(viewed, None, margins.as_viewed(image))
             plain = image if image.mode == "RGB" else image.convert("RGB")
-            return Picture(plain, _would_differ(image, data))
+            return Picture(plain, _would_differ(image, data), margins)
     except UnidentifiedImageError:
         raise UnreadableError(_describe_unknown(data)) from None
     except Image.DecompressionBombError:
@@ -56,6 +57,14 @@ def decode_image(data: bytes, *, corrected: bool, side_needed: int | None = None
     except Exception as error:  # decoders raise nearly every type on a damaged file
         problem = "cut short" if "truncated" in str(error).lower() else "damaged"
         raise UnreadableError(f"the image is {problem}: {error}") from None
+
+
+def _reduce(image: Image.Image, side: int) -> Margins:
+    # Other formats' drafts may be thumbnails of another make.
+    if isinstance(image, JpegImageFile) and (drafted := image.draft(None, (side + 1, side + 1))):
+        _, (_, _, width, height) = drafted
+        return Margins(right=image.width - width, bottom=image.height - height)
+    return NO_MARGINS
 
 
 def _would_differ(image: Image.Image, data: bytes) -> str | None:

@@ -1,6 +1,7 @@
 """From a sample's bytes to its arrays, for each thing that a source can hold."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from latent_assets.errors import UnreadableError
 from latent_assets.media import audio, caches
 from latent_assets.media.crops import CROPS
 from latent_assets.media.decoding import decode_image, decoders_in_use
+from latent_assets.media.fast_crop import fast_crop
 from latent_assets.recipe import CacheFormat, ImageSettings
 
 Arrays = dict[str, NDArray[Any]]
@@ -60,13 +62,14 @@ class ImageLoader(Loader):
         return decoders_in_use()
 
     def load(self, *files: bytes) -> Decoded:
-        crop, size = self.settings.crop, self.settings.size
-        image, would_differ = decode_image(
+        size, is_fast = self.settings.size, self.settings.crop == "fast"
+        image, would_differ, margins = decode_image(
             *files,
             corrected=self.settings.decode == "corrected",
-            side_needed=size if crop == "fast" else None,
+            side_needed=size if is_fast else None,
         )
-        return Decoded({INPUT: CROPS[crop](image, size)}, would_differ)
+        crop = partial(fast_crop, margins=margins) if is_fast else CROPS[self.settings.crop]
+        return Decoded({INPUT: crop(image, size)}, would_differ)
 
 
 @dataclass(frozen=True)
@@ -134,7 +137,9 @@ class PairLoader(Loader):
         if crop.startswith(np.lib.format.MAGIC_PREFIX):
             pixels, would_differ = caches.read_pixels(crop), None
         else:
-            image, would_differ = decode_image(crop, corrected=self.settings.decode == "corrected")
+            image, would_differ, _ = decode_image(
+                crop, corrected=self.settings.decode == "corrected"
+            )
             pixels = np.asarray(image)
         height, width = pixels.shape[:2]
         if not height == width == self.settings.size:

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from latent_assets.models.memory import is_out_of_memory
+from latent_assets.models.memory import BatchLimit, is_out_of_memory
 from latent_assets.models.substitution import sharing_weights
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
-def compiled(body: Module, part: str, batch_size: int) -> Module:
+def compiled(body: Module, part: str, batches: BatchLimit) -> Module:
     """`part` names the submodule to compile, or is empty for the whole."""
     _keep_cache()
     variant = sharing_weights(body)
     variant.get_submodule(part).compile()
-    return InFullBatches(variant, batch_size)
+    return InFullBatches(variant, batches)
 
 
 def _filled(batch: Tensor, size: int) -> Tensor:
@@ -38,24 +38,20 @@ def _filled(batch: Tensor, size: int) -> Tensor:
 
 
 class InFullBatches(Module):
-    """Fills short batches up to `size`, which shrinks if that takes too much memory."""
-
-    def __init__(self, body: Module, batch_size: int) -> None:
+    def __init__(self, body: Module, batches: BatchLimit) -> None:
         super().__init__()
         self.body = body
-        self.size = batch_size
+        self._batches = batches
 
     def forward(self, batch: Tensor) -> Tensor:
         while True:
+            size = self._batches.size or 1
             try:
-                output: Tensor = self.body(_filled(batch, self.size))
+                output: Tensor = self.body(_filled(batch, size))
             except RuntimeError as error:
-                if not is_out_of_memory(error):
+                if size <= len(batch) or not is_out_of_memory(error):
                     raise
-                if self.size <= len(batch):
-                    self.size = min(self.size, len(batch) // 2)  # as the caller will halve it
-                    raise
-                self.size //= 2
+                self._batches.halve(size)
             else:
                 return output[: len(batch)]
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from latent_assets.models.memory import BatchLimit
 from latent_assets.quantization import as_values
 from latent_assets.recipe import Compile
 from latent_assets.statistics import ChannelStats
@@ -63,7 +64,8 @@ class Workload(NamedTuple):
     """What lies ahead of a model."""
 
     samples: int = 0
-    batch_size: int = 1
+    batches: BatchLimit | None = None
+    """The size of a full batch, which all models of a pass share."""
     compile: Compile = False
 
 

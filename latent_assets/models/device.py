@@ -64,7 +64,12 @@ class Device:
     def stopwatch(self) -> Callable[[], Seconds]:
         """Calling the result stops it. Calling that one's result waits for the work in between."""
         started = time.perf_counter()
-        return lambda: (time.perf_counter() - started).__float__
+
+        def stop() -> Seconds:
+            seconds = time.perf_counter() - started
+            return lambda: seconds
+
+        return stop
 
 
 class CudaDevice(Device):
@@ -91,7 +96,7 @@ class CudaDevice(Device):
         """A power of two, so that it divides a shard."""
         free_bytes, _ = torch.cuda.mem_get_info()
         pixels = min(free_bytes // _GPU_BYTES_PER_PIXEL, _GPU_MAX_BATCH_PIXELS)
-        return 1 << max(pixels // pixels_per_sample, 1).bit_length() - 1
+        return 1 << (max(pixels // pixels_per_sample, 1).bit_length() - 1)
 
     def upload(self, samples: Sequence[NDArray[Any]]) -> torch.Tensor:
         """Pixels stay uint8 until they have arrived, and their channels stay last."""

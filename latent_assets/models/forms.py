@@ -14,7 +14,7 @@ from latent_assets.errors import ModelError
 from latent_assets.models.compiling import InFullBatches, compiled
 from latent_assets.models.contract import Model, Workload
 from latent_assets.models.device import Device
-from latent_assets.models.memory import is_out_of_memory
+from latent_assets.models.memory import BatchLimit, is_out_of_memory
 from latent_assets.models.substitution import substituted
 from latent_assets.recipe import Precision
 
@@ -56,15 +56,26 @@ class Forms:
         output: Tensor = form.body(self._network.prepare(inputs).to(form.dtype))
         return output
 
-    def compute_fastest(self, inputs: Tensor) -> Tensor:
+    def compute_fastest(self, inputs: Tensor) -> tuple[Form, Tensor]:
+        form = self.chosen
         try:
-            return self.compute(self.chosen, inputs)
+            return form, self.compute(form, inputs)
         except Exception as error:
-            if not self.chosen.fast_path or is_out_of_memory(error):
+            if not form.fast_path or is_out_of_memory(error):
                 raise
-            self._report_failure(self.chosen.fast_path, error)
+            self._report_failure(form.fast_path, error)
         self.chosen = self._plain
-        return self.compute(self.chosen, inputs)
+        return self._plain, self.compute(self._plain, inputs)
+
+    def report_overflow(self, form: Form) -> None:
+        """It gave values that are not finite, where `exact` has given finite ones."""
+        if form.dtype != torch.float32:
+            logger.warning(
+                "%s overflowed in %s; a batch is redone in float32.", self._name, form.dtype
+            )
+        elif form.fast_path:
+            self._report_failure(form.fast_path, ValueError("a value is not finite"))
+            self.chosen = self._plain
 
     def choose(self, inputs: Tensor, precision: Precision, workload: Workload) -> None:
         check = _Check(self, inputs[: self._device.samples_checked], self._description.is_posterior)
@@ -100,27 +111,28 @@ class Forms:
         self, inputs: Tensor, workload: Workload
     ) -> Iterator[tuple[str, Callable[[Module], Module | None]]]:
         """Those worth a try, the most wanted first."""
-        # Clips share a batch only by chance, so filling one up would mostly be waste.
-        batch_size = workload.batch_size if self._description.sequence_axis is None else 1
+        # Clips differ in length, so they would be compiled again, and seldom share a batch.
+        is_uniform = self._description.sequence_axis is None
+        batches = (workload.batches if is_uniform else None) or BatchLimit()
         if workload.compile is True or (
             workload.compile == "auto"
+            and is_uniform
             and self._device.gains_by_compiling
-            and self._is_long(inputs, batch_size, workload.samples)
+            and self._is_long(inputs, batches, workload.samples)
         ):
             logger.info("Compiling %s, which takes minutes unless it is cached.", self._name)
             part = self._network.compiled_part
-            yield "torch.compile", partial(compiled, part=part, batch_size=batch_size)
+            yield "torch.compile", partial(compiled, part=part, batches=batches)
         if not self._device.is_cuda and self._plain is self.exact:
             yield "CPU kernels", partial(substituted, substitutes=self._network.cpu_substitutes)
 
-    def _is_long(self, inputs: Tensor, batch_size: int, samples: int) -> bool:
-        full = InFullBatches(self._plain.body, batch_size)
-        form = self._plain._replace(body=full)
+    def _is_long(self, inputs: Tensor, batches: BatchLimit, samples: int) -> bool:
+        form = self._plain._replace(body=InFullBatches(self._plain.body, batches))
         self.compute(form, inputs)  # the first call also picks and loads kernels
         stop = self._device.stopwatch()
         self.compute(form, inputs)
         seconds = stop()
-        return seconds() * samples / max(full.size, len(inputs)) >= SECONDS_WORTH_COMPILING
+        return seconds() * samples / max(batches.size or 1, len(inputs)) >= SECONDS_WORTH_COMPILING
 
     def _is_close(self, form: Form, check: "_Check", precision: Precision) -> bool:
         tolerance = FLOAT32_TOLERANCE if form.dtype == torch.float32 else AUTO_TOLERANCE

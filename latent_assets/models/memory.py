@@ -21,14 +21,18 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 class BatchLimit:
-    def __init__(self) -> None:
-        self._limit: int | None = None
+    def __init__(self, size: int | None = None) -> None:
+        self.size = size
+
+    def halve(self, failed: int) -> None:
+        self.size = min(failed // 2, self.size or failed)
+        logger.warning("Out of memory with a batch of %d; trying %d.", failed, self.size)
 
     def in_parts(self, work: Callable[[slice], T], keys: Sequence[str]) -> list[T]:
         """Do the work on as few consecutive parts of the batch as fit."""
         results, start = [], 0
         while start < len(keys):
-            size = min(self._limit or len(keys), len(keys) - start)
+            size = min(self.size or len(keys), len(keys) - start)
             try:
                 results.append(work(slice(start, start + size)))
                 start += size
@@ -41,6 +45,5 @@ class BatchLimit:
                         "else uses the device, or lower `precision`, image.size or "
                         "audio.max_seconds."
                     ) from None
-                self._limit = size // 2
-                logger.warning("Out of memory with a batch of %d; trying %d.", size, self._limit)
+                self.halve(size)
         return results

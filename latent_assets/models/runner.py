@@ -1,6 +1,5 @@
 """Runs one loaded model on batches, and lets no value through that is not finite."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
@@ -16,8 +15,6 @@ from latent_assets.models.storing import to_stored
 from latent_assets.models.summaries import summarize
 from latent_assets.recipe import Precision, StoredType
 from latent_assets.statistics import ChannelStats
-
-logger = logging.getLogger(__name__)
 
 
 class _Launched(NamedTuple):
@@ -63,11 +60,9 @@ class Runner:
                 return encoded
             if launched.form is self._forms.exact:
                 self._refuse(launched, keys)
-            logger.warning(
-                "%s overflowed in %s; a batch is redone in plain float32.",
-                *(self._name, launched.form.dtype),
-            )
-            return Encoded.joined(self._redo_limit.in_parts(redo, keys))
+            redone = Encoded.joined(self._redo_limit.in_parts(redo, keys))
+            self._forms.report_overflow(launched.form)
+            return redone
 
         return finish
 
@@ -79,18 +74,20 @@ class Runner:
     @torch.inference_mode()
     def _launch(self, inputs: torch.Tensor, is_exact: bool) -> _Launched:
         forms, stop = self._forms, self._device.stopwatch()
-        computed = forms.compute(forms.exact, inputs) if is_exact else forms.compute_fastest(inputs)
-        form = forms.exact if is_exact else forms.chosen
+        if is_exact:
+            form, computed = forms.exact, forms.compute(forms.exact, inputs)
+        else:
+            form, computed = forms.compute_fastest(inputs)
         stored, values = to_stored(computed, self._storage)
         count, *summary = summarize(values, self._description)
         seconds = stop()
         download = self._device.download(stored, *summary)
 
         def wait() -> Encoded | None:
-            values, mean, deviations, is_finite = download()
+            rows, mean, deviations, is_finite = download()
             stats = ChannelStats(count, mean, deviations)
             precision = str(form.dtype).removeprefix("torch.")
-            return Encoded(values, stats, precision, seconds()) if is_finite else None
+            return Encoded(rows, stats, precision, seconds()) if is_finite else None
 
         return _Launched(form, computed, values, wait)
 

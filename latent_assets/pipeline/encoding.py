@@ -17,6 +17,7 @@ from latent_assets.pipeline.reports import Observer, ShardFailure, ShardReport
 from latent_assets.pipeline.sizing import require_room, size_of
 from latent_assets.pipeline.tasks import Task, assess, conclude
 from latent_assets.pipeline.writing import ShardWriter
+from latent_assets.sources import KINDS
 from latent_assets.store import SampleTable
 
 logger = logging.getLogger(__name__)
@@ -124,6 +125,7 @@ class _Run:
         timings = self._job.timings
         timings.add("start_up", self._engine.seconds_choosing)
         timings.workers, timings.is_on_gpu = self._decoders.workers, self._engine.is_on_gpu
+        timings.reads_archives = any(KINDS[s.kind].is_archive for s in self._job.shards.values())
 
     def _prepare(self, tasks: Sequence[Task]) -> Pace:
         size = size_of(self._job, tasks, self._engine, self._decoders)

@@ -71,7 +71,8 @@ class Engine:
             if output.model:
                 samples[self._runner(output)] += count
         for runner, count in samples.items():
-            runner.workload = Workload(count, self._batch_size, self._recipe.compile)
+            self._limit.size = self._limit.size or self._batch_size
+            runner.workload = Workload(count, self._limit, self._recipe.compile)
         return Pace(self._batch_size, self.device.batches_ahead) if samples else Pace()
 
     def sample_shape(self, output: Output) -> tuple[int | None, ...]:
@@ -121,16 +122,17 @@ class Engine:
     def _start_part(self, batch: Batch, part: slice) -> dict[Output, Wait]:
         samples = batch.lacking[part]
         results: dict[Output, Wait] = {}
-        uploaded = None
+        uploads = {}
         for output, earlier in batch.earlier.items():
             if not (rows := [n for n, sample in enumerate(samples) if sample.hash not in earlier]):
                 continue
             if output.model is None:
                 results[output] = partial(_take_over, [samples[n] for n in rows], output)
                 continue
-            if uploaded is None:
-                uploaded = self.device.upload(_arrays(samples, INPUT))
-            inputs = uploaded if len(rows) == len(samples) else uploaded[rows]
+            # Picking rows on a GPU would wait for it, so each choice of rows is uploaded.
+            if (chosen := tuple(rows)) not in uploads:
+                uploads[chosen] = self.device.upload(_arrays([samples[n] for n in rows], INPUT))
+            inputs = uploads[chosen]
             oriented = inputs.flip(-1) if output.mirrored else inputs
             results[output] = self._runner(output).start(oriented, [samples[n].key for n in rows])
         return results

@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 Step = Literal["start_up", "read", "decode", "model", "write"]
 
+_ANEW = "(other values, so it encodes anew)"
+
 
 class Timings:
     """How long each step was busy. Work that workers share is divided by their number."""
@@ -20,7 +22,7 @@ class Timings:
     def __init__(self) -> None:
         self.seconds: dict[Step, float] = dict.fromkeys(get_args(Step), 0.0)
         self.workers = 0
-        self.is_on_gpu = False
+        self.is_on_gpu = self.reads_archives = False
         self._adding = threading.Lock()
 
     def add(self, step: Step, seconds: float) -> None:
@@ -56,31 +58,31 @@ class Timings:
 
     def _advice(self, step: Step, recipe: Recipe) -> str:
         if step == "start_up":
-            return "A run this short needs no tuning."
+            return "Try `compile: auto`." if recipe.compile is True else "The run is just short."
         decodes_images = not (recipe.audio or recipe.cache_format)
         has_float_features = any(feature.storage != "int8" for feature in recipe.features)
         remedies: dict[Step, dict[str, bool]] = {
             "read": {
                 "a higher `num_workers`": True,
                 "a faster disk for the source": True,
-                "archives that are not compressed": True,
+                "archives that are not compressed": self.reads_archives,
             },
             "decode": {
                 "a higher `num_workers`": self.workers < usable_cores(),
-                "`image.crop: fast`": decodes_images and recipe.image.crop != "fast",
+                f"`image.crop: fast` {_ANEW}": decodes_images and recipe.image.crop != "fast",
                 "more cores": True,
             },
             "model": {
-                "`precision: auto`": self.is_on_gpu and recipe.precision == "float32",
+                f"`precision: auto` {_ANEW}": self.is_on_gpu and recipe.precision == "float32",
                 "`compile: auto`": self.is_on_gpu and not recipe.compile,
                 "`compile: false`": not self.is_on_gpu and recipe.compile is True,
-                "`precision: float32`": not self.is_on_gpu and recipe.precision == "float16",
+                f"`precision: float32` {_ANEW}": not self.is_on_gpu and "16" in recipe.precision,
                 "a faster GPU" if self.is_on_gpu else "a GPU": True,
             },
             "write": {
                 "`compression: none`": recipe.compression != "none",
-                "`storage: float16`": recipe.storage != "float16",
-                "`storage: int8` for the features": has_float_features,
+                f"`storage: float16` {_ANEW}": recipe.storage != "float16",
+                f"`storage: int8` for the features {_ANEW}": has_float_features,
                 "a faster disk for the store": True,
             },
         }

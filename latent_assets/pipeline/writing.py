@@ -63,7 +63,8 @@ class ShardWriter:
         if self._failure or isinstance(read, LatentAssetsError):
             return self._failure or read
         self._job.lease.renew()
-        committed = self._job.ledger.tables(self._task.shard).commit(read)
+        with self._job.timings.timing("write" if self._writers else "read"):
+            committed = self._job.ledger.tables(self._task.shard).commit(read)
         seconds = time.perf_counter() - self._started
         for output, writer in self._writers.items():
             provenance = self._provenance(output, len(read.keys), seconds)

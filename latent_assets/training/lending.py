@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 HEADER_BYTES = 64
 AT_HOME, LENT, LOST = range(3)
 
-# Handing a block over takes a millisecond, so the trainer keeps those that take no longer to fill.
-_MAX_KEPT_BYTES = 8 * 2**20
+# Handing a block over takes a millisecond, so the trainer keeps some of the small ones.
+_SMALL_BYTES = 4 * 2**20 + HEADER_BYTES
+_MAX_KEPT, _MAX_KEPT_BYTES = 64, 48 * 2**20
 # The header's words. The last two are process ids.
 _STATE, _NAME, _IS_DISOWNED, _OWNER, _KEEPER = range(5)
 
@@ -84,7 +85,7 @@ def _borrow(
         if memory not in _kept:
             raise RuntimeError("a worker can send a batch only to its parent. Send a clone.")
         memory = _kept[memory]
-    elif len(memory) <= _MAX_KEPT_BYTES:
+    elif len(memory) <= _SMALL_BYTES:
         _keep(memory)
     whole = memory.numpy()
     # The finalizer gets an array of its own, or it would keep `whole` alive.
@@ -99,13 +100,14 @@ def _give_back(header: NDArray[np.int64], forks_then: int) -> None:
 
 
 def _keep(memory: torch.Tensor) -> None:
-    """From now on its name is enough. Blocks that cannot come again are let go."""
+    """If there is room, its name is enough from now on. What cannot come again is let go."""
     with _keeping:
         for name in [name for name, kept in _kept.items() if not _may_come(_header(kept))]:
             del _kept[name]
-        header = _header(memory)
-        _kept[int(header[_NAME])] = memory
-        header[_KEEPER] = os.getpid()
+        if len(_kept) < _MAX_KEPT and sum(map(len, [memory, *_kept.values()])) <= _MAX_KEPT_BYTES:
+            header = _header(memory)
+            _kept[int(header[_NAME])] = memory
+            header[_KEEPER] = os.getpid()
 
 
 def _may_come(header: NDArray[np.int64]) -> bool:

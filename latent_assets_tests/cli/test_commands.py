@@ -38,7 +38,9 @@ def test_the_demo_leaves_other_files_alone(project):
 def test_run_reports_counts_and_progress(project):
     write_files(project.source, {"cat/empty.jpg": b""})
     result = invoke("run", project.recipe_file(), "--json")
-    assert json.loads(result.stdout) == {
+    totals = json.loads(result.stdout)
+    assert totals.pop("bottleneck") in totals.pop("seconds")
+    assert totals == {
         "samples": 10,
         "rejected": 1,
         "complete": True,

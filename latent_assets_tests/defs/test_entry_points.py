@@ -51,6 +51,8 @@ def graphql(project):
         [tool("dagster"), "dev", "--host", "127.0.0.1", "--port", str(port)],
         cwd=project.folder,
         env=os.environ | {"LATENT_ASSETS_RECIPE": str(project.recipe_file())},
+        # A shell's background jobs inherit an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
     def ask(query):

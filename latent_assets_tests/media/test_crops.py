@@ -40,7 +40,7 @@ def test_equal_to_torchvision_on_random_sizes(name):
         np.testing.assert_array_equal(CROPS[name](image, 48), expected)
 
 
-@pytest.mark.parametrize("name", ["adm", "bilinear", "bicubic"])
+@pytest.mark.parametrize("name", CROPS)
 @pytest.mark.parametrize("size", [(20000, 3), (3, 2001), (9001, 50)])
 def test_a_thin_image_is_cropped_without_being_enlarged_whole(name, size, monkeypatch):
     image, resize, areas = pattern(*size), Image.Image.resize, []

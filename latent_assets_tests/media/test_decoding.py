@@ -176,7 +176,7 @@ def oriented(orientation):
 )
 def test_plain_tells_when_and_why_corrected_would_differ(image, format, options, reason):
     data = encoded(image, format, **options)
-    plain, would_differ = decode_image(data, corrected=False)
+    plain, would_differ, _ = decode_image(data, corrected=False)
     assert would_differ == reason
     assert np.array_equal(plain, viewed(data)) == (reason is None)
 

@@ -1,5 +1,6 @@
 from latent_assets.models import Workload, find_vae
 from latent_assets.models.device import find_device
+from latent_assets.models.memory import BatchLimit
 from latent_assets.models.runner import Runner
 from latent_assets.recipe import VaeSettings
 from latent_assets_tests import reference
@@ -14,11 +15,11 @@ def vae(model, size=32, **settings):
     return find_vae(VaeSettings(model=str(model), **settings), size)
 
 
-def encoder(model, precision="float32", storage="float32", device=None, **workload):
+def encoder(model, precision="float32", storage="float32", device=None, batch_size=1, **workload):
     """A function that encodes one batch after another."""
     device = device or find_device()
     runner = Runner(model, device, precision, storage)
-    runner.workload = Workload(**workload)
+    runner.workload = Workload(batches=BatchLimit(batch_size), **workload)
     return lambda images: runner.start(
         device.upload(images), [f"{n}.jpg" for n in range(len(images))]
     )()

@@ -61,7 +61,8 @@ def test_the_job_is_as_long_as_what_is_lacking_in_both_orientations(project):
     (project.source / "cat/1.jpg").write_bytes(project.files["cat/1.jpg"] + b"new")
     with spy(Forms, "choose") as choose:
         project.run(image={"size": 32, "flip": True})
-    assert choose.call_args.args[-1] == (11, 3, "auto")
+    samples, batches, setting = choose.call_args.args[-1]
+    assert (samples, batches.size, setting) == (11, 3, "auto")
 
 
 @pytest.mark.usefixtures("graphs")
@@ -90,8 +91,26 @@ def test_a_filled_batch_halves_when_memory_runs_out(project, graphs, monkeypatch
 
     monkeypatch.setattr(torch, "compile", with_room_for_two)
     assert project.run(compile=True, batch_size=8, shard_size=9) == (10, 0)
-    while_checking, first_batch = [8, 4, 2], [8, 4]
+    while_checking, first_batch = [8, 4, 2], [8]
     assert tried == [*while_checking, *first_batch, *[2] * 6]
+
+
+def test_every_model_fills_its_batches_only_to_the_size_that_fits_all(project, graphs, monkeypatch):
+    tried = []
+
+    def with_a_large_vae(body):
+        def call(batch):
+            is_vae = batch.shape[-1] == 32
+            if is_vae and len(batch) > 2:
+                raise torch.OutOfMemoryError
+            tried.append(len(batch))
+            return body(batch)
+
+        return call
+
+    monkeypatch.setattr(torch, "compile", with_a_large_vae)
+    assert project.run(compile=True, batch_size=8, features="dinov2-vit-s") == (10, 10)
+    assert set(tried) == {2}
 
 
 @pytest.mark.parametrize("chosen", [None, "mine"])

@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,7 +28,9 @@ def wide_vae(tmp_path_factory):
         for name in (name for name in tensors if "norm" in name):
             tensors[name] += 0.3 * torch.randn_like(tensors[name])
 
-    folder = seeded.save_vae(tmp_path_factory.mktemp("wide"), (64, 96, 96, 64), layers_per_block=2)
+    folder = seeded.save_vae(
+        tmp_path_factory.mktemp("wide"), (128, 160, 128, 128), layers_per_block=2
+    )
     return seeded.edit_weights(folder, vary_norms)
 
 
@@ -55,11 +58,11 @@ def test_the_convolution_in_bands_of_any_size(monkeypatch, tiles, shape, adds):
     [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"padding": 0}, {"padding_mode": "reflect"}],
 )
 def test_other_convolutions_are_left_alone(unusual):
-    assert WinogradConvolution.suits(Conv2d(64, 64, 3, padding=1))
-    assert not WinogradConvolution.suits(Conv2d(64, 64, 3, **{"padding": 1} | unusual))
+    assert WinogradConvolution.suits(Conv2d(128, 128, 3, padding=1))
+    assert not WinogradConvolution.suits(Conv2d(128, 128, 3, **{"padding": 1} | unusual))
 
 
-@pytest.mark.parametrize(("side", "convolutions"), [(96, 20), (48, 12), (40, 8)])
+@pytest.mark.parametrize(("side", "convolutions"), [(64, 20), (48, 12), (40, 8)])
 def test_the_vae_uses_it_at_each_level_that_tiles(wide_vae, side, convolutions):
     images = [*crops(side, 2), *(np.full((side, side, 3), flat, np.uint8) for flat in (0, 255))]
     encode = on_the_cpu(wide_vae)
@@ -68,6 +71,17 @@ def test_the_vae_uses_it_at_each_level_that_tiles(wide_vae, side, convolutions):
         values = encode(images).values
     assert calls.call_count == convolutions
     assert reference.worst_error(values, reference.moments(wide_vae, images)) < 1e-4
+
+
+def test_onednn_is_given_only_the_shape_that_the_kernels_were_laid_out_for():
+    convolution = WinogradConvolution(Conv2d(8, 8, 3, padding=1).requires_grad_(False))
+    onednn = torch.ops.mkldnn
+    with mock.patch.object(
+        onednn, "_convolution_pointwise", wraps=onednn._convolution_pointwise
+    ) as call:
+        for images in (2, 5, 1, 5):
+            convolution(lambda _, __, part: part.zero_(), torch.empty(images, 4, 4, 8))
+    assert [found.args[0].shape[2] for found in call.call_args_list] == [2, 5, 5, 5]
 
 
 def test_the_norm_is_exact_where_the_mean_dwarfs_the_spread():
@@ -79,8 +93,8 @@ def test_the_norm_is_exact_where_the_mean_dwarfs_the_spread():
 
 
 def test_the_other_norms_are_exact_with_the_channels_last():
-    norm = torch.nn.GroupNorm(8, 64).requires_grad_(False)
-    features = 10 + torch.randn(1, 128, 128, 64).permute(0, 3, 1, 2)
+    norm = torch.nn.GroupNorm(8, 128).requires_grad_(False)
+    features = 10 + torch.randn(1, 128, 128, 128).permute(0, 3, 1, 2)
     expected = torch.nn.functional.group_norm(features.double(), 8)
     assert (
         reference.worst_error(residual.exact_norm(norm)(features).numpy(), expected.numpy()) < 1e-5
@@ -101,7 +115,7 @@ def test_half_precision_and_narrow_models_run_as_they_are(wide_vae, vae_folder):
         (lambda tiles: tiles * torch.nan, 0, "is nan from plain float32"),
         (lambda tiles: tiles.no_such_operator, 0, "fails with CPU kernels (AttributeError"),
         (lambda tiles: tiles.no_such_operator, 1, "fails with CPU kernels (AttributeError"),
-        (lambda tiles: tiles * torch.inf, 1, "redone in plain float32"),
+        (lambda tiles: tiles * torch.inf, 1, "a value is not finite"),
     ],
 )
 def test_a_fast_path_that_is_off_or_fails_gives_way(
@@ -111,8 +125,9 @@ def test_a_fast_path_that_is_off_or_fails_gives_way(
     for _ in range(from_batch):
         encode(IMAGES)
     monkeypatch.setattr(WinogradConvolution, "_tiles", lambda *given: fault(tiles(*given)))
-    values = encode(IMAGES).values
-    assert reference.worst_error(values, reference.moments(wide_vae, IMAGES)) < 1e-4
+    expected = reference.moments(wide_vae, IMAGES)
+    for _ in range(2):
+        assert reference.worst_error(encode(IMAGES).values, expected) < 1e-4
     assert caplog.text.count(reason) == 1
 
 

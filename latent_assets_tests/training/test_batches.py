@@ -75,6 +75,15 @@ def test_the_trainer_keeps_only_the_blocks_that_may_come_again(dataset, forks):
     assert handed_over.call_count < 5 * len(ORDER) / 2
 
 
+@pytest.mark.parametrize(("limit", "value"), [("_MAX_KEPT", 3), ("_MAX_KEPT_BYTES", 2**20)])
+def test_the_trainer_keeps_a_bounded_amount(dataset, monkeypatch, limit, value):
+    monkeypatch.setattr(lending, limit, value)
+    batches = list(DataLoader(dataset, batch_sampler=ORDER, num_workers=1))
+    assert 0 < len(lending._kept) <= lending._MAX_KEPT
+    assert sum(map(len, lending._kept.values())) <= lending._MAX_KEPT_BYTES
+    assert torch.equal(features_of(batches[-1]), expected(dataset, ORDER[-1]))
+
+
 def test_a_forked_process_keeps_the_batch_that_it_was_given(dataset):
     processes, batches = (
         multiprocessing.get_context("fork"),

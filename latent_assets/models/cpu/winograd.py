@@ -4,15 +4,17 @@ Each patch of 6x6 pixels is taken to 36 values per channel. Each of those mixes 
 itself, and the results give a tile of 4x4 pixels. The work goes in bands that stay in the cache.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import product
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 TILE = 4
-MIN_CHANNELS = 64
-"""With fewer, the transforms cost more than they save."""
+MIN_CHANNELS = 128
+"""With fewer, the transforms cost all that is saved."""
 
 _PATCH = TILE + 2
 # Besides infinity. They round less than the usual 0, 1, -1, 2 and -2.
@@ -29,14 +31,8 @@ class WinogradConvolution:
         self._channels = layer.in_channels
         self._from_patch = _evaluation(_PATCH).inverse().T.float().contiguous()
         self._to_tile = torch.kron(_evaluation(TILE), _evaluation(TILE)).T.float().contiguous()
-        from_kernel = torch.kron(_evaluation(3), _evaluation(3)).float()
-        kernels = from_kernel @ layer.weight.mT.reshape(-1, 9).T
-        # As one grouped 1x1 convolution, the 36 products run a third faster than in `torch.bmm`.
-        self._kernels = torch.ops.mkldnn._reorder_convolution_weight(
-            kernels.view(-1, self._channels, 1, 1),
-            *_POINTWISE,
-            [1, _PATCH**2 * self._channels, _band_pixels() // TILE**2, 1],
-        )
+        self._weight = layer.weight
+        self._kernels, self._tiles_packed_for = torch.empty(0), 0
         # The product at the point (1, 1) reaches each pixel of the tile once.
         bias = torch.zeros(_PATCH, _PATCH, layer.out_channels)
         bias[1, 1] = 0 if layer.bias is None else layer.bias
@@ -76,14 +72,34 @@ class WinogradConvolution:
         strips = self._transform(self._from_patch, strips).view(-1, _PATCH, width, channels)
         patches = strips.unfold(2, _PATCH, TILE).permute(0, 2, 4, 1, 3)
         values = self._transform(self._from_patch, patches.reshape(-1, _PATCH, _PATCH * channels))
-        products = torch.ops.mkldnn._convolution_pointwise(
-            values.view(1, len(values), 1, -1).permute(0, 3, 1, 2),
-            *(self._kernels, self._bias, *_POINTWISE, "none", [], ""),
-        )
-        products = products.permute(0, 2, 3, 1).reshape(len(values), _PATCH**2, -1)
+        products = self._products(values.view(len(values), -1)).view(len(values), _PATCH**2, -1)
         tiles = self._transform(self._to_tile, products)
         tiles = tiles.view(images, -1, width // TILE, TILE, TILE, tiles.shape[-1])
         return tiles.permute(0, 1, 4, 2, 3, 5)
+
+    def _products(self, values: Tensor) -> Tensor:
+        """(tiles, 36 C), as one grouped 1x1 convolution, which is a third faster than `bmm`."""
+        # oneDNN lays the kernels out for one shape, and with another may be fifty times slower.
+        tiles = len(values)
+        if tiles > self._tiles_packed_for:
+            self._pack(tiles)
+        elif tiles < self._tiles_packed_for:
+            values = functional.pad(values, (0, 0, 0, self._tiles_packed_for - tiles))
+        products: Tensor = torch.ops.mkldnn._convolution_pointwise(
+            values.view(1, len(values), 1, -1).permute(0, 3, 1, 2),
+            *(self._kernels, self._bias, *_POINTWISE, "none", [], ""),
+        )
+        return products.permute(0, 2, 3, 1).reshape(len(values), -1)[:tiles]
+
+    def _pack(self, tiles: int) -> None:
+        from_kernel = torch.kron(_evaluation(3), _evaluation(3)).float()
+        kernels = from_kernel @ self._weight.mT.reshape(-1, 9).T
+        self._kernels = torch.ops.mkldnn._reorder_convolution_weight(
+            kernels.view(-1, self._channels, 1, 1),
+            *_POINTWISE,
+            [1, _PATCH**2 * self._channels, tiles, 1],
+        )
+        self._tiles_packed_for = tiles
 
     @staticmethod
     def _transform(matrix: Tensor, batch: Tensor) -> Tensor:
@@ -96,14 +112,16 @@ def _evaluation(terms: int) -> Tensor:
     return torch.cat([finite, torch.eye(terms)[-1:]])
 
 
-def _band_pixels() -> int:
-    return _TILES_PER_THREAD * torch.get_num_threads() * TILE**2
-
-
 def _bands(batch: Tensor) -> Iterator[tuple[slice, slice]]:
     """Some rows of a large image, or several small images."""
     count, height, width, _ = batch.shape
-    images = max(_band_pixels() // (height * width), 1)
-    rows = max(_band_pixels() // (width * TILE), 1) * TILE
+    pixels = _TILES_PER_THREAD * torch.get_num_threads() * TILE**2
+    images = _even_step(count, pixels // (height * width))
+    rows = _even_step(height // TILE, pixels // (width * TILE)) * TILE
     for image, row in product(range(0, count, images), range(0, height, rows)):
         yield slice(image, image + images), slice(row, min(row + rows, height))
+
+
+def _even_step(total: int, most: int) -> int:
+    """It takes as few steps as `most` does, and leaves the last nearly full."""
+    return math.ceil(total / math.ceil(total / max(most, 1)))
