@@ -97,14 +97,18 @@ class _Run:
         return tasks
 
     def one_pass(self, tasks: Sequence[Task]) -> Generator[Task | _Result, None, None]:
-        """Reading, inference and writing each have a thread, which goes on from shard to shard."""
+        """Reading has a thread, as has feeding a GPU. They go on from shard to shard."""
         job, engine, observer = self._job, self._engine, self._observer
         job.fresh_stamps.clear()
         with job.timings.timing("start_up"):
             batch_size, ahead = self._prepare(tasks)
         observer.work_found(sum(task.source_bytes for task in tasks))
-        batches = in_background(read_shards(job, tasks, self._decoders, batch_size), ahead)
-        events = in_background(engine.run(batches), ahead, self._decoders.abort)
+        batches = read_shards(job, tasks, self._decoders, batch_size)
+        events = engine.run(in_background(batches, ahead, self._decoders.abort))
+        # A CPU's models stay in this thread. In another, glibc would not keep their large tensors,
+        # and torch would start a second pool of threads, which makes both sleep between calls.
+        if engine.is_on_gpu:
+            events = in_background(events, ahead, self._decoders.abort)
         with closing(events):
             for task in tasks:
                 with ShardWriter(job, task, engine) as writer:

@@ -143,9 +143,8 @@ def test_the_linear_layer_takes_any_layout(has_bias):
 @pytest.mark.parametrize(("environment", "is_kept"), [({}, True), ({"MALLOC_PERTURB_": 0}, False)])
 def test_freed_memory_is_kept_unless_the_user_tunes_the_allocator(environment, is_kept):
     code = """import psutil
-from concurrent.futures import ThreadPoolExecutor
 from latent_assets.models.cpu.allocator import keep_freed_memory
 keep_freed_memory()
-ThreadPoolExecutor().submit(lambda: len(b"x" * (200 << 20))).result()
+len(b"x" * (200 << 20))
 print(psutil.Process().memory_info().rss >> 20)"""
     assert (int(call(sys.executable, "-c", code, **environment).stdout) > 200) == is_kept

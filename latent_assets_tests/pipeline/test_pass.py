@@ -1,12 +1,17 @@
 """One reading, one model load, bounded queues, and runs side by side."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from latent_assets.media import loaders
 from latent_assets.models import KlVae
 from latent_assets.pipeline import STAGES, Observer, encode_shards, open_job, publish
+from latent_assets.pipeline.inference import Engine
 from latent_assets.recipe import load_recipe
 from latent_assets_tests.datasets import jpeg, spy, write_files
+from latent_assets_tests.views import same, view
 
 
 def test_one_decode_for_all_columns_and_one_load_for_all_shards(project):
@@ -30,6 +35,22 @@ def test_reading_runs_ahead_of_writing_but_not_far(project):
         list(encode_shards(job, job.shards, STAGES, Watcher()))
     assert decode.call_count == 300
     assert 0 < max(leads) < 40
+
+
+@pytest.mark.parametrize("is_on_gpu", [False, True])
+def test_only_a_gpu_is_fed_from_a_thread_of_its_own(project, monkeypatch, is_on_gpu):
+    project.run(store="usual.zarr")
+    start, threads = Engine._start, set()
+
+    def noting_the_thread(*arguments):
+        threads.add(threading.current_thread())
+        return start(*arguments)
+
+    monkeypatch.setattr(Engine, "is_on_gpu", is_on_gpu)
+    monkeypatch.setattr(Engine, "_start", noting_the_thread)
+    project.run()
+    assert (threads != {threading.main_thread()}) == is_on_gpu
+    assert same(view(project.store), view(project.folder / "usual.zarr"))
 
 
 def test_runs_that_start_together_leave_one_result(project):
