@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: demo ui test test-published lint install
+.PHONY: demo ui test test-servers test-published lint install
 
 demo: $(INSTALLED)
 	$(BIN)/latent-assets demo
@@ -15,6 +15,9 @@ ui: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+test-servers: $(INSTALLED)
+	$(BIN)/pytest -m servers
 
 test-published: $(INSTALLED)
 	$(BIN)/pytest -m published_weights -rs

@@ -66,6 +66,7 @@ def graphql(project):
     server.wait(120)
 
 
+@pytest.mark.servers
 def test_a_backfill_from_the_ui_publishes(graphql, project):
     assets = wait_for(lambda: graphql("{ assetNodes { assetKey { path } } }")["assetNodes"])
     selection = ", ".join(f'{{path: ["{asset["assetKey"]["path"][0]}"]}}' for asset in assets)
