@@ -8,26 +8,17 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from pathlib import Path
 from typing import get_args
 
 import torch
-from diffusers import AutoencoderKL
+from speed.networks import Vae
 
 from latent_assets.models import find_vae
 from latent_assets.models.device import find_device
 from latent_assets.recipe import Attention, VaeSettings
 
 ROUNDS = 3
-
-
-def save_sdxl_architecture(folder: str) -> None:
-    torch.manual_seed(0)
-    AutoencoderKL(
-        down_block_types=("DownEncoderBlock2D",) * 4,
-        up_block_types=("UpDecoderBlock2D",) * 4,
-        block_out_channels=(128, 256, 512, 512),
-        layers_per_block=2,
-    ).save_pretrained(folder)
 
 
 @torch.inference_mode()
@@ -40,7 +31,7 @@ def seconds(module: torch.nn.Module, inputs: torch.Tensor) -> float:
 def main(side: int) -> None:
     device = find_device()
     with tempfile.TemporaryDirectory() as folder:
-        save_sdxl_architecture(folder)
+        Vae.save_seeded(Path(folder))
         encoders = {
             mode: find_vae(VaeSettings(model=folder, attention=mode), side).load().body
             for mode in get_args(Attention)
