@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+SERVERS_INSTALLED := $(VENV)/.servers-installed
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 export DAGSTER_DISABLE_TELEMETRY := 1
 
@@ -11,13 +13,14 @@ demo: $(INSTALLED)
 	$(BIN)/latent-assets demo
 
 ui: $(INSTALLED)
-	PATH="$(abspath $(BIN)):$$PATH" dagster dev
+	$(BIN)/latent-assets ui
 
 test: $(INSTALLED)
 	$(BIN)/pytest
 
-test-servers: $(INSTALLED)
-	$(BIN)/pytest -m servers
+# In a network of their own, where no server can reach anything but loopback.
+test-servers: $(SERVERS_INSTALLED)
+	unshare --map-root-user --net $(BIN)/pytest -m servers
 
 test-published: $(INSTALLED)
 	$(BIN)/pytest -m published_weights -rs
@@ -33,4 +36,10 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,heif,mp4]'
+	touch $@
+
+$(SERVERS_INSTALLED): $(INSTALLED)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[ray,s3,servers]'
+	command -v chromium || command -v chromium-browser || \
+		{ $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install --yes chromium; }
 	touch $@

@@ -16,6 +16,17 @@ class SourceError(LatentAssetsError):
     """The source is missing, ambiguous or broken."""
 
 
+class SourceUnavailableError(SourceError):
+    """A disk or a server failed while the source was read. That may pass."""
+
+
+class RemoteError(LatentAssetsError, OSError):
+    """Object storage failed or refused. It takes `OSError`'s number, reason and name."""
+
+    def __str__(self) -> str:
+        return f"cannot use {self.filename}: {self.strerror}."
+
+
 class UnreadableError(LatentAssetsError):
     """One sample cannot be used. The message becomes the reason for its rejection."""
 

@@ -38,6 +38,11 @@ class ChannelStats:
         """The population standard deviation, (C,)."""
         return np.sqrt(self.squared_deviations / self.count)
 
+    @property
+    def pooled(self) -> tuple[float, float]:
+        """The mean and the std of all channels together."""
+        return float(self.mean.mean()), float(np.sqrt(np.mean(self.std**2) + self.mean.var()))
+
     def merge(self, other: "ChannelStats") -> "ChannelStats":
         # Chan's update: sums of raw squares would cancel where the mean dwarfs the spread.
         count = self.count + other.count

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from latent_assets.models import KlVae
+from latent_assets.pipeline import encoding
 from latent_assets.sources import stamps
 from latent_assets_tests import datasets, seeded
 from latent_assets_tests.cli.calling import invoke
@@ -14,6 +15,17 @@ os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for variable in ("DAGSTER_HOME", "LATENT_ASSETS_RECIPE"):
     os.environ.pop(variable, None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_state(tmp_path_factory):
+    for variable in ("XDG_STATE_HOME", "LATENT_ASSETS_LOCKS"):
+        os.environ[variable] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def retries_at_once(monkeypatch):
+    monkeypatch.setattr(encoding, "SECONDS_BEFORE_RETRIES", (0, 0, 0))
 
 
 @pytest.fixture(scope="session")

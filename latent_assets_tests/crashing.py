@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
-from latent_assets.store.files import NewFile
+from latent_assets.store.local_files import NewLocalFile
 
 
 class Crash(BaseException):
@@ -31,14 +31,18 @@ def crashing_at(operation):
 
         return call
 
-    write = NewFile.write
+    write = NewLocalFile.write
     patches = [
         *(
             (os, name, guarded(getattr(os, name)))
             for name in ("mkdir", "link", "fsync", "unlink", "rmdir", "utime")
         ),
         (Path, "open", guarded(Path.open, lambda _, mode="r", *__, **___: "x" in mode)),
-        (NewFile, "write", guarded(write, torn=lambda f, data: write(f, data[: len(data) // 2]))),
+        (
+            NewLocalFile,
+            "write",
+            guarded(write, torn=lambda f, data: write(f, data[: len(data) // 2])),
+        ),
     ]
     with ExitStack() as stack:
         for patch in patches:

@@ -54,34 +54,53 @@ def _layer(name, *shape):
     return {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
 
 
+def _residual(name, before, after):
+    shapes = _layer(f"{name}.norm1", before) | _layer(f"{name}.conv1", after, before, 3, 3)
+    shapes |= _layer(f"{name}.norm2", after) | _layer(f"{name}.conv2", after, after, 3, 3)
+    return shapes | (_layer(f"{name}.nin_shortcut", after, before, 1, 1) if before != after else {})
+
+
+def _attention(name, width):
+    shapes = _layer(f"{name}.norm", width)
+    for projection in ("q", "k", "v", "proj_out"):
+        shapes |= _layer(f"{name}.{projection}", width, width, 1, 1)
+    return shapes
+
+
+def _middle(half, width):
+    shapes = _residual(f"{half}.mid.block_1", width, width) | _attention(
+        f"{half}.mid.attn_1", width
+    )
+    return shapes | _residual(f"{half}.mid.block_2", width, width)
+
+
+def latent_diffusion_decoder(widths, channels):
+    width = widths[-1]
+    shapes = _layer("post_quant_conv", channels, channels, 1, 1) | _middle("decoder", width)
+    shapes |= _layer("decoder.conv_in", width, channels, 3, 3)
+    for level in reversed(range(len(widths))):
+        for block in range(3):
+            shapes |= _residual(f"decoder.up.{level}.block.{block}", width, widths[level])
+            width = widths[level]
+        if level:
+            shapes |= _layer(f"decoder.up.{level}.upsample.conv", width, width, 3, 3)
+    shapes |= _layer("decoder.norm_out", width) | _layer("decoder.conv_out", 3, width, 3, 3)
+    return _filled(shapes)
+
+
 def latent_diffusion_vae(widths=(32, 32, 64, 64, 96), channels=16, attends_in_last_level=True):
     """A state dict in the layout of MAR's and Stable Diffusion's checkpoints. KL-16 by default."""
-
-    def residual(name, before, after):
-        shapes = _layer(f"{name}.norm1", before) | _layer(f"{name}.conv1", after, before, 3, 3)
-        shapes |= _layer(f"{name}.norm2", after) | _layer(f"{name}.conv2", after, after, 3, 3)
-        return shapes | (
-            _layer(f"{name}.nin_shortcut", after, before, 1, 1) if before != after else {}
-        )
-
-    def attention(name, width):
-        shapes = _layer(f"{name}.norm", width)
-        for projection in ("q", "k", "v", "proj_out"):
-            shapes |= _layer(f"{name}.{projection}", width, width, 1, 1)
-        return shapes
-
     shapes, width = _layer("encoder.conv_in", widths[0], 3, 3, 3), widths[0]
     for level, next_width in enumerate(widths):
         is_last = level == len(widths) - 1
         for block in range(2):
-            shapes |= residual(f"encoder.down.{level}.block.{block}", width, next_width)
+            shapes |= _residual(f"encoder.down.{level}.block.{block}", width, next_width)
             width = next_width
             if is_last and attends_in_last_level:
-                shapes |= attention(f"encoder.down.{level}.attn.{block}", width)
+                shapes |= _attention(f"encoder.down.{level}.attn.{block}", width)
         if not is_last:
             shapes |= _layer(f"encoder.down.{level}.downsample.conv", width, width, 3, 3)
-    shapes |= residual("encoder.mid.block_1", width, width) | attention("encoder.mid.attn_1", width)
-    shapes |= residual("encoder.mid.block_2", width, width) | _layer("encoder.norm_out", width)
+    shapes |= _middle("encoder", width) | _layer("encoder.norm_out", width)
     shapes |= _layer("encoder.conv_out", 2 * channels, width, 3, 3)
     shapes |= _layer("quant_conv", 2 * channels, 2 * channels, 1, 1)
     return _filled(shapes | _layer("decoder.conv_in", width, channels, 3, 3))

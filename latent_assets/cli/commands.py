@@ -16,6 +16,7 @@ from latent_assets.cli.running import bring_up_to_date, nothing_done
 from latent_assets.cli.status_view import show_status
 from latent_assets.cli.store_commands import gc, status, verify
 from latent_assets.cli.terminal import reporting, say, stdout
+from latent_assets.cli.viewing_commands import preview, ui
 from latent_assets.demo import DEFAULT_FOLDER, prepare_demo
 from latent_assets.pipeline import open_job, store_status
 from latent_assets.recipe import load_recipe
@@ -41,13 +42,15 @@ def demo(
         recipe = load_recipe(path)
         bring_up_to_date(open_job(recipe), totals)
         if not as_json:
-            show_status(store_status(Path(recipe.store)))
+            show_status(store_status(recipe.store))
             say(stdout, _next_steps(path, folder / Path(recipe.store).name))
 
 
 app.command("run")(run)
 app.command("plan")(plan)
+app.command()(ui)
 app.command()(status)
+app.command()(preview)
 app.command()(verify)
 app.command()(gc)
 app.command()(export)
@@ -63,8 +66,9 @@ Try next:
   Run it again, which encodes nothing:
     {tools}latent-assets run {named}
   See the assets in Dagster's UI:
-    LATENT_ASSETS_RECIPE={named} DAGSTER_DISABLE_TELEMETRY=1 \\
-      {tools}dagster dev -m latent_assets.defs.ui
+    {tools}latent-assets ui {named}
+  See inputs beside their reconstructions:
+    {tools}latent-assets preview {shlex.quote(str(store))} --out preview.png
   Read a training sample, in Python:
     from latent_assets import LatentDataset; LatentDataset({str(store)!r})[0]
   Cache your own images with the SD VAE:

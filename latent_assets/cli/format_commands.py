@@ -24,6 +24,7 @@ from latent_assets.cli.terminal import reporting, say, stderr
 from latent_assets.errors import ExportError
 from latent_assets.formats import FORMATS, ExportOptions, export_store, open_import
 from latent_assets.recipe import CacheFormat
+from latent_assets.remote import address_of
 from latent_assets.store import open_store
 
 
@@ -47,7 +48,7 @@ def export(
 ) -> None:
     """Write a store in the format of another tool's trainer."""
     with reporting(as_json) as result:
-        moved = source and [str(Path(location).expanduser().absolute()) for location in source]
+        moved = source and [str(address_of(location)) for location in source]
         options = ExportOptions(seed, default_label, moved, split)
         opened = open_store(store)
         with _cleaning_up_when_stopped(), ProgressBar() as bar:

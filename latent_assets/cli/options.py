@@ -1,13 +1,12 @@
 """What several commands take, and how a typed path or model is read."""
 
 import os
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-StorePath = Annotated[Path, typer.Argument(metavar="STORE", help="The store's folder.")]
+StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or s3:// URL.")]
 Split = Annotated[
     str | None, typer.Option("--split", "--data-split", help="A subfolder of the source.")
 ]

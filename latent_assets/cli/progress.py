@@ -88,5 +88,7 @@ class RunProgress(SourceProgress):
     def surveyed(self, coverage: Coverage) -> None:
         self.coverage = coverage
         self._totals |= {"complete": coverage.complete, "snapshot": coverage.snapshot}
+        if coverage.complete:  # a part has seen only its own shards
+            self._totals |= {"samples": coverage.samples, "rejected": coverage.rejected}
         if coverage.would_differ:
             self._totals["would_differ"] = coverage.would_differ

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -20,15 +20,23 @@ from latent_assets.cli.progress import SourceProgress
 from latent_assets.cli.running import bring_up_to_date, nothing_done
 from latent_assets.cli.terminal import reporting
 from latent_assets.errors import RecipeError, suggest
-from latent_assets.pipeline import forecast, open_job, preview_job
+from latent_assets.pipeline import Part, forecast, open_job, preview_job
 from latent_assets.recipe import PRESETS, Recipe, load_recipe
 
 _ATTENTION_NAMES = {"original": "full", "natten": "neighborhood", "null": "none"}
 _OLLIN_VAE = "madebyollin/sdxl-vae-fp16-fix"
 
 
+class _Call(NamedTuple):
+    """The options that set no key of the recipe."""
+
+    rehash: bool
+    part: Part | None
+    as_json: bool
+
+
 def _taking_a_recipe(
-    act: Callable[[Recipe, bool, dict[str, Any], bool], None],
+    act: Callable[[Recipe, _Call, dict[str, Any]], None],
     at_first: Callable[[], dict[str, Any]] = dict,
 ) -> Callable[..., None]:
     """A command whose options make a recipe. `act` fills in the result for `--json`."""
@@ -66,6 +74,16 @@ def _taking_a_recipe(
         ] = None,
         batch_size: Annotated[int | None, typer.Option(help="Samples in a batch.")] = None,
         num_workers: NumWorkers = None,
+        devices: Annotated[
+            str | None, typer.Option(help="Such as 0,1 or cpu,cpu. By default all visible GPUs.")
+        ] = None,
+        ray: Annotated[
+            str | None, typer.Option(metavar="ADDRESS", help="Encode on this Ray cluster.")
+        ] = None,
+        part: Annotated[
+            str | None,
+            typer.Option(metavar="I/N", help="Do share I of N, from 0. The last to end publishes."),
+        ] = None,
         rehash: Annotated[
             bool,
             typer.Option("--rehash", help="Hash every file, whatever its size and time stamp."),
@@ -96,22 +114,32 @@ def _taking_a_recipe(
                 "num_workers": num_workers,
                 "check_room": check_room,
             }
-            act(load_recipe(recipe, given(overrides)), rehash, result, as_json)
+            call, settings = (
+                _Call(rehash, None if part is None else Part.parse(part), as_json),
+                given(overrides),
+            )
+            if (
+                devices is not None or ray is not None
+            ):  # either replaces the recipe's choice of both
+                settings |= {"devices": devices, "ray": ray}
+            act(load_recipe(recipe, settings), call, result)
 
     command.__doc__ = f"{act.__doc__} Options override the recipe, or stand in for it."
     return command
 
 
-def _run(recipe: Recipe, rehash: bool, result: dict[str, Any], as_json: bool) -> None:
+def _run(recipe: Recipe, call: _Call, result: dict[str, Any]) -> None:
     """Bring a store up to date."""
-    bring_up_to_date(open_job(recipe), result, rehash)
+    bring_up_to_date(open_job(recipe), result, call.rehash, call.part)
 
 
-def _plan(recipe: Recipe, rehash: bool, result: dict[str, Any], as_json: bool) -> None:
+def _plan(recipe: Recipe, call: _Call, result: dict[str, Any]) -> None:
     """Show what a run would encode and why, and whether it fits on the disk."""
+    if call.part:
+        raise RecipeError("`plan` shows the work of all parts together. Leave --part out.")
     with SourceProgress() as progress:
-        result |= forecast(preview_job(recipe), progress, rehash=rehash)
-    if not as_json:
+        result |= forecast(preview_job(recipe), progress, rehash=call.rehash)
+    if not call.as_json:
         show_forecast(result)
 
 

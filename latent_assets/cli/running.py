@@ -5,7 +5,7 @@ from typing import Any
 from latent_assets.cli.progress import RunProgress
 from latent_assets.cli.terminal import say, stderr
 from latent_assets.errors import RunError
-from latent_assets.pipeline import STAGES, Job
+from latent_assets.pipeline import STAGES, Job, Part
 
 
 def nothing_done() -> dict[str, Any]:
@@ -13,12 +13,16 @@ def nothing_done() -> dict[str, Any]:
     return {"samples": 0, "rejected": 0, "complete": False, "snapshot": None, "encoded": encoded}
 
 
-def bring_up_to_date(job: Job, totals: dict[str, Any], rehash: bool = False) -> None:
+def bring_up_to_date(
+    job: Job, totals: dict[str, Any], rehash: bool = False, part: Part | None = None
+) -> None:
     from latent_assets.defs import materialize_all  # Dagster takes a second or two to import
 
     with RunProgress(totals) as progress:
-        materialize_all(job, progress, rehash)
-    if progress.coverage and not progress.coverage.complete:
+        materialize_all(job, progress, rehash, part)
+    assert progress.coverage
+    missing = progress.coverage.missing
+    if job.shards.keys() & filter(part.has, missing) if part else missing:
         raise RunError(f"{progress.coverage.describe()} The source changed meanwhile; run again.")
     if time_spent := job.timings.describe(job.recipe):
         totals |= {"seconds": job.timings.seconds, "bottleneck": job.timings.bottleneck}
@@ -26,8 +30,10 @@ def bring_up_to_date(job: Job, totals: dict[str, Any], rehash: bool = False) -> 
     encoded = ", ".join(
         f"{count:,} for {stage}" for stage, count in totals["encoded"].items() if count
     )
+    state = f"Part {part} is done" if missing else f"{job.recipe.store} is up to date"
     say(
         stderr,
-        f"{job.recipe.store} is up to date: {totals['samples']:,} samples, "
-        f"{totals['rejected']:,} rejected. Encoded {encoded or 'nothing'}.",
+        f"{state}: {totals['samples']:,} samples, {totals['rejected']:,} rejected. "
+        f"Encoded {encoded or 'nothing'}."
+        + (f" Shards left to other parts: {len(missing):,}." if missing else ""),
     )

@@ -11,6 +11,7 @@ from latent_assets.cli.progress import ProgressBar
 from latent_assets.cli.status_view import list_rejects, show_status
 from latent_assets.cli.terminal import FAILED, reporting, say, stderr
 from latent_assets.pipeline import store_status
+from latent_assets.remote import address_of
 from latent_assets.store import Collection, Ledger, collect_garbage, verify_store
 
 
@@ -23,7 +24,7 @@ def status(
 ) -> None:
     """Show a store's coverage, columns, rejects and statistics."""
     with reporting(as_json) as result:
-        result |= store_status(store.expanduser())
+        result |= store_status(address_of(store))
         if not as_json:
             (list_rejects if rejects else show_status)(result)
 
@@ -36,12 +37,12 @@ def verify(
     """Check every stored byte."""
     with reporting(as_json) as result:
         with ProgressBar() as bar:
-            damage = verify_store(store.expanduser(), repair=repair, progress=bar.advance_toward)
+            damage = verify_store(store, repair=repair, progress=bar.advance_toward)
         result["damage"] = damage
         for message in damage:
             say(stderr, message, "red")
         if not damage:
-            is_published = Ledger(store.expanduser()).published_version()
+            is_published = Ledger(store).published_version()
             say(
                 stderr, f"The store is whole{'' if is_published else ', but nothing is published'}."
             )
@@ -68,7 +69,7 @@ def gc(
 ) -> None:
     """Remove superseded results and the debris of crashes. Safe beside a run."""
     with reporting(as_json) as result:
-        ledger = Ledger(store.expanduser())
+        ledger = Ledger(store)
         collection = collect_garbage(ledger, keep=keep, unpublished=unpublished, dry_run=dry_run)
         result |= asdict(collection) | {"dry_run": dry_run}
         _describe(collection, "Would remove" if dry_run else "Removed")

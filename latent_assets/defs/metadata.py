@@ -1,17 +1,37 @@
 """The pipeline's reports as Dagster metadata."""
 
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, cast
 
 import dagster as dg
+from PIL import Image
 
 from latent_assets.errors import abridge, printable
-from latent_assets.pipeline import Coverage, ShardReport, Stage
+from latent_assets.pipeline import Coverage, Job, ShardReport, Stage
+from latent_assets.previews import (
+    Example,
+    contact_sheet,
+    median_psnr,
+    statistics_chart,
+    suggested_scaling,
+)
+from latent_assets.recipe import Recipe
 
 Metadata = dict[str, Any]
 
 _MAX_REJECTS_SHOWN = 20
 _MAX_CHANNELS_SHOWN = 64
+# A picture's bytes live in the event log, so it stays small.
+_THUMBNAIL_SIDE, _CHART_WIDTH = 112, 468
+
+
+def of_recipe(recipe: Recipe) -> Metadata:
+    places = {"source": abridge(recipe.source), "split": recipe.split, "store": recipe.store}
+    return {name: printable(place) for name, place in places.items() if place}
 
 
 def of_shard(asset: str, report: ShardReport) -> Metadata:
@@ -21,7 +41,26 @@ def of_shard(asset: str, report: ShardReport) -> Metadata:
     return counts | _of_stage(cast(Stage, asset), report)
 
 
-def of_coverage(coverage: Coverage) -> Metadata:
+def of_examples(shard: str, examples: Sequence[Example]) -> dict[str, Metadata]:
+    """By asset."""
+    shown: dict[str, Metadata] = {}
+    if any(example.reconstruction is not None for example in examples):
+        sheet = contact_sheet([replace(e, features={}) for e in examples], _THUMBNAIL_SIDE)
+        shown["vae_moments"] = {"preview": _picture(sheet, f"Reconstructions in shard {shard}")}
+        if (psnr := median_psnr(examples)) is not None:
+            shown["vae_moments"]["psnr"] = psnr
+    if any(example.features for example in examples):
+        sheet = contact_sheet([replace(e, reconstruction=None) for e in examples], _THUMBNAIL_SIDE)
+        shown["encoder_features"] = {"preview": _picture(sheet, f"Features in shard {shard}")}
+    return shown
+
+
+def of_faults(faults: Sequence[str]) -> Metadata:
+    rows = [{"fault": printable(fault)} for fault in faults[:_MAX_REJECTS_SHOWN]]
+    return {"faults": len(faults), "first_faults": _table(rows)} if faults else {}
+
+
+def of_coverage(coverage: Coverage, job: Job) -> Metadata:
     values: Metadata = {
         "published": coverage.complete,
         "coverage": 1 - len(coverage.missing) / coverage.shards,
@@ -34,7 +73,12 @@ def of_coverage(coverage: Coverage) -> Metadata:
         values["would_differ_if_corrected"] = _table(rows)
     if not coverage.complete:
         return values | {"missing_shards": abridge(coverage.missing, 20)}
+    conventions = job.outputs[0].column.conventions
+    scaling = suggested_scaling(coverage.statistics["latents"], conventions)._asdict()
+    values |= {name: float(number) for name, number in scaling.items() if number is not None}
     for name, stats in coverage.statistics.items():
+        chart = statistics_chart(name, stats, _CHART_WIDTH)
+        values[f"{name}_chart"] = _picture(chart, "Mean and std by channel", "png")
         channels = islice(enumerate(zip(stats.mean, stats.std, strict=True)), _MAX_CHANNELS_SHOWN)
         rows = [
             {"channel": n, "mean": float(mean), "std": float(std)} for n, (mean, std) in channels
@@ -54,8 +98,11 @@ def _of_source(report: ShardReport) -> Metadata:
 
 def _of_stage(stage: Stage, report: ShardReport) -> Metadata:
     columns = report.of_stage(stage)
-    provenance = columns[-1].receipt.provenance
-    return {
+    provenance, spread = columns[-1].receipt.provenance, {}
+    if sums := columns[0].receipt.sums:
+        mean, std = sums.as_stats().pooled
+        spread = {"mean": mean, "std": std}
+    return spread | {
         "encoded": report.encoded(stage),
         "shape": _by_column(
             {
@@ -77,6 +124,13 @@ def _of_stage(stage: Stage, report: ShardReport) -> Metadata:
 
 def _by_column(texts: dict[str, str]) -> str:
     return "; ".join(f"{name}: {text}" for name, text in texts.items())
+
+
+def _picture(image: Image.Image, title: str, kind: str = "jpeg") -> dg.MarkdownMetadataValue:
+    """`title` is Markdown, so none of the user's text may go there."""
+    image.save(buffer := io.BytesIO(), kind, quality=80)
+    data = base64.b64encode(buffer.getvalue()).decode()
+    return dg.MetadataValue.md(f"![{title}](data:image/{kind};base64,{data})\n\n{title}")
 
 
 def _table(rows: list[dict[str, Any]]) -> dg.TableMetadataValue:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from latent_assets.errors import ExportError
-from latent_assets.store.files import sync
+from latent_assets.store.local_files import sync
 
 logger = logging.getLogger(__name__)
 

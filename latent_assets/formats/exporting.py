@@ -56,7 +56,7 @@ def _result_path(rows: Rows, out: Path, format_name: str, described: Format) -> 
     split = PurePath(named).name
     size = store.column("moments").conventions.get("size")
     path = out.absolute() / described.subfolder.format(split=split, size=size)
-    for holder in (store.path, *map(Path, store.snapshot.recipe["source"])):
+    for holder in map(Path, [store.path, *store.snapshot.recipe["source"]]):
         if path.resolve().is_relative_to(holder.resolve()):
             raise RecipeError(f"{path} lies in {holder}, which is never written to by an export.")
     return path

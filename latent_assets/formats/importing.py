@@ -46,7 +46,7 @@ def open_import(cache: Path, format_name: str, declared: Mapping[str, Any]) -> J
     # The format's own type, whatever the preset would store.
     settings["storage"] = "float16" if format_name == "audio-npy" else "float32"
     recipe = load_recipe(None, settings)
-    _refuse_to_replace(Path(recipe.store))
+    _refuse_to_replace(recipe.store)
 
     listing = list_recipe_source(recipe)
     size = cached_image_size(recipe, listing, declared_vae(recipe.vae, bool(recipe.audio)))
@@ -64,7 +64,7 @@ def _refuse_samples(cache: Path, format_name: str) -> None:
         raise RecipeError(f"{subject} holds {FROZEN}. Encode the source again, with `run`.")
 
 
-def _refuse_to_replace(store: Path) -> None:
+def _refuse_to_replace(store: str) -> None:
     published = Ledger(store).snapshots.newest()
     if published and not all(column.is_imported for column in published.record.columns):
         raise StoreError(

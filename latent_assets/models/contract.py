@@ -1,6 +1,6 @@
 """What every model offers the pipeline."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -94,3 +94,11 @@ class Model(Protocol):
     def description(self) -> Description: ...
 
     def load(self) -> Network: ...
+
+
+Decode = Callable[[NDArray[Any]], NDArray[Any]]
+"""From one sample's unscaled latents to (3, H, W) in about [0, 1], or to (channels, time)."""
+
+
+class Vae(Model, Protocol):
+    def load_decoder(self) -> Decode: ...

@@ -1,8 +1,9 @@
 """Where the models run, and how batches get there and back."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,9 +20,25 @@ _CPU_BATCH_PIXELS = 8 * 256**2
 Seconds = Callable[[], float]
 
 
-def find_device() -> "Device":
-    """The current CUDA device if there is one, else the CPU."""
-    return CudaDevice() if torch.cuda.is_available() else Device()
+class Gpu(NamedTuple):
+    uuid: str
+    selector: str
+    """As CUDA_VISIBLE_DEVICES takes it."""
+
+
+def visible_gpus() -> dict[str, Gpu]:
+    """By torch's name."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    selectors = listed.split(",") if listed else list(map(str, range(count)))
+    uuids = (str(torch.cuda.get_device_properties(n).uuid) for n in range(count))
+    return {f"cuda:{n}": Gpu(uuid, selectors[n].strip()) for n, uuid in enumerate(uuids)}
+
+
+def find_device(name: str | None = None) -> "Device":
+    """The current CUDA device if there is one, unless the name is a CPU's."""
+    wants_cpu = name is not None and name.startswith("cpu")
+    return CudaDevice() if not wants_cpu and torch.cuda.is_available() else Device()
 
 
 class Device:

@@ -1,35 +1,44 @@
 """Plan, encode and publish, as plain functions that know nothing of Dagster."""
 
+from latent_assets.pipeline.backlog import Backlog
 from latent_assets.pipeline.caches import MANIFEST, cached_image_size
 from latent_assets.pipeline.columns import STAGES, Stage
-from latent_assets.pipeline.encoding import encode_shards, outstanding_shards
+from latent_assets.pipeline.encoding import encode_shards
 from latent_assets.pipeline.forecast import forecast
 from latent_assets.pipeline.intake import list_recipe_source
-from latent_assets.pipeline.job import Job, open_job, preview_job
+from latent_assets.pipeline.job import Job, open_job, planned_job, preview_job
+from latent_assets.pipeline.parts import Part, recognize_other_shares
 from latent_assets.pipeline.planning import plan_shards
-from latent_assets.pipeline.publishing import publish
+from latent_assets.pipeline.publishing import publish, published_coverage
 from latent_assets.pipeline.recropping import stored_crops
 from latent_assets.pipeline.reports import Coverage, Observer, ShardFailure, ShardReport
 from latent_assets.pipeline.status import store_status
+from latent_assets.pipeline.tasks import assess_all, finished_shards
 
 __all__ = [
     "MANIFEST",
     "STAGES",
+    "Backlog",
     "Coverage",
     "Job",
     "Observer",
+    "Part",
     "ShardFailure",
     "ShardReport",
     "Stage",
+    "assess_all",
     "cached_image_size",
     "encode_shards",
+    "finished_shards",
     "forecast",
     "list_recipe_source",
     "open_job",
-    "outstanding_shards",
     "plan_shards",
+    "planned_job",
     "preview_job",
     "publish",
+    "published_coverage",
+    "recognize_other_shares",
     "store_status",
     "stored_crops",
 ]

@@ -12,7 +12,7 @@ from typing import Any
 from latent_assets.errors import RecipeError, SourceError, UnreadableError
 from latent_assets.media.caches import FROZEN, PickleError, stored_shape
 from latent_assets.recipe import CacheFormat, Recipe
-from latent_assets.sources import KINDS, Listing, Sample
+from latent_assets.sources import KINDS, Listing, Place, Sample
 from latent_assets.sources.repa import CROPS, REPA_VAES
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def check_cache(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> None:
     _compare_with_manifest(Path(recipe.source[0], recipe.split or ""), vae)
 
 
-def as_reusing_repa(recipe: Recipe, root: Path) -> Recipe:
+def as_reusing_repa(recipe: Recipe, root: Place) -> Recipe:
     """The recipe for a source that turned out to be a REPA dataset."""
     vae = recipe.vae
     is_repas_preset = (recipe.preset or "repa").startswith("repa")

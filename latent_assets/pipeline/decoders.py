@@ -1,21 +1,11 @@
-"""The processes that read and decode samples, a bounded number at a time.
-
-Each has a socket of its own, so the death of either side shows as the end of a stream. The usual
-process pools share one pipe, and hang for good if a worker is killed while writing to it.
-"""
+"""The processes that read and decode samples, a bounded number at a time."""
 
 import logging
-import os
-import pickle
 import signal
-import socket
-import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import suppress
 from itertools import islice
 from typing import Self
 
@@ -23,30 +13,25 @@ from latent_assets.cores import usable_cores
 from latent_assets.errors import RunError, SourceError
 from latent_assets.media import Loader
 from latent_assets.pipeline import worker
+from latent_assets.pipeline.processes import DiedError, Process
 from latent_assets.pipeline.worker import MEMORY_FIX, Loaded, Request
 
 logger = logging.getLogger(__name__)
 
 _MAX_AUTOMATIC_WORKERS = 32
 _CALLS_PER_WORKER = 2
-_ANSWER_BYTES = 4 * 2**20
-_SECONDS_TO_DIE = 5
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
-
-
-class _DiedError(Exception):
-    def __init__(self, exit_code: int) -> None:
-        self.exit_code = exit_code
 
 
 class Decoders:
     """A thread tends each process, which starts when first needed. 0 workers means no process."""
 
-    def __init__(self, loader: Loader, workers: int | None) -> None:
+    def __init__(self, loader: Loader, workers: int | None, cores: int | None = None) -> None:
         self._loader = loader
-        self.workers = min(usable_cores(), _MAX_AUTOMATIC_WORKERS) if workers is None else workers
+        automatic = min(cores or usable_cores(), _MAX_AUTOMATIC_WORKERS)
+        self.workers = automatic if workers is None else workers
         self._threads = ThreadPoolExecutor(max(self.workers, 1))
-        self._processes: dict[int, _Process] = {}
+        self._processes: dict[int, Process] = {}
         self._is_closing = False
         self._starting = threading.Lock()
 
@@ -82,7 +67,7 @@ class Decoders:
         requests = [item for item in chunk if isinstance(item, Request)]
         try:
             results = iter(self._call(requests))
-        except _DiedError:
+        except DiedError:
             logger.warning("A decoding process died. A new one takes its samples one by one.")
             results = map(self._load_alone, requests)
         return [next(results) if isinstance(item, Request) else item for item in chunk]
@@ -91,10 +76,10 @@ class Decoders:
         """Only a second death is put down to the sample."""
         try:
             return self._call([request])[0]
-        except _DiedError as death:
+        except DiedError as death:
             if attempts > 1:
                 return self._load_alone(request, attempts - 1)
-            key, cause = request.sample.key, -death.exit_code
+            key, cause = request.sample.key, -(death.exit_code or 0)
         if cause in _CRASHES:
             reason = f"it crashes the decoder: {signal.Signals(cause).name}"
             return Loaded.of(request.sample, rejection=reason)
@@ -114,51 +99,16 @@ class Decoders:
         thread = threading.get_ident()
         with self._starting:
             if thread not in self._processes and not self._is_closing:
-                self._processes[thread] = _Process()
+                self._processes[thread] = Process(worker.__name__, {"OPENBLAS_NUM_THREADS": "1"})
         try:
             if not self._is_closing:
-                return self._processes[thread].load(requests, self._loader)
-        except _DiedError:
+                self._processes[thread].send((requests, self._loader))
+                answer: list[Loaded] | Exception = self._processes[thread].receive()
+                if isinstance(answer, Exception):
+                    raise answer
+                return answer
+        except DiedError:
             if not self._is_closing:
                 self._processes.pop(thread).close()
                 raise
         raise CancelledError
-
-
-class _Process:
-    def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            with suppress(OSError):  # with room for a whole answer, the two sides seldom take turns
-                theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _ANSWER_BYTES)
-            self._stream = ours.makefile("rwb")
-            self._process = subprocess.Popen(
-                [sys.executable, "-Pc", f"import {worker.__name__} as w; w.serve()"],
-                stdin=theirs.fileno(),
-                env=os.environ
-                | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
-                process_group=0,  # leaves Ctrl-C to us
-            )
-
-    def load(self, chunk: list[Request], loader: Loader) -> list[Loaded]:
-        try:
-            pickle.dump((chunk, loader), self._stream, pickle.HIGHEST_PROTOCOL)
-            self._stream.flush()
-            answer: list[Loaded] | Exception = pickle.load(self._stream)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_SECONDS_TO_DIE)
-            self.kill()
-            raise _DiedError(self._process.wait()) from None
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
-    def kill(self) -> None:
-        self._process.kill()
-
-    def close(self) -> None:
-        self.kill()
-        self._process.wait()
-        with suppress(OSError):  # a request may be left unsent
-            self._stream.close()

@@ -1,29 +1,27 @@
 """Brings shards up to date, reading and decoding each sample once for all models."""
 
 import logging
+import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from latent_assets.errors import DamagedStoreError, LatentAssetsError
-from latent_assets.pipeline.background import in_background
+from latent_assets.errors import DamagedStoreError, SourceUnavailableError
 from latent_assets.pipeline.columns import Output, Stage
-from latent_assets.pipeline.decoders import Decoders
-from latent_assets.pipeline.inference import Engine, Pace, StartedBatch
 from latent_assets.pipeline.job import Job
-from latent_assets.pipeline.reading import read_shards
+from latent_assets.pipeline.passes import Advanced, Finished
+from latent_assets.pipeline.placement import Placement
 from latent_assets.pipeline.reports import Observer, ShardFailure, ShardReport
-from latent_assets.pipeline.sizing import require_room, size_of
-from latent_assets.pipeline.tasks import Task, assess, conclude
-from latent_assets.pipeline.writing import ShardWriter
-from latent_assets.sources import KINDS
+from latent_assets.pipeline.tasks import Task, assess, assess_all, conclude
 from latent_assets.store import SampleTable
 
 logger = logging.getLogger(__name__)
 
 # Files that hold still need two. Each further one is for a change that came during the last.
 _MAX_PASSES = 4
+SECONDS_BEFORE_RETRIES = (1, 5, 25)
 
 _Result = ShardReport | ShardFailure
 
@@ -42,9 +40,10 @@ def encode_shards(
     With `rehash`, no file is taken for unchanged because of its size and time stamp.
     """
     wanted = [output for output in job.outputs if output.stage in stages]
-    with job.lease, Decoders(job.loader, job.recipe.num_workers) as decoders:
-        run = _Run(job, wanted, decoders, observer or Observer())
-        tasks = yield from run.settle(assess(job, shard, wanted, rehash) for shard in shards)
+    observer = observer or Observer()
+    with job.lease, Placement(job, observer) as placement:
+        run = _Run(job, wanted, placement, observer)
+        tasks = yield from run.settle(assess_all(job, shards, wanted, rehash))
         while tasks:
             # Files that look changed come first: only then is it known what has to be written.
             rechecks = [task for task in tasks if not task.outputs]
@@ -52,31 +51,20 @@ def encode_shards(
             now, later = (rechecks, writes) if rechecks else (writes, [])
             with closing(run.one_pass(now)) as steps:
                 tasks = later + (yield from run.settle(steps))
-        run.complete_timings()
-
-
-def outstanding_shards(job: Job, observer: Observer) -> list[str]:
-    """Those that fail the quick check or lack a column. The observer hears of the others."""
-    outstanding = []
-    for shard in job.shards:
-        if isinstance(step := assess(job, shard, job.outputs, rehash=False), ShardReport):
-            observer.shard_finished(step)
-        else:
-            outstanding.append(shard)
-    return outstanding
 
 
 class _Run:
     def __init__(
-        self, job: Job, wanted: list[Output], decoders: Decoders, observer: Observer
+        self, job: Job, wanted: list[Output], placement: Placement, observer: Observer
     ) -> None:
         self._job = job
         self._wanted = wanted
-        self._decoders = decoders
+        self._placement = placement
         self._observer = observer
-        self._engine = Engine(job.recipe)
-        self._computed: dict[str, Counter[Output]] = defaultdict(Counter)
+        self._computed: dict[str, Counter[str]] = defaultdict(Counter)
         self._passes: Counter[str] = Counter()
+        self._faults: Counter[str] = Counter()
+        self._not_before = 0.0
 
     def settle(self, steps: Iterable[Task | _Result]) -> Generator[_Result, None, list[Task]]:
         """Yield what is finished, and return what is left to do."""
@@ -88,8 +76,8 @@ class _Run:
             if isinstance(step, ShardReport):
                 computed = self._computed.pop(step.shard, Counter())
                 columns = [
-                    column._replace(encoded=computed[column.output] if column.output.model else 0)
-                    for column in step.columns
+                    c._replace(encoded=computed[c.output.column.name] if c.output.model else 0)
+                    for c in step.columns
                 ]
                 step = replace(step, columns=columns)
                 self._observer.shard_finished(step)
@@ -97,57 +85,33 @@ class _Run:
         return tasks
 
     def one_pass(self, tasks: Sequence[Task]) -> Generator[Task | _Result, None, None]:
-        """Reading has a thread, as has feeding a GPU. They go on from shard to shard."""
-        job, engine, observer = self._job, self._engine, self._observer
-        job.fresh_stamps.clear()
-        with job.timings.timing("start_up"):
-            batch_size, ahead = self._prepare(tasks)
-        observer.work_found(sum(task.source_bytes for task in tasks))
-        batches = read_shards(job, tasks, self._decoders, batch_size)
-        events = engine.run(in_background(batches, ahead, self._decoders.abort))
-        # A CPU's models stay in this thread. In another, glibc would not keep their large tensors,
-        # and torch would start a second pool of threads, which makes both sleep between calls.
-        if engine.is_on_gpu:
-            events = in_background(events, ahead, self._decoders.abort)
-        with closing(events):
-            for task in tasks:
-                with ShardWriter(job, task, engine) as writer:
-                    share_left = 1.0
-                    while isinstance(event := next(events), StartedBatch):
-                        writer.write(event)
-                        rows, share = len(event.batch.hashes), event.batch.share
-                        observer.advanced(rows, share * task.source_bytes)
-                        share_left -= share
-                    observer.advanced(0, share_left * task.source_bytes)
-                    outcome = writer.commit(event.outcome)
-                if isinstance(outcome, SampleTable):
-                    self._computed[task.shard] += writer.computed
-                yield self._next_step(task, outcome)
-            next(events, None)  # lets the threads end by themselves, which spares the decoders
+        time.sleep(max(self._not_before - time.monotonic(), 0))
+        self._job.fresh_stamps.clear()
+        by_shard = {task.shard: task for task in tasks}
+        with closing(self._placement.run(tasks)) as events:
+            for event in events:
+                if isinstance(event, Advanced):
+                    self._observer.advanced(*event)
+                else:
+                    yield self._next_step(by_shard[event.shard], event)
 
-    def complete_timings(self) -> None:
-        timings = self._job.timings
-        timings.add("start_up", self._engine.seconds_choosing)
-        timings.workers, timings.is_on_gpu = self._decoders.workers, self._engine.is_on_gpu
-        timings.reads_archives = any(KINDS[s.kind].is_archive for s in self._job.shards.values())
-
-    def _prepare(self, tasks: Sequence[Task]) -> Pace:
-        size = size_of(self._job, tasks, self._engine, self._decoders)
-        if self._job.recipe.check_room:
-            require_room(self._job, size)
-        lacking = [output for task in tasks for output in task.outputs if task.encodes(output)]
-        return self._engine.prepare({output: size.columns[output].encoded for output in lacking})
-
-    def _next_step(self, task: Task, outcome: SampleTable | LatentAssetsError) -> Task | _Result:
+    def _next_step(self, task: Task, finished: Finished) -> Task | _Result:
+        shard, outcome, computed = finished
         if isinstance(outcome, SampleTable):
-            step = conclude(self._job, task.shard, task.source_bytes, outcome, self._wanted)
-            self._passes[task.shard] += 1
-            if isinstance(step, Task) and self._passes[task.shard] == _MAX_PASSES:
-                return ShardFailure(
-                    task.shard, "its files keep changing. Run again when they rest."
-                )
+            self._computed[shard].update(computed)
+            step = conclude(self._job, shard, task.source_bytes, outcome, self._wanted)
+            self._passes[shard] += 1
+            if isinstance(step, Task) and self._passes[shard] == _MAX_PASSES:
+                return ShardFailure(shard, "its files keep changing. Run again when they rest.")
             return step
         if isinstance(outcome, DamagedStoreError):
-            logger.warning("%s, so shard %s cannot carry those rows over.", outcome, task.shard)
-            return assess(self._job, task.shard, self._wanted, rehash=False)
-        return ShardFailure(task.shard, str(outcome))
+            logger.warning("%s, so shard %s cannot carry those rows over.", outcome, shard)
+            return assess(self._job, shard, self._wanted, rehash=False)
+        waits = SECONDS_BEFORE_RETRIES[self._faults[shard] :]
+        if isinstance(outcome, SourceUnavailableError) and waits:
+            reason = str(outcome).removesuffix(" Run again.")
+            logger.warning("Shard %s is tried again in %g s or more: %s", shard, waits[0], reason)
+            self._faults[shard] += 1
+            self._not_before = max(self._not_before, time.monotonic() + waits[0])
+            return replace(task, failed=threading.Event())
+        return ShardFailure(shard, str(outcome))

@@ -45,8 +45,10 @@ class StartedBatch(NamedTuple):
 class Engine:
     """Holds the loaded models across shards. torch is imported when a sample first needs it."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, device: str | None = "cpu") -> None:
+        """With no `device`, it takes the first visible GPU, or else the CPU."""
         self._recipe = recipe
+        self._device_name = device
         self._runners: dict[Model, Runner] = {}
         self._limit = BatchLimit()
 
@@ -54,7 +56,7 @@ class Engine:
     def device(self) -> "Device":
         from latent_assets.models.device import find_device
 
-        return find_device()
+        return find_device(self._device_name)
 
     @property
     def is_on_gpu(self) -> bool:

@@ -25,7 +25,7 @@ def list_recipe_source(recipe: Recipe) -> Listing:
         content = NPZ_FILES if recipe.cache_format == "npz" else NPY_FILES
     label_map = LabelMap(Path(recipe.label_map)) if recipe.label_map else None
     rules = Rules(content, recipe.members, label_map)
-    return list_source(recipe.source, recipe.split, Path(recipe.store), rules)
+    return list_source(recipe.source, recipe.split, recipe.store, rules)
 
 
 def choose_loader(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> Loader:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
+from itertools import chain, takewhile
 
 from latent_assets.media import Loader
 from latent_assets.pipeline.caches import as_reusing_repa, check_cache
 from latent_assets.pipeline.columns import Output, resolve_outputs
 from latent_assets.pipeline.intake import choose_loader, list_recipe_source
-from latent_assets.pipeline.planning import commit_plan, preview_plan
+from latent_assets.pipeline.planning import commit_plan, existing_plan, preview_plan
 from latent_assets.pipeline.timings import Timings
 from latent_assets.recipe import Recipe
 from latent_assets.sources import KINDS, Listing, Origin, ShardSource, Stamp, limits_in_use
@@ -26,7 +26,10 @@ class Job:
     shards: dict[str, PlannedShard]
     fresh_stamps: dict[str, Stamp] = field(default_factory=dict)
     """Taken with no work done since, so that publishing need not stat every file again."""
-    timings: Timings = field(default_factory=Timings)
+
+    @cached_property
+    def timings(self) -> Timings:
+        return Timings(any(KINDS[shard.kind].is_archive for shard in self.shards.values()))
 
     @cached_property
     def lease(self) -> Lease:
@@ -44,10 +47,12 @@ class Job:
 
     def current_table(self, shard: str, stamp: Stamp) -> Versioned[SampleTable] | None:
         """The newest sample table, if it is what reading the files with this stamp would give."""
-        if not (newest := self.ledger.tables(shard).newest()):
+        tables = self.ledger.tables(shard).usable()
+        if not (newest := next(tables, None)) or newest.record.decode != self.loader.criteria:
             return None
-        table = newest.record
-        is_of_these_files = table.stamp == stamp.digest and table.decode == self.loader.criteria
+        # Runs with their own copies of the source find the same, each under its own stamp.
+        alike = takewhile(newest.record.says_the_same_as, (table.record for table in tables))
+        is_of_these_files = any(t.stamp == stamp.digest for t in chain([newest.record], alike))
         return newest if is_of_these_files else None
 
 
@@ -56,9 +61,14 @@ def open_job(recipe: Recipe, listing: Listing | None = None) -> Job:
     return _job(recipe, listing, commit_plan)
 
 
-def preview_job(recipe: Recipe) -> Job:
+def planned_job(recipe: Recipe) -> Job:
+    """Of the files that have a shard already."""
+    return _job(recipe, None, existing_plan)
+
+
+def preview_job(recipe: Recipe, listing: Listing | None = None) -> Job:
     """The job that `open_job` would give. Nothing is written."""
-    return _job(recipe, None, preview_plan)
+    return _job(recipe, listing, preview_plan)
 
 
 def _job(
@@ -66,7 +76,7 @@ def _job(
     listing: Listing | None,
     plan: Callable[[Ledger, Listing, int], dict[str, PlannedShard]],
 ) -> Job:
-    ledger = Ledger(Path(recipe.store))
+    ledger = Ledger(recipe.store)
     listing = listing or list_recipe_source(recipe)
     if listing.is_paired and not recipe.cache_format:
         recipe = as_reusing_repa(recipe, listing.origin.root)

@@ -11,10 +11,10 @@ from latent_assets.sources import KINDS, Listing
 from latent_assets.store import Ledger, PlannedShard
 
 
-def plan_shards(recipe: Recipe) -> list[str]:
+def plan_shards(recipe: Recipe, listing: Listing | None = None) -> list[str]:
     """The names of the shards that a run would work on. Nothing is written."""
-    planned = Ledger(Path(recipe.store)).planned_shards()
-    added = _new_shards(planned, list_recipe_source(recipe), recipe.shard_size)
+    planned = Ledger(recipe.store).planned_shards()
+    added = _new_shards(planned, listing or list_recipe_source(recipe), recipe.shard_size)
     return sorted(planned | added, key=int)
 
 
@@ -23,6 +23,14 @@ def preview_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str,
     planned = ledger.planned_shards()
     _refuse_lost_folders(planned, listing)
     return present_shards(planned | _new_shards(planned, listing, shard_size), listing)
+
+
+def existing_plan(ledger: Ledger, listing: Listing, _: int) -> dict[str, PlannedShard]:
+    """As `commit_plan`, but new files are left out."""
+    ledger.require()
+    planned = ledger.planned_shards()
+    _refuse_lost_folders(planned, listing)
+    return present_shards(planned, listing)
 
 
 def commit_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str, PlannedShard]:

@@ -9,9 +9,19 @@ from latent_assets.pipeline.rejects import RejectTally
 from latent_assets.pipeline.reports import Coverage
 from latent_assets.sources import NO_LABEL
 from latent_assets.statistics import ChannelStats
-from latent_assets.store import PublishedShard, Snapshot, Sums
+from latent_assets.store import (
+    Column,
+    PublishedShard,
+    Receipt,
+    SampleTable,
+    Snapshot,
+    Sums,
+    Versioned,
+)
 
 logger = logging.getLogger(__name__)
+
+_Receipts = list[tuple[Column, Versioned[Receipt]]]
 
 
 def publish(job: Job) -> Coverage:
@@ -31,6 +41,16 @@ def publish(job: Job) -> Coverage:
             ", ".join(f"{why}: {count:,}" for why, count in coverage.would_differ.items()),
         )
     return coverage
+
+
+def published_coverage(job: Job) -> Coverage | None:
+    """None unless the published snapshot is what `publish` would make. It writes nothing."""
+    survey, version = _Survey(job), job.ledger.published_version()
+    is_current = not survey.missing and job.ledger.snapshots.newest() == (
+        version,
+        survey.snapshot(),
+    )
+    return survey.coverage(version) if is_current else None
 
 
 def _try_to_publish(job: Job) -> Coverage | None:
@@ -61,7 +81,13 @@ class _Survey:
         self._would_differ: Counter[str] = Counter()
         self._unlabelled = 0
         self._first_unlabelled: str | None = None
-        self.missing = [shard for shard in job.shards if not self._add(shard)]
+        self.missing = []
+        found = job.ledger.files.map(self._records_of, job.shards)
+        for shard, records in zip(job.shards, found, strict=True):
+            if records:
+                self._add(shard, *records)
+            else:
+                self.missing.append(shard)
         # A later run may have planned files that this one never saw.
         self.missing += sorted(job.ledger.planned_shards().keys() - job.shards.keys())
         self._samples = sum(shard.rows for shard in self._shards)
@@ -100,18 +126,20 @@ class _Survey:
             snapshot=snapshot,
         )
 
-    def _add(self, shard: str) -> bool:
-        """Count a shard in, if it is current in every column."""
+    def _records_of(self, shard: str) -> tuple[Versioned[SampleTable], _Receipts] | None:
+        """None unless the shard is current in every column."""
         stamp = self._job.fresh_stamps.pop(shard, None) or self._job.source(shard).stamp()
         if not (current := self._job.current_table(shard, stamp)):
-            return False
-        table = current.record
-        receipts = []
+            return None
+        receipts, content = [], current.record.content
         for column in (output.column for output in self._job.outputs):
-            if not (receipt := self._job.ledger.find_receipt(column, shard, table.content)):
-                return False
+            if not (receipt := self._job.ledger.find_receipt(column, shard, content)):
+                return None
             receipts.append((column, receipt))
+        return current, receipts
 
+    def _add(self, shard: str, current: Versioned[SampleTable], receipts: _Receipts) -> None:
+        table = current.record
         for column, receipt in receipts:
             if sums := receipt.record.sums:
                 so_far, stats = self._statistics.get(column.statistics), sums.as_stats()
@@ -134,7 +162,6 @@ class _Survey:
                 receipts={column.name: receipt.version for column, receipt in receipts},
             )
         )
-        return True
 
 
 def _warn_of_changes(before: Snapshot, after: Snapshot) -> None:

@@ -31,6 +31,7 @@ class Batch:
 class ShardEnd(NamedTuple):
     """Follows the batches of every task."""
 
+    task: Task
     outcome: SampleTable | LatentAssetsError
 
 
@@ -39,9 +40,9 @@ def read_shards(
 ) -> Generator[Batch | ShardEnd, None, None]:
     for task in tasks:
         try:
-            yield ShardEnd((yield from _read_shard(job, task, decoders, batch_size)))
+            yield ShardEnd(task, (yield from _read_shard(job, task, decoders, batch_size)))
         except SourceError as error:
-            yield ShardEnd(error)
+            yield ShardEnd(task, error)
 
 
 def _read_shard(

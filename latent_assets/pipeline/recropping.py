@@ -12,34 +12,50 @@ from latent_assets.pipeline.intake import choose_loader, list_recipe_source
 from latent_assets.pipeline.planning import present_shards
 from latent_assets.pipeline.worker import Request
 from latent_assets.recipe import Recipe
-from latent_assets.sources import KINDS
+from latent_assets.sources import KINDS, ShardSource
 from latent_assets.store import Ledger, Store
 
 _FIX = "Run the recipe again first; or, if the source has moved, name it with --source."
+
+
+def recorded_recipe(store: Store, source: Sequence[str] | None = None) -> Recipe:
+    """`source` is where the source is, if it has moved."""
+    recipe = Recipe.model_validate(store.snapshot.recipe)
+    return recipe.model_copy(update={"store": str(store.path), "source": source or recipe.source})
+
+
+class StoredSource:
+    """A store's source as it is now, in the store's shards."""
+
+    def __init__(self, store: Store, recipe: Recipe) -> None:
+        self.listing = list_recipe_source(recipe)
+        self.loader = choose_loader(recipe, self.listing, store.column("moments").conventions)
+        self._shards = present_shards(Ledger(store.path).planned_shards(), self.listing)
+
+    def shard(self, name: str) -> ShardSource:
+        planned = self._shards[name]
+        return KINDS[planned.kind].open(self.listing.origin, planned.files)
 
 
 def stored_crops(
     store: Store, source: Sequence[str] | None = None
 ) -> Generator[NDArray[np.uint8], None, None]:
     """One (size, size, 3) for each row. `source` is where the source is, if it has moved."""
-    recipe = Recipe.model_validate(store.snapshot.recipe)
-    recipe = recipe.model_copy(update={"store": str(store.path), "source": source or recipe.source})
+    recipe = recorded_recipe(store, source)
     try:
-        listing = list_recipe_source(recipe)
+        found = StoredSource(store, recipe)
     except SourceError as error:
         raise SourceError(f"the images are cropped from the source, but {error} {_FIX}") from None
-    if recipe.cache_format and not listing.is_paired:
+    if recipe.cache_format and not found.listing.is_paired:
         raise SourceError(
             f"{store.path} was imported from moments alone, so it has no images to crop. "
             "The format edm2 has the same moments without them."
         )
-    shards = present_shards(Ledger(store.path).planned_shards(), listing)
-    loader = choose_loader(recipe, listing, store.column("moments").conventions)
-    with Decoders(loader, workers=None) as decoders:
+    with Decoders(found.loader, workers=None) as decoders:
         for shard in (shard for shard in store.snapshot.shards if shard.rows):
-            table, planned = store.table(shard), shards[shard.name]
+            table = store.table(shard)
             stored, row = set(table.keys), 0
-            samples = KINDS[planned.kind].open(listing.origin, planned.files).samples()
+            samples = found.shard(shard.name).samples()
             for loaded in decoders.load(Request(s, None) for s in samples if s.key in stored):
                 if (loaded.key, loaded.hash) != (table.keys[row], table.hashes[row]):
                     break

@@ -1,18 +1,21 @@
 """A summary of a store, made without its source or its models."""
 
-from pathlib import Path
+import os
+from functools import partial
 from typing import Any
 
 from latent_assets import quantization
 from latent_assets.store import Column, Ledger, Store, open_store
+from latent_assets.store.series import Series
 
 
-def store_status(path: Path) -> dict[str, Any]:
+def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Coverage, columns, rejects and statistics, as plain data."""
     ledger = Ledger(path)
     planned = ledger.planned_shards()
+    series = [ledger.tables(shard) for shard in sorted(planned, key=int)]
     # Too many rejects stop a run from publishing, and that is when they are most wanted.
-    tables = filter(None, (ledger.tables(shard).newest() for shard in sorted(planned, key=int)))
+    tables = filter(None, ledger.files.map(Series.newest, series))
     found = {key: reason for table in tables for key, reason in table.record.rejects.items()}
     unpublished: dict[str, Any] = {
         "store": str(path),
@@ -20,7 +23,7 @@ def store_status(path: Path) -> dict[str, Any]:
         "complete": False,
         "shards": {
             "planned": len(planned),
-            "read": sum(bool(ledger.tables(shard).versions()) for shard in planned),
+            "read": sum(map(bool, ledger.files.map(Series.versions, series))),
             "published": 0,
         },
         "samples": 0,
@@ -46,14 +49,12 @@ def store_status(path: Path) -> dict[str, Any]:
         "labelled": int((store.labels >= 0).sum()),
         "classes": store.classes,
         "columns": {
-            column.name: _column_status(store, column) for column in store.snapshot.columns
+            column.name: _column_status(ledger, store, column) for column in store.snapshot.columns
         },
         "rejects": store.rejects,
         "unpublished_rejects": {key: found[key] for key in found if key not in store.rejects},
         "would_differ": {
-            key: reason
-            for shard in store.snapshot.shards
-            for key, reason in store.table(shard).would_differ.items()
+            key: reason for table in store.tables() for key, reason in table.would_differ.items()
         },
         "statistics": {
             name: {"mean": store.stats(name).mean.tolist(), "std": store.stats(name).std.tolist()}
@@ -62,10 +63,9 @@ def store_status(path: Path) -> dict[str, Any]:
     }
 
 
-def _column_status(store: Store, column: Column) -> dict[str, Any]:
+def _column_status(ledger: Ledger, store: Store, column: Column) -> dict[str, Any]:
     shapes, stored_bytes = set(), 0
-    for shard in store.snapshot.shards:
-        receipt = store.receipt(column, shard)
+    for receipt in ledger.files.map(partial(store.receipt, column), store.snapshot.shards):
         shapes |= {tuple(array.shape[1:]) for array in receipt.arrays}
         stored_bytes += receipt.stored_bytes
     if column.dtype == quantization.DTYPE:

@@ -1,8 +1,9 @@
 """Compares a shard with the store, to find what a pass has to do for it."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from latent_assets.pipeline.columns import Output
 from latent_assets.pipeline.job import Job
@@ -30,6 +31,12 @@ class Task:
 
     def encodes(self, output: Output) -> bool:
         return self.carried.get(output, 0) != self.rows
+
+
+def assess_all(
+    job: Job, shards: Iterable[str], wanted: Sequence[Output], rehash: bool = False
+) -> Iterator[Task | ShardReport]:
+    return job.ledger.files.map(partial(assess, job, wanted=wanted, rehash=rehash), shards)
 
 
 def assess(job: Job, shard: str, wanted: Sequence[Output], rehash: bool) -> Task | ShardReport:
@@ -63,3 +70,18 @@ def conclude(
     if carried:
         return Task(shard, source_bytes, list(carried), len(table.keys), carried)
     return ShardReport(shard, table, source_bytes, columns)
+
+
+def finished_shards(job: Job, shards: Iterable[str]) -> Iterator[ShardReport]:
+    """Those whose sample table is current, each with the columns that it has."""
+
+    def report(shard: str) -> ShardReport | None:
+        stamp = job.source(shard).stamp()
+        if not (table := job.current_table(shard, stamp)):
+            return None
+        content = table.record.content
+        found = ((o, job.ledger.find_receipt(o.column, shard, content)) for o in job.outputs)
+        columns = [ColumnReport(output, receipt.record) for output, receipt in found if receipt]
+        return ShardReport(shard, table.record, stamp.source_bytes, columns)
+
+    return filter(None, job.ledger.files.map(report, shards))

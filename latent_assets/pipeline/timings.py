@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Literal, TypeVar, get_args
 
@@ -19,15 +19,25 @@ _ANEW = "(other values, so it encodes anew)"
 class Timings:
     """How long each step was busy. Work that workers share is divided by their number."""
 
-    def __init__(self) -> None:
+    def __init__(self, reads_archives: bool = False) -> None:
+        self._reads_archives = reads_archives
         self.seconds: dict[Step, float] = dict.fromkeys(get_args(Step), 0.0)
         self.workers = 0
-        self.is_on_gpu = self.reads_archives = False
+        self.is_on_gpu = False
         self._adding = threading.Lock()
 
     def add(self, step: Step, seconds: float) -> None:
         with self._adding:
             self.seconds[step] += seconds
+
+    def take_in(
+        self, seconds: Mapping[Step, float], is_on_gpu: bool, workers: int, share: float = 1.0
+    ) -> None:
+        """What a device has spent. Those that work side by side each count by their share."""
+        for step, spent in seconds.items():
+            self.add(step, spent * share)
+        self.is_on_gpu |= is_on_gpu
+        self.workers = round(workers / share)
 
     @contextmanager
     def timing(self, step: Step) -> Iterator[None]:
@@ -65,7 +75,7 @@ class Timings:
             "read": {
                 "a higher `num_workers`": True,
                 "a faster disk for the source": True,
-                "archives that are not compressed": self.reads_archives,
+                "archives that are not compressed": self._reads_archives,
             },
             "decode": {
                 "a higher `num_workers`": self.workers < usable_cores(),
@@ -77,7 +87,7 @@ class Timings:
                 "`compile: auto`": self.is_on_gpu and not recipe.compile,
                 "`compile: false`": not self.is_on_gpu and recipe.compile is True,
                 f"`precision: float32` {_ANEW}": not self.is_on_gpu and "16" in recipe.precision,
-                "a faster GPU" if self.is_on_gpu else "a GPU": True,
+                "more GPUs" if self.is_on_gpu else "a GPU": True,
             },
             "write": {
                 "`compression: none`": recipe.compression != "none",

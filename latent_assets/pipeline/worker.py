@@ -1,17 +1,18 @@
 """What a decoding process does."""
 
-import pickle
-import socket
-import sys
 import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.hashing import digest_bytes
 from latent_assets.media import Arrays, Loader
+from latent_assets.pipeline.processes import Channel, DiedError
+from latent_assets.remote import concurrently
 from latent_assets.sources import Sample
 
 MEMORY_FIX = "Run again with a lower `num_workers`, or remove the file."
@@ -41,7 +42,22 @@ class Loaded(NamedTuple):
 
 def load_samples(requests: Sequence[Request], loader: Loader) -> list[Loaded]:
     """Read, hash and decode each."""
-    return [_load(request, loader) for request in requests]
+    started = time.perf_counter()
+    if not (requests and requests[0].sample.is_remote):
+        return [_load(request, loader) for request in requests]
+    fetched = list(concurrently(_fetched, requests))
+    waited = (time.perf_counter() - started) / len(requests)
+    results = (_load(request, loader) for request in fetched)
+    return [each._replace(seconds_reading=each.seconds_reading + waited) for each in results]
+
+
+def _fetched(request: Request) -> Request:
+    """The same, with its files in memory. A file that is refused is so again when it is loaded."""
+    sample = request.sample
+    with suppress(UnreadableError):
+        partner = sample.read_partner and partial(bytes, sample.read_partner())
+        sample = replace(sample, read=partial(bytes, sample.read()), read_partner=partner)
+    return request._replace(sample=sample)
 
 
 def _load(request: Request, loader: Loader) -> Loaded:
@@ -73,16 +89,15 @@ def _load(request: Request, loader: Loader) -> Loaded:
 
 
 def serve() -> None:
-    """Answer calls to `load_samples` on the socket that is standard input, until it closes."""
-    stream = socket.socket(fileno=sys.stdin.fileno()).makefile("rwb")
-    with suppress(OSError, EOFError, pickle.UnpicklingError), stream:
+    """Answer the parent's calls to `load_samples`, until it has gone."""
+    parent = Channel.to_parent()
+    with suppress(DiedError):
         while True:
-            arguments = pickle.load(stream)
+            arguments = parent.receive()
             answer: list[Loaded] | Exception
             try:
                 answer = load_samples(*arguments)
             except Exception as error:
                 error.add_note(traceback.format_exc())  # pickling drops the traceback itself
                 answer = error
-            pickle.dump(answer, stream, pickle.HIGHEST_PROTOCOL)
-            stream.flush()
+            parent.send(answer)

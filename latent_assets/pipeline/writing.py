@@ -21,11 +21,11 @@ logger = logging.getLogger(__name__)
 class ShardWriter:
     """Writes one task's results. After a failure it drops the rest, so later shards go on."""
 
-    def __init__(self, job: Job, task: Task, engine: Engine) -> None:
+    def __init__(self, job: Job, task: Task, engine: Engine, started: float) -> None:
         self._job = job
         self._task = task
         self._engine = engine
-        self._started = time.perf_counter()
+        self._started = started
         self._precisions: dict[Output, set[str]] = defaultdict(set)
         self._earlier: dict[Output, EarlierRows] = {}
         self._failure: LatentAssetsError | None = None

@@ -13,6 +13,7 @@ from latent_assets.recipe.schema import (
     MemberSettings,
     Precision,
     Recipe,
+    ScheduleSettings,
     StoredType,
     VaeSettings,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "MemberSettings",
     "Precision",
     "Recipe",
+    "ScheduleSettings",
     "StoredType",
     "VaeSettings",
     "load_recipe",

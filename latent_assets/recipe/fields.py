@@ -4,8 +4,11 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationInfo
+
+from latent_assets.remote.urls import checked_url, is_url
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".pth.tar", ".bin")
 
@@ -30,9 +33,13 @@ def _folder(info: ValidationInfo) -> Path:
 
 def _anchor_path(text: str, info: ValidationInfo) -> str:
     expanded = _expand(text)
-    if "://" in expanded:
-        raise ValueError("is a URL, but only local paths are supported. Mount or copy the data.")
+    if is_url(expanded):
+        raise ValueError("is a URL, but must be a local path. Copy the file.")
     return os.path.abspath(_folder(info) / expanded)
+
+
+def _anchor_path_or_url(text: str, info: ValidationInfo) -> str:
+    return checked_url(expanded) if is_url(expanded := _expand(text)) else _anchor_path(text, info)
 
 
 def _anchor_model(text: str, info: ValidationInfo) -> str:
@@ -62,8 +69,42 @@ def _as_switch_or_auto(value: Any) -> Any:
         raise ValueError("should be auto, true or false.") from None
 
 
+def _as_devices(value: Any) -> Any:
+    """From a list, or from text with commas. None stands for all."""
+    names = [name.strip() for entry in as_list(value) for name in str(entry).split(",")]
+    if names in ([], ["all"], ["cuda"]):
+        return None
+    names = [f"cuda:{name}" if name.isdecimal() else name for name in names]
+    for name in names:
+        if not re.fullmatch(r"cpu|(cpu|cuda):(0|[1-9][0-9]*)", name):
+            raise ValueError(f"has {name!r}. Use `all`, or a list such as `0,1` or `cpu,cpu`.")
+        if name != "cpu" and names.count(name) > 1:
+            raise ValueError(f"has {name} twice. Each device takes one worker.")
+    return names
+
+
+def _as_ray_address(text: str) -> str:
+    address = _expand(text)
+    found = re.fullmatch(r"auto|(?:ray://)?(?:[\w.-]+|\[[0-9a-f:]+\]):([0-9]{1,5})", address)
+    if not found or int(found[1] or 0) >= 2**16:
+        raise ValueError("should be HOST:PORT, ray://HOST:PORT, or `auto` on a cluster's node.")
+    return address
+
+
+def _as_time_zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError(f"is {name!r}. Use a name such as UTC or Europe/Berlin.") from None
+    return name
+
+
+Devices = Annotated[tuple[str, ...] | None, BeforeValidator(_as_devices)]
+RayAddress = Annotated[str, AfterValidator(_as_ray_address)]
+TimeZone = Annotated[str, AfterValidator(_as_time_zone)]
 Compile = Annotated[bool | Literal["auto"], BeforeValidator(_as_switch_or_auto)]
 LocalPath = Annotated[str, AfterValidator(_anchor_path)]
+PathOrUrl = Annotated[str, AfterValidator(_anchor_path_or_url)]
 ModelLocation = Annotated[str, AfterValidator(_anchor_model)]
 # Strict, so that `size: true` is an error and not 1.
 Count = Annotated[int, Field(strict=True, ge=1)]

@@ -16,11 +16,15 @@ from latent_assets.errors import suggest
 from latent_assets.recipe.fields import (
     Compile,
     Count,
+    Devices,
     LocalPath,
     ModelLocation,
     Number,
+    PathOrUrl,
     Positive,
+    RayAddress,
     Share,
+    TimeZone,
     as_list,
 )
 
@@ -33,6 +37,11 @@ FloatType = Literal["float16", "float32"]
 StoredType = Literal[FloatType, "int8"]
 
 MAX_IMAGE_SIZE = 16384
+
+_ABOUT_THE_RUN = (
+    *("compile", "batch_size", "num_workers", "check_room"),
+    *("devices", "ray", "schedule", "min_psnr"),
+)
 
 
 class _Section(BaseModel):
@@ -125,17 +134,27 @@ class FeatureSettings(_Section):
         return name
 
 
+class ScheduleSettings(_Section):
+    cron: str
+    timezone: TimeZone = "UTC"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_a_bare_cron(cls, data: Any) -> Any:
+        return {"cron": data} if isinstance(data, str) else data
+
+
 class Recipe(_Section):
     """A checked recipe, with every path absolute."""
 
     preset: str | None = None
-    source: Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)]
+    source: Annotated[tuple[PathOrUrl, ...], BeforeValidator(as_list)]
     split: str | None = None
     members: MemberSettings = MemberSettings()
     label_map: LocalPath | None = None
     cache_format: CacheFormat | None = None
     """Set if the source holds another tool's moments, which are then taken over."""
-    store: LocalPath
+    store: PathOrUrl
     shard_size: Count = 4096
     image: ImageSettings = ImageSettings()
     audio: AudioSettings | None = None
@@ -147,7 +166,12 @@ class Recipe(_Section):
     compile: Compile = "auto"
     batch_size: Count | None = None
     num_workers: Annotated[int, Field(strict=True, ge=0)] | None = None
+    devices: Devices = None
+    ray: RayAddress | None = None
+    schedule: ScheduleSettings | None = None
     max_rejected: Share = 0.1
+    min_psnr: Number = 15.0
+    """Below this many decibels, the check of the reconstructions fails."""
     check_room: bool = True
     """Whether to refuse a run whose results would not fit on the store's disk."""
 
@@ -168,6 +192,10 @@ class Recipe(_Section):
     def _check_lists(self) -> Self:
         if not self.source:
             raise ValueError("has an empty source. Name a folder, an archive or a pattern.")
+        if self.devices and self.ray:
+            raise ValueError(
+                "has both `devices` and `ray`, which uses the whole cluster. Keep one."
+            )
         names = [feature.name for feature in self.features]
         for name in names:
             if names.count(name) > 1:
@@ -177,6 +205,4 @@ class Recipe(_Section):
     def recorded(self) -> dict[str, Any]:
         """As JSON that validates again, without the settings that only change how a run goes."""
         unused = "image" if self.audio else "audio"
-        return self.model_dump(
-            mode="json", exclude={unused, "compile", "batch_size", "num_workers", "check_room"}
-        )
+        return self.model_dump(mode="json", exclude={unused, *_ABOUT_THE_RUN})

@@ -1,5 +1,6 @@
 """From locations to keys, labels and bytes."""
 
+from latent_assets.sources.arrivals import still_arriving
 from latent_assets.sources.classes import Classes
 from latent_assets.sources.contract import NO_LABEL, Sample, ShardSource, limits_in_use
 from latent_assets.sources.kinds import KINDS, archive_kind
@@ -7,6 +8,7 @@ from latent_assets.sources.label_map import LabelMap
 from latent_assets.sources.listing import Listing, list_source
 from latent_assets.sources.names import AUDIO, IMAGES, NPY_FILES, NPZ_FILES
 from latent_assets.sources.origin import Origin, Rules
+from latent_assets.sources.remote_paths import Place
 from latent_assets.sources.stamps import Stamp
 
 __all__ = [
@@ -20,6 +22,7 @@ __all__ = [
     "LabelMap",
     "Listing",
     "Origin",
+    "Place",
     "Rules",
     "Sample",
     "ShardSource",
@@ -27,4 +30,5 @@ __all__ = [
     "archive_kind",
     "limits_in_use",
     "list_source",
+    "still_arriving",
 ]

@@ -1,13 +1,12 @@
 """A shard in an archive of any kind: which members are samples, and what labels them."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import IO, NamedTuple
 
 from latent_assets.errors import SourceError, UnreadableError, abridge
-from latent_assets.sources.contract import NO_LABEL, Sample, size_problem
+from latent_assets.sources.contract import NO_LABEL, Sample, read_failure, size_problem
 from latent_assets.sources.labels import DATASET_JSON, listed_labels, member_label
 from latent_assets.sources.names import NUMBERED, Skipped, is_clutter_file, is_clutter_folder
 from latent_assets.sources.origin import Origin
@@ -55,7 +54,7 @@ class Archives:
             self._rules.members.model_dump(),
             label_map and label_map.digest,
         ]
-        return stamp_files(str(self._root), self._archives, labelling)
+        return stamp_files(self._root, self._archives, labelling)
 
     def samples(self) -> Iterator[Sample]:
         for archive in self._archives:
@@ -68,7 +67,7 @@ class Archives:
                     f"{path} is cut short or damaged ({error}). Replace it or remove it."
                 ) from error
             except OSError as error:
-                raise SourceError(f"cannot read {path}: {error.strerror}.") from error
+                raise read_failure(path, error) from error
 
     def label(self, key: str) -> int:
         # `a.b.jpg` takes `a.b.cls` if there is one, and else WebDataset's `a.cls`.
@@ -80,8 +79,8 @@ class Archives:
 
     def _read(self, archive: str, file: IO[bytes]) -> Iterator[Sample]:
         keys: dict[str, None] = {}
-        skipped, stamp = Skipped(), stamp_sample(str(self._root / archive)).digest
-        position, size = 0, os.fstat(file.fileno()).st_size
+        skipped, position = Skipped(), 0
+        stamp, size = stamp_sample(self._root, archive)
         for member in self._members_of(file):
             *folders, name = member.name.split("/")
             folders = [folder for folder in folders if folder != "."]
@@ -103,7 +102,7 @@ class Archives:
             keys[key] = None
             deliver = partial(_deliver, _content_of(member))
             before, position = position, file.tell()
-            yield Sample(key, deliver, (position - before) / size, stamp=stamp)
+            yield Sample(key, deliver, (position - before) / (size or 1), stamp=stamp)
         if skipped:
             logger.info("Skipped in %s, being hidden or no samples: %s.", archive, skipped)
         if self._near_misses:

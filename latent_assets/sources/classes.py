@@ -4,11 +4,11 @@ import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from latent_assets.errors import SourceError, abridge
 from latent_assets.sources.contract import NO_LABEL
 from latent_assets.sources.label_map import LabelMap
+from latent_assets.sources.remote_paths import Place
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Classes:
 
 
 def find_classes(
-    root: Path,
+    root: Place,
     bases: Collection[str],
     samples: Sequence[str],
     archives: Sequence[str],
@@ -84,7 +84,7 @@ def find_classes(
     return Classes(bases, {name: label for label, name in enumerate(sorted(names | empty))})
 
 
-def _refuse_splits(root: Path, folders: set[str]) -> None:
+def _refuse_splits(root: Place, folders: set[str]) -> None:
     splits = sorted(filter(_SPLIT_NAME.fullmatch, folders))
     # One such name among others is a class: many datasets have pictures of trains.
     if len(splits) > 1 or (splits and len(folders) == 1):

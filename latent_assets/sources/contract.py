@@ -1,13 +1,17 @@
 """What every kind of shard offers the pipeline."""
 
+import errno
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+from latent_assets.errors import SourceError, SourceUnavailableError
 from latent_assets.sources.stamps import Stamp
 
 NO_LABEL = -1
 MAX_SAMPLE_BYTES = 2**30
+
+_LASTING_FAULTS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.EEXIST)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +25,8 @@ class Sample:
     """The same for its second file, if it has one."""
     stamp: str = ""
     """The quick check of the files that hold it, taken before it is read."""
+    is_remote: bool = False
+    """Whether reading it mostly waits, so that it pays to read several at once."""
 
 
 class ShardSource(Protocol):
@@ -43,3 +49,9 @@ def size_problem(size: int) -> str | None:
     if size > MAX_SAMPLE_BYTES:
         return f"{size:,} bytes is over the limit of {MAX_SAMPLE_BYTES:,}"
     return None
+
+
+def read_failure(path: object, error: OSError) -> SourceError:
+    """A failing disk or a lost mount is no fault of the file, and must not become a reject."""
+    kind = SourceError if error.errno in _LASTING_FAULTS else SourceUnavailableError
+    return kind(f"cannot read {path}: {error.strerror}. Run again.")

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import IO, NamedTuple
+from zipfile import is_zipfile
 
 from latent_assets.sources.archives import Archives
 from latent_assets.sources.contract import ShardSource
@@ -10,7 +11,7 @@ from latent_assets.sources.loose import LooseFiles
 from latent_assets.sources.names import Content
 from latent_assets.sources.origin import Origin
 from latent_assets.sources.repa import PairedFiles
-from latent_assets.sources.tar import tar_members
+from latent_assets.sources.tar import has_end_marker, tar_members
 from latent_assets.sources.zip import zip_members
 
 
@@ -18,6 +19,8 @@ class Kind(NamedTuple):
     open: Callable[[Origin, Sequence[str]], ShardSource]
     """Takes the shard's files, as paths below the source's root."""
     archive_suffixes: tuple[str, ...] = ()
+    has_its_end: Callable[[IO[bytes]], bool] = lambda _: True
+    """False if a glance shows that an archive is cut short."""
 
     @property
     def is_archive(self) -> bool:
@@ -31,8 +34,8 @@ PAIRED = "repa"
 KINDS = {
     LOOSE: Kind(LooseFiles),
     PAIRED: Kind(PairedFiles),
-    "tar": Kind(partial(Archives, tar_members), (".tar", ".tar.gz", ".tgz")),
-    "zip": Kind(partial(Archives, zip_members), (".zip",)),
+    "tar": Kind(partial(Archives, tar_members), (".tar", ".tar.gz", ".tgz"), has_end_marker),
+    "zip": Kind(partial(Archives, zip_members), (".zip",), is_zipfile),
 }
 
 

@@ -10,6 +10,7 @@ from latent_assets.sources.classes import Classes, find_classes
 from latent_assets.sources.label_map import LabelMap
 from latent_assets.sources.labels import DATASET_JSON, listed_labels
 from latent_assets.sources.names import NUMBERED
+from latent_assets.sources.remote_paths import Place
 from latent_assets.sources.repa import CROPS, MOMENTS
 
 logger = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ class Labeller:
     """`bases` are the locations' own roots, as prefixes of keys."""
 
     def __init__(
-        self, root: Path, bases: Collection[str], split: str | None, label_map: LabelMap | None
+        self, root: Place, bases: Collection[str], split: str | None, label_map: LabelMap | None
     ) -> None:
         self._root = root
         self._bases = sorted(bases)
@@ -77,7 +78,7 @@ class Labeller:
             return {}
         return {base + k.removeprefix(prefix): n for k, n in listed.items() if k.startswith(prefix)}
 
-    def _read(self, folder: Path) -> dict[str, int]:
+    def _read(self, folder: Place) -> dict[str, int]:
         path = folder / DATASET_JSON
         return (
             listed_labels(path.read_bytes(), str(path), self._label_map) if path.is_file() else {}

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from latent_assets.errors import SourceError
 from latent_assets.sources import repa
@@ -12,6 +11,7 @@ from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED
 from latent_assets.sources.labelling import Labeller
 from latent_assets.sources.locations import expand
 from latent_assets.sources.origin import Origin, Rules
+from latent_assets.sources.remote_paths import Place, places_of
 from latent_assets.sources.walk import Walk
 
 logger = logging.getLogger(__name__)
@@ -30,15 +30,18 @@ class Listing:
         return PAIRED in self.files
 
 
-def list_source(source: Sequence[str], split: str | None, store: Path, rules: Rules) -> Listing:
+def list_source(
+    source: Sequence[str], split: str | None, store: str | os.PathLike[str], rules: Rules
+) -> Listing:
     """Every sample and archive in the source. `store` is left out, should it lie inside."""
-    locations = [location for named in source for location in expand(named, split)]
-    root = Path(os.path.commonpath([location.root for location in locations]))
-    if root.resolve() == store.resolve():
+    *named, left_out = places_of([*source, os.fspath(store)])
+    locations = [location for place in named for location in expand(place, split)]
+    root = _common_folder([location.root for location in locations])
+    if root.resolve() == left_out.resolve():
         raise SourceError(f"the source and the store are both {store}. Choose another store.")
     is_repa = repa.are_datasets(locations, rules.content)
     content = repa.CONTENT if is_repa else rules.content
-    walk = Walk(root, store, content)
+    walk = Walk(root, left_out, content)
     for location in locations:
         walk.add(repa.both_sets(location) if is_repa else location)
     if walk.skipped:
@@ -53,3 +56,11 @@ def list_source(source: Sequence[str], split: str | None, store: Path, rules: Ru
     archives = [name for kind, names in files.items() if KINDS[kind].is_archive for name in names]
     classes = labeller.of_files(files[LOOSE], archives, walk.folders)
     return Listing(Origin(root, rules, classes), files, walk.dead_links)
+
+
+def _common_folder(folders: Sequence[Place]) -> Place:
+    distinct = set(folders)
+    for candidate in (folders[0], *folders[0].parents):
+        if all(folder.parts[: len(candidate.parts)] == candidate.parts for folder in distinct):
+            return candidate
+    raise SourceError("the parts of the source must be all on disk, or all in one bucket.")

@@ -1,5 +1,6 @@
 """Expands one location of a source (a folder, a file, a glob or a brace pattern) into paths."""
 
+import fnmatch
 import glob
 import os
 import re
@@ -11,6 +12,7 @@ from braceexpand import braceexpand
 
 from latent_assets.errors import SourceError
 from latent_assets.sources.names import is_clutter_folder
+from latent_assets.sources.remote_paths import Place, RemotePath
 
 _PATTERN_START = re.compile(r"[*?\[{]")
 
@@ -18,15 +20,17 @@ _PATTERN_START = re.compile(r"[*?\[{]")
 class Location(NamedTuple):
     """One thing that the user named. Each name in a brace pattern is one."""
 
-    name: Path
-    root: Path
+    name: Place
+    root: Place
     """The folder itself, a file's folder, or a pattern's fixed prefix."""
-    paths: list[Path]
+    paths: list[Place]
 
 
-def expand(location: str, split: str | None) -> list[Location]:
-    """`location` is absolute. With a split, it stands for its subfolder of that name."""
-    path = Path(os.path.normpath(os.path.join(location, split or "")))
+def expand(location: Place, split: str | None) -> list[Location]:
+    """With a split, `location` stands for its subfolder of that name."""
+    path = location / (split or "")
+    if isinstance(path, Path):
+        path = Path(os.path.normpath(path))
     if split and not path.is_dir():
         raise SourceError(
             f"split is {split!r}, but there is no folder {path}. "
@@ -36,9 +40,9 @@ def expand(location: str, split: str | None) -> list[Location]:
         return [Location(path, path if path.is_dir() else path.parent, [path])]
     # A folder that exists is meant as it is written, even with brackets in its name.
     root = next(parent for parent in path.parents if parent.is_dir())
-    pattern = str(path.relative_to(root))
+    pattern = "/".join(path.parts[len(root.parts) :])
     if not _PATTERN_START.search(pattern):
-        raise SourceError(f"the source {path} does not exist. Is its disk mounted?")
+        raise SourceError(f"the source {path} does not exist.{absence_hint(path)}")
     try:
         names = [Path(name) for name in braceexpand(pattern, escape=False)]
     except ValueError:
@@ -50,7 +54,13 @@ def expand(location: str, split: str | None) -> list[Location]:
     return found
 
 
-def _matches(path: Path, parts: Sequence[str], ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+def absence_hint(place: Place) -> str:
+    return " Is its disk mounted?" if isinstance(place, Path) else ""
+
+
+def _matches(
+    path: Place, parts: Sequence[str], ancestors: tuple[Place, ...] = ()
+) -> Iterator[Place]:
     # glob's own `**` would follow a link loop, and find each file dozens of times.
     if not parts:
         yield path
@@ -63,6 +73,24 @@ def _matches(path: Path, parts: Sequence[str], ancestors: tuple[Path, ...] = ())
             yield from _matches(child, parts, (*ancestors, real))
 
 
-def _children(folder: Path, pattern: str) -> list[Path]:
-    names = (name.rstrip("/") for name in glob.glob(pattern, root_dir=folder))
+def _children(folder: Place, pattern: str) -> list[Place]:
+    if isinstance(folder, RemotePath):
+        names = _remote_glob(folder, pattern)
+    else:
+        names = [name.rstrip("/") for name in glob.glob(pattern, root_dir=folder)]
     return [folder / name for name in names if name == pattern or not is_clutter_folder(name)]
+
+
+def _remote_glob(folder: RemotePath, pattern: str) -> list[str]:
+    """As `glob` does it."""
+    if not folder.is_dir():
+        return []
+    if not _PATTERN_START.search(pattern):
+        return [pattern] if (folder / pattern).exists() else []
+    return [
+        name
+        for name, is_folder, _ in folder.children()
+        if fnmatch.fnmatchcase(name, pattern.rstrip("/"))
+        and (is_folder or not pattern.endswith("/"))
+        and (pattern.startswith(".") or not name.startswith("."))
+    ]

@@ -6,15 +6,16 @@ from collections.abc import Iterator, Sequence
 from errno import ELOOP, ENOENT, ENOTDIR
 from functools import partial
 
-from latent_assets.errors import SourceError, UnreadableError
-from latent_assets.sources.contract import Sample, size_problem
+from latent_assets.errors import UnreadableError
+from latent_assets.remote import is_url, s3
+from latent_assets.sources.contract import MAX_SAMPLE_BYTES, Sample, read_failure, size_problem
 from latent_assets.sources.origin import Origin
 from latent_assets.sources.stamps import Stamp, stamp_files, stamp_sample
 
 
 class LooseFiles:
     def __init__(self, origin: Origin, keys: Sequence[str]) -> None:
-        self._root = str(origin.root)
+        self._root = origin.root
         self._keys = keys
         self._classes = origin.classes
 
@@ -22,17 +23,20 @@ class LooseFiles:
         return stamp_files(self._root, self._keys, self._classes.labels(self._keys))
 
     def samples(self) -> Iterator[Sample]:
-        stamps = [stamp_sample(f"{self._root}/{key}") for key in self._keys]
+        stamps = [stamp_sample(self._root, key) for key in self._keys]
+        root = str(self._root)
         total = sum(stamp.source_bytes for stamp in stamps) or 1
         for key, stamp in zip(self._keys, stamps, strict=True):
-            read = partial(read_file, f"{self._root}/{key}")
-            yield Sample(key, read, stamp.source_bytes / total, stamp=stamp.digest)
+            read, share = partial(read_file, f"{root}/{key}"), stamp.source_bytes / total
+            yield Sample(key, read, share, stamp=stamp.digest, is_remote=is_url(root))
 
     def label(self, key: str) -> int:
         return self._classes.label(key)
 
 
 def read_file(path: str) -> bytes:
+    if is_url(path):
+        return _read_object(path)
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
@@ -46,5 +50,14 @@ def read_file(path: str) -> bytes:
     except OSError as error:
         if error.errno in (ENOENT, ENOTDIR, ELOOP) and os.path.islink(path):
             raise UnreadableError("a dead link") from None
-        # A failing disk or a lost mount is no fault of the file, and must not become a reject.
-        raise SourceError(f"cannot read {path}: {error.strerror}. Run again.") from error
+        raise read_failure(path, error) from error
+
+
+def _read_object(url: str) -> bytes:
+    try:
+        data = s3.read(url, range(MAX_SAMPLE_BYTES + 1))
+        if len(data) > MAX_SAMPLE_BYTES:
+            raise UnreadableError(size_problem(s3.head(url).size))
+    except OSError as error:  # a refusal may be for expired credentials, so it rejects nothing
+        raise read_failure(url, error) from None
+    return data

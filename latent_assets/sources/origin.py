@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from latent_assets.recipe import MemberSettings
 from latent_assets.sources.classes import Classes
 from latent_assets.sources.label_map import LabelMap
 from latent_assets.sources.names import Content
+from latent_assets.sources.remote_paths import Place
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Rules:
 
 @dataclass(frozen=True)
 class Origin:
-    root: Path
+    root: Place
     rules: Rules
     classes: Classes
     partners: Mapping[str, str] = field(default_factory=dict)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 from latent_assets.errors import SourceError, UnreadableError
+from latent_assets.remote import is_url
 from latent_assets.sources.contract import Sample
 from latent_assets.sources.locations import Location
 from latent_assets.sources.loose import read_file
@@ -26,7 +27,7 @@ class PairedFiles:
     def stamp(self) -> Stamp:
         partners = filter(None, map(self._origin.partners.get, self._keys))
         labels = self._origin.classes.labels(self._keys)
-        return stamp_files(str(self._origin.root), [*self._keys, *partners], labels)
+        return stamp_files(self._origin.root, [*self._keys, *partners], labels)
 
     def samples(self) -> Iterator[Sample]:
         root, share = self._origin.root, 1 / max(len(self._keys), 1)
@@ -34,7 +35,8 @@ class PairedFiles:
             if partner := self._origin.partners.get(key):
                 paths = f"{root}/{key}", f"{root}/{partner}"
                 read_image, read_moments = (partial(read_file, path) for path in paths)
-                yield Sample(key, read_image, share, read_moments, stamp_sample(*paths).digest)
+                stamp = stamp_sample(root, key, partner).digest
+                yield Sample(key, read_image, share, read_moments, stamp, is_url(paths[0]))
             else:
                 yield Sample(key, _refuse_alone, share)
 

@@ -1,6 +1,7 @@
 """The members of a tar archive, plain or gzip, streamed once."""
 
 import gzip
+import os
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -21,6 +22,14 @@ def tar_members(file: IO[bytes]) -> Iterator[Member]:
                 yield Member(member.name, member.size, partial(_read, content) if content else None)
     except _DAMAGE as error:
         raise BrokenArchiveError(error) from error
+
+
+def has_end_marker(file: IO[bytes]) -> bool:
+    """True for a compressed one, which would have to be read whole."""
+    if file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC:
+        return True
+    file.seek(max(file.seek(0, os.SEEK_END) - tarfile.BLOCKSIZE, 0))
+    return file.tell() % tarfile.BLOCKSIZE == 0 and file.read() == bytes(tarfile.BLOCKSIZE)
 
 
 def _read(content: IO[bytes]) -> bytes:

@@ -2,19 +2,20 @@
 
 import os
 from collections import defaultdict
-from pathlib import Path
+from collections.abc import Iterator
 
 from latent_assets.errors import SourceError
 from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED, kind_of
 from latent_assets.sources.labels import DATASET_JSON
-from latent_assets.sources.locations import Location
+from latent_assets.sources.locations import Location, absence_hint
 from latent_assets.sources.names import Content, Skipped, is_clutter_file, is_clutter_folder
+from latent_assets.sources.remote_paths import Child, Place, RemotePath
 
 
 class Walk:
     """Follows links, ends loops, and passes over clutter and Zarr stores."""
 
-    def __init__(self, root: Path, store: Path, content: Content) -> None:
+    def __init__(self, root: Place, store: Place, content: Content) -> None:
         self._root = root
         self._content = content
         self._store = store.resolve()
@@ -28,9 +29,9 @@ class Walk:
         self.dead_links: list[str] = []
         self.skipped = Skipped()
 
-    def prefix(self, folder: Path) -> str:
+    def prefix(self, folder: Place) -> str:
         """How the keys of a folder's files begin."""
-        return "".join(f"{part}/" for part in folder.relative_to(self._root).parts)
+        return "".join(f"{part}/" for part in folder.parts[len(self._root.parts) :])
 
     def files(self) -> dict[str, list[str]]:
         """Paths below the root, by kind, in torchvision's order."""
@@ -47,15 +48,17 @@ class Walk:
         before = self._found
         for path in location.paths:
             if path.is_dir():
-                above = (p.resolve() for p in path.parents if p.is_relative_to(location.root))
+                above = (
+                    p.resolve() for p in path.parents if len(p.parts) >= len(location.root.parts)
+                )
                 self._add_folder(path, tuple(above))
             else:
                 self._add_file(self.prefix(path.parent), path.name, is_dead=not path.exists())
         if self._found == before:
-            hint = f"It holds only {self.skipped}." if self.skipped else "Is its disk mounted?"
+            hint = f" It holds only {self.skipped}." if self.skipped else absence_hint(self._root)
             plural = self._content.plural
             raise SourceError(
-                f"the source {location.name} holds no {plural} and no archives. {hint}"
+                f"the source {location.name} holds no {plural} and no archives.{hint}"
             )
 
     def _add_file(self, prefix: str, name: str, is_dead: bool) -> None:
@@ -70,7 +73,7 @@ class Walk:
         else:
             self.skipped.add(name)
 
-    def _add_folder(self, folder: Path, ancestors: tuple[Path, ...]) -> None:
+    def _add_folder(self, folder: Place, ancestors: tuple[Place, ...]) -> None:
         real, prefix = folder.resolve(), self.prefix(folder)
         if real in ancestors:
             return
@@ -78,14 +81,22 @@ class Walk:
         self.folders[prefix] = is_store or real in self._store.parents
         if is_store:
             return
-        try:
-            entries = os.scandir(folder)
-        except OSError as error:
-            raise SourceError(f"cannot list {folder}: {error.strerror}.") from error
-        with entries:
-            for entry in entries:
-                is_dead = entry.is_symlink() and not os.path.exists(entry.path)
-                if is_dead or not entry.is_dir():
-                    self._add_file(prefix, entry.name, is_dead)
-                elif not is_clutter_folder(entry.name):
-                    self._add_folder(folder / entry.name, (*ancestors, real))
+        for name, is_folder, is_dead in _children(folder):
+            if not is_folder:
+                self._add_file(prefix, name, is_dead)
+            elif not is_clutter_folder(name):
+                self._add_folder(folder / name, (*ancestors, real))
+
+
+def _children(folder: Place) -> Iterator[Child]:
+    if isinstance(folder, RemotePath):
+        yield from folder.children(list_ahead=True)
+        return
+    try:
+        entries = os.scandir(folder)
+    except OSError as error:
+        raise SourceError(f"cannot list {folder}: {error.strerror}.") from error
+    with entries:
+        for entry in entries:
+            is_dead = entry.is_symlink() and not os.path.exists(entry.path)
+            yield entry.name, not is_dead and entry.is_dir(), is_dead

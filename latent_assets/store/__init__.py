@@ -2,7 +2,7 @@
 
 from latent_assets.store.collection import Collection, collect_garbage
 from latent_assets.store.earlier import EarlierRows
-from latent_assets.store.leases import Lease
+from latent_assets.store.leases import Lease, live_leases
 from latent_assets.store.ledger import Ledger, column_node
 from latent_assets.store.normalization import NORMALIZATIONS, Normalize
 from latent_assets.store.reader import Store, open_store
@@ -16,6 +16,7 @@ from latent_assets.store.records import (
     Sums,
     Versioned,
 )
+from latent_assets.store.rows import ShardRows
 from latent_assets.store.verification import verify_store
 from latent_assets.store.writer import ColumnWriter
 
@@ -32,12 +33,14 @@ __all__ = [
     "PublishedShard",
     "Receipt",
     "SampleTable",
+    "ShardRows",
     "Snapshot",
     "Store",
     "Sums",
     "Versioned",
     "collect_garbage",
     "column_node",
+    "live_leases",
     "open_store",
     "verify_store",
 ]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from latent_assets.errors import DamagedStoreError
 from latent_assets.store.arrays import CHECKSUM, INDEX_ENTRY, array_metadata, blosc_codec, file_name
 from latent_assets.store.files import Files
+from latent_assets.store.local_files import LocalFiles
 from latent_assets.store.nodes import metadata_path
 from latent_assets.store.records import ArrayRecord
 
@@ -31,6 +32,7 @@ class ArrayReader:
 
     def open_checked(self, file_number: int) -> int:
         """The descriptor of a file whose size and index are right. The caller closes it."""
+        assert isinstance(self._files, LocalFiles)
         name = file_name(self.record.path, file_number, len(self.record.shape))
         if file_number not in self._checked_files:
             self._read_index(name, file_number)

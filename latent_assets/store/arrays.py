@@ -6,6 +6,7 @@ tests hold this module to zarr-python's and TensorStore's reading of the same fi
 
 import math
 import struct
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -53,6 +54,7 @@ class ArrayWriter:
         self._file: NewFile | None = None
         self._chunk_sizes: list[int] = []
         self._file_sizes: list[int] = []
+        self._waits: list[Callable[[], object]] = []
 
     def append(self, entries: NDArray[Any]) -> None:
         self._length += len(entries)
@@ -73,6 +75,8 @@ class ArrayWriter:
         if not self._file_sizes:  # a lone file needs no index entries beyond its own chunks
             self._chunks_per_file = len(self._chunk_sizes)
         self._finish_file()
+        for wait_until_durable in self._waits:
+            wait_until_durable()
         array = ArrayRecord(
             path=self._path,
             shape=[self._length, *self._held.shape[1:]],
@@ -111,7 +115,7 @@ class ArrayWriter:
         index[: len(sizes)] = np.stack([np.cumsum(sizes) - sizes, sizes], axis=1)
         trailer = _with_checksum(index.tobytes())
         self._file.write(trailer)
-        self._file.finish()
+        self._waits.append(self._file.finish())
         self._file_sizes.append(sum(self._chunk_sizes) + len(trailer))
         self._file, self._chunk_sizes = None, []
 

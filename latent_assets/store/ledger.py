@@ -1,13 +1,15 @@
 """The store's record of what is planned, done and published."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from latent_assets.errors import DamagedStoreError, StoreError
+from latent_assets.remote import address_of
 from latent_assets.store.files import TEMPORARY_PREFIX, Files
+from latent_assets.store.local_files import LocalFiles
 from latent_assets.store.nodes import METADATA, create_group, read_attributes, restore_group
 from latent_assets.store.records import (
     Column,
@@ -18,6 +20,7 @@ from latent_assets.store.records import (
     Snapshot,
     Versioned,
 )
+from latent_assets.store.s3_files import S3Files
 from latent_assets.store.series import Series
 
 FORMAT = "latent-assets"
@@ -36,9 +39,9 @@ class Ledger:
     A path that holds anything else, or a newer format, is refused.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.files = Files(path)
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.files = _files_at(path)
+        self.path = self.files.root
         self.plans = Series(self.files, "plans", Plan)
         self.snapshots = Series(self.files, "snapshots", Snapshot)
         self._check_format()
@@ -124,8 +127,6 @@ class Ledger:
         return False
 
     def _check_format(self) -> None:
-        if file := next(filter(Path.is_file, [self.path, *self.path.parents]), None):
-            raise StoreError(f"{file} is a file, so it cannot hold a store. Choose another path.")
         # Listed first: a store being created beside us gets its document before anything else.
         contents = [name for name in self.files.children("") if not name.startswith(_NOT_CONTENT)]
         if not contents:
@@ -147,7 +148,7 @@ class Ledger:
         # Our checksum on a record tells a store with a damaged root from another program's folder.
         if self.plans.newest() or self.snapshots.newest():
             raise DamagedStoreError(
-                f"{self.path / METADATA} is missing or has changed. "
+                f"{self.path}/{METADATA} is missing or has changed. "
                 "`latent-assets verify --repair` restores it."
             )
         raise StoreError(
@@ -156,11 +157,16 @@ class Ledger:
         )
 
 
-def restore_root(path: Path) -> Ledger:
+def restore_root(path: str | os.PathLike[str]) -> Ledger:
     """For a store that `Ledger` has refused as damaged."""
-    restore_group(Files(path), "", _ROOT_ATTRIBUTES)
+    restore_group(_files_at(path), "", _ROOT_ATTRIBUTES)
     return Ledger(path)
 
 
 def column_node(column: Column) -> str:
     return f"columns/{column.name}/{column.fingerprint}"
+
+
+def _files_at(path: str | os.PathLike[str]) -> Files:
+    address = address_of(path)
+    return S3Files(address) if isinstance(address, str) else LocalFiles(address)

@@ -3,10 +3,9 @@
 import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from latent_assets.quantization import as_values
 from latent_assets.statistics import ChannelStats
 from latent_assets.store.direct import DirectReader
 from latent_assets.store.ledger import Ledger
+from latent_assets.store.local_files import LocalFiles
 from latent_assets.store.records import Column, PublishedShard, Receipt, SampleTable
 from latent_assets.store.rows import ShardRows
 
@@ -25,7 +25,7 @@ Rows = Sequence[int] | NDArray[np.integer]
 
 def open_store(path: str | os.PathLike[str], snapshot: int | None = None) -> "Store":
     """The published snapshot, or an earlier one. Raises `StoreError` if there is none."""
-    ledger = Ledger(Path(path).expanduser().absolute())
+    ledger = Ledger(path)
     ledger.require()
     if not (published := ledger.published_version()):
         raise StoreError(
@@ -145,6 +145,10 @@ class Store:
             _check_published(table, shard, "the sample table")
         return table
 
+    def tables(self) -> Iterator[SampleTable]:
+        """Of all shards, in order."""
+        return self._ledger.files.map(self.table, self.snapshot.shards)
+
     def receipt(self, column: Column, shard: PublishedShard) -> Receipt:
         with self._naming_damage(shard):
             receipt = self._ledger.receipts(column, shard.name).read(shard.receipts[column.name])
@@ -155,9 +159,8 @@ class Store:
     def _keys_and_labels(self) -> tuple[list[str], NDArray[np.int64]]:
         keys: list[str] = []
         labels = np.empty(len(self), np.int64)
-        for shard in self.snapshot.shards:
-            table = self.table(shard)
-            labels[len(keys) : len(keys) + shard.rows] = table.labels
+        for table in self.tables():
+            labels[len(keys) : len(keys) + len(table.keys)] = table.labels
             keys += table.keys
         labels.flags.writeable = False
         return keys, labels
@@ -171,12 +174,13 @@ class Store:
     ) -> None:
         targets, shape = out if at is None else map(out.__getitem__, at), out.shape[1:]
         shard_rows = partial(self._shard_rows, column)
-        try:
-            unread: Sequence[int] = self._direct.read_into(column, rows, targets, shape, shard_rows)
-        except OSError:
-            unread = range(len(rows))
-        for left in unread:
-            values = self._read_row(column, int(rows[left]))
+        files = self._ledger.files
+        unread: Sequence[int] = range(len(rows))
+        if isinstance(files, LocalFiles):
+            with suppress(OSError):
+                unread = self._direct.read_into(column, rows, targets, shape, shard_rows)
+        read = files.map(partial(self._read_row, column), (int(rows[left]) for left in unread))
+        for left, values in zip(unread, read, strict=True):
             if values.shape != shape:
                 raise StoreError(
                     f"these rows of {column} have the shapes {sorted([shape, values.shape])}. "

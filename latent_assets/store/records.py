@@ -61,6 +61,11 @@ class SampleTable(Record):
         """A digest of the rows' contents, in order. It ties a column's rows to this table."""
         return digest_bytes("".join(self.hashes).encode())
 
+    def says_the_same_as(self, other: "SampleTable") -> bool:
+        """Apart from the stamps."""
+        facts = type(self).model_fields.keys() - {"stamp", "file_stamps"}
+        return all(getattr(self, name) == getattr(other, name) for name in facts)
+
 
 class Column(Record):
     name: str

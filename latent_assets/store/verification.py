@@ -1,9 +1,10 @@
 """`verify`: checks every byte that a reader or a later run could use."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from latent_assets.errors import DamagedStoreError, abridge
@@ -30,7 +31,9 @@ class _Use(NamedTuple):
     shard: PublishedShard | None = None
 
 
-def verify_store(path: Path, *, repair: bool, progress: Progress | None = None) -> list[str]:
+def verify_store(
+    path: str | os.PathLike[str], *, repair: bool, progress: Progress | None = None
+) -> list[str]:
     """A message for each damaged part. With `repair`, the next run writes those parts anew."""
     messages = []
     try:
@@ -105,7 +108,7 @@ class _Inspection:
             is_published = use is not None and use.version == version
             if series.is_bad(version) and not is_published:
                 continue
-            self._groups.update([series.node, *map(str, Path(series.node).parents[:-1])])
+            self._groups.update([series.node, *map(str, PurePosixPath(series.node).parents[:-1])])
             try:
                 record = series.read(version)
             except DamagedStoreError as error:

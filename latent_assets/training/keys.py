@@ -14,8 +14,8 @@ class KeysAndLabels:
         self.labels = np.empty(len(store), np.int64)
         self._bounds = np.zeros(len(store) + 1, np.int64)
         parts, start = [], 0
-        for shard in store.snapshot.shards:
-            table, stop = store.table(shard), start + shard.rows
+        for table in store.tables():
+            stop = start + len(table.keys)
             keys = [key.encode(errors=_ERRORS) for key in table.keys]
             self.labels[start:stop] = table.labels
             self._bounds[start + 1 : stop + 1] = list(map(len, keys))

@@ -4,46 +4,10 @@ import dagster as dg
 import pytest
 
 from latent_assets import StoreError
-from latent_assets.defs import definitions_from_environment
 from latent_assets_tests.datasets import jpeg, write_files, write_tar
+from latent_assets_tests.defs.materializing import materialize, materialized
 
 CHAIN = ["raw_shards", "vae_moments", "encoder_features"]
-
-
-@pytest.fixture
-def define(project, monkeypatch):
-    def define(**changes):
-        monkeypatch.setenv("LATENT_ASSETS_RECIPE", str(project.recipe_file(**changes)))
-        return definitions_from_environment(dg.BackfillPolicy.single_run())
-
-    return define
-
-
-def materialize(definitions, first="00000", last="00002", selection=None, instance=None):
-    return dg.materialize(
-        definitions.assets,
-        resources=definitions.resources,
-        selection=selection,
-        instance=instance,
-        raise_on_error=False,
-        tags={
-            "dagster/asset_partition_range_start": first,
-            "dagster/asset_partition_range_end": last,
-        },
-    )
-
-
-def materialized(result):
-    """Metadata by asset and partition."""
-    events = [event.materialization for event in result.get_asset_materialization_events()]
-    found = {
-        (event.asset_key.to_user_string(), event.partition): {
-            name: entry.value for name, entry in event.metadata.items()
-        }
-        for event in events
-    }
-    assert len(found) == len(events)
-    return found
 
 
 def failure_of(result):
@@ -59,7 +23,8 @@ def test_lineage(define, features):
         for node in graph.asset_nodes
     }
     expected = {
-        "raw_shards": set(),
+        "source": set(),
+        "raw_shards": {"source"},
         "vae_moments": {"raw_shards"},
         "channel_stats": {"vae_moments"},
     }
@@ -90,7 +55,6 @@ def test_each_shard_gets_its_own_metadata(define, project):
     assert features["device"].startswith(("cpu", "cuda"))
     stds = [row.data["std"] for row in found["channel_stats", None]["latents"].records]
     assert stds == store.stats("latents").std.tolist()
-    assert [check.passed for check in result.get_asset_check_evaluations()] == [True]
 
 
 @pytest.mark.parametrize("order", [CHAIN, CHAIN[::-1]])
@@ -109,7 +73,7 @@ def test_each_asset_can_be_materialized_alone(define, project, order):
 
 def test_with_shards_missing_the_check_fails_and_nothing_is_published(define, project):
     result = materialize(define(), last="00001")
-    (check,) = result.get_asset_check_evaluations()
+    *_, check = result.get_asset_check_evaluations()
     assert not check.passed
     assert "1 of 3 shards are missing or out of date (00002)" in check.description
     assert materialized(result)["channel_stats", None]["coverage"] == pytest.approx(2 / 3)

@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 from itertools import count
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,8 +15,10 @@ from latent_assets.pipeline import (
     Observer,
     ShardFailure,
     encode_shards,
+    encoding,
     publish,
 )
+from latent_assets.sources import loose
 from latent_assets_tests.datasets import contents, jpeg, write_files, write_tar
 from latent_assets_tests.seeded import edit_weights
 
@@ -174,3 +177,21 @@ def test_an_older_run_cannot_publish_over_a_newer_one(project):
     project.run()
     assert publish(older).missing == ["00003"]
     assert len(project.open()) == 11
+
+
+@pytest.mark.parametrize(("faults", "waits"), [(2, [1, 5]), (4, [1, 5, 25])])
+def test_a_fault_of_the_disk_is_retried_ever_later(project, monkeypatch, faults, waits):
+    real, left = open, iter(range(faults))
+
+    def failing(path, *arguments):
+        if path.endswith("cat/5.jpg") and next(left, None) is not None:
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path, *arguments)
+
+    monkeypatch.setattr(loose, "open", failing, raising=False)
+    monkeypatch.setattr(encoding, "SECONDS_BEFORE_RETRIES", (1, 5, 25))
+    monkeypatch.setattr(encoding, "time", clock := mock.Mock(monotonic=lambda: 0))
+    results, coverage = project.encode()
+    assert [call.args[0] for call in clock.sleep.call_args_list] == [0, *waits]
+    assert coverage.missing == (["00001"] if faults == 4 else [])
+    assert coverage.complete or "Input/output error" in results["00001"].reason

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from latent_assets.errors import ModelError
-from latent_assets.models.contract import Description, Network
+from latent_assets.models.contract import Decode, Description, Network
 from latent_assets.models.repository import ModelFiles, configured
 from latent_assets.models.sizes import require_multiple
 from latent_assets.models.vaes.scaling import moments_shape, posterior_conventions
@@ -74,6 +74,11 @@ class KlVae:
         if self.description.conventions["demo_model"]:
             logger.warning("%s is a demo model. Do not train on its latents in earnest.", DEMO_VAE)
         return load_encoder(self._files, self._encoder_config, self._settings)
+
+    def load_decoder(self) -> Decode:
+        from latent_assets.models.vaes.decoders import load_kl_decoder
+
+        return load_kl_decoder(self._files, self._encoder_config, self._settings.pixel_range)
 
 
 def conventions(config: dict[str, Any], settings: VaeSettings) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The names of an `AutoencoderKL`'s encoder, in the layouts that its checkpoints have."""
+"""The names of an `AutoencoderKL`'s tensors, in the layouts that its checkpoints have."""
 
 from latent_assets.models.keys import KeyMap
 
@@ -33,3 +33,16 @@ KL_KEYS = KeyMap(
     wanted=r"encoder\.|quant_conv\.",
     renames=_FROM_EARLY_DIFFUSERS + _FROM_LATENT_DIFFUSION,
 )
+
+
+def decoder_keys(levels: int) -> KeyMap:
+    """Latent diffusion numbers the levels from the output, and diffusers from the input."""
+    parts = {"block": "resnets", "attn": "attentions", "upsample": "upsamplers.0"}
+    upward = [
+        (rf"\.up\.{level}\.{theirs}\.", f".up_blocks.{levels - 1 - level}.{ours}.")
+        for level in range(levels)
+        for theirs, ours in parts.items()
+    ]
+    return KL_KEYS._replace(
+        wanted=r"decoder\.|post_quant_conv\.", renames=[*upward, *KL_KEYS.renames]
+    )

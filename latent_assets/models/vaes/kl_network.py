@@ -12,7 +12,7 @@ from latent_assets.models.cpu.residual import exact_norm, faster_residual
 from latent_assets.models.repository import ModelFiles
 from latent_assets.models.vaes.attention import set_attention
 from latent_assets.models.vaes.kl_keys import KL_KEYS
-from latent_assets.models.weights import building, load_strictly, read_weights
+from latent_assets.models.weights import Tensors, building, load_strictly, read_weights
 from latent_assets.recipe import VaeSettings
 
 
@@ -24,17 +24,20 @@ class _ToSignedRange(torch.nn.Module):
 def load_encoder(files: ModelFiles, config: dict[str, Any], settings: VaeSettings) -> Network:
     with building(files.name):
         body = _empty_encoder(config)
-    tensors = {
-        # Older layouts have 1x1 convolutions where diffusers has linear layers.
-        name: tensor.squeeze((2, 3)) if ".attentions." in name and tensor.ndim == 4 else tensor
-        for name, tensor in read_weights(files, KL_KEYS).items()
-    }
-    load_strictly(body, tensors, files.name)
+    load_strictly(body, with_linear_attention(read_weights(files, KL_KEYS)), files.name)
     set_attention(body, settings.attention)
     stretch = _ToSignedRange() if settings.pixel_range == (-1, 1) else torch.nn.Identity()
     if settings.cast_pixels_first:
         stretch, body = torch.nn.Identity(), torch.nn.Sequential(stretch, body)
     return Network(stretch, body, cpu_substitutes=[faster_residual, exact_norm, faster_linear])
+
+
+def with_linear_attention(tensors: Tensors) -> Tensors:
+    """Older layouts have 1x1 convolutions where diffusers has linear layers."""
+    return {
+        name: tensor.squeeze((2, 3)) if ".attentions." in name and tensor.ndim == 4 else tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def _empty_encoder(config: dict[str, Any]) -> torch.nn.Module:

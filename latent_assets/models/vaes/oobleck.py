@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from latent_assets.errors import RecipeError
-from latent_assets.models.contract import Description, Network
+from latent_assets.models.contract import Decode, Description, Network
 from latent_assets.models.repository import ModelFiles, configured
 from latent_assets.models.vaes.scaling import moments_shape, posterior_conventions
 from latent_assets.recipe import VaeSettings
@@ -48,6 +48,11 @@ class OobleckVae:
         from latent_assets.models.vaes.oobleck_network import load_encoder
 
         return load_encoder(self._files, self._encoder_config)
+
+    def load_decoder(self) -> Decode:
+        from latent_assets.models.vaes.decoders import load_oobleck_decoder
+
+        return load_oobleck_decoder(self._files, self._encoder_config)
 
 
 def conventions(config: dict[str, Any], settings: VaeSettings) -> dict[str, Any]:

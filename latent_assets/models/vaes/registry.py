@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from latent_assets.errors import ModelError, RecipeError
-from latent_assets.models.contract import Model
+from latent_assets.models.contract import Vae
 from latent_assets.models.repository import ModelFiles, find_files
 from latent_assets.models.vaes import kl, oobleck
 from latent_assets.models.vaes.published import PUBLISHED_CONFIGS
@@ -16,7 +16,7 @@ _DEMO_FOLDER = Path(__file__).parent / "tiny"
 _USUAL_SUBFOLDERS = ("", "vae")
 
 
-def find_vae(settings: VaeSettings, image_size: int | None) -> Model:
+def find_vae(settings: VaeSettings, image_size: int | None) -> Vae:
     """`image_size` is None for audio."""
     files = _find_files(settings)
     config = _config(files, settings)

@@ -1,0 +1,142 @@
+"""The asset checks, and the share of a run's time that they and the previews may take."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import dagster as dg
+
+from latent_assets.defs import metadata
+from latent_assets.defs.names import Names
+from latent_assets.errors import DamagedStoreError, abridge
+from latent_assets.pipeline import STAGES, Job, ShardReport, checks
+from latent_assets.previews import Examiner, Example, early_rows, median_psnr
+
+logger = logging.getLogger(__name__)
+
+SHARE_OF_TIME = 0.01
+_PIXELS_PREVIEWED = 4 * 256**2
+_MAX_SAMPLES_PREVIEWED = 4
+
+
+class Check(NamedTuple):
+    asset: str
+    name: str
+    description: str
+    severity: dg.AssetCheckSeverity = dg.AssetCheckSeverity.ERROR
+
+    def key(self, names: Names) -> dg.AssetCheckKey:
+        return dg.AssetCheckKey(names.key(self.asset), self.name)
+
+
+_ACCOUNTED = Check("raw_shards", "samples_accounted_for", "Each input is stored once, or rejected.")
+_REJECTS = Check("raw_shards", "reject_share", "At most `max_rejected` of the inputs are rejected.")
+_ALIGNED = Check("vae_moments", "columns_aligned", "All columns hold the same rows.")
+_PSNR = Check(
+    "vae_moments",
+    "reconstruction_psnr",
+    "A few stored latents decode to their inputs, with a median of `min_psnr` or more.",
+    dg.AssetCheckSeverity.WARN,
+)
+_FINITE = {
+    stage: Check(stage, "values_finite", "The sums, and a few rows read back, are finite.")
+    for stage in STAGES
+}
+_COMPLETE = Check(
+    "channel_stats", "store_complete", "Every shard is in the store, in every column."
+)
+CHECKS = (_ACCOUNTED, _REJECTS, _ALIGNED, _PSNR, *_FINITE.values(), _COMPLETE)
+
+
+def check_specs(assets: Collection[str], names: Names) -> list[dg.AssetCheckSpec]:
+    return [
+        dg.AssetCheckSpec(check.name, asset=names.key(check.asset), description=check.description)
+        for check in CHECKS
+        if check.asset in assets
+    ]
+
+
+class Inspection:
+    """Of one run's shards. Reading back and drawing are for the first, and then as time allows."""
+
+    def __init__(self, job: Job, selected: Collection[Check], draws: bool) -> None:
+        self._job = job
+        self._selected = selected
+        self._draws = draws
+        self._examiner = Examiner(job.recipe, job.ledger, job.outputs[0].column)
+        self._faults: dict[Check, list[str]] = defaultdict(list)
+        self._psnrs: dict[str, float] = {}
+        self._pictures: dict[str, metadata.Metadata] = {}
+        self._shards = self._inputs = self._rejected = 0
+        self._started = time.perf_counter()
+        self._seconds = self._dearest = 0.0
+        self._has_drawn = False
+
+    def inspect(self, report: ShardReport, is_last: bool) -> dict[str, metadata.Metadata]:
+        """Returns what to show with each asset. The UI opens on the last shard's."""
+        job, started = self._job, time.perf_counter()
+        has_time = self._seconds + self._dearest <= SHARE_OF_TIME * (started - self._started)
+        self._shards += 1
+        self._inputs += len(report.table.keys) + len(report.table.rejects)
+        self._rejected += len(report.table.rejects)
+        self._note(_ACCOUNTED, report, checks.unaccounted_samples(job, report))
+        self._note(_ALIGNED, report, checks.misaligned_columns(job, report))
+        for stage, check in _FINITE.items():
+            reads = has_time or self._shards == 1
+            self._note(check, report, checks.values_not_finite(job, report, stage, reads))
+
+        # Without new rows there is nothing new to see, and a run need not import torch.
+        is_new = any(column.encoded for column in report.columns)
+        draws = self._draws and is_new and (has_time or not self._has_drawn)
+        if draws:
+            self._has_drawn = True
+            self._pictures = metadata.of_examples(report.shard, self._examine(report))
+        spent = time.perf_counter() - started
+        self._seconds, self._dearest = self._seconds + spent, max(self._dearest, spent)
+        return self._pictures if draws or is_last else {}
+
+    def results(self, names: Names) -> list[dg.AssetCheckResult]:
+        recipe, share = self._job.recipe, self._rejected / (self._inputs or 1)
+        figures: dict[Check, metadata.Metadata] = {_REJECTS: {"share": share}}
+        if share > recipe.max_rejected:
+            self._faults[_REJECTS] = [f"{self._rejected:,} of {self._inputs:,} are rejected"]
+        if self._psnrs:
+            figures[_PSNR] = {"psnr": min(self._psnrs.values()), "shards": len(self._psnrs)}
+        return [
+            dg.AssetCheckResult(
+                passed=not self._faults[check],
+                asset_key=names.key(check.asset),
+                check_name=check.name,
+                severity=check.severity,
+                metadata={"shards": self._shards}
+                | figures.get(check, {})
+                | metadata.of_faults(self._faults[check]),
+            )
+            for check in self._selected
+            if check != _PSNR or self._psnrs
+        ]
+
+    def _note(self, check: Check, report: ShardReport, faults: Iterable[str]) -> None:
+        if check in self._selected and (found := list(faults)):
+            self._faults[check] += (f"shard {report.shard}: {fault}" for fault in found)
+            logger.warning("Shard %s fails %s: %s.", report.shard, check.name, abridge(found, 3))
+
+    def _examine(self, report: ShardReport) -> list[Example]:
+        job = self._job
+        pixels = _PIXELS_PREVIEWED // 2 if job.recipe.audio else job.recipe.image.size**2
+        count = min(max(_PIXELS_PREVIEWED // pixels, 1), _MAX_SAMPLES_PREVIEWED)
+        rows = early_rows(len(report.table.keys), count)
+        columns = [(column.output.column, column.receipt) for column in report.columns]
+        try:
+            source = job.source(report.shard), job.loader
+            examples = self._examiner.examine(report.table, rows, columns, source)
+        except (DamagedStoreError, RuntimeError, MemoryError) as error:
+            logger.warning("Shard %s has no preview: %s", report.shard, error)
+            return []
+        if (psnr := median_psnr(examples)) is not None:
+            self._psnrs[report.shard] = psnr
+            if psnr < job.recipe.min_psnr:
+                self._note(_PSNR, report, [f"{psnr:.1f} dB is below {job.recipe.min_psnr:g}"])
+        return examples

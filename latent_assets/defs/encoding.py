@@ -1,0 +1,92 @@
+"""The step that encodes shards, and tells Dagster of each."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+import dagster as dg
+from pydantic import Field
+
+from latent_assets.defs import metadata
+from latent_assets.defs.checks import CHECKS, Inspection
+from latent_assets.defs.names import Names
+from latent_assets.defs.progress import LoggedProgress
+from latent_assets.errors import RunError, abridge
+from latent_assets.pipeline import STAGES, Job, ShardFailure, ShardReport, encode_shards
+
+_MAX_FAILURES_SHOWN = 10
+
+
+class EncodeConfig(dg.Config):
+    rehash: bool = Field(False, description="Hash every file, whatever its size and time stamp.")
+    previews: bool = Field(True, description="Draw a few samples, and check their PSNR.")
+    shards: list[str] = Field([], description="Shards to do first, besides the run's partitions.")
+
+
+def encode_and_report(
+    context: dg.AssetExecutionContext,
+    config: EncodeConfig,
+    job: Job,
+    names: Names,
+    assets: Sequence[str],
+) -> list[dg.AssetCheckResult]:
+    """Dagster records the run's own partitions when the step ends. Others show at once."""
+    shards, own = _shards(context, config, job), set(context.partition_keys)
+    stages = [stage for stage in STAGES if stage in assets]
+    observer = LoggedProgress(context, context.resources.observer)
+    checks = [c for c in CHECKS if c.key(names) in context.selected_asset_check_keys]
+    inspection = Inspection(job, checks, draws=config.previews)
+    held_back: dict[tuple[str, str], metadata.Metadata] = {}
+    failures = []
+
+    def record(asset: str, shard: str, values: metadata.Metadata) -> None:
+        event = dg.AssetMaterialization(names.key(asset), partition=shard, metadata=values)
+        context.log_event(event)
+
+    try:
+        results = encode_shards(job, shards, stages, observer, rehash=config.rehash)
+        with closing(results):
+            for left, result in zip(reversed(range(len(shards))), results, strict=True):
+                if isinstance(result, ShardFailure):
+                    failures.append(f"shard {result.shard} failed: {result.reason}")
+                    context.log.error(failures[-1])
+                    continue
+                if encoded := max(result.encoded(stage) for stage in STAGES):
+                    context.log.info(_describe(result, encoded))
+                shown = inspection.inspect(result, is_last=not left)
+                for asset in assets:
+                    values = metadata.of_shard(asset, result) | shown.get(asset, {})
+                    if result.shard in own:
+                        held_back[asset, result.shard] = values
+                    else:
+                        record(asset, result.shard, values)
+        if time_spent := job.timings.describe(job.recipe):
+            context.log.info(time_spent)
+        if failures:
+            raise RunError(abridge(failures, _MAX_FAILURES_SHOWN, separator="\n"))
+    except BaseException:
+        # A failed step materializes nothing by itself, yet these shards are committed.
+        for (asset, shard), values in held_back.items():
+            record(asset, shard, values)
+        raise
+    for (asset, shard), values in held_back.items():
+        context.add_asset_metadata(values, asset_key=names.key(asset), partition_key=shard)
+    return inspection.results(names)
+
+
+def _shards(context: dg.AssetExecutionContext, config: EncodeConfig, job: Job) -> list[str]:
+    if not (context.has_partition_key or context.has_partition_key_range):
+        raise RunError("these assets are partitioned. Give a partition or a range of them.")
+    if not context.partition_keys:
+        first, last = context.partition_key_range
+        raise RunError(f"the range {first}...{last} holds no shard. Give the lower one first.")
+    shards = list(dict.fromkeys([*config.shards, *context.partition_keys]))
+    if unknown := [shard for shard in shards if shard not in job.shards]:
+        raise RunError(f"the source has no shard {abridge(unknown)}.")
+    return shards
+
+
+def _describe(report: ShardReport, encoded: int) -> str:
+    return (
+        f"Shard {report.shard}: {len(report.table.keys):,} samples, {encoded:,} encoded, "
+        f"{len(report.table.rejects):,} rejected."
+    )

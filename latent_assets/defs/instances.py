@@ -1,0 +1,82 @@
+"""The lasting Dagster instance of `latent-assets ui`, and how `latent-assets run` finds it."""
+
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import dagster as dg
+
+from latent_assets.defs.history import store_id
+from latent_assets.defs.names import Names
+from latent_assets.errors import RunError
+from latent_assets.hashing import digest_json
+from latent_assets.recipe import Recipe
+
+_SETTINGS = Path(__file__).with_name("dagster.yaml")
+
+
+def prepare_home(recipes: Sequence[Recipe], names: Sequence[Names]) -> Path:
+    """`DAGSTER_HOME`, or else a folder for just these stores, whose keys others would share."""
+    chosen = sorted([store_id(r), n.prefix] for r, n in zip(recipes, names, strict=True))
+    home = Path(os.environ.get("DAGSTER_HOME") or _state() / "ui" / digest_json(chosen)[:16])
+    home = home.expanduser().absolute()
+    home.mkdir(parents=True, exist_ok=True)
+    if not any(home.glob("dagster.y*ml")):
+        shutil.copyfile(_SETTINGS, home / _SETTINGS.name)
+    with _open(home) as instance:
+        for recipe, its_names in zip(recipes, names, strict=True):
+            enrol(instance, recipe, its_names)
+    if not os.environ.get("DAGSTER_HOME"):
+        for link in map(_link_to_home, recipes):
+            link.parent.mkdir(exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(home)
+    return home
+
+
+def instance_for(recipe: Recipe) -> dg.DagsterInstance:
+    """That of `DAGSTER_HOME`, or of the last UI that showed this store, or else a passing one."""
+    if home := os.environ.get("DAGSTER_HOME"):
+        try:
+            return dg.DagsterInstance.get()
+        except dg.DagsterError as error:
+            raise RunError(f"Dagster cannot use DAGSTER_HOME, {home}: {error}") from error
+    link = _link_to_home(recipe)
+    return _open(link.resolve()) if os.path.isdir(link) else passing_instance()
+
+
+def passing_instance() -> dg.DagsterInstance:
+    return dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}})
+
+
+def enrol(instance: dg.DagsterInstance, recipe: Recipe, names: Names) -> None:
+    """Note under which names the instance shows this store."""
+    instance.daemon_cursor_storage.set_cursor_values({_note(recipe): json.dumps(asdict(names))})
+
+
+def enrolled_names(instance: dg.DagsterInstance, recipe: Recipe) -> Names:
+    noted = instance.daemon_cursor_storage.get_cursor_values({_note(recipe)})
+    return Names(**json.loads(noted.get(_note(recipe), "{}")))
+
+
+def _open(home: Path) -> dg.DagsterInstance:
+    try:
+        return dg.DagsterInstance.from_config(str(home))
+    except dg.DagsterError as error:
+        raise RunError(f"Dagster cannot use its folder, {home}: {error}") from error
+
+
+def _note(recipe: Recipe) -> str:
+    return f"latent_assets/names/{store_id(recipe)}"
+
+
+def _link_to_home(recipe: Recipe) -> Path:
+    return _state() / "stores" / store_id(recipe)
+
+
+def _state() -> Path:
+    root = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(root, "latent-assets")

@@ -1,0 +1,54 @@
+"""What a schedule needs to know: which shards lack work, and whether anything has changed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from latent_assets.hashing import digest_json
+from latent_assets.pipeline.intake import list_recipe_source
+from latent_assets.pipeline.job import open_job
+from latent_assets.pipeline.publishing import published_coverage
+from latent_assets.pipeline.tasks import Task, assess_all
+from latent_assets.recipe import Recipe
+from latent_assets.sources import still_arriving
+from latent_assets.store import Ledger, live_leases
+
+
+class Backlog:
+    """Making one extends the plan, by the new files that are no longer being copied."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        listing, planned = list_recipe_source(recipe), Ledger(recipe.store).planned_shards()
+        root, placed = listing.origin.root, {file for s in planned.values() for file in s.files}
+        new = (file for files in listing.files.values() for file in files if file not in placed)
+        self.arriving = still_arriving(root, new)
+        """The files that are left for later."""
+        arrived = {k: [f for f in fs if f not in self.arriving] for k, fs in listing.files.items()}
+        self.job = job = open_job(recipe, replace(listing, files=arrived))
+
+        steps = assess_all(job, job.shards, job.outputs)
+        lacking = [step.shard for step in steps if isinstance(step, Task)]
+        self._stamps = {shard: stamp.digest for shard, stamp in job.fresh_stamps.items()}
+        old = (file for shard in lacking for file in job.shards[shard].files if file in placed)
+        self.arriving |= still_arriving(root, old)
+        self.shards = [s for s in lacking if self.arriving.isdisjoint(job.shards[s].files)]
+        """Those that are missing, stale or marked as damaged, and whose files are at rest."""
+        self.awaits_publishing = bool(job.shards) and not lacking and not published_coverage(job)
+
+    def has_writers(self) -> bool:
+        return bool(live_leases(self.job.ledger.files, "writer", remove_dead=False))
+
+    def state_of(self, shards: Sequence[str]) -> str:
+        """Changes if these shards' files, their results or the recipe do. No shard means all."""
+        job = self.job
+
+        def state(shard: str) -> list[object]:
+            series = (job.ledger.receipts(output.column, shard) for output in job.outputs)
+            return [self._stamps.get(shard), *(receipts.next_version() for receipts in series)]
+
+        return digest_json(
+            [
+                job.recipe.model_dump(mode="json", exclude={"schedule"}),
+                [output.column.fingerprint for output in job.outputs],
+                list(job.ledger.files.map(state, sorted(shards or job.shards))),
+            ]
+        )

@@ -1,0 +1,69 @@
+"""Checks on the shards that a run has finished. Each gives the faults that it finds."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from latent_assets.errors import DamagedStoreError, abridge
+from latent_assets.pipeline.columns import Stage
+from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.reports import ShardReport
+from latent_assets.quantization import as_values
+from latent_assets.sources import KINDS
+from latent_assets.store import Receipt, ShardRows
+
+ROWS_READ_BACK = 3
+
+
+def unaccounted_samples(job: Job, report: ShardReport) -> Iterator[str]:
+    """Only reading an archive tells its members, so its table is held to its stamp."""
+    table, planned = report.table, job.shards[report.shard]
+    found = Counter([*table.keys, *table.rejects])
+    if repeated := [key for key, count in found.items() if count > 1]:
+        yield f"{abridge(repeated)} counted twice"
+    if not KINDS[planned.kind].is_archive and (odd := found.keys() ^ set(planned.files)):
+        yield f"{abridge(sorted(odd))} in only one of the source and the store"
+    elif not table.stamp:
+        yield "its files changed while they were read"
+
+
+def misaligned_columns(job: Job, report: ShardReport) -> Iterator[str]:
+    """A column that the shard has never had is missing, which is another matter."""
+    at_hand = {column.output: column.receipt for column in report.columns}
+    rows, content = len(report.table.keys), report.table.content
+    for output in job.outputs:
+        column, receipt = output.column, at_hand.get(output)
+        if not receipt and (found := job.ledger.find_receipt(column, report.shard, content)):
+            receipt = found.record
+        if receipt and not _holds(receipt, rows):
+            yield f"{column.name} does not have its {rows:,} rows"
+        if not receipt and job.ledger.receipts(column, report.shard).newest():
+            yield f"{column.name} is of files that have changed since"
+
+
+def values_not_finite(job: Job, report: ShardReport, stage: Stage, reads: bool) -> Iterator[str]:
+    """A column's sums cover all its values. With `reads`, a few rows are read back too."""
+    for output, receipt, _ in report.of_stage(stage):
+        name, sums = output.column.name, receipt.sums
+        if sums and not all(map(math.isfinite, [*sums.mean, *sums.squared_deviations])):
+            yield f"the sums of {name} are not finite"
+        stored = ShardRows(job.ledger.files, output.column, receipt)
+        for row in spread(receipt.rows, ROWS_READ_BACK * reads):
+            try:
+                if not np.isfinite(as_values(stored.read(row))).all():
+                    yield f"{name} is not finite for {report.table.keys[row]}"
+            except DamagedStoreError as damage:
+                yield f"{damage}; `latent-assets verify --repair` marks it for the next run"
+                break
+
+
+def spread(length: int, count: int) -> list[int]:
+    """Up to that many positions, evenly from the first to the last."""
+    return np.linspace(0, length - 1, min(count, length)).round().astype(int).tolist()  # type: ignore[no-any-return]
+
+
+def _holds(receipt: Receipt, rows: int) -> bool:
+    entries = rows if receipt.lengths is None else sum(receipt.lengths)
+    return receipt.rows == rows and sum(array.shape[0] for array in receipt.arrays) == entries

@@ -1,0 +1,103 @@
+"""This machine's devices, and the locks that keep two runs off one of them."""
+
+import fcntl
+import logging
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from latent_assets.cores import usable_cores
+from latent_assets.errors import RecipeError, RunError
+from latent_assets.pipeline.processes import Process
+
+logger = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_CLAIMS = 0.5
+WAITING = "Another run has %s. This one takes it once it is free."
+
+_LOCKS_VARIABLE = "LATENT_ASSETS_LOCKS"
+# Not TMPDIR, which differs between users and between a scheduler's jobs.
+_USUAL_LOCKS = "/tmp"
+SERVING = "latent_assets.pipeline.fleet.serving"
+
+
+@dataclass(eq=False)
+class LocalSeat:
+    name: str
+    cores: int
+    identity: str | None
+    """The same in every process on this machine. None if runs may share it."""
+    selector: str = ""
+    """As CUDA_VISIBLE_DEVICES takes it."""
+    _lock: int | None = field(default=None, init=False)
+
+    @property
+    def suits_this_process(self) -> bool:
+        """torch's current GPU is a setting of each thread, so only the first is used directly."""
+        return not self.selector or self.name == "cuda:0"
+
+    def claim(self) -> bool:
+        """The kernel lets go of the lock when the run ends, however it does."""
+        if self.identity and self._lock is None:
+            descriptor = _open_lock(self.identity)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(descriptor)
+                return False
+            self._lock = descriptor
+        return True
+
+    def wait_and_claim(self) -> None:
+        if not self.claim():
+            logger.info(WAITING, self.name)
+            while not self.claim():
+                time.sleep(SECONDS_BETWEEN_CLAIMS)
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def start(self) -> Process:
+        threads = {"OMP_NUM_THREADS": str(self.cores)}
+        return Process(SERVING, threads | {"CUDA_VISIBLE_DEVICES": self.selector})
+
+
+def local_seats(devices: Sequence[str] | None) -> list[LocalSeat]:
+    """By default every visible GPU, or else the CPU. They share the cores evenly."""
+    gpus = {}
+    if not devices or any(name.startswith("cuda") for name in devices):
+        from latent_assets.models.device import visible_gpus
+
+        gpus = visible_gpus()
+    names = devices or list(gpus) or ["cpu"]
+    cores, seats = max(usable_cores() // len(names), 1), []
+    for name in names:
+        if name.startswith("cpu"):
+            seats.append(LocalSeat(name, cores, None if name == "cpu" else name.replace(":", "-")))
+        elif name in gpus:
+            seats.append(LocalSeat(name, cores, *gpus[name]))
+        else:
+            raise RecipeError(
+                f"devices names {name}, but the visible GPUs are: {', '.join(gpus) or 'none'}."
+            )
+    return seats
+
+
+def _open_lock(identity: str) -> int:
+    path = f"{os.environ.get(_LOCKS_VARIABLE) or _USUAL_LOCKS}/latent-assets-{identity}.lock"
+    try:
+        # Linux refuses a plain O_CREAT on another user's file in /tmp.
+        with suppress(FileExistsError):
+            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
+            os.fchmod(descriptor, 0o444)
+            return descriptor
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    except OSError as error:
+        raise RunError(
+            f"cannot open the lock {path}: {error.strerror}. "
+            f"Set {_LOCKS_VARIABLE} to a local folder that all runs on this machine share."
+        ) from None

@@ -1,0 +1,177 @@
+"""Hands shards to workers as they come free, and a lost worker's shards to others."""
+
+import logging
+import threading
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from queue import SimpleQueue
+
+from latent_assets.errors import RunError
+from latent_assets.pipeline.columns import Output
+from latent_assets.pipeline.fleet.contract import (
+    Briefing,
+    Logged,
+    Order,
+    Ready,
+    Seat,
+    Spent,
+    Worker,
+)
+from latent_assets.pipeline.fleet.devices import SECONDS_BETWEEN_CLAIMS, WAITING
+from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.passes import Advanced, Events, Finished
+from latent_assets.pipeline.processes import DiedError
+from latent_assets.pipeline.tasks import Task
+
+logger = logging.getLogger(__name__)
+
+MAX_LOSSES = 3
+"""Of workers that held one shard, or of those that one seat started in vain."""
+
+
+class Fleet:
+    """For one pass. A thread tends each seat, and starts a worker if there is a shard for it."""
+
+    def __init__(self, job: Job, seats: Sequence[Seat], rows: Mapping[Output, int]) -> None:
+        self._job = job
+        self._seats = seats
+        self._briefing = Briefing(
+            job.recipe,
+            job.origin,
+            job.loader,
+            fingerprints={o.column.name: o.column.fingerprint for o in job.outputs},
+            rows={output.column.name: count // len(seats) for output, count in rows.items()},
+        )
+        self._news: SimpleQueue[Advanced | Finished | Logged | Exception] = SimpleQueue()
+        self._spent: list[Spent] = []
+        # It guards all that follows.
+        self._change = threading.Condition()
+        self._waiting: deque[Task] = deque()
+        self._losses: Counter[str] = Counter()
+        self._starting: set[Worker] = set()
+        self._working: set[Worker] = set()
+        self._taken_by_others: set[str] = set()
+        self._seats_left = len(seats)
+        self._is_over = False
+
+    def run(self, tasks: Sequence[Task]) -> Events:
+        self._waiting.extend(tasks)
+        threads = [threading.Thread(target=self._tend, args=[s], daemon=True) for s in self._seats]
+        unfinished = len(tasks)
+        try:
+            for thread in threads:
+                thread.start()
+            while unfinished:
+                news = self._news.get()
+                if isinstance(news, Exception):
+                    raise news
+                if isinstance(news, Logged):
+                    logger.log(news.level, "%s", news.message)
+                    continue
+                unfinished -= isinstance(news, Finished)
+                yield news
+        finally:
+            with self._change:
+                self._is_over = True
+                self._change.notify_all()
+                for worker in self._starting | (self._working if unfinished else set()):
+                    worker.kill()
+            for thread in filter(threading.Thread.is_alive, threads):
+                thread.join()
+        for spent in self._spent:
+            self._job.timings.take_in(*spent, share=1 / len(self._spent))
+
+    def _tend(self, seat: Seat) -> None:
+        try:
+            vain_starts = 0
+            while vain_starts < MAX_LOSSES and (worker := self._hire(seat)):
+                with closing(worker):
+                    vain_starts = 0 if self._employ(worker, seat) else vain_starts + 1
+                seat.release()
+            with self._change:
+                self._seats_left -= 1
+                if not (self._seats_left or self._is_over):
+                    raise RunError(
+                        "the workers keep dying before they have loaded the models, perhaps for "
+                        "lack of memory. Finished shards are kept."
+                    )
+        except Exception as error:
+            self._news.put(error)
+        finally:
+            seat.release()
+
+    def _hire(self, seat: Seat) -> Worker | None:
+        with self._change:
+            while True:
+                self._change.wait_for(
+                    lambda: self._is_over or len(self._waiting) > len(self._starting)
+                )
+                if self._is_over:
+                    return None
+                if seat.claim():
+                    self._starting.add(worker := seat.start())
+                    return worker
+                if seat.name not in self._taken_by_others:
+                    self._taken_by_others.add(seat.name)
+                    self._news.put(Logged(logging.INFO, WAITING % seat.name))
+                self._change.wait(SECONDS_BETWEEN_CLAIMS)
+
+    def _employ(self, worker: Worker, seat: Seat) -> bool:
+        """Until the pass is over or the worker is lost. False if it never became ready."""
+        held: dict[str, Task] = {}
+        try:
+            with suppress(DiedError):
+                worker.send(self._briefing._replace(cores=seat.cores))
+                while not isinstance(message := worker.receive(), Spent):
+                    if isinstance(message, Ready):
+                        with self._change:
+                            self._starting.remove(worker)
+                            self._working.add(worker)
+                    else:
+                        self._news.put(message)
+                    if isinstance(message, Finished):
+                        del held[message.shard]
+                    if isinstance(message, Ready | Finished):
+                        self._keep_busy(worker, held)
+                self._spent.append(message)
+            return worker in self._working
+        finally:
+            self._dismiss(worker, seat, held)
+
+    def _keep_busy(self, worker: Worker, held: dict[str, Task]) -> None:
+        """A second shard is read while the first is encoded, unless others may be left without."""
+        with self._change:
+            self._change.wait_for(lambda: held or self._waiting or self._is_over)
+            new: list[Task] = []
+            while not self._is_over and self._waiting and self._may_add_to(held):
+                new.append(task := self._waiting.popleft())
+                held[task.shard] = task
+        for task in new:
+            columns = [output.column.name for output in task.outputs]
+            worker.send(Order(task.shard, self._job.shards[task.shard], task.source_bytes, columns))
+        if not held:
+            worker.send(None)
+
+    def _may_add_to(self, held: Mapping[str, Task]) -> bool:
+        # A shard that may have killed a worker goes alone, so that no other shares its blame.
+        has_suspect = any(self._losses[shard] for shard in [*held, self._waiting[0].shard])
+        is_plenty = len(self._waiting) >= len(self._seats)
+        return not held or (len(held) == 1 and is_plenty and not has_suspect)
+
+    def _dismiss(self, worker: Worker, seat: Seat, held: Mapping[str, Task]) -> None:
+        with self._change:
+            self._starting.discard(worker)
+            self._working.discard(worker)
+            self._change.notify_all()
+            if self._is_over:
+                return
+            shards = f" with shard {' and '.join(held)}" if held else ""
+            self._news.put(Logged(logging.WARNING, f"The worker on {seat.name} was lost{shards}."))
+            for shard, task in held.items():
+                self._losses[shard] += 1
+                if self._losses[shard] < MAX_LOSSES:
+                    self._waiting.appendleft(task)
+                    continue
+                reason = f"{MAX_LOSSES} workers died with it, perhaps for lack of memory."
+                self._news.put(Finished(shard, RunError(reason), {}))

@@ -1,0 +1,105 @@
+"""What a worker's process does: it loads the models once, and encodes the shards it is given."""
+
+import logging
+import os
+import socket
+import threading
+import traceback
+from collections.abc import Iterator
+from functools import partial
+from queue import SimpleQueue
+
+from latent_assets.errors import LatentAssetsError, ModelError, RunError
+from latent_assets.pipeline.columns import resolve_outputs
+from latent_assets.pipeline.decoders import Decoders
+from latent_assets.pipeline.fleet.contract import Briefing, Logged, Order, Ready, Spent
+from latent_assets.pipeline.inference import Engine
+from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.passes import run_pass
+from latent_assets.pipeline.processes import Channel, DiedError
+from latent_assets.pipeline.tasks import Task
+from latent_assets.store import Ledger
+
+
+class _Driver(logging.Handler):
+    """Every thread may send to it, and it gets the log."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._channel = Channel.to_parent()
+        self._sending = threading.Lock()
+        self.orders: SimpleQueue[Order | None] = SimpleQueue()
+        self.briefing: Briefing = self._channel.receive()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, message: object) -> None:
+        try:
+            with self._sending:
+                self._channel.send(message)
+        except DiedError:
+            os._exit(1)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(Logged(record.levelno, record.getMessage()))
+
+    def _listen(self) -> None:
+        """The driver's claim on the device ends with the driver, and so must this process."""
+        try:
+            while True:
+                self.orders.put(self._channel.receive())
+        finally:
+            os._exit(1)
+
+
+def serve() -> None:
+    try:
+        driver = _Driver()
+    except DiedError:
+        return
+    logger = logging.getLogger("latent_assets")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(driver)
+    try:
+        driver.send(_work(driver))
+    except (LatentAssetsError, OSError) as error:
+        driver.send(error)
+    except Exception:  # another library's may not survive pickling
+        driver.send(RunError(f"a worker failed:\n{traceback.format_exc()}"))
+
+
+def _work(driver: _Driver) -> Spent:
+    briefing = driver.briefing
+    job = _job_of(briefing)
+    outputs = {output.column.name: output for output in job.outputs}
+
+    def tasks() -> Iterator[Task]:
+        while order := driver.orders.get():
+            job.shards[order.shard] = order.planned
+            yield Task(order.shard, order.source_bytes, [outputs[name] for name in order.columns])
+
+    engine = Engine(job.recipe, device=None)
+    with job.lease, Decoders(job.loader, job.recipe.num_workers, briefing.cores) as decoders:
+        with job.timings.timing("start_up"):
+            pace = engine.prepare({outputs[name]: rows for name, rows in briefing.rows.items()})
+        driver.send(Ready())
+        end_tasks = partial(driver.orders.put, None)
+        for event in run_pass(job, tasks(), engine, decoders, pace, end_tasks):
+            driver.send(event)
+    job.timings.add("start_up", engine.seconds_choosing)
+    return Spent(job.timings.seconds, engine.is_on_gpu, decoders.workers)
+
+
+def _job_of(briefing: Briefing) -> Job:
+    recipe, machine = briefing.recipe, socket.gethostname()
+    ledger, outputs = Ledger(recipe.store), resolve_outputs(recipe)
+    source = briefing.origin.root
+    for place, is_seen in [(ledger.path, ledger.exists()), (source, source.is_dir())]:
+        if not is_seen:
+            raise RunError(f"{machine} cannot see {place}. Every node needs the same mounts.")
+    for column in (output.column for output in outputs):
+        if column.fingerprint != briefing.fingerprints.get(column.name):
+            raise ModelError(
+                f"on {machine}, {column.name} would get other values than here. "
+                "Give every node the same weights and the same release."
+            )
+    return Job(recipe, ledger, outputs, briefing.origin, briefing.loader, shards={})

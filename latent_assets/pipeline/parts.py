@@ -1,0 +1,47 @@
+"""One of several processes that divide a source's shards, and share nothing but the store."""
+
+import re
+from collections import deque
+from typing import NamedTuple, Self
+
+from latent_assets.errors import RecipeError
+from latent_assets.pipeline.encoding import encode_shards
+from latent_assets.pipeline.job import Job
+
+
+class Part(NamedTuple):
+    number: int
+    total: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        found = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
+        if not found or int(found[1]) >= int(found[2]):
+            raise RecipeError(f"--part is {text!r}. Use I/N, with I from 0 up to N-1, such as 0/8.")
+        return cls(int(found[1]), int(found[2]))
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.total}"
+
+    def has(self, shard: str) -> bool:
+        """By its name alone, so that parts which see plans of different lengths agree."""
+        return int(shard) % self.total == self.number
+
+
+def recognize_other_shares(job: Job, part: Part) -> None:
+    """If the other parts seem done, compare their shards with the files as this one sees them.
+
+    A node with its own copy of the source has other time stamps, and would never publish.
+    """
+    others = [shard for shard in job.shards if not part.has(shard)]
+
+    def seems_done(shard: str) -> bool:
+        table = job.ledger.tables(shard).newest()
+        return table is not None and all(
+            job.ledger.find_receipt(output.column, shard, table.record.content)
+            for output in job.outputs
+        )
+
+    if all(job.ledger.files.map(seems_done, others)):
+        # A shard that fails is its own part's to report.
+        deque(encode_shards(job, others, stages=()), maxlen=0)

@@ -1,0 +1,84 @@
+"""A child process that exchanges pickles with its parent.
+
+Each has a socket of its own, so the death of either side shows as the end of a stream. The usual
+process pools share one pipe, and hang for good if a worker is killed while writing to it.
+"""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+_MESSAGE_BYTES = 4 * 2**20
+_SECONDS_TO_DIE = 5
+
+
+class DiedError(Exception):
+    def __init__(self, exit_code: int | None = None) -> None:
+        super().__init__(exit_code)
+        self.exit_code = exit_code
+
+
+class Channel:
+    """One end of the socket. It raises `DiedError` once the other end has gone."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._inward, self._outward = end.makefile("rb"), end.makefile("wb")
+
+    @staticmethod
+    def to_parent() -> "Channel":
+        return Channel(socket.socket(fileno=os.dup(sys.stdin.fileno())))
+
+    def send(self, message: object) -> None:
+        try:
+            pickle.dump(message, self._outward, pickle.HIGHEST_PROTOCOL)
+            self._outward.flush()
+        except OSError:
+            raise self._death() from None
+
+    def receive(self) -> Any:
+        try:
+            return pickle.load(self._inward)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise self._death() from None
+
+    def _death(self) -> DiedError:
+        return DiedError()
+
+
+class Process(Channel):
+    """Runs the function `serve` of a module."""
+
+    def __init__(self, module: str, environment: Mapping[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            with suppress(OSError):  # with room for a whole answer, the two sides seldom take turns
+                theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MESSAGE_BYTES)
+            super().__init__(ours)
+            self._process = subprocess.Popen(
+                [sys.executable, "-Pc", f"import {module} as m; m.serve()"],
+                stdin=theirs.fileno(),
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
+                process_group=0,  # leaves Ctrl-C to us
+            )
+
+    def kill(self) -> None:
+        """Any thread may call it, to end another's wait."""
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        self._inward.close()
+        with suppress(OSError):  # a message may be left unsent
+            self._outward.close()
+
+    def _death(self) -> DiedError:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_DIE)
+        self.kill()
+        return DiedError(self._process.wait())

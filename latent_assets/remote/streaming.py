@@ -1,0 +1,53 @@
+"""One version of a large object as a file, with the next blocks always on their way."""
+
+import io
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from latent_assets.remote import s3
+
+BLOCK_BYTES = 8 * 2**20
+_BLOCKS_AT_ONCE = 4
+
+
+class ObjectReader(io.RawIOBase):
+    def __init__(self, url: str, entry: s3.Entry) -> None:
+        self._url = url
+        self._entry = entry
+        self._position = 0
+        self._blocks: dict[int, Future[bytes]] = {}
+        self._threads = ThreadPoolExecutor(_BLOCKS_AT_ONCE)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        base = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._entry.size}[whence]
+        if base + offset < 0:
+            raise OSError("a seek to before the start")
+        self._position = base + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._entry.size:
+            return 0
+        within = self._position % BLOCK_BYTES
+        first = self._position - within
+        starts = range(first, self._entry.size, BLOCK_BYTES)[:_BLOCKS_AT_ONCE]
+        self._blocks = {start: self._blocks.get(start) or self._fetch(start) for start in starts}
+        data = memoryview(self._blocks[first].result())[within : within + len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        super().close()
+
+    def _fetch(self, start: int) -> Future[bytes]:
+        part = range(start, start + BLOCK_BYTES)
+        return self._threads.submit(s3.read, self._url, part, self._entry.tag)

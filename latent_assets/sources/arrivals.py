@@ -1,0 +1,45 @@
+"""Tells which files are still being copied into the source."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from latent_assets.sources.kinds import KINDS, archive_kind
+from latent_assets.sources.remote_paths import Place
+
+SECONDS_AT_REST = 5
+STALL_SECONDS = 600
+"""A copy that has stood still for longer is taken as it is, so that its damage is reported."""
+
+
+def still_arriving(root: Place, names: Iterable[str]) -> set[str]:
+    """It watches files that have only just changed, for a few seconds."""
+    if not isinstance(root, Path):  # an object appears whole
+        return set()
+    now = time.time()
+    times = ((name, _changed_at(f"{root}/{name}")) for name in names)
+    recent = {name: changed for name, changed in times if now - changed < STALL_SECONDS}
+    youngest = min((now - changed for changed in recent.values()), default=SECONDS_AT_REST)
+    time.sleep(min(max(SECONDS_AT_REST - youngest, 0), SECONDS_AT_REST))
+    return {
+        name
+        for name, changed in recent.items()
+        if _changed_at(f"{root}/{name}") != changed or _lacks_its_end(root, name)
+    }
+
+
+def _changed_at(path: str) -> float:
+    """Not the modification time, which `cp -p` and rsync set to the original's."""
+    try:
+        return os.stat(path).st_ctime
+    except OSError:
+        return 0.0
+
+
+def _lacks_its_end(root: Path, name: str) -> bool:
+    if (kind := archive_kind(name)) and (root / name).is_file():
+        with suppress(OSError), (root / name).open("rb") as file:
+            return not KINDS[kind].has_its_end(file)
+    return False

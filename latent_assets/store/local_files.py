@@ -1,0 +1,224 @@
+"""A store's files on a local or mounted disk."""
+
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from latent_assets.errors import DamagedStoreError, StoreError
+from latent_assets.store.files import TEMPORARY_PREFIX, R, T
+
+_BYTES_BETWEEN_FLUSHES = 8 * 2**20
+# Unlike a lack of permission or of descriptors, these say that the file itself is bad.
+_DAMAGE = (errno.EIO, errno.EBADMSG, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
+
+
+class NewLocalFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._unflushed = 0
+        with _writing(path):
+            _make_folder(path.parent)
+            self._file = path.open("xb", buffering=0)
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        with _writing(self._path):
+            while rest:
+                rest = rest[self._file.write(rest) :]
+            self._unflushed += len(data)
+            if self._unflushed >= _BYTES_BETWEEN_FLUSHES:
+                self._start_flushing()
+
+    def finish(self) -> Callable[[], object]:
+        with _writing(self._path):
+            with self._file:
+                os.fsync(self._file.fileno())
+            sync(self._path.parent)
+        return lambda: None
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _start_flushing(self) -> None:
+        """The disk works meanwhile, so that `finish` has little left to wait for."""
+        length, self._unflushed = self._unflushed, 0
+        if sys.platform == "linux":
+            # For pages that are not yet written, this advice only starts the writing.
+            start = self._file.tell() - length
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
+
+
+class LocalFiles:
+    def __init__(self, root: Path) -> None:
+        if file := next(filter(Path.is_file, [root, *root.parents]), None):
+            raise StoreError(f"{file} is a file, so it cannot hold a store. Choose another path.")
+        self.root = root
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        return map(function, items)
+
+    def exists(self, name: str) -> bool:
+        return (self.root / name).exists()
+
+    def size(self, name: str) -> int:
+        with _reading(name):
+            return (self.root / name).stat().st_size
+
+    def modified(self, name: str) -> float:
+        return (self.root / name).stat().st_mtime
+
+    def children(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.root / folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def below(self, name: str) -> Iterator[str]:
+        if (self.root / name).is_file():
+            yield name
+        for folder, _, names in os.walk(self.root / name):
+            yield from (str(Path(folder, file).relative_to(self.root)) for file in names)
+
+    def free_bytes(self) -> int | None:
+        root = self.root.resolve()
+        usage = shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists()))
+        return usage.free if usage.total else None
+
+    def read(self, name: str) -> bytes:
+        with _reading(name):
+            return (self.root / name).read_bytes()
+
+    def open_descriptor(self, name: str) -> int:
+        with _reading(name):
+            return os.open(f"{self.root}/{name}", os.O_RDONLY)
+
+    def read_range(self, name: str, offset: int, length: int) -> bytes:
+        descriptor = self.open_descriptor(name)
+        try:
+            with _reading(name):
+                return os.pread(descriptor, length, offset)
+        finally:
+            os.close(descriptor)
+
+    def open_new(self, name: str) -> NewLocalFile:
+        return NewLocalFile(self.root / name)
+
+    def create(self, name: str, data: bytes) -> bool:
+        path = self.root / name
+        with _writing(path):
+            with _temporary(path, data) as temporary:
+                created = _link(temporary, path)
+            sync(path.parent)
+        return created
+
+    def create_held(self, name: str, data: bytes) -> IO[bytes]:
+        path = self.root / name
+        with _writing(path), _temporary(path, data) as temporary:
+            file = temporary.open("rb")
+            with suppress(OSError):  # some network mounts have no locks
+                fcntl.flock(file, fcntl.LOCK_SH)
+            _link(temporary, path)
+        return file
+
+    def is_held(self, name: str) -> bool | None:
+        try:
+            with (self.root / name).open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return True if isinstance(error, BlockingIOError) else None
+        return False
+
+    def touch(self, name: str) -> None:
+        os.utime(self.root / name)
+
+    def remove(self, name: str) -> None:
+        path = self.root / name
+        with _writing(path), suppress(FileNotFoundError):
+            _remove(path)
+            sync(path.parent)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise DamagedStoreError(f"{name} is missing") from None
+    except OSError as error:
+        if error.errno not in _DAMAGE:
+            raise
+        raise DamagedStoreError(f"{name} cannot be read ({error.strerror})") from error
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "Check the disk, and that you may write there."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            fix = "Finished shards are kept. Make room, as `latent-assets gc` may, and run again."
+        raise StoreError(f"cannot write to {path}: {error.strerror}. {fix}") from error
+
+
+@contextmanager
+def _temporary(path: Path, data: bytes) -> Iterator[Path]:
+    _make_folder(path.parent)
+    temporary = path.with_name(TEMPORARY_PREFIX + secrets.token_hex(8))
+    try:
+        with temporary.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield temporary
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _link(existing: Path, new: Path) -> bool:
+    try:
+        os.link(existing, new)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        raise StoreError(
+            f"cannot make the hard link {new}: {error.strerror}. "
+            "Put the store on a file system that has hard links."
+        ) from error
+    return True
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+
+
+def _remove(path: Path) -> None:
+    with suppress(FileNotFoundError):  # two collections may run at once
+        if path.is_dir() and not path.is_symlink():
+            for child in path.iterdir():
+                _remove(child)
+            path.rmdir()
+        else:
+            path.unlink()
+
+
+def sync(path: Path) -> None:
+    """A power cut can lose a synced file's name until its folder is synced too."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,150 @@
+"""A store's files as objects on S3."""
+
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
+
+from latent_assets.errors import DamagedStoreError, StoreError
+from latent_assets.remote import concurrently, s3
+from latent_assets.remote.streaming import BLOCK_BYTES
+from latent_assets.store.files import R, T
+
+_BYTES_IN_MEMORY = 16 * 2**20
+_UPLOADS = threading.BoundedSemaphore(8)
+_FILES_READ_AHEAD = 8
+
+
+class _Upload:
+    """One request, since the parts of an interrupted upload would linger, unseen but billed."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._spool = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._spool.write(data)
+
+    def finish(self) -> Callable[[], object]:
+        _UPLOADS.acquire()
+        thread = ThreadPoolExecutor(1)
+        sent = thread.submit(self._send)
+        thread.shutdown(wait=False)
+        return sent.result
+
+    def close(self) -> None:
+        self._spool.close()
+
+    def _send(self) -> None:
+        try:
+            with self._spool:
+                self._spool.seek(0)
+                s3.put(self._url, self._spool)
+        finally:
+            _UPLOADS.release()
+
+
+class _Block(NamedTuple):
+    offset: int
+    data: bytes
+
+
+class S3Files:
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self._last_read: dict[str, _Block] = {}
+        self._has_tried_conditions = False
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        return concurrently(function, items)
+
+    def exists(self, name: str) -> bool:
+        try:
+            s3.head(self._url(name))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def size(self, name: str) -> int:
+        with _reading(name):
+            return s3.head(self._url(name)).size
+
+    def modified(self, name: str) -> float:
+        return s3.head(self._url(name)).modified
+
+    def children(self, folder: str) -> list[str]:
+        folders, objects = s3.list_folder(self._url(folder))
+        return [*filter(None, folders), *objects]
+
+    def below(self, name: str) -> Iterator[str]:
+        if name and self.exists(name):
+            yield name
+        for file in s3.list_folder(self._url(name), whole_tree=True).objects:
+            yield f"{name}/{file}" if name else file
+
+    def free_bytes(self) -> int | None:
+        return None
+
+    def read(self, name: str) -> bytes:
+        with _reading(name):
+            return s3.read(self._url(name))
+
+    def read_range(self, name: str, offset: int, length: int) -> bytes:
+        """Whoever reads a file in order gets ever more of it with each request."""
+        start, data = self._last_read.pop(name, _Block(-1, b""))
+        if not start <= offset <= start + len(data) - length:
+            is_in_order = start <= offset <= start + len(data)
+            wanted = max(length, min(4 * len(data), BLOCK_BYTES) * is_in_order)
+            with _reading(name):
+                start, data = offset, s3.read(self._url(name), range(offset, offset + wanted))
+        self._last_read[name] = _Block(start, data)
+        for oldest in list(self._last_read)[:-_FILES_READ_AHEAD]:
+            self._last_read.pop(oldest, None)
+        return data[offset - start : offset - start + length]
+
+    def open_new(self, name: str) -> _Upload:
+        return _Upload(self._url(name))
+
+    def create(self, name: str, data: bytes) -> bool:
+        created = s3.create(self._url(name), data)
+        if created and not self._has_tried_conditions:
+            if s3.create(self._url(name), data):
+                raise StoreError(
+                    f"the server of {self.root} ignores If-None-Match, so runs could overwrite "
+                    "each other's records. Upgrade it, or put the store elsewhere."
+                )
+            self._has_tried_conditions = True
+        return created
+
+    def create_held(self, name: str, data: bytes) -> AbstractContextManager[object]:
+        self.create(name, data)
+        return nullcontext()
+
+    def is_held(self, name: str) -> bool | None:
+        return None
+
+    def touch(self, name: str) -> None:
+        url = self._url(name)
+        try:
+            s3.put(url, s3.read(url), replacing_tag=s3.head(url).tag)
+        except FileExistsError:  # as some servers answer for one that is gone
+            raise FileNotFoundError(url) from None
+        except BlockingIOError:  # the holder's other thread is touching it
+            pass
+
+    def remove(self, name: str) -> None:
+        for _ in self.map(s3.delete, map(self._url, self.below(name))):
+            pass
+
+    def _url(self, name: str) -> str:
+        return f"{self.root}/{name}" if name else self.root
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise DamagedStoreError(f"{name} is missing") from None

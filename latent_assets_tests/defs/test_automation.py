@@ -1,0 +1,230 @@
+"""The schedule and the sensor, on a real instance. The tests play the daemon's part."""
+
+import os
+import time
+from datetime import timedelta
+from unittest import mock
+
+import dagster as dg
+import pytest
+
+from latent_assets.defs import history, live_definitions, schedule
+from latent_assets.errors import RecipeError
+from latent_assets.pipeline import encoding
+from latent_assets.sources import arrivals
+from latent_assets.store import verify_store
+from latent_assets_tests.cli.calling import as_json
+from latent_assets_tests.datasets import jpeg, write_files, write_tar
+
+pytestmark = pytest.mark.usefixtures("networks_loaded_once")
+
+
+class Daemon:
+    def __init__(self, project, instance):
+        self.instance = instance
+        project.settings["schedule"] = "0 * * * *"
+        self.definitions = live_definitions([project.recipe_file()])
+        self.repository = self.definitions.get_repository_def()
+
+    def tick(self):
+        with dg.build_schedule_context(self.instance, repository_def=self.repository) as context:
+            found = self.repository.get_schedule_def("keep_up_to_date").evaluate_tick(context)
+        self.skipped = found.skip_message
+        return found.run_requests
+
+    def listed(self):
+        return list(map(shards_of, self.tick()))
+
+    def launch(self, request):
+        return self.definitions.resolve_job_def("backfill").execute_in_process(
+            request.run_config,
+            self.instance,
+            tags=request.tags,
+            asset_selection=request.asset_selection,
+            raise_on_error=False,
+        )
+
+    def work(self):
+        """Each run's shards, and whether it succeeded."""
+        return [(shards_of(request), self.launch(request).success) for request in self.tick()]
+
+    def catch_up(self):
+        with dg.build_sensor_context(self.instance, repository_def=self.repository) as context:
+            events = self.repository.get_sensor_def("catch_up").evaluate_tick(context).asset_events
+        for event in events:
+            self.instance.report_runless_asset_event(event)
+        return events
+
+    def add_run(self, status, **tags):
+        job = self.definitions.resolve_job_def("backfill")
+        return self.instance.create_run_for_job(job, status=status, tags=tags)
+
+    def materialized(self, asset):
+        return sorted(self.instance.get_materialized_partitions(dg.AssetKey(asset)))
+
+
+def shards_of(request):
+    config = request.run_config.get("ops", {}).get("encode", {}).get("config", {})
+    return [int(shard) for shard in config.get("shards", [])]
+
+
+@pytest.fixture
+def daemon(project, monkeypatch):
+    monkeypatch.setattr(arrivals, "SECONDS_AT_REST", 0)
+    with dg.instance_for_test() as instance:
+        yield Daemon(project, instance)
+
+
+def test_only_missing_stale_and_damaged_shards_are_run_and_in_one_go(project, daemon):
+    project.run()
+    assert daemon.work() == []
+    write_files(project.source, {"cat/0.jpg": jpeg(50), "dog/new.jpg": jpeg(51)})
+    next(project.store.glob("columns/moments/*/00002/*/c.*")).unlink()
+    verify_store(project.store, repair=True)
+    assert daemon.work() == [([0, 2, 3], True)]
+    assert daemon.materialized("vae_moments") == ["00000", "00002", "00003"]
+    assert len(project.open()) == 11
+    assert (daemon.work(), daemon.skipped) == ([], "All is published.")
+
+
+def test_finished_work_is_published_without_a_shard(project, daemon):
+    job = project.job()
+    list(encoding.encode_shards(job, job.shards, ["vae_moments"]))
+    assert daemon.work() == [([], True)]
+    assert len(project.open()) == 10
+
+
+def test_a_shard_in_flight_is_left_alone_until_its_run_is_dead(daemon, monkeypatch):
+    daemon.catch_up()
+    ends = {f"dagster/asset_partition_range_{end}": "00001" for end in ("start", "end")}
+    run = daemon.add_run(dg.DagsterRunStatus.STARTED, **ends)
+    assert daemon.listed() == [[0, 2]]
+    monkeypatch.setattr(history, "SILENCE_OF_THE_DEAD", timedelta(seconds=-1))
+    assert daemon.listed() == [[0, 1, 2]]
+    assert daemon.instance.get_run_by_id(run.run_id).is_failure
+
+
+def test_a_waiting_run_of_the_schedule_is_not_launched_again(daemon):
+    (request,) = daemon.tick()
+    job = daemon.definitions.resolve_job_def("backfill")
+    daemon.instance.create_run_for_job(job, run_config=request.run_config, tags=request.tags)
+    assert (daemon.listed(), daemon.skipped) == ([], "In flight: 00000, 00001, 00002.")
+
+
+def test_a_writer_that_dagster_does_not_know_is_waited_for(project, daemon):
+    with project.job().lease:
+        assert daemon.listed() == []
+    assert "outside this Dagster instance" in daemon.skipped
+
+
+def test_an_archive_that_is_being_copied_waits_and_holds_up_nothing(project, daemon):
+    archive = write_tar(project.source / "new.tar", {"a.jpg": jpeg(50)})
+    whole = archive.read_bytes()
+    archive.write_bytes(whole[:2048])
+    assert daemon.work() == [([0, 1, 2], True)]
+    assert len(project.open()) == 10
+    assert (daemon.work(), daemon.skipped) == ([], "Still being copied: new.tar.")
+    archive.write_bytes(whole)
+    assert daemon.work() == [([3], True)]
+
+    archive.write_bytes(whole[:2048])
+    assert daemon.work() == []
+    assert len(project.open()) == 11
+
+
+def test_a_file_that_is_still_growing_waits(project, daemon):
+    project.run()
+    write_files(project.source, {"dog/new.jpg": b"\xff\xd8"})
+
+    def grow(_, sleep=time.sleep):
+        sleep(0.02)  # longer than a tick of the file system's clock
+        write_files(project.source, {"dog/new.jpg": jpeg(50)})
+
+    with mock.patch.object(arrivals, "time", mock.Mock(time=time.time, sleep=grow)):
+        assert daemon.listed() == []
+    assert daemon.listed() == [[3]]
+
+
+def test_a_shard_that_always_fails_is_retried_ever_later_and_then_given_up(
+    project, daemon, monkeypatch
+):
+    monkeypatch.setattr(arrivals, "STALL_SECONDS", 0)
+    monkeypatch.setattr(schedule, "SECONDS_BEFORE_RETRIES", (100, 1000))
+    monkeypatch.setattr(schedule, "time", clock := mock.Mock())
+
+    def work_after(seconds):
+        clock.time.return_value = time.time() + seconds
+        return daemon.work()
+
+    os.truncate(archive := write_tar(project.source / "bad.tar", {"a.jpg": jpeg(0)}), 700)
+    assert work_after(0) == [([0, 1, 2, 3], False)]
+    assert daemon.materialized("vae_moments") == ["00000", "00001", "00002"]
+    assert work_after(0) == [([3], False)]
+    assert (work_after(50), daemon.skipped) == ([], "Failed, and tried again later: 00003.")
+    write_files(project.source, {"dog/new.jpg": jpeg(51)})
+    assert work_after(150) == [([4], True), ([3], False)]
+    assert work_after(500) == []
+    assert work_after(1500) == [([3], False)]
+    assert work_after(10**6) == []
+    assert (
+        "Given up after 3 failures, until the files or the recipe change: 00003" in daemon.skipped
+    )
+
+    write_tar(archive, {"a.jpg": jpeg(0)})
+    assert work_after(0) == [([3], True)]
+    assert len(project.open()) == 12
+
+
+def test_the_shard_on_which_a_run_died_goes_last(project, daemon, monkeypatch):
+    monkeypatch.setattr(schedule, "SECONDS_BEFORE_RETRIES", (0,))
+    with mock.patch.object(encoding, "Placement", side_effect=MemoryError):
+        assert daemon.work() == [([0, 1, 2], False)]
+    assert daemon.listed() == [[1, 2, 0]]
+
+
+def test_a_fresh_instance_catches_up_without_encoding(project, daemon):
+    project.run()
+    write_files(project.source, {"cat/0.jpg": jpeg(50), "dog/new.jpg": jpeg(51)})
+    before = sorted(project.store.rglob("*"))
+    daemon.catch_up()
+    assert daemon.instance.get_dynamic_partitions("shards") == [f"0000{n}" for n in range(4)]
+    assert daemon.materialized("vae_moments") == ["00001", "00002"]
+    assert daemon.instance.get_latest_materialization_event(dg.AssetKey("channel_stats")) is None
+    assert sorted(project.store.rglob("*")) == before
+
+    project.run()
+    daemon.catch_up()
+    assert len(daemon.materialized("raw_shards")) == len(daemon.materialized("vae_moments")) == 4
+    stats = daemon.instance.get_latest_materialization_event(dg.AssetKey("channel_stats"))
+    assert stats.asset_materialization.metadata["samples"].value == 11
+    assert daemon.catch_up() == []
+
+
+def test_a_run_from_the_terminal_records_each_shard_once(project, daemon):
+    project.run()
+    write_files(project.source, {"dog/new.jpg": jpeg(51)})
+    with mock.patch.dict(os.environ, DAGSTER_HOME=daemon.instance.root_directory):
+        for encoded in (1, 0):
+            result = as_json("run", project.recipe_file())
+            assert (result["samples"], result["encoded"]["vae_moments"]) == (11, encoded)
+    records = daemon.instance.fetch_materializations(dg.AssetKey("vae_moments"), limit=10).records
+    assert sorted(record.partition_key for record in records) == [f"0000{n}" for n in range(4)]
+
+
+def test_several_recipes_each_get_a_group_and_a_prefix(project):
+    files = [project.folder / name for name in ("small.yaml", "512 px/recipe.yaml")]
+    for file in files:
+        file.parent.mkdir(exist_ok=True)
+        project.recipe_file(store=f"{file.stem}.zarr", schedule="@daily").rename(file)
+    repository = live_definitions(files).get_repository_def()
+    nodes = repository.asset_graph.asset_nodes
+    assert {(node.key.path[0], node.group_name) for node in nodes} == {
+        ("small", "small"),
+        ("recipe_512_px", "recipe_512_px"),
+    }
+    assert len(repository.schedule_defs) == len(repository.sensor_defs) == 2
+
+
+def test_a_wrong_cron_is_explained(project):
+    with pytest.raises(RecipeError, match="schedule is 'daily', but takes five fields"):
+        live_definitions([project.recipe_file(schedule="daily")])

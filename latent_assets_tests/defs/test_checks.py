@@ -1,0 +1,133 @@
+"""Each check passes on a sound store, and fails on the fault that it is for."""
+
+import base64
+import io
+import re
+from unittest import mock
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from latent_assets.defs import checks, progress
+from latent_assets.previews import Examiner
+from latent_assets.sources.loose import LooseFiles
+from latent_assets.store import ColumnWriter
+from latent_assets_tests.datasets import jpeg, spy, write_files
+from latent_assets_tests.defs.materializing import materialize, materialized
+
+TRAINED = {"vae": {"model": "builtin:tiny"}, "image": {"size": 64}}
+
+
+def failed(result):
+    """The faults, by check."""
+    return {
+        check.check_name: [row.data["fault"] for row in check.metadata["first_faults"].records]
+        for check in result.get_asset_check_evaluations()
+        if not check.passed and "first_faults" in check.metadata
+    }
+
+
+def picture_in(markdown):
+    (data,) = re.findall(r"base64,([^)]+)\)", markdown)
+    assert len(data) < 40_000
+    return Image.open(io.BytesIO(base64.b64decode(data)))
+
+
+def test_a_sound_run_passes_every_check_and_shows_its_pictures(define, project):
+    result = materialize(define(**TRAINED, features=["dinov2-vit-s"]))
+    evaluations = result.get_asset_check_evaluations()
+    assert {(c.asset_key.path[-1], c.check_name, c.passed) for c in evaluations} == {
+        (check.asset, check.name, True) for check in checks.CHECKS
+    }
+    found = materialized(result)
+    for asset in ("vae_moments", "encoder_features"):
+        for shard in ("00000", "00002"):
+            assert picture_in(found[asset, shard]["preview"]).width == 468
+    stats = found["channel_stats", None]
+    assert picture_in(stats["latents_chart"]).width == 468
+
+    mean, log_variance = np.split(project.open().read("moments", range(10)).astype(float), 2, 1)
+    assert stats["suggested_shift"] == pytest.approx(mean.mean())
+    assert stats["suggested_scale"] == pytest.approx(
+        (mean.var() + np.exp(log_variance).mean()) ** -0.5
+    )
+    assert stats["model_scale"] == project.open().column("moments").conventions["scaling_factor"]
+
+
+def test_a_sample_that_goes_missing(define, project):
+    samples = LooseFiles.samples
+    with mock.patch.object(LooseFiles, "samples", lambda self: iter(list(samples(self))[1:])):
+        found = failed(materialize(define(), last="00000", selection=["raw_shards"]))
+    assert found == {
+        "samples_accounted_for": ["shard 00000: cat/0.jpg in only one of the source and the store"]
+    }
+
+
+def test_too_many_rejects(define, project):
+    write_files(project.source, {"cat/0.jpg": b"", "cat/1.jpg": b""})
+    found = failed(materialize(define(), selection=["raw_shards"]))
+    assert found == {"reject_share": ["2 of 10 are rejected"]}
+
+
+def test_a_column_that_was_left_behind(define, project):
+    project.run(**TRAINED, features=["dinov2-vit-s"])
+    write_files(project.source, {"cat/5.jpg": jpeg(50)})
+    result = materialize(define(**TRAINED, features=["dinov2-vit-s"]), selection=["vae_moments"])
+    assert failed(result) == {
+        "columns_aligned": [
+            "shard 00001: features/dinov2-vit-s is of files that have changed since"
+        ]
+    }
+
+
+@pytest.mark.parametrize(
+    ("harm", "check", "fault"),
+    [
+        (lambda rows, stats: (rows * np.nan, stats), "values_finite", "not finite for cat/0.jpg"),
+        (lambda rows, stats: (rows[::-1], stats), "reconstruction_psnr", "is below 20"),
+    ],
+)
+def test_rows_that_are_spoilt_on_their_way_to_the_store(define, harm, check, fault):
+    append, definitions = ColumnWriter.append, define(**TRAINED, min_psnr=20, batch_size=4)
+    with mock.patch.object(ColumnWriter, "append", lambda self, *it: append(self, *harm(*it))):
+        assert fault in failed(materialize(definitions))[check][0]
+
+
+def test_a_lost_file(define, project):
+    project.run()
+    next(project.store.glob("columns/moments/*/00000/*/c.*")).unlink()
+    assert "is missing; `latent-assets verify" in failed(materialize(define()))["values_finite"][0]
+
+
+def test_previews_stay_within_their_share_of_the_time(project, monkeypatch):
+    results, _ = project.encode()
+    clock, examine = mock.Mock(now=0.0), Examiner.examine
+    clock.perf_counter = lambda: clock.now
+    monkeypatch.setattr(checks, "time", clock)
+
+    def examine_slowly(*arguments):
+        clock.now += 5
+        return examine(*arguments)
+
+    monkeypatch.setattr(Examiner, "examine", examine_slowly)
+    inspection = checks.Inspection(project.job(), checks.CHECKS, draws=True)
+    for _ in range(200):
+        clock.now += 10
+        inspection.inspect(results["00000"], is_last=False)
+    assert 10 <= clock.now - 2000 <= 0.011 * 2000
+
+
+def test_a_run_that_encodes_nothing_draws_nothing(define, project):
+    project.run()
+    with spy(Examiner, "examine") as examine:
+        assert materialize(define()).success
+    assert not examine.called
+
+
+def test_a_long_run_logs_its_progress(define, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_REPORTS", 0)
+    materialize(define())
+    lines = re.findall(r"(\d+)%: (\d+) samples, .* a second, .* left", capsys.readouterr().err)
+    assert lines[0][1] == "3"
+    assert lines[-1] == ("100", "10")

@@ -1,0 +1,156 @@
+"""Several workers, on CPUs."""
+
+import json
+import logging
+import subprocess
+import threading
+from queue import SimpleQueue
+
+import pytest
+
+from latent_assets.errors import ModelError, RunError
+from latent_assets.models import device
+from latent_assets.pipeline import STAGES, encode_shards
+from latent_assets.pipeline.fleet import Fleet, local_seats
+from latent_assets.pipeline.fleet.contract import Briefing, Order, Ready, Spent
+from latent_assets.pipeline.passes import Finished
+from latent_assets.pipeline.processes import DiedError
+from latent_assets.pipeline.tasks import Task
+from latent_assets_tests import seeded
+from latent_assets_tests.cli.calling import invoke
+from latent_assets_tests.datasets import jpeg, tool, write_files
+from latent_assets_tests.processes import started, wait_for, writing_worker
+from latent_assets_tests.views import same, view
+
+
+def test_two_workers_give_the_store_of_one_process_although_one_is_killed(project):
+    write_files(project.source, {f"dog/{n}.jpg": jpeg(n) for n in range(10, 200)})
+    project.settings |= {"shard_size": 40, "image": {"size": 128}}
+    project.run(store="alone.zarr")
+    command = tool("latent-assets"), "run", project.recipe_file(), "--devices", "cpu,cpu", "--json"
+    with started(*command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+        wait_for(lambda: writing_worker(run), step=0.01).kill()
+        output, log = run.communicate(timeout=200)
+    assert run.returncode == 0, log
+    assert "The worker on cpu was lost with shard" in log
+    assert json.loads(output)["seconds"]["model"] > 0
+    assert same(view(project.store), view(project.folder / "alone.zarr"))
+
+
+def test_a_worker_with_other_weights_stops_the_run(project):
+    vae = seeded.save_vae(project.folder / "vae")
+    job = project.job(vae={"model": str(vae)}, devices="cpu,cpu")
+    seeded.edit_weights(vae, lambda tensors: tensors["quant_conv.bias"].add_(1))
+    with pytest.raises(ModelError, match="would get other values than here"):
+        list(encode_shards(job, job.shards, STAGES))
+
+
+def test_a_run_waits_for_a_device_that_another_has(project, caplog):
+    caplog.set_level(logging.INFO)
+    (held,) = local_seats(["cpu:0"])
+    assert held.claim()
+    run = threading.Thread(target=project.run, kwargs={"devices": "cpu:0"}, daemon=True)
+    run.start()
+    wait_for(lambda: "Another run has cpu:0" in caplog.text)
+    assert not (project.store / "columns").exists()
+    held.release()
+    run.join(120)
+    assert len(project.open()) == 10
+    assert held.claim()
+    held.release()
+
+
+def test_a_gpu_is_one_seat_under_every_number(monkeypatch):
+    first, second = device.Gpu("uuid-a", "4"), device.Gpu("uuid-b", "7")
+    monkeypatch.setattr(device, "visible_gpus", lambda: {"cuda:0": first, "cuda:1": second})
+    ours = local_seats(None)
+    assert [(seat.name, seat.selector) for seat in ours] == [("cuda:0", "4"), ("cuda:1", "7")]
+    monkeypatch.setattr(device, "visible_gpus", lambda: {"cuda:0": second})
+    (theirs,) = local_seats(None)
+    assert [theirs.claim(), *(seat.claim() for seat in ours)] == [True, True, False]
+    for seat in [theirs, *ours]:
+        seat.release()
+
+
+def test_a_gpu_that_is_not_there_is_a_wrong_call(project):
+    result = invoke("run", project.recipe_file(), "--devices", "99")
+    assert result.exit_code == 2
+    assert "devices names cuda:99, but the visible GPUs are" in result.stderr
+
+
+class ScriptedSeat:
+    """Its worker calls `encode` with each shard, or with None to load. It dies if that is false."""
+
+    cores = 1
+
+    def __init__(self, name, encode=lambda shard: True, is_free=True):
+        self.name, self.encode, self.is_free = name, encode, is_free
+        self.done, self.starts = [], 0
+
+    def claim(self):
+        return self.is_free
+
+    def start(self):
+        self.starts += 1
+        self.inbox = SimpleQueue()
+        return self
+
+    def send(self, message):
+        self.inbox.put(message)
+
+    def receive(self):
+        match self.inbox.get(timeout=60):
+            case Briefing() if self.encode(None):
+                return Ready()
+            case Order(shard=shard) if self.encode(shard):
+                self.done.append(shard)
+                return Finished(shard, "a table", {})
+            case None:
+                return Spent({}, False, 0)
+        raise DiedError
+
+    def kill(self):
+        self.inbox.put("killed")
+
+    def close(self):
+        pass
+
+    release = close
+
+
+def dispatch(project, *seats):
+    job = project.job(shard_size=1)
+    events = Fleet(job, seats, {}).run([Task(shard, 1) for shard in job.shards])
+    return {event.shard: event.outcome for event in events}
+
+
+def test_a_slow_worker_holds_up_only_what_it_has(project):
+    has_begun = threading.Event()
+
+    def slowly(shard):
+        return not shard or has_begun.set() or wait_for(lambda: len(fast.done) == 8, 20, 0.01)
+
+    slow, fast = ScriptedSeat("slow", slowly), ScriptedSeat("fast", lambda _: has_begun.wait(20))
+    assert len(dispatch(project, slow, fast)) == 10
+    assert (len(slow.done), len(fast.done), slow.starts, fast.starts) == (2, 8, 1, 1)
+
+
+def test_a_seat_that_another_run_has_is_left_alone(project):
+    taken, free = ScriptedSeat("taken", is_free=False), ScriptedSeat("free")
+    assert len(dispatch(project, taken, free)) == len(free.done) == 10
+    assert taken.starts == 0
+
+
+def test_a_shard_that_kills_its_workers_fails_alone(project):
+    seat = ScriptedSeat("only", lambda shard: shard != "00003")
+    outcomes = dispatch(project, seat)
+    assert "3 workers died with it" in str(outcomes.pop("00003"))
+    assert list(outcomes.values()) == ["a table"] * 9
+    assert seat.starts == 4
+
+
+def test_workers_that_never_get_ready_end_the_run(project):
+    seats = [ScriptedSeat(name, lambda _: False) for name in "ab"]
+    with pytest.raises(RunError, match="keep dying before they have loaded"):
+        dispatch(project, *seats)
+    assert [seat.starts for seat in seats] == [3, 3]

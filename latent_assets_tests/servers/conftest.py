@@ -1,0 +1,36 @@
+"""These tests start real servers, and only where nothing but loopback can be reached."""
+
+import fcntl
+import socket
+import struct
+from pathlib import Path
+
+import pytest
+
+from latent_assets_tests.datasets import jpeg, write_files
+
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 0x1
+
+
+@pytest.fixture(scope="package", autouse=True)
+def loopback_only():
+    routes = [line.split()[0] for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+    if (ipv6 := Path("/proc/net/ipv6_route")).exists():
+        routes += [line.split()[-1] for line in ipv6.read_text().splitlines()]
+    if set(routes) - {"lo"}:
+        pytest.fail("Use `make test-servers`, which gives these tests a network of their own.")
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("NO_PROXY", "*")
+        patch.setenv("no_proxy", "*")
+        yield
+
+
+@pytest.fixture
+def long_project(project):
+    """Twelve shards, each of which takes long enough to be interrupted."""
+    write_files(project.source, {f"dog/{n}.jpg": jpeg(n) for n in range(10, 144)})
+    project.settings |= {"shard_size": 12, "image": {"size": 256}, "vae": {"model": "builtin:tiny"}}
+    return project

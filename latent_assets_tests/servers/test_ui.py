@@ -1,0 +1,135 @@
+"""`latent-assets ui`, with its real webserver and daemon."""
+
+import json
+import shutil
+import signal
+from contextlib import contextmanager
+from urllib.request import Request, urlopen
+
+import dagster as dg
+import psutil
+import pytest
+
+from latent_assets.defs.instances import instance_for
+from latent_assets.recipe import load_recipe
+from latent_assets_tests.datasets import call, jpeg, tool, write_tar
+from latent_assets_tests.processes import family, free_port, kill_all, started, wait_for
+
+pytestmark = pytest.mark.servers
+
+ASSETS = ["raw_shards", "vae_moments", "channel_stats"]
+
+
+class Ui:
+    def __init__(self, port):
+        self.url = f"http://127.0.0.1:{port}"
+
+    def ask(self, query):
+        body, headers = json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
+        with urlopen(Request(f"{self.url}/graphql", body, headers), timeout=60) as response:
+            (answer,) = json.load(response)["data"].values()
+        return answer
+
+    def partitions(self):
+        """By asset: how many there are, and how many are materialized."""
+        fields = "assetKey { path } partitionStats { numPartitions numMaterialized }"
+        nodes = self.ask(f"{{ assetNodes {{ {fields} }} }}")
+        return {
+            "/".join(node["assetKey"]["path"]): tuple((node["partitionStats"] or {}).values())
+            for node in nodes
+        }
+
+    def launch_backfill(self):
+        selection = ", ".join(f'{{path: ["{asset}"]}}' for asset in ASSETS)
+        parameters = f"{{assetSelection: [{selection}], allPartitions: true}}"
+        return self.ask(
+            f"""mutation {{ launchPartitionBackfill(backfillParams: {parameters}) {{
+                  ... on LaunchBackfillSuccess {{ backfillId }} }} }}"""
+        )["backfillId"]
+
+    def ending_of(self, backfill):
+        status = self.ask(
+            f"""{{ partitionBackfillOrError(backfillId: "{backfill}") {{
+                  ... on PartitionBackfill {{ status }} }} }}"""
+        )["status"]
+        return status != "REQUESTED" and status
+
+
+@contextmanager
+def serving(*recipes):
+    port = free_port()
+    with started(tool("latent-assets"), "ui", *recipes, "--port", port) as server:
+        ui = Ui(port)
+        wait_for(ui.partitions)
+        members = family(server)
+        addresses = {c.laddr.ip for p in members for c in p.net_connections() if not c.raddr}
+        assert addresses == {"127.0.0.1"}
+        yield ui
+        members = family(server)
+        server.send_signal(signal.SIGINT)
+        assert server.wait(120) == 0
+        kill_all(psutil.wait_procs(members, timeout=10)[1])
+
+
+@pytest.fixture
+def archives(project):
+    def add(number):
+        members = {f"{n}.jpg": jpeg(10 * number + n) for n in range(4)}
+        write_tar(project.folder / f"tars/{number}.tar", members)
+
+    add(0), add(1)
+    project.settings |= {"source": "tars", "vae": {"model": "builtin:tiny"}, "image": {"size": 128}}
+    return add
+
+
+def test_a_backfill_and_then_the_schedule_keep_the_store_up_to_date(project, archives):
+    recipe = project.recipe_file()
+    with serving(recipe) as ui:
+        wait_for(lambda: ui.partitions()["vae_moments"] == (2, 0))
+        backfill = ui.launch_backfill()
+        assert wait_for(lambda: ui.ending_of(backfill)) == "COMPLETED_SUCCESS"
+        assert len(project.open()) == 8
+        second = call(tool("latent-assets"), "ui", recipe, "--port", free_port())
+        assert "another `latent-assets ui` is running" in second.stderr
+
+    # It is turned on only now, or it might have done the backfill's work.
+    project.recipe_file(schedule="* * * * *")
+    with serving(recipe) as ui, instance_for(load_recipe(recipe)) as instance:
+        assert ui.partitions()["vae_moments"] == (2, 2)
+        archives(2)
+        scheduled = dg.RunsFilter(tags={"dagster/schedule_name": "keep_up_to_date"})
+        (run,) = wait_for(lambda: [run for run in instance.get_runs(scheduled) if run.is_finished])
+        assert run.is_success
+        records = instance.fetch_materializations(dg.AssetKey("vae_moments"), limit=10).records
+        encoded = [(r.partition_key, r.asset_materialization.metadata["encoded"]) for r in records]
+        assert sorted((shard, n.value) for shard, n in encoded) == [
+            (f"0000{n}", 4) for n in range(3)
+        ]
+        assert records[0].run_id == run.run_id
+        assert ui.partitions()["vae_moments"] == (3, 3)
+        assert (project.open().version, len(project.open())) == (2, 12)
+
+
+def test_a_browser_shows_the_lineage_and_the_preview_of_a_run_from_the_terminal(project, archives):
+    from playwright.sync_api import expect, sync_playwright
+
+    project.run(store="earlier.zarr")
+    earlier = project.recipe_file(store="earlier.zarr").rename(project.folder / "earlier.yaml")
+    fresh = project.recipe_file().rename(project.folder / "fresh.yaml")
+    with serving(earlier, fresh) as ui, sync_playwright() as playwright:
+        wait_for(lambda: ui.partitions()["earlier/vae_moments"] == (2, 2))
+        assert call(tool("latent-assets"), "run", fresh).returncode == 0
+        wait_for(lambda: ui.partitions()["fresh/vae_moments"] == (2, 2))
+
+        executable = shutil.which("chromium") or shutil.which("chromium-browser")
+        page = playwright.chromium.launch(executable_path=executable).new_page()
+        expect.set_options(timeout=60_000)
+        page.goto(f"{ui.url}/locations/latent_assets.defs.ui/asset-groups/fresh")
+        for asset in ["source", *ASSETS]:
+            expect(page.get_by_text(asset, exact=True).first).to_be_visible()
+
+        page.goto(f"{ui.url}/assets/fresh/vae_moments?view=partitions&partition=00000")
+        page.get_by_text("[Show Markdown]").first.click(timeout=60_000)
+        picture = page.get_by_alt_text("Reconstructions in shard 00000")
+        expect(picture).to_be_visible()
+        expect(picture).to_have_js_property("naturalWidth", 468)
