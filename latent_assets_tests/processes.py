@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 
-def wait_for(condition, seconds=240, step=0.2):
+def wait_for(condition, seconds=180, step=0.2):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with suppress(OSError, psutil.Error):
@@ -25,8 +25,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for_port(port):
-    wait_for(lambda: socket.create_connection(("127.0.0.1", port), 1).close() is None)
+def wait_for_port(port, server):
+    def answers():
+        assert server.poll() is None
+        return socket.create_connection(("127.0.0.1", port), 1).close() is None
+
+    wait_for(answers)
 
 
 def family(process):

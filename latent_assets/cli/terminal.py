@@ -2,8 +2,9 @@
 
 import json
 import logging
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import typer
@@ -66,7 +67,9 @@ def reporting(as_json: bool = False, **so_far: Any) -> Iterator[dict[str, Any]]:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        yield so_far
+        # Libraries such as Ray print notices, which would spoil the JSON.
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            yield so_far
     except (LatentAssetsError, OSError, KeyboardInterrupt) as error:
         so_far["error"] = str(error) or "interrupted. What was finished is kept."
         say(stderr, f"error: {so_far['error']}", "red")

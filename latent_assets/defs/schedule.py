@@ -36,9 +36,9 @@ def build_schedule(
         requests = list(planner.requests())
         for note in planner.notes:
             context.log.warning(printable(note))
-        yield from requests or [
-            dg.SkipReason(printable(" ".join(planner.notes) or "All is published."))
-        ]
+        yield from requests
+        if not requests:
+            yield dg.SkipReason(printable(" ".join(planner.notes) or "All is published."))
 
     try:
         return dg.ScheduleDefinition(
@@ -90,9 +90,10 @@ class _Tick:
         for run in failed:
             left = [shard for shard in run.shards or [_PUBLISHING] if shard in lacking]
             suspects |= dict.fromkeys(left[1:] + left[:1])
-        for group in ([s for s in work if s not in suspects], self._due(list(suspects), failed)):
+        new = [shard for shard in work if shard not in suspects]
+        for kind, group in {"new": new, "retry": self._due(list(suspects), failed)}.items():
             if group:
-                yield self._request([shard for shard in group if shard != _PUBLISHING])
+                yield self._request(kind, [shard for shard in group if shard != _PUBLISHING])
 
     def _due(self, suspects: list[str], failed: Sequence[FailedRun]) -> list[str]:
         """Only a run that got nowhere counts, and only while nothing about it has changed."""
@@ -120,12 +121,13 @@ class _Tick:
         held_back = {*spent, *resting}
         return [shard for shard in suspects if shard not in held_back]
 
-    def _request(self, shards: list[str]) -> dg.RunRequest:
+    def _request(self, kind: str, shards: list[str]) -> dg.RunRequest:
         backlog, names = self._backlog, self._names
+        # Dagster compares a schedule's run keys only within one tick.
         config = {"resources": {names.of("job"): {"config": {"plans_new_files": False}}}}
         tags = {STORE_TAG: store_id(backlog.job.recipe), STATE_TAG: backlog.state_of(shards)}
         if not shards:
             selection = [names.key("channel_stats")]
-            return dg.RunRequest(run_config=config, tags=tags, asset_selection=selection)
+            return dg.RunRequest(kind, config, tags, asset_selection=selection)
         config |= shards_config(names, shards)
-        return dg.RunRequest(run_config=config, tags=tags, partition_key=shards[-1])
+        return dg.RunRequest(kind, config, tags, partition_key=shards[-1])

@@ -31,6 +31,7 @@ def test_defaults(tmp_path):
         "storage": "float16",
         "compression": "none",
         "max_rejected": 0.1,
+        "min_psnr": 15,
         "check_room": True,
     }
 

@@ -1,22 +1,24 @@
 import json
+import secrets
 import subprocess
+import sys
 import tempfile
-from contextlib import ExitStack
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from latent_assets.store import verify_store
-from latent_assets_tests.datasets import call, tool
+from latent_assets_tests.datasets import REPOSITORY, call, tool
 from latent_assets_tests.processes import (
     family,
     free_port,
     kill_all,
     started,
     wait_for,
-    wait_for_port,
     writing_worker,
 )
+from latent_assets_tests.servers import ray_nodes
 from latent_assets_tests.views import same, view
 
 pytestmark = pytest.mark.servers
@@ -24,26 +26,30 @@ pytestmark = pytest.mark.servers
 
 @pytest.fixture
 def cluster(tmp_path):
-    """Two nodes. Each setting keeps Ray from reaching for an outside address."""
+    """The home and the last two variables keep Ray from reaching for an outside address."""
     (home := tmp_path / "home").mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     environment = {
         "HOME": home,
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_USAGE_STATS_ENABLED": 0,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
     }
-    start = tool("ray"), "start", "--block", "--num-cpus=1", "--num-gpus=0"
-    start += "--node-ip-address=127.0.0.1", "--object-store-memory=100000000"
-    address = f"127.0.0.1:{(port := free_port())}"
-    with ExitStack() as stack:
-        short = stack.enter_context(tempfile.TemporaryDirectory())  # sockets' paths are limited
-        own = "--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={short}"
-        stack.enter_context(started(*start, *own, environment=environment))
-        wait_for_port(port)
-        node = stack.enter_context(started(*start, f"--address={address}", environment=environment))
-        count = f"import ray; ray.init('{address}'); print(ray.cluster_resources()['CPU'])"
-        wait_for(lambda: "2.0" in call(tool("python"), "-c", count, **environment).stdout)
-        yield SimpleNamespace(address=address, node=node, environment=environment)
+    with (
+        tempfile.TemporaryDirectory() as short,  # the paths of Ray's sockets are limited
+        started(
+            *(sys.executable, "-m", ray_nodes.__name__),
+            environment=environment | {"RAY_TMPDIR": short},
+            cwd=REPOSITORY,
+            stdout=subprocess.PIPE,
+        ) as nodes,
+    ):
+        address, second = nodes.stdout.readline().split()
+        assert address.startswith("127.0.0.1:")
+        yield SimpleNamespace(
+            address=address, node=psutil.Process(int(second)), environment=environment
+        )
 
 
 @pytest.mark.parametrize("victim", ["actor", "node"])

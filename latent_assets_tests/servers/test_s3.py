@@ -47,8 +47,8 @@ def client():
             "AWS_EC2_METADATA_DISABLED": "true",
         }.items():
             patch.setenv(name, value)
-        with started(tool("moto_server"), "-H", "127.0.0.1", "-p", port, **quiet):
-            wait_for_port(port)
+        with started(tool("moto_server"), "-H", "127.0.0.1", "-p", port, **quiet) as server:
+            wait_for_port(port, server)
             yield boto3.client("s3")
 
 

@@ -100,7 +100,7 @@ def _connect(ray: Any, address: str) -> None:
             server = urlsplit(f"//{address.removeprefix('ray://')}")
             socket.create_connection((server.hostname, server.port), _SECONDS_TO_CONNECT).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ray.exceptions.RayError) as error:
         raise RunError(f"cannot join the Ray cluster at {address}: {error}") from None
 
 
