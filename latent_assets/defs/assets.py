@@ -9,7 +9,7 @@ import dagster as dg
 
 from latent_assets.defs import metadata
 from latent_assets.defs.checks import check_specs
-from latent_assets.defs.encoding import EncodeConfig, encode_and_report
+from latent_assets.defs.encoding import EncodeConfig, check_finished_shards, encode_and_report
 from latent_assets.defs.failures import explained
 from latent_assets.defs.names import Names, shard_assets
 from latent_assets.pipeline import Job, publish
@@ -80,7 +80,10 @@ def _shard_assets(
         selected = [name for name in chain if names.key(name) in context.selected_asset_keys]
         job: Job = getattr(context.resources, names.of("job"))
         with explained():
-            checks = encode_and_report(context, config, job, names, selected)
+            if selected:
+                checks = encode_and_report(context, config, job, names, selected)
+            else:
+                checks = check_finished_shards(context, config, job, names)
         for name in selected:
             yield dg.MaterializeResult(asset_key=names.key(name))
         yield from checks

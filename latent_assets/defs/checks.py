@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import dagster as dg
@@ -34,7 +34,7 @@ class Check(NamedTuple):
 _ACCOUNTED = Check("raw_shards", "samples_accounted_for", "Each input is stored once, or rejected.")
 _REJECTS = Check("raw_shards", "reject_share", "At most `max_rejected` of the inputs are rejected.")
 _ALIGNED = Check("vae_moments", "columns_aligned", "All columns hold the same rows.")
-_PSNR = Check(
+PSNR = Check(
     "vae_moments",
     "reconstruction_psnr",
     "A few stored latents decode to their inputs, with a median of `min_psnr` or more.",
@@ -47,7 +47,7 @@ _FINITE = {
 _COMPLETE = Check(
     "channel_stats", "store_complete", "Every shard is in the store, in every column."
 )
-CHECKS = (_ACCOUNTED, _REJECTS, _ALIGNED, _PSNR, *_FINITE.values(), _COMPLETE)
+CHECKS = (_ACCOUNTED, _REJECTS, _ALIGNED, PSNR, *_FINITE.values(), _COMPLETE)
 
 
 def check_specs(assets: Collection[str], names: Names) -> list[dg.AssetCheckSpec]:
@@ -61,7 +61,9 @@ def check_specs(assets: Collection[str], names: Names) -> list[dg.AssetCheckSpec
 class Inspection:
     """Of one run's shards. Reading back and drawing are for the first, and then as time allows."""
 
-    def __init__(self, job: Job, selected: Collection[Check], draws: bool) -> None:
+    def __init__(
+        self, job: Job, selected: Collection[Check], draws: Callable[[ShardReport], bool]
+    ) -> None:
         self._job = job
         self._selected = selected
         self._draws = draws
@@ -87,9 +89,7 @@ class Inspection:
             reads = has_time or self._shards == 1
             self._note(check, report, checks.values_not_finite(job, report, stage, reads))
 
-        # Without new rows there is nothing new to see, and a run need not import torch.
-        is_new = any(column.encoded for column in report.columns)
-        draws = self._draws and is_new and (has_time or not self._has_drawn)
+        draws = self._draws(report) and (has_time or not self._has_drawn)
         if draws:
             self._has_drawn = True
             self._pictures = metadata.of_examples(report.shard, self._examine(report))
@@ -103,7 +103,7 @@ class Inspection:
         if share > recipe.max_rejected:
             self._faults[_REJECTS] = [f"{self._rejected:,} of {self._inputs:,} are rejected"]
         if self._psnrs:
-            figures[_PSNR] = {"psnr": min(self._psnrs.values()), "shards": len(self._psnrs)}
+            figures[PSNR] = {"psnr": min(self._psnrs.values()), "shards": len(self._psnrs)}
         return [
             dg.AssetCheckResult(
                 passed=not self._faults[check],
@@ -115,7 +115,7 @@ class Inspection:
                 | metadata.of_faults(self._faults[check]),
             )
             for check in self._selected
-            if check != _PSNR or self._psnrs
+            if check != PSNR or self._psnrs
         ]
 
     def _note(self, check: Check, report: ShardReport, faults: Iterable[str]) -> None:
@@ -138,5 +138,5 @@ class Inspection:
         if (psnr := median_psnr(examples)) is not None:
             self._psnrs[report.shard] = psnr
             if psnr < job.recipe.min_psnr:
-                self._note(_PSNR, report, [f"{psnr:.1f} dB is below {job.recipe.min_psnr:g}"])
+                self._note(PSNR, report, [f"{psnr:.1f} dB is below {job.recipe.min_psnr:g}"])
         return examples

@@ -1,7 +1,10 @@
 telemetry:
   enabled: false
 
-# One run already fills the machine's cores or its GPU.
+nux:
+  enabled: false
+
+# One run already fills the machine's cores or its GPUs.
 concurrency:
   runs:
     max_concurrent_runs: 1

@@ -7,11 +7,18 @@ import dagster as dg
 from pydantic import Field
 
 from latent_assets.defs import metadata
-from latent_assets.defs.checks import CHECKS, Inspection
+from latent_assets.defs.checks import CHECKS, PSNR, Check, Inspection
 from latent_assets.defs.names import Names
 from latent_assets.defs.progress import LoggedProgress
 from latent_assets.errors import RunError, abridge
-from latent_assets.pipeline import STAGES, Job, ShardFailure, ShardReport, encode_shards
+from latent_assets.pipeline import (
+    STAGES,
+    Job,
+    ShardFailure,
+    ShardReport,
+    encode_shards,
+    finished_shards,
+)
 
 _MAX_FAILURES_SHOWN = 10
 
@@ -33,8 +40,12 @@ def encode_and_report(
     shards, own = _shards(context, config, job), set(context.partition_keys)
     stages = [stage for stage in STAGES if stage in assets]
     observer = LoggedProgress(context, context.resources.observer)
-    checks = [c for c in CHECKS if c.key(names) in context.selected_asset_check_keys]
-    inspection = Inspection(job, checks, draws=config.previews)
+    # Without new rows there is nothing new to see, and a run need not import torch.
+    inspection = Inspection(
+        job,
+        _selected_checks(context, names),
+        draws=lambda report: config.previews and any(column.encoded for column in report.columns),
+    )
     held_back: dict[tuple[str, str], metadata.Metadata] = {}
     failures = []
 
@@ -54,7 +65,7 @@ def encode_and_report(
                     context.log.info(_describe(result, encoded))
                 shown = inspection.inspect(result, is_last=not left)
                 for asset in assets:
-                    values = metadata.of_shard(asset, result) | shown.get(asset, {})
+                    values = shown.get(asset, {}) | metadata.of_shard(asset, result)
                     if result.shard in own:
                         held_back[asset, result.shard] = values
                     else:
@@ -71,6 +82,23 @@ def encode_and_report(
     for (asset, shard), values in held_back.items():
         context.add_asset_metadata(values, asset_key=names.key(asset), partition_key=shard)
     return inspection.results(names)
+
+
+def check_finished_shards(
+    context: dg.AssetExecutionContext, config: EncodeConfig, job: Job, names: Names
+) -> list[dg.AssetCheckResult]:
+    """For a run of checks alone, which encodes nothing."""
+    is_partitioned = context.has_partition_key or context.has_partition_key_range
+    checks = _selected_checks(context, names)
+    inspection = Inspection(job, checks, draws=lambda _: PSNR in checks)
+    shards = _shards(context, config, job) if is_partitioned else job.shards
+    if not [inspection.inspect(report, is_last=False) for report in finished_shards(job, shards)]:
+        raise RunError("no shard is up to date, so there is nothing to check. Materialize some.")
+    return inspection.results(names)
+
+
+def _selected_checks(context: dg.AssetExecutionContext, names: Names) -> list[Check]:
+    return [check for check in CHECKS if check.key(names) in context.selected_asset_check_keys]
 
 
 def _shards(context: dg.AssetExecutionContext, config: EncodeConfig, job: Job) -> list[str]:

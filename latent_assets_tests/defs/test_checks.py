@@ -5,6 +5,7 @@ import io
 import re
 from unittest import mock
 
+import dagster as dg
 import numpy as np
 import pytest
 from PIL import Image
@@ -111,7 +112,7 @@ def test_previews_stay_within_their_share_of_the_time(project, monkeypatch):
         return examine(*arguments)
 
     monkeypatch.setattr(Examiner, "examine", examine_slowly)
-    inspection = checks.Inspection(project.job(), checks.CHECKS, draws=True)
+    inspection = checks.Inspection(project.job(), checks.CHECKS, draws=lambda _: True)
     for _ in range(200):
         clock.now += 10
         inspection.inspect(results["00000"], is_last=False)
@@ -131,3 +132,17 @@ def test_a_long_run_logs_its_progress(define, monkeypatch, capsys):
     lines = re.findall(r"(\d+)%: (\d+) samples, .* a second, .* left", capsys.readouterr().err)
     assert lines[0][1] == "3"
     assert lines[-1] == ("100", "10")
+
+
+def test_checks_run_alone_on_what_is_finished(define, project):
+    project.run()
+    write_files(project.source, {"cat/0.jpg": jpeg(50)})
+    definitions, before = define(), sorted(project.store.rglob("zarr.json"))
+    selection = dg.AssetSelection.checks_for_assets("vae_moments")
+    result = dg.materialize(
+        definitions.assets, resources=definitions.resources, selection=selection
+    )
+    found = {check.check_name: check for check in result.get_asset_check_evaluations()}
+    assert found["values_finite"].metadata["shards"].value == 2
+    assert not found["reconstruction_psnr"].passed  # the weights are random
+    assert sorted(project.store.rglob("zarr.json")) == before
