@@ -15,8 +15,9 @@ demo: $(INSTALLED)
 ui: $(INSTALLED)
 	$(BIN)/latent-assets ui
 
+# Two processes, whose idle threads must not spin on each other's cores.
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # In a network of their own, where no server can reach anything but loopback.
 test-servers: $(SERVERS_INSTALLED)

@@ -7,7 +7,7 @@ from pathlib import Path
 _HEX_DIGITS = 32
 
 
-def digest_bytes(data: bytes) -> str:
+def digest_bytes(data: bytes | bytearray) -> str:
     return hashlib.sha256(data).hexdigest()[:_HEX_DIGITS]
 
 

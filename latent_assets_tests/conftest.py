@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from latent_assets.errors import printable
 from latent_assets.models import KlVae
 from latent_assets.pipeline import encoding
 from latent_assets.sources import stamps
@@ -15,6 +16,14 @@ os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for variable in ("DAGSTER_HOME", "LATENT_ASSETS_RECIPE"):
     os.environ.pop(variable, None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """xdist cannot send a log that names a file whose name is not UTF-8."""
+    report = yield
+    report.sections = [(title, printable(text)) for title, text in report.sections]
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)

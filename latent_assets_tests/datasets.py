@@ -16,7 +16,14 @@ from PIL import Image
 
 import latent_assets
 from latent_assets import open_store
-from latent_assets.pipeline import STAGES, ShardFailure, encode_shards, open_job, publish
+from latent_assets.pipeline import (
+    STAGES,
+    ShardFailure,
+    encode_shards,
+    open_job,
+    publish,
+    stages_shown,
+)
 from latent_assets.recipe import load_recipe
 
 PHOTOS = sorted((Path(latent_assets.__file__).parent / "demo" / "photos").glob("*.jpg"))
@@ -69,6 +76,19 @@ def write_zip(path, members, compression=zipfile.ZIP_STORED):
         for name, data in members.items():
             archive.writestr(Unflagged(name), data, compression)
     return path
+
+
+def write_parquet(path, columns, **options):
+    import pyarrow
+    import pyarrow.parquet
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.table(columns), path, **{"row_group_size": 3} | options)
+    return path
+
+
+def as_image_column(files):
+    return [{"bytes": data, "path": name} for name, data in files.items()]
 
 
 def npy(array):
@@ -136,7 +156,8 @@ class Project:
         results, coverage = self.encode(**changes)
         assert [r for r in results.values() if isinstance(r, ShardFailure)] == []
         assert coverage.complete
-        return tuple(sum(r.encoded(stage) for r in results.values()) for stage in STAGES)
+        stages = stages_shown(load_recipe(self.folder / "recipe.yaml"))
+        return tuple(sum(r.encoded(stage) for r in results.values()) for stage in stages)
 
     def open(self):
         return open_store(self.store)

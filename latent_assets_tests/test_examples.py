@@ -1,5 +1,7 @@
 """The programs in examples/, on the demo's store."""
 
+import json
+import os
 import re
 import socket
 import sys
@@ -8,6 +10,7 @@ import numpy as np
 import torch
 
 from latent_assets import ResumableSampler, open_store
+from latent_assets.recipe import load_recipe
 from latent_assets_tests.datasets import REPOSITORY, call, tool
 
 TRAIN = REPOSITORY / "examples/train_dit.py"
@@ -49,3 +52,21 @@ def test_a_transformer_learns_and_two_processes_take_over_mid_epoch(demo, tmp_pa
     assert (together[:, 1:].mean(0) < alone[:4, 1:].mean(0)).all()
     state = torch.load(tmp_path / "state.pt")["sampler"]
     assert (state["epoch"], state["position"]) == divmod(27 * 8, 32)
+
+
+def test_the_walk_from_captions_to_a_batch(tmp_path):
+    page = (REPOSITORY / "docs/text-to-image.md").read_text()
+    path, outputs = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}", []
+    for kind, block in re.findall(r"```(sh|python|yaml)\n(.*?)```", page, re.S):
+        if kind == "yaml":
+            (tmp_path / "recipe.yaml").write_text(block)
+            assert len(load_recipe(tmp_path / "recipe.yaml").text) == 2
+            continue
+        shell = ("bash", "-e") if kind == "sh" else (sys.executable,)
+        result = call(*shell, "-c", block, cwd=tmp_path, PATH=path)
+        assert result.returncode == 0, result.stderr
+        outputs.append(result.stdout)
+    assert "Captions: 3, and 1 missing" in outputs[1]
+    assert "a rocket on its pad at dusk" in outputs[2]
+    encoded = json.loads(outputs[3])["encoded"]
+    assert encoded == {"vae_moments": 0, "encoder_features": 0, "text_embeddings": 1}

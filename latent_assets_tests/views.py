@@ -18,6 +18,7 @@ def view(path):
     stats = store.stats("latents")
     return {
         "labels": dict(zip(store.keys, store.labels.tolist(), strict=True)),
+        "captions": dict(zip(store.keys, store.captions, strict=True)),
         "rows": len(store),
         "classes": store.classes,
         "rejects": store.rejects,

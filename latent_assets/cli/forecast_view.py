@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from latent_assets.cli.terminal import say, show_table, stdout
+from latent_assets.cli.terminal import say, show_buckets, show_table, stdout
 
 
 def show_forecast(forecast: dict[str, Any]) -> None:
@@ -19,6 +19,8 @@ def show_forecast(forecast: dict[str, Any]) -> None:
     elif not forecast["failures"]:
         publishes = f" A run would publish what the store has ({'; '.join(reasons)})."
         say(stdout, f"Nothing to encode.{publishes if reasons else ''}")
+    heading = "samples, about" if forecast.get("buckets_are_estimate") else "samples"
+    show_buckets(forecast.get("buckets", {}), heading)
     for failure in forecast["failures"]:
         say(stdout, failure, "red")
 

@@ -3,7 +3,6 @@
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated, get_args
 
 import typer
@@ -16,6 +15,7 @@ from latent_assets.cli.options import (
     VaePath,
     from_here,
     given,
+    local_path,
     model_from_here,
 )
 from latent_assets.cli.progress import ProgressBar
@@ -32,7 +32,7 @@ def export(
     store: StorePath,
     format_name: Annotated[str, typer.Option("--format", help=f"One of: {', '.join(FORMATS)}.")],
     out: Annotated[
-        Path, typer.Option("--out", "--output-dir", "--out-root", help="The output folder.")
+        str, typer.Option("--out", "--output-dir", "--out-root", help="The output folder.")
     ],
     seed: Annotated[int, typer.Option(min=0, help="Decides the noise and the order.")] = 0,
     default_label: Annotated[
@@ -55,7 +55,7 @@ def export(
             report = export_store(
                 opened,
                 format_name,
-                out.expanduser(),
+                local_path(out, "--out"),
                 options,
                 lambda _, total: bar.advance_toward(1, total),
             )
@@ -81,7 +81,7 @@ def _cleaning_up_when_stopped() -> Iterator[None]:
 
 
 def import_cache(
-    cache: Annotated[Path, typer.Argument(metavar="DIR", help="The cache: a folder or a zip.")],
+    cache: Annotated[str, typer.Argument(metavar="DIR", help="The cache: a folder or a zip.")],
     format_name: Annotated[
         str, typer.Option("--format", help=f"One of: {', '.join(get_args(CacheFormat))}.")
     ],
@@ -103,5 +103,5 @@ def import_cache(
             "split": split,
             "num_workers": num_workers,
         }
-        job = open_import(cache.expanduser().absolute(), format_name, given(declared))
+        job = open_import(local_path(cache, "DIR"), format_name, given(declared))
         bring_up_to_date(job, totals)

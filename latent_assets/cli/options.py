@@ -1,9 +1,13 @@
 """What several commands take, and how a typed path or model is read."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from latent_assets.errors import RecipeError
+from latent_assets.remote import is_url
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or s3:// URL.")]
@@ -20,6 +24,13 @@ def from_here(location: str) -> str:
     """A path typed on the command line starts at the working directory, not at the recipe."""
     is_relative = location and "://" not in location and not location.startswith(("~", "${"))
     return os.path.join(os.getcwd(), location) if is_relative else location
+
+
+def local_path(location: str, option: str) -> Path:
+    """As a `Path`, a URL would pass for a folder called `s3:`."""
+    if is_url(location):
+        raise RecipeError(f"{option} is a URL, but must be a local path. Copy the files.")
+    return Path(location).expanduser().absolute()
 
 
 def model_from_here(model: str) -> str:

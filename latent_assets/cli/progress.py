@@ -12,7 +12,7 @@ from rich.progress import (
 )
 
 from latent_assets.cli.terminal import stderr
-from latent_assets.pipeline import STAGES, Coverage, Observer, ShardReport
+from latent_assets.pipeline import Coverage, Observer, ShardReport
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -82,7 +82,7 @@ class RunProgress(SourceProgress):
     def shard_finished(self, report: ShardReport) -> None:
         self._totals["samples"] += len(report.table.keys)
         self._totals["rejected"] += len(report.table.rejects)
-        for stage in STAGES:
+        for stage in self._totals["encoded"]:
             self._totals["encoded"][stage] += report.encoded(stage)
 
     def surveyed(self, coverage: Coverage) -> None:
@@ -90,5 +90,7 @@ class RunProgress(SourceProgress):
         self._totals |= {"complete": coverage.complete, "snapshot": coverage.snapshot}
         if coverage.complete:  # a part has seen only its own shards
             self._totals |= {"samples": coverage.samples, "rejected": coverage.rejected}
+        if coverage.captioned or coverage.truncated:
+            self._totals |= {"captioned": coverage.captioned, "truncated": coverage.truncated}
         if coverage.would_differ:
             self._totals["would_differ"] = coverage.would_differ

@@ -5,11 +5,11 @@ from typing import Any
 from latent_assets.cli.progress import RunProgress
 from latent_assets.cli.terminal import say, stderr
 from latent_assets.errors import RunError
-from latent_assets.pipeline import STAGES, Job, Part
+from latent_assets.pipeline import Job, Part, stages_shown
 
 
 def nothing_done() -> dict[str, Any]:
-    encoded = dict.fromkeys(STAGES, 0)
+    encoded = {"vae_moments": 0, "encoder_features": 0}
     return {"samples": 0, "rejected": 0, "complete": False, "snapshot": None, "encoded": encoded}
 
 
@@ -18,6 +18,7 @@ def bring_up_to_date(
 ) -> None:
     from latent_assets.defs import materialize_all  # Dagster takes a second or two to import
 
+    totals["encoded"] = dict.fromkeys(stages_shown(job.recipe), 0)
     with RunProgress(totals) as progress:
         materialize_all(job, progress, rehash, part)
     assert progress.coverage

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from latent_assets.cli.terminal import say, show_table, stdout
+from latent_assets.cli.terminal import say, show_buckets, show_table, stdout
 from latent_assets.errors import abridge, printable
 
 _MAX_CHANNELS_LISTED = 16
@@ -31,10 +31,16 @@ def show_status(status: dict[str, Any]) -> None:
     )
     if not status["complete"]:
         say(stdout, "A run has planned newer shards, and has not published them yet.")
+    if captioned := status["captioned"]:
+        say(stdout, f"Captions: {captioned:,}, and {status['samples'] - captioned:,} missing")
+    for name, column in status["columns"].items():
+        if column.get("truncated") and name.startswith("text/"):
+            say(stdout, f"Cut to the max_length of {name}: {column['truncated']:,}")
     if classes := status["classes"]:
         say(stdout, f"Classes: {abridge(classes)}")
     show_table(["column", "shape", "type", "size", "model"], _column_rows(status["columns"]))
     show_table(["statistics", "channel", "mean", "std"], _statistics_rows(status["statistics"]))
+    show_buckets(status["buckets"])
     if reasons := Counter(status["would_differ"].values()):
         rows = [[why, f"{count:,}"] for why, count in reasons.most_common()]
         show_table(["`decode: corrected` would differ for", "images"], rows)

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from latent_assets.errors import LatentAssetsError, RecipeError, printable
+from latent_assets.previews import histogram
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -34,6 +35,13 @@ def show_table(headings: list[str], rows: list[list[str]]) -> None:
         table.add_row(*map(printable, row))
     stdout.print()
     stdout.print(table)
+
+
+def show_buckets(buckets: dict[str, int], heading: str = "samples") -> None:
+    if buckets:
+        show_table(
+            ["bucket", heading, ""], [[b, f"{n:,}", bar] for b, n, bar in histogram(buckets)]
+        )
 
 
 def print_json(value: dict[str, Any]) -> None:

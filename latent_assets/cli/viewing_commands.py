@@ -1,12 +1,11 @@
 """`ui` and `preview`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from latent_assets.cli.options import AsJson, StorePath
+from latent_assets.cli.options import AsJson, StorePath, local_path
 from latent_assets.cli.terminal import reporting, say, stderr
 from latent_assets.errors import RecipeError
 from latent_assets.previews import median_psnr, preview_store
@@ -30,7 +29,7 @@ def ui(
 
 def preview(
     store: StorePath,
-    out: Annotated[Path, typer.Option(metavar="PNG", help="The picture to write.")],
+    out: Annotated[str, typer.Option(metavar="PNG", help="The picture to write.")],
     samples: Annotated[int, typer.Option(min=1, max=64, help="How many to show.")] = 6,
     source: Annotated[
         list[str] | None, typer.Option(help="Where the source is, if it has moved.")
@@ -39,16 +38,16 @@ def preview(
 ) -> None:
     """Draw inputs beside their reconstructions and feature maps, and the channels' statistics."""
     with reporting(as_json) as result:
-        opened, out = open_store(store), Path(os.path.abspath(out.expanduser()))
+        path, opened = local_path(out, "--out"), open_store(store)
         moved = source and [str(address_of(location)) for location in source]
-        if out.suffix.lower() != ".png":
-            raise RecipeError(f"--out is {out}, but the picture is a PNG. End its name in .png.")
+        if path.suffix.lower() != ".png":
+            raise RecipeError(f"--out is {path}, but the picture is a PNG. End its name in .png.")
         for holder in map(Path, [opened.path, *(moved or opened.snapshot.recipe["source"])]):
-            if out.resolve().is_relative_to(holder.resolve()):
-                raise RecipeError(f"{out} lies in {holder}, which a preview never writes to.")
+            if path.resolve().is_relative_to(holder.resolve()):
+                raise RecipeError(f"{path} lies in {holder}, which a preview never writes to.")
         picture, examples = preview_store(opened, samples, moved)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        picture.save(out, "PNG")
-        result |= {"path": str(out), "psnr": {example.key: example.psnr for example in examples}}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        picture.save(path, "PNG")
+        result |= {"path": str(path), "psnr": {example.key: example.psnr for example in examples}}
         psnr = median_psnr(examples)
-        say(stderr, f"Wrote {out}." + (f" The median PSNR is {psnr:.1f} dB." if psnr else ""))
+        say(stderr, f"Wrote {path}." + (f" The median PSNR is {psnr:.1f} dB." if psnr else ""))

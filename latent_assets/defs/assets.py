@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any
 
 import dagster as dg
@@ -19,10 +18,17 @@ _Results = Iterator[dg.MaterializeResult[Any] | dg.AssetCheckResult]
 
 _DESCRIPTIONS = {
     "source": "The files to encode: folders or archives, on disk or on S3. They are only read.",
-    "raw_shards": "Each shard's keys, labels and content hashes, and its rejects with reasons.",
+    "raw_shards": "Each shard's keys, labels, captions and hashes, and its rejects with reasons.",
     "vae_moments": "The VAE's posterior for each sample: mean, then log-variance, unscaled.",
     "encoder_features": "Each vision encoder's patch tokens, row for row with the moments.",
+    "text_embeddings": "Each text encoder's hidden states for the captions, and its pooled output.",
     "channel_stats": "Exact per-channel mean and std. Publishes the store once it is complete.",
+}
+_UPSTREAM = {
+    "raw_shards": "source",
+    "vae_moments": "raw_shards",
+    "encoder_features": "vae_moments",
+    "text_embeddings": "raw_shards",
 }
 
 
@@ -58,13 +64,13 @@ def _shard_assets(
     specs = [
         dg.AssetSpec(
             names.key(name),
-            deps=[names.key(upstream)],
+            deps=[names.key(_UPSTREAM[name])],
             description=_DESCRIPTIONS[name],
             group_name=names.group,
             kinds={"zarr"},
             skippable=True,
         )
-        for upstream, name in pairwise(["source", *chain])
+        for name in chain
     ]
 
     @dg.multi_asset(

@@ -119,7 +119,11 @@ class Inspection:
         ]
 
     def _note(self, check: Check, report: ShardReport, faults: Iterable[str]) -> None:
-        if check in self._selected and (found := list(faults)):
+        try:
+            found = list(faults) if check in self._selected else []
+        except OSError as error:
+            found = [f"it could not be checked ({error})"]
+        if found:
             self._faults[check] += (f"shard {report.shard}: {fault}" for fault in found)
             logger.warning("Shard %s fails %s: %s.", report.shard, check.name, abridge(found, 3))
 
@@ -132,7 +136,7 @@ class Inspection:
         try:
             source = job.source(report.shard), job.loader
             examples = self._examiner.examine(report.table, rows, columns, source)
-        except (DamagedStoreError, RuntimeError, MemoryError) as error:
+        except (DamagedStoreError, OSError, RuntimeError, MemoryError) as error:
             logger.warning("Shard %s has no preview: %s", report.shard, error)
             return []
         if (psnr := median_psnr(examples)) is not None:

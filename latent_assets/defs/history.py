@@ -66,9 +66,6 @@ class History:
                 reason = "Its process has stopped answering. Finished shards are kept."
                 self._instance.report_run_failed(record.dagster_run, reason)
 
-    def is_running(self) -> bool:
-        return bool(self._runs(_RUNNING))
-
     def in_flight(self, shards: Collection[str]) -> set[str] | None:
         """Those that a run or a backfill has taken on. None if there is no such thing at all."""
         # Backfills first: one that ends meanwhile has no runs left to miss.

@@ -1,6 +1,7 @@
 """The lasting Dagster instance of `latent-assets ui`, and how `latent-assets run` finds it."""
 
 import json
+import logging
 import os
 import shutil
 from collections.abc import Sequence
@@ -15,6 +16,9 @@ from latent_assets.errors import RunError
 from latent_assets.hashing import digest_json
 from latent_assets.recipe import Recipe
 
+logger = logging.getLogger(__name__)
+
+_UNPREFIXED = "latent_assets/unprefixed"
 _SETTINGS = Path(__file__).with_name("dagster.yaml")
 
 
@@ -44,8 +48,12 @@ def instance_for(recipe: Recipe) -> dg.DagsterInstance:
             return dg.DagsterInstance.get()
         except dg.DagsterError as error:
             raise RunError(f"Dagster cannot use DAGSTER_HOME, {home}: {error}") from error
-    link = _link_to_home(recipe)
-    return _open(link.resolve()) if os.path.isdir(link) else passing_instance()
+    if os.path.isdir(link := _link_to_home(recipe)):
+        try:
+            return _open(link.resolve())
+        except RunError as error:  # the user did not ask for it, so it must not stop the run
+            logger.warning("%s This run will not show in the UI.", error)
+    return passing_instance()
 
 
 def passing_instance() -> dg.DagsterInstance:
@@ -54,19 +62,28 @@ def passing_instance() -> dg.DagsterInstance:
 
 def enrol(instance: dg.DagsterInstance, recipe: Recipe, names: Names) -> None:
     """Note under which names the instance shows this store."""
-    instance.daemon_cursor_storage.set_cursor_values({_note(recipe): json.dumps(asdict(names))})
+    notes = {_note(recipe): json.dumps(asdict(names))}
+    owner = {} if names.prefix else {_UNPREFIXED: store_id(recipe)}
+    instance.daemon_cursor_storage.set_cursor_values(notes | owner)
 
 
 def enrolled_names(instance: dg.DagsterInstance, recipe: Recipe) -> Names:
-    noted = instance.daemon_cursor_storage.get_cursor_values({_note(recipe)})
-    return Names(**json.loads(noted.get(_note(recipe), "{}")))
+    """Where a UI shows another store without a prefix, this store's work gets one."""
+    noted = instance.daemon_cursor_storage.get_cursor_values({_note(recipe), _UNPREFIXED})
+    names, store = Names(**json.loads(noted.get(_note(recipe), "{}"))), store_id(recipe)
+    if names.prefix or noted.get(_UNPREFIXED, store) == store:
+        return names
+    return Names(group=f"store_{store}", prefix=f"store_{store}")
 
 
 def _open(home: Path) -> dg.DagsterInstance:
     try:
-        return dg.DagsterInstance.from_config(str(home))
-    except dg.DagsterError as error:
-        raise RunError(f"Dagster cannot use its folder, {home}: {error}") from error
+        instance = dg.DagsterInstance.from_config(str(home))
+        instance.daemon_cursor_storage.set_cursor_values({"latent_assets/writable": ""})
+    except Exception as error:  # its own, and those of SQLAlchemy and of the disk
+        cause = str(error).strip().partition("\n")[0]
+        raise RunError(f"Dagster cannot use its folder, {home} ({cause}). Delete it.") from error
+    return instance
 
 
 def _note(recipe: Recipe) -> str:

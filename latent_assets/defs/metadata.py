@@ -15,6 +15,7 @@ from latent_assets.pipeline import Coverage, Job, ShardReport, Stage
 from latent_assets.previews import (
     Example,
     contact_sheet,
+    histogram,
     median_psnr,
     statistics_chart,
     suggested_scaling,
@@ -24,6 +25,7 @@ from latent_assets.recipe import Recipe
 Metadata = dict[str, Any]
 
 _MAX_REJECTS_SHOWN = 20
+_MAX_CAPTIONS_SHOWN = 5
 _MAX_CHANNELS_SHOWN = 64
 # A picture's bytes live in the event log, so it stays small.
 _THUMBNAIL_SIDE, _CHART_WIDTH = 112, 468
@@ -68,6 +70,10 @@ def of_coverage(coverage: Coverage, job: Job) -> Metadata:
         "samples": coverage.samples,
         "rejected": coverage.rejected,
     }
+    if coverage.captioned or job.recipe.text:
+        values["missing_captions"] = coverage.samples - coverage.captioned
+    values |= {f"{name}_truncated": count for name, count in coverage.truncated.items()}
+    values |= _of_buckets(coverage.buckets)
     if coverage.would_differ:
         rows = [{"reason": why, "images": n} for why, n in coverage.would_differ.items()]
         values["would_differ_if_corrected"] = _table(rows)
@@ -89,11 +95,24 @@ def of_coverage(coverage: Coverage, job: Job) -> Metadata:
 
 def _of_source(report: ShardReport) -> Metadata:
     values: Metadata = {"bytes": report.source_bytes, "fingerprint": report.table.content}
+    values |= _of_buckets(report.table.buckets)
+    if captions := report.table.captions:
+        values["missing_captions"] = captions.count(None)
+        first = islice(zip(report.table.keys, captions, strict=True), _MAX_CAPTIONS_SHOWN)
+        rows = [
+            {"key": printable(key), "caption": printable(text or "")[:300]} for key, text in first
+        ]
+        values["captions"] = _table(rows)
     if rejects := list(islice(report.table.rejects.items(), _MAX_REJECTS_SHOWN)):
         # A table shows a key as text, where Markdown would interpret it.
         rows = [{"key": printable(key), "reason": printable(reason)} for key, reason in rejects]
         values["rejects"] = _table(rows)
     return values
+
+
+def _of_buckets(buckets: dict[str, int]) -> Metadata:
+    rows = [{"bucket": name, "samples": n, "share": bar} for name, n, bar in histogram(buckets)]
+    return {"buckets": _table(rows)} if rows else {}
 
 
 def _of_stage(stage: Stage, report: ShardReport) -> Metadata:
@@ -102,6 +121,8 @@ def _of_stage(stage: Stage, report: ShardReport) -> Metadata:
     if sums := columns[0].receipt.sums:
         mean, std = sums.as_stats().pooled
         spread = {"mean": mean, "std": std}
+    if stage == "text_embeddings":
+        spread["truncated"] = max(len(column.receipt.truncated) for column in columns)
     return spread | {
         "encoded": report.encoded(stage),
         "shape": _by_column(

@@ -10,11 +10,12 @@ import dagster as dg
 from latent_assets.errors import RecipeError
 from latent_assets.recipe import Recipe
 
-SHARD_ASSETS = ("raw_shards", "vae_moments", "encoder_features")
+SHARD_ASSETS = ("raw_shards", "vae_moments", "encoder_features", "text_embeddings")
 
 
 def shard_assets(recipe: Recipe) -> list[str]:
-    return [name for name in SHARD_ASSETS if recipe.features or name != "encoder_features"]
+    optional = {"encoder_features": recipe.features, "text_embeddings": recipe.text}
+    return [name for name in SHARD_ASSETS if optional.get(name, True)]
 
 
 @dataclass(frozen=True)

@@ -70,8 +70,9 @@ class _Tick:
         if backlog.arriving:
             self.notes.append(f"Still being copied: {abridge(sorted(backlog.arriving))}.")
         history.fail_dead_runs()
-        if backlog.has_writers() and not history.is_running():
-            self.notes.append("A run outside this Dagster instance is writing to the store.")
+        # It may be one that Dagster knows nothing of, such as a Slurm array's.
+        if backlog.has_writers():
+            self.notes.append("A run is writing to the store.")
             return
         taken = history.in_flight(backlog.job.shards)
         if taken is not None:

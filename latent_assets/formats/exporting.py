@@ -31,6 +31,10 @@ def export_store(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> ExportReport:
     described = find_format(format_name)
+    if store.column("moments").conventions.get("crop") == "bucket":
+        raise RecipeError(
+            f"{store.path} has buckets, but the trainer of {format_name} takes squares."
+        )
     rows = Rows(store, options, on_progress)
     _compare_with_the_usual(store, format_name, described)
     path = _result_path(rows, out, format_name, described)

@@ -1,11 +1,13 @@
 """From a file's bytes to what the models see."""
 
+from latent_assets.media.buckets import Buckets, Frame
 from latent_assets.media.crops import CROPS
 from latent_assets.media.decoding import decode_image, decoders_in_use
 from latent_assets.media.loaders import (
     INPUT,
     Arrays,
     AudioLoader,
+    BucketLoader,
     CacheLoader,
     ImageLoader,
     Loader,
@@ -17,7 +19,10 @@ __all__ = [
     "INPUT",
     "Arrays",
     "AudioLoader",
+    "BucketLoader",
+    "Buckets",
     "CacheLoader",
+    "Frame",
     "ImageLoader",
     "Loader",
     "PairLoader",

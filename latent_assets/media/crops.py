@@ -23,12 +23,13 @@ def adm_crop(image: Image, size: int) -> NDArray[np.uint8]:
     factor = size / min(image.size)
     width, height = round(image.width * factor), round(image.height * factor)
     corner = (width - size) // 2, (height - size) // 2
-    return _resize_and_cut(image, (width, height), corner, size, Resampling.BICUBIC)
+    return resize_and_cut(image, (width, height), _square(corner, size), Resampling.BICUBIC)
 
 
 def torchvision_crop(image: Image, size: int, resample: Resampling) -> NDArray[np.uint8]:
     """torchvision's Resize(size) then CenterCrop(size): an RGB image to (size, size, 3)."""
-    return _resize_and_cut(image, *torchvision_frame(image.size, size), size, resample)
+    resized, corner = torchvision_frame(image.size, size)
+    return resize_and_cut(image, resized, _square(corner, size), resample)
 
 
 CROPS: dict[Crop, Callable[[Image, int], NDArray[np.uint8]]] = {
@@ -46,18 +47,22 @@ def torchvision_frame(
     return (width, height), (round((width - size) / 2), round((height - size) / 2))
 
 
-def _resize_and_cut(
-    image: Image, resized: tuple[int, int], corner: tuple[int, int], size: int, resample: Resampling
+def resize_and_cut(
+    image: Image, resized: tuple[int, int], box: tuple[int, int, int, int], resample: Resampling
 ) -> NDArray[np.uint8]:
-    left, top = corner
-    if max(resized) <= _MAX_ASPECT_RESIZED_WHOLE * size:
-        return np.asarray(
-            image.resize(resized, resample).crop((left, top, left + size, top + size))
-        )
-    x0, x1, x_start, x_stop = _window(image.width, resized[0], left, size)
-    y0, y1, y_start, y_stop = _window(image.height, resized[1], top, size)
-    box = x_start, y_start, x_stop, y_stop
-    return np.asarray(image.crop((x0, y0, x1, y1)).resize((size, size), resample, box))
+    """`box` lies in the resized image."""
+    left, top, right, bottom = box
+    width, height = right - left, bottom - top
+    if max(resized) <= _MAX_ASPECT_RESIZED_WHOLE * min(width, height):
+        return np.asarray(image.resize(resized, resample).crop(box))
+    x0, x1, x_start, x_stop = _window(image.width, resized[0], left, width)
+    y0, y1, y_start, y_stop = _window(image.height, resized[1], top, height)
+    within = x_start, y_start, x_stop, y_stop
+    return np.asarray(image.crop((x0, y0, x1, y1)).resize((width, height), resample, within))
+
+
+def _square(corner: tuple[int, int], size: int) -> tuple[int, int, int, int]:
+    return *corner, corner[0] + size, corner[1] + size
 
 
 def _window(length: int, resized: int, offset: int, size: int) -> tuple[int, int, float, float]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from latent_assets.errors import UnreadableError
 from latent_assets.media import audio, caches
+from latent_assets.media.buckets import Buckets, Frame
 from latent_assets.media.crops import CROPS
 from latent_assets.media.decoding import decode_image, decoders_in_use
 from latent_assets.media.fast_crop import fast_crop
@@ -27,6 +28,8 @@ class Decoded(NamedTuple):
     arrays: Arrays
     would_differ: str | None = None
     """Under plain decoding, why corrected decoding would give other pixels."""
+    frame: Frame | None = None
+    """With buckets."""
 
 
 class Loader(Protocol):
@@ -70,6 +73,26 @@ class ImageLoader(Loader):
         )
         crop = partial(fast_crop, margins=margins) if is_fast else CROPS[self.settings.crop]
         return Decoded({INPUT: crop(image, size)}, would_differ)
+
+
+@dataclass(frozen=True)
+class BucketLoader(Loader):
+    samples_per_call: ClassVar[int] = 4  # these crops tend to be large
+    decode: str
+    buckets: Buckets
+
+    @property
+    def criteria(self) -> str:
+        """The frames in a sample table depend on the buckets, too."""
+        return f"{_DECODING_CRITERIA[self.decode]}, {self.buckets}"
+
+    def decoders(self) -> str:
+        return decoders_in_use()
+
+    def load(self, *files: bytes) -> Decoded:
+        image, would_differ, _ = decode_image(*files, corrected=self.decode == "corrected")
+        pixels, frame = self.buckets.crop(image)
+        return Decoded({INPUT: pixels}, would_differ, frame)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ Importing it, and describing a model, needs no torch; `runner` and the networks 
 
 from latent_assets.models.contract import Description, Encoded, Model, Workload
 from latent_assets.models.encoders.registry import FEATURE_MODELS, find_feature_model
+from latent_assets.models.text.encoder import TextEncoder
 from latent_assets.models.vaes.kl import KlVae
 from latent_assets.models.vaes.registry import declared_vae, find_vae
 from latent_assets.models.vaes.scaling import moments_shape
@@ -15,6 +16,7 @@ __all__ = [
     "Encoded",
     "KlVae",
     "Model",
+    "TextEncoder",
     "Workload",
     "declared_vae",
     "find_feature_model",

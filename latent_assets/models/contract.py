@@ -19,6 +19,12 @@ if TYPE_CHECKING:
     from latent_assets.models.substitution import Substitute
 
 
+NO_TOKEN = -1
+"""What fills up the shorter texts of a batch."""
+
+_SEQUENCES = ("time", "position")
+
+
 @dataclass(frozen=True)
 class Description:
     settings: dict[str, Any]
@@ -28,14 +34,14 @@ class Description:
     dimensions: tuple[str, ...]
     """The axes of one sample's output. One of them is `channel`."""
     shape: tuple[int | None, ...] | None
-    """Their lengths, with None for time. None altogether if only running the model tells."""
+    """Their lengths, with None for a sequence. None altogether if only running the model tells."""
     is_posterior: bool = False
     """Whether the channels are means followed by log-variances."""
 
     @property
     def sequence_axis(self) -> int | None:
         """The axis along which samples differ in length."""
-        return self.dimensions.index("time") if "time" in self.dimensions else None
+        return next((n for n, name in enumerate(self.dimensions) if name in _SEQUENCES), None)
 
     @property
     def channel_axis(self) -> int:

@@ -65,7 +65,7 @@ class Device:
         return max(_CPU_BATCH_PIXELS // pixels_per_sample, 1)
 
     def upload(self, samples: Sequence[NDArray[Any]]) -> torch.Tensor:
-        """Images (H, W, 3) to (B, 3, H, W) in [0, 1]. Clips, which are float32, are stacked."""
+        """Images (H, W, 3) to (B, 3, H, W) in [0, 1]. Clips and tokens are only stacked."""
         if samples[0].dtype != np.uint8:
             return torch.from_numpy(np.stack(samples))
         # In numpy, since torch's threads would go on spinning on the decoders' cores.
@@ -124,7 +124,7 @@ class CudaDevice(Device):
             batch = staging.to(self.torch_device, non_blocking=True)
         torch.cuda.current_stream().wait_stream(self._inward)
         batch.record_stream(torch.cuda.current_stream())
-        return batch if batch.is_floating_point() else batch.permute(0, 3, 1, 2) / 255
+        return batch.permute(0, 3, 1, 2) / 255 if batch.dtype == torch.uint8 else batch
 
     def download(self, *tensors: torch.Tensor) -> Callable[[], list[NDArray[Any]]]:
         sources = [tensor.contiguous() for tensor in tensors]

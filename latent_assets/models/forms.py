@@ -53,7 +53,8 @@ class Forms:
         self.exact = self._plain = self.chosen = Form(network.body)
 
     def compute(self, form: Form, inputs: Tensor) -> Tensor:
-        output: Tensor = form.body(self._network.prepare(inputs).to(form.dtype))
+        fed = self._network.prepare(inputs)
+        output: Tensor = form.body(fed.to(form.dtype) if fed.is_floating_point() else fed)
         return output
 
     def compute_fastest(self, inputs: Tensor) -> tuple[Form, Tensor]:

@@ -3,7 +3,9 @@
 import json
 import posixpath
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ class ModelFiles:
     weights: list[Path]
     commit: str | None
     """The hub revision that the files came from."""
+    subfolder: str = ""
 
     def digest(self) -> str:
         return digest_json([digest_file(path) for path in self.weights])
@@ -57,7 +60,49 @@ def find_files(
     if ".index." in found.name:
         parts = sorted(set(_read_json(found).get("weight_map", {}).values()))
         weights = [beside_config([part]) for part in parts]
-    return ModelFiles(location, _read_json(config_path), weights, repository.commit)
+    return ModelFiles(
+        location,
+        _read_json(config_path),
+        weights,
+        repository.commit,
+        posixpath.dirname(config_name),
+    )
+
+
+def find_beside(
+    model: ModelFiles, subfolder: str, choices: Sequence[Sequence[str]], optional: Sequence[str]
+) -> ModelFiles:
+    """A model's other files: the first whole one of `choices`, and what there is of `optional`."""
+    path = Path(model.name)
+
+    def fetch(name: str, cached_only: bool) -> Path:
+        repository = (
+            _Folder(path) if path.is_absolute() else _Hub(model.name, model.commit, cached_only)
+        )
+        return repository.first_of([posixpath.join(subfolder, name)])[1]
+
+    failures = []
+    for cached_only, names in product((True, False), choices):
+        try:
+            found = [fetch(name, cached_only) for name in names]
+        except ModelError as error:
+            failures.append(error)
+            continue
+        for name in optional:
+            # Once the hub has said that a file does not exist, the cache remembers it.
+            with suppress(ModelError):
+                found.append(fetch(name, _is_known_absent(model, posixpath.join(subfolder, name))))
+        return ModelFiles(model.name, {}, found, model.commit, subfolder)
+    raise failures[len(choices)]
+
+
+def _is_known_absent(model: ModelFiles, name: str) -> bool:
+    from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+
+    return (
+        bool(model.commit)
+        and try_to_load_from_cache(model.name, name, revision=model.commit) is _CACHED_NO_EXIST
+    )
 
 
 class _Folder:

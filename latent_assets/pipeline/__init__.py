@@ -2,7 +2,7 @@
 
 from latent_assets.pipeline.backlog import Backlog
 from latent_assets.pipeline.caches import MANIFEST, cached_image_size
-from latent_assets.pipeline.columns import STAGES, Stage
+from latent_assets.pipeline.columns import STAGES, Stage, stages_shown
 from latent_assets.pipeline.encoding import encode_shards
 from latent_assets.pipeline.forecast import forecast
 from latent_assets.pipeline.intake import list_recipe_source
@@ -39,6 +39,7 @@ __all__ = [
     "publish",
     "published_coverage",
     "recognize_other_shares",
+    "stages_shown",
     "store_status",
     "stored_crops",
 ]

@@ -32,10 +32,10 @@ def unaccounted_samples(job: Job, report: ShardReport) -> Iterator[str]:
 def misaligned_columns(job: Job, report: ShardReport) -> Iterator[str]:
     """A column that the shard has never had is missing, which is another matter."""
     at_hand = {column.output: column.receipt for column in report.columns}
-    rows, content = len(report.table.keys), report.table.content
+    rows = len(report.table.keys)
     for output in job.outputs:
         column, receipt = output.column, at_hand.get(output)
-        if not receipt and (found := job.ledger.find_receipt(column, report.shard, content)):
+        if not receipt and (found := job.receipt(output, report.shard, report.table)):
             receipt = found.record
         if receipt and not _holds(receipt, rows):
             yield f"{column.name} does not have its {rows:,} rows"
@@ -65,5 +65,5 @@ def spread(length: int, count: int) -> list[int]:
 
 
 def _holds(receipt: Receipt, rows: int) -> bool:
-    entries = rows if receipt.lengths is None else sum(receipt.lengths)
+    entries = rows + receipt.extra_rows if receipt.lengths is None else sum(receipt.lengths)
     return receipt.rows == rows and sum(array.shape[0] for array in receipt.arrays) == entries

@@ -1,21 +1,23 @@
 """The columns that a recipe asks for, each with its model and its fingerprint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from latent_assets.hashing import digest_json
 from latent_assets.models import (
     Description,
     Model,
+    TextEncoder,
     declared_vae,
     find_feature_model,
     find_vae,
     moments_shape,
 )
-from latent_assets.recipe import Recipe, StoredType
+from latent_assets.pipeline.intake import buckets_of
+from latent_assets.recipe import BUCKET_KEYS, Recipe, StoredType, TextSettings
 from latent_assets.store import Column
 
-Stage = Literal["vae_moments", "encoder_features"]
+Stage = Literal["vae_moments", "encoder_features", "text_embeddings"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 # Raise one of these when a change to decoding, cropping or resampling changes the values.
@@ -37,6 +39,11 @@ class Output:
     mirrored: bool
 
 
+def stages_shown(recipe: Recipe) -> tuple[Stage, ...]:
+    """Those that a report counts."""
+    return STAGES if recipe.text else STAGES[:-1]
+
+
 def resolve_outputs(recipe: Recipe) -> list[Output]:
     """Finds and hashes the weights, downloading what is not cached. It loads no model."""
     image_size = None if recipe.audio else recipe.image.size
@@ -51,7 +58,44 @@ def resolve_outputs(recipe: Recipe) -> list[Output]:
             name_pattern=f"features{{}}/{feature.name}",
             statistics=f"features/{feature.name}",
         )
+    return outputs + [output for text in recipe.text for output in _of_text(recipe, text)]
+
+
+def _of_text(recipe: Recipe, text: TextSettings) -> list[Output]:
+    model = TextEncoder(text)
+    parts = {"text": model.description}
+    if width := model.shape.pooled_width:
+        parts["text_pooled"] = replace(model.description, dimensions=("channel",), shape=(width,))
+    settings = {
+        "storage": recipe.storage,
+        "model": model.description.settings,
+        "precision": recipe.precision,
+    }
+    outputs = []
+    for kind, described in parts.items():
+        name = f"{kind}/{text.name}"
+        column = _column(name, settings, described.conventions, described, statistics=name)
+        outputs.append(Output(column, "text_embeddings", model, described, recipe.storage, False))
     return outputs
+
+
+def _column(
+    name: str,
+    settings: dict[str, Any],
+    conventions: dict[str, Any],
+    described: Description,
+    statistics: str,
+) -> Column:
+    return Column(
+        name=name,
+        fingerprint=digest_json(settings),
+        settings=settings,
+        conventions=conventions,
+        dtype=settings["storage"],
+        dimensions=list(described.dimensions),
+        sequence_axis=described.sequence_axis,
+        statistics=statistics,
+    )
 
 
 def _orientations(
@@ -66,7 +110,9 @@ def _orientations(
     outputs = []
     for mirrored in (False, True) if recipe.image.flip else (False,):
         # `flip` itself is left out, so that turning it on keeps the plain columns.
-        image = {**recipe.image.model_dump(exclude={"flip"}), "mirrored": mirrored}
+        image = {**recipe.image.model_dump(exclude={"flip", *BUCKET_KEYS}), "mirrored": mirrored}
+        if buckets := buckets_of(recipe.image, described.conventions):
+            image |= recipe.image.model_dump(include=BUCKET_KEYS) | {"step": buckets.step}
         settings: dict[str, Any] = {"storage": storage}
         if model is None:
             settings["imported"] = {**described.settings, "mirrored": mirrored}
@@ -76,16 +122,9 @@ def _orientations(
                 settings["audio"] = {"code_version": _AUDIO_CODE_VERSION}
             else:
                 settings["image"] = {**image, "code_version": _PIXEL_CODE_VERSION}
-        column = Column(
-            name=name_pattern.format("_flip" if mirrored else ""),
-            fingerprint=digest_json(settings),
-            settings=settings,
-            conventions=({} if recipe.audio else image) | described.conventions,
-            dtype=storage,
-            dimensions=list(described.dimensions),
-            sequence_axis=described.sequence_axis,
-            statistics=statistics,
-        )
+        conventions = ({} if recipe.audio else image) | described.conventions
+        name = name_pattern.format("_flip" if mirrored else "")
+        column = _column(name, settings, conventions, described, statistics)
         outputs.append(Output(column, stage, model, described, storage, mirrored))
     return outputs
 

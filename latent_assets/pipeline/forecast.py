@@ -7,11 +7,13 @@ from dataclasses import asdict
 from typing import Any
 
 from latent_assets.errors import DamagedStoreError, LatentAssetsError
-from latent_assets.pipeline.columns import STAGES, Output
+from latent_assets.pipeline.batching import Batch
+from latent_assets.pipeline.columns import Output, stages_shown
 from latent_assets.pipeline.decoders import Decoders
+from latent_assets.pipeline.histogram import probe_buckets
 from latent_assets.pipeline.inference import Engine
 from latent_assets.pipeline.job import Job
-from latent_assets.pipeline.reading import Batch, read_shards
+from latent_assets.pipeline.reading import read_shards
 from latent_assets.pipeline.reasons import file_changes, setting_changes
 from latent_assets.pipeline.rejects import RejectTally
 from latent_assets.pipeline.reports import Observer, ShardReport
@@ -64,6 +66,8 @@ class _Outlook:
         self._new_archives: set[str] = set()
         self._rejects = RejectTally()
         self._samples = 0
+        self._buckets: Counter[str] = Counter()
+        self._unread: list[str] = []
         self.broken: dict[str, LatentAssetsError] = {}
 
     def add(self, step: Task | ShardReport, table: SampleTable | None) -> None:
@@ -73,7 +77,9 @@ class _Outlook:
         if table:
             self._rejects.add(table.rejects)
             self._samples += len(table.keys)
+            self._buckets += table.buckets
         elif isinstance(step, Task):
+            self._unread.append(step.shard)
             self._samples += step.rows or 0
         published, before = self._published_shards.get(step.shard), None
         if table:
@@ -96,7 +102,12 @@ class _Outlook:
             output.column.name: asdict(sizes[output]) | {"why": self._why(output)}
             for output in job.outputs
         }
-        return {
+        buckets = {}
+        if job.recipe.image.crop == "bucket":
+            probed, is_exact = probe_buckets(job, self._unread, decoders)
+            found = dict((self._buckets + probed).most_common())
+            buckets = {"buckets": found, "buckets_are_estimate": not is_exact}
+        return buckets | {
             "store": job.recipe.store,
             "shards": len(job.shards),
             "shards_to_write": len(self._tasks),
@@ -107,7 +118,7 @@ class _Outlook:
                 stage: max(
                     (s.encoded for o, s in sizes.items() if o.stage == stage and o.model), default=0
                 )
-                for stage in STAGES
+                for stage in stages_shown(job.recipe)
             },
             "bytes": size.bytes,
             "is_estimate": size.is_estimate,

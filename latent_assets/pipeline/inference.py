@@ -12,16 +12,18 @@ from numpy.typing import NDArray
 
 from latent_assets.errors import ModelError, abridge
 from latent_assets.media import INPUT
-from latent_assets.models import Encoded, Model, Workload
+from latent_assets.models import Encoded, Model, TextEncoder, Workload
 from latent_assets.models.memory import BatchLimit
+from latent_assets.pipeline.batching import Batch
 from latent_assets.pipeline.columns import Output
-from latent_assets.pipeline.reading import Batch, ShardEnd
+from latent_assets.pipeline.reading import ShardEnd
 from latent_assets.pipeline.worker import Loaded
 from latent_assets.recipe import Recipe
 
 if TYPE_CHECKING:
     from latent_assets.models.device import Device
     from latent_assets.models.runner import Runner
+    from latent_assets.models.text.runner import TextRunner
 
 # A window of audio takes about the memory of an image with this many pixels.
 _PIXELS_PER_CLIP = 512**2
@@ -50,6 +52,7 @@ class Engine:
         self._recipe = recipe
         self._device_name = device
         self._runners: dict[Model, Runner] = {}
+        self._text_runners: dict[Model, TextRunner] = {}
         self._limit = BatchLimit()
 
     @cached_property
@@ -60,7 +63,7 @@ class Engine:
 
     @property
     def is_on_gpu(self) -> bool:
-        return bool(self._runners) and self.device.is_cuda
+        return bool(self._runners or self._text_runners) and self.device.is_cuda
 
     @property
     def seconds_choosing(self) -> float:
@@ -70,7 +73,9 @@ class Engine:
         """Load the models of these columns, each of which lacks about that many rows."""
         samples: Counter[Runner] = Counter()
         for output, count in rows.items():
-            if output.model:
+            if isinstance(output.model, TextEncoder):
+                self.text_runner(output)
+            elif output.model:
                 samples[self._runner(output)] += count
         for runner, count in samples.items():
             self._limit.size = self._limit.size or self._batch_size
@@ -82,6 +87,16 @@ class Engine:
             return output.description.shape
         blank = np.zeros((self._recipe.image.size, self._recipe.image.size, 3), np.uint8)
         return self._runner(output).output_shape(self.device.upload([blank]))
+
+    def text_runner(self, output: Output) -> "TextRunner":
+        from latent_assets.models.text.runner import TextRunner
+
+        assert isinstance(output.model, TextEncoder)
+        if output.model not in self._text_runners:
+            self._text_runners[output.model] = TextRunner(
+                output.model, self.device, self._recipe.precision, output.storage
+            )
+        return self._text_runners[output.model]
 
     def run(
         self, events: Generator[Batch | ShardEnd, None, None]

@@ -13,7 +13,15 @@ from latent_assets.pipeline.planning import commit_plan, existing_plan, preview_
 from latent_assets.pipeline.timings import Timings
 from latent_assets.recipe import Recipe
 from latent_assets.sources import KINDS, Listing, Origin, ShardSource, Stamp, limits_in_use
-from latent_assets.store import Lease, Ledger, PlannedShard, SampleTable, Versioned, column_node
+from latent_assets.store import (
+    Lease,
+    Ledger,
+    PlannedShard,
+    Receipt,
+    SampleTable,
+    Versioned,
+    column_node,
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,10 @@ class Job:
     def source(self, shard: str) -> ShardSource:
         planned = self.shards[shard]
         return KINDS[planned.kind].open(self.origin, planned.files)
+
+    def receipt(self, output: Output, shard: str, table: SampleTable) -> Versioned[Receipt] | None:
+        """The one that holds this column for the rows of this table."""
+        return self.ledger.find_receipt(output.column, shard, table.content_for(output.column))
 
     def current_table(self, shard: str, stamp: Stamp) -> Versioned[SampleTable] | None:
         """The newest sample table, if it is what reading the files with this stamp would give."""

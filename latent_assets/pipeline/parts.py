@@ -38,8 +38,7 @@ def recognize_other_shares(job: Job, part: Part) -> None:
     def seems_done(shard: str) -> bool:
         table = job.ledger.tables(shard).newest()
         return table is not None and all(
-            job.ledger.find_receipt(output.column, shard, table.record.content)
-            for output in job.outputs
+            job.receipt(output, shard, table.record) for output in job.outputs
         )
 
     if all(job.ledger.files.map(seems_done, others)):

@@ -67,6 +67,7 @@ def _try_to_publish(job: Job) -> Coverage | None:
     if not job.ledger.snapshots.create(version, snapshot):
         return None
     survey.warn_of_missing_labels()
+    survey.warn_of_captions()
     if previous:
         _warn_of_changes(previous.record, snapshot)
     return survey.coverage(version)
@@ -79,7 +80,9 @@ class _Survey:
         self._statistics: dict[str, ChannelStats] = {}
         self._rejects = RejectTally()
         self._would_differ: Counter[str] = Counter()
-        self._unlabelled = 0
+        self._buckets: Counter[str] = Counter()
+        self._truncated: Counter[str] = Counter()
+        self._captioned = self._unlabelled = 0
         self._first_unlabelled: str | None = None
         self.missing = []
         found = job.ledger.files.map(self._records_of, job.shards)
@@ -106,6 +109,14 @@ class _Survey:
                 self._first_unlabelled,
             )
 
+    def warn_of_captions(self) -> None:
+        if (missing := self._samples - self._captioned) and (
+            self._captioned or self._job.recipe.text
+        ):
+            logger.warning("%d of %d samples have no caption.", missing, self._samples)
+        for column, count in (+self._truncated).items():
+            logger.warning("%d captions are cut to the max_length of %s.", count, column)
+
     def snapshot(self) -> Snapshot:
         return Snapshot(
             recipe=self._job.recipe.recorded(),
@@ -124,6 +135,9 @@ class _Survey:
             would_differ=dict(self._would_differ.most_common()),
             statistics={} if self.missing else self._statistics,
             snapshot=snapshot,
+            captioned=self._captioned,
+            truncated=dict(self._truncated),
+            buckets=dict(self._buckets.most_common()),
         )
 
     def _records_of(self, shard: str) -> tuple[Versioned[SampleTable], _Receipts] | None:
@@ -131,16 +145,18 @@ class _Survey:
         stamp = self._job.fresh_stamps.pop(shard, None) or self._job.source(shard).stamp()
         if not (current := self._job.current_table(shard, stamp)):
             return None
-        receipts, content = [], current.record.content
-        for column in (output.column for output in self._job.outputs):
-            if not (receipt := self._job.ledger.find_receipt(column, shard, content)):
+        receipts = []
+        for output in self._job.outputs:
+            if not (receipt := self._job.receipt(output, shard, current.record)):
                 return None
-            receipts.append((column, receipt))
+            receipts.append((output.column, receipt))
         return current, receipts
 
     def _add(self, shard: str, current: Versioned[SampleTable], receipts: _Receipts) -> None:
         table = current.record
         for column, receipt in receipts:
+            if column.name.startswith("text/"):
+                self._truncated[column.name] += len(receipt.record.truncated)
             if sums := receipt.record.sums:
                 so_far, stats = self._statistics.get(column.statistics), sums.as_stats()
                 self._statistics[column.statistics] = so_far.merge(stats) if so_far else stats
@@ -150,6 +166,8 @@ class _Survey:
                 self._first_unlabelled or table.keys[table.labels.index(NO_LABEL)]
             )
         self._would_differ.update(table.would_differ.values())
+        self._buckets += table.buckets
+        self._captioned += sum(map(bool, table.captions))
         self._rejects.add(table.rejects)
         self._shards.append(
             PublishedShard(
@@ -159,6 +177,7 @@ class _Survey:
                 content=table.content,
                 table=current.version,
                 stamp=table.stamp,
+                caption_content=table.caption_content if self._job.recipe.text else None,
                 receipts={column.name: receipt.version for column, receipt in receipts},
             )
         )

@@ -1,31 +1,16 @@
 """The first stage of a pass: shards to batches of arrays, and a sample table for each shard."""
 
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from latent_assets.errors import LatentAssetsError, RunError, SourceError
-from latent_assets.pipeline.columns import Output
+from latent_assets.pipeline.batching import Batch, Batcher
 from latent_assets.pipeline.decoders import Decoders
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.recollection import Recollection
 from latent_assets.pipeline.tasks import Task
 from latent_assets.pipeline.worker import Loaded
 from latent_assets.store import EarlierRows, SampleTable
-
-_ROWS_BETWEEN_REPORTS = 64
-
-
-@dataclass
-class Batch:
-    """Consecutive rows of a shard."""
-
-    task: Task
-    earlier: dict[Output, EarlierRows]
-    hashes: list[str] = field(default_factory=list)
-    lacking: list[Loaded] = field(default_factory=list)
-    """The rows that some column lacks. All of one shape: padding a clip would change its values."""
-    share: float = 0.0
 
 
 class ShardEnd(NamedTuple):
@@ -50,11 +35,15 @@ def _read_shard(
 ) -> Generator[Batch, None, SampleTable | LatentAssetsError]:
     source = job.source(task.shard)
     stamp = source.stamp()
+    of_samples = [output for output in task.outputs if not output.column.is_of_captions]
+    # The captions are in the sample table, so their columns alone need no second reading.
+    if task.outputs and not of_samples and (current := job.current_table(task.shard, stamp)):
+        return current.record
     known = Recollection(job, task)
-    earlier = {o: EarlierRows(job.ledger, o.column, task.shard) for o in task.outputs}
+    earlier = {o: EarlierRows(job.ledger, o.column, task.shard) for o in of_samples}
     rows: list[Loaded] = []
     rejects: dict[str, str] = {}
-    batch = Batch(task, earlier)
+    batcher = Batcher(task, earlier, batch_size)
     samples, sharing = job.timings.timing_each("read", source.samples()), decoders.workers or 1
 
     for loaded in decoders.load(known.request(sample, earlier.values()) for sample in samples):
@@ -65,24 +54,14 @@ def _read_shard(
         if loaded.rejection:
             rejects[loaded.key] = loaded.rejection
             continue
-        would_differ = loaded.would_differ if loaded.arrays else known.would_differ.get(loaded.key)
-        rows.append(loaded._replace(arrays=None, would_differ=would_differ))
-        if not all(loaded.hash in column for column in earlier.values()):
-            if batch.lacking and _shapes(loaded) != _shapes(batch.lacking[0]):
-                yield batch
-                batch = Batch(task, earlier)
-            batch.lacking.append(loaded)
-        batch.hashes.append(loaded.hash)
-        batch.share += loaded.share
-        is_idle = not batch.lacking and len(batch.hashes) == _ROWS_BETWEEN_REPORTS
-        if is_idle or len(batch.lacking) == batch_size:
-            yield batch
-            batch = Batch(task, earlier)
-    if batch.hashes:
-        yield batch
+        loaded = known.completed(loaded)
+        yield from batcher.add(len(rows), loaded)
+        rows.append(loaded._replace(arrays=None))
+    yield from batcher.rest()
 
     # A file that changed meanwhile could get its old stamp back, which must then vouch for nothing.
     is_steady = source.stamp() == stamp
+    captions = [source.caption(row.key) for row in rows]
     return SampleTable(
         keys=[row.key for row in rows],
         labels=[source.label(row.key) for row in rows],
@@ -93,8 +72,6 @@ def _read_shard(
         decode=job.loader.criteria,
         decoders=job.decoders,
         would_differ={row.key: row.would_differ for row in rows if row.would_differ},
+        captions=captions if any(captions) else [],
+        frames=[list(row.frame) for row in rows if row.frame],
     )
-
-
-def _shapes(sample: Loaded) -> list[tuple[int, ...]]:
-    return [array.shape for array in (sample.arrays or {}).values()]

@@ -9,7 +9,7 @@ from latent_assets.store import Column, SampleTable
 
 
 def file_changes(before: SampleTable | None, after: SampleTable) -> Counter[str]:
-    """How many samples were added, changed, removed, relabelled, accepted or rejected."""
+    """How many samples were added, removed, accepted or rejected, or changed in some way."""
     old = {}
     if before:
         old = dict(zip(before.keys, zip(before.hashes, before.labels, strict=True), strict=True))
@@ -20,6 +20,10 @@ def file_changes(before: SampleTable | None, after: SampleTable) -> Counter[str]
             changes["no longer rejected" if key in old_rejects else "added"] += 1
         elif was != (content, label):
             changes["relabelled" if was[0] == content else "changed"] += 1
+    if before and (before.captions or after.captions):
+        earlier = dict(zip(before.keys, before.all_captions, strict=True))
+        now = zip(after.keys, after.all_captions, strict=True)
+        changes["recaptioned"] = sum(earlier.get(key, caption) != caption for key, caption in now)
     changes["newly rejected"] = len(after.rejects.keys() - old_rejects.keys())
     changes["removed"] = len((old.keys() | old_rejects.keys()) - {*after.rejects, *after.keys})
     if before and not changes.total():
@@ -34,7 +38,9 @@ def setting_changes(before: Column, after: Column) -> list[str]:
     changes = dict(_differences(before.settings, after.settings))
     # Much of a model's description follows from its weights, or from the crop's size.
     follows = "model." if "model.weights" in changes else "model.pixels."
-    owner = "vae" if after.statistics == "latents" else "encoder"
+    owner = (
+        "vae" if after.statistics == "latents" else "text" if after.is_of_captions else "encoder"
+    )
     reasons = []
     for name, (old, new) in changes.items():
         if name == "model.weights":

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from itertools import chain
 
+from latent_assets.media import Frame
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.tasks import Task
 from latent_assets.pipeline.worker import Loaded, Request
@@ -16,7 +17,8 @@ class Recollection:
         """By key: a content that is known to decode."""
         self._last_seen: dict[str, tuple[str, str]] = {}
         """By key: the stamp and the content."""
-        self.would_differ: dict[str, str] = {}
+        self._would_differ: dict[str, str] = {}
+        self._frames: dict[str, list[int]] = {}
 
         tables = (table.record for table in job.ledger.tables(task.shard).usable())
         if not (newest := next(tables, None)):
@@ -28,7 +30,8 @@ class Recollection:
         for table in chain([newest], tables):
             if job.loader.accepts_what_passed(table.decode):
                 self._accepted = dict(zip(table.keys, table.hashes, strict=True))
-                self.would_differ = table.would_differ
+                self._would_differ = table.would_differ
+                self._frames = dict(zip(table.keys, table.frames, strict=False))
                 break
 
     def request(self, sample: Sample, columns: Collection[EarlierRows]) -> Request | Loaded:
@@ -39,3 +42,11 @@ class Recollection:
         if self._last_seen.get(sample.key) == (sample.stamp, content):
             return Loaded.of(sample, hash=content)
         return Request(sample, content)
+
+    def completed(self, sample: Loaded) -> Loaded:
+        """With what decoding would have told, if it was not decoded."""
+        if sample.arrays:
+            return sample
+        frame = self._frames.get(sample.key)
+        would_differ = self._would_differ.get(sample.key)
+        return sample._replace(would_differ=would_differ, frame=Frame(*frame) if frame else None)

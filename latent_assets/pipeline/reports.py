@@ -49,6 +49,10 @@ class Coverage:
     """Empty unless the store is complete."""
     snapshot: int | None
     """The published snapshot that holds all this, if the store is complete."""
+    captioned: int
+    truncated: dict[str, int]
+    """By column: how many captions were cut."""
+    buckets: dict[str, int]
 
     @property
     def complete(self) -> bool:

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 _SHARDS_PROBED = 8
 _IMAGES_PROBED = 256
 _CLIPS_PROBED = 4
+_USUAL_TOKENS = 40
 _CHUNK_OVERHEAD = 20  # a checksum and an entry in the index
 _RECORD_BYTES_PER_ROW = 150
 _ESTIMATE_MARGIN = 2
@@ -87,11 +88,19 @@ def size_of(job: Job, tasks: Sequence[Task], engine: Engine, decoders: Decoders)
     for task, extent in _extents(job, tasks, decoders, size.broken).items():
         rows = round(extent.rows)
         size.is_estimate |= not extent.is_exact or job.recipe.compression != "none"
+        size.is_estimate |= job.recipe.image.crop == "bucket"
         size.bytes += rows * _RECORD_BYTES_PER_ROW
         for output in task.outputs:
             shape, carried = shapes[output], task.carried.get(output, 0)
             entry = _entry_bytes(list(filter(None, shape)), output.storage)
-            written = extent.steps * entry if None in shape else rows * (entry + _CHUNK_OVERHEAD)
+            steps = extent.steps
+            if output.column.is_of_captions:
+                text = output.column.conventions
+                steps = rows * min(
+                    text["max_length"], math.inf if text["padded"] else _USUAL_TOKENS
+                )
+                size.is_estimate = True
+            written = steps * entry if None in shape else rows * (entry + _CHUNK_OVERHEAD)
             column = size.columns.setdefault(output, ColumnSize())
             column.encoded += rows - carried
             column.carried_over += carried

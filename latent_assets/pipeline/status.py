@@ -1,6 +1,7 @@
 """A summary of a store, made without its source or its models."""
 
 import os
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,8 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
         "samples": 0,
         "rejected": 0,
         "labelled": 0,
+        "captioned": 0,
+        "buckets": {},
         "classes": [],
         "columns": {},
         "rejects": {},
@@ -40,6 +43,11 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
         return unpublished
     store = open_store(path)
     published = len(store.snapshot.shards)
+    buckets, would_differ, captioned = Counter[str](), dict[str, str](), 0
+    for table in store.tables():
+        buckets += table.buckets
+        would_differ |= table.would_differ
+        captioned += sum(map(bool, table.captions))
     return unpublished | {
         "snapshot": store.version,
         "complete": published == len(planned),
@@ -53,9 +61,9 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
         },
         "rejects": store.rejects,
         "unpublished_rejects": {key: found[key] for key in found if key not in store.rejects},
-        "would_differ": {
-            key: reason for table in store.tables() for key, reason in table.would_differ.items()
-        },
+        "would_differ": would_differ,
+        "captioned": captioned,
+        "buckets": dict(buckets.most_common()),
         "statistics": {
             name: {"mean": store.stats(name).mean.tolist(), "std": store.stats(name).std.tolist()}
             for name in store.snapshot.statistics
@@ -64,10 +72,11 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _column_status(ledger: Ledger, store: Store, column: Column) -> dict[str, Any]:
-    shapes, stored_bytes = set(), 0
+    shapes, stored_bytes, truncated = set(), 0, 0
     for receipt in ledger.files.map(partial(store.receipt, column), store.snapshot.shards):
         shapes |= {tuple(array.shape[1:]) for array in receipt.arrays}
         stored_bytes += receipt.stored_bytes
+        truncated += len(receipt.truncated)
     if column.dtype == quantization.DTYPE:
         shapes = {(*shape[:-1], shape[-1] - quantization.SCALE_BYTES) for shape in shapes}
     axis = column.sequence_axis
@@ -81,4 +90,4 @@ def _column_status(ledger: Ledger, store: Store, column: Column) -> dict[str, An
         "bytes": stored_bytes,
         "fingerprint": column.fingerprint,
         "conventions": column.conventions,
-    }
+    } | ({"truncated": truncated} if column.is_of_captions else {})

@@ -62,11 +62,11 @@ def conclude(
     """What the shard still needs, given that it holds `table`."""
     columns, carried = [], {}
     for output in wanted:
-        if receipt := job.ledger.find_receipt(output.column, shard, table.content):
+        if receipt := job.receipt(output, shard, table):
             columns.append(ColumnReport(output, receipt.record))
         else:
             earlier = EarlierRows(job.ledger, output.column, shard)
-            carried[output] = sum(content in earlier for content in table.hashes)
+            carried[output] = sum(content in earlier for content in table.hashes_for(output.column))
     if carried:
         return Task(shard, source_bytes, list(carried), len(table.keys), carried)
     return ShardReport(shard, table, source_bytes, columns)
@@ -79,8 +79,7 @@ def finished_shards(job: Job, shards: Iterable[str]) -> Iterator[ShardReport]:
         stamp = job.source(shard).stamp()
         if not (table := job.current_table(shard, stamp)):
             return None
-        content = table.record.content
-        found = ((o, job.ledger.find_receipt(o.column, shard, content)) for o in job.outputs)
+        found = ((o, job.receipt(o, shard, table.record)) for o in job.outputs)
         columns = [ColumnReport(output, receipt.record) for output, receipt in found if receipt]
         return ShardReport(shard, table.record, stamp.source_bytes, columns)
 

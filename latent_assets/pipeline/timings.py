@@ -79,7 +79,8 @@ class Timings:
             },
             "decode": {
                 "a higher `num_workers`": self.workers < usable_cores(),
-                f"`image.crop: fast` {_ANEW}": decodes_images and recipe.image.crop != "fast",
+                f"`image.crop: fast` {_ANEW}": decodes_images
+                and recipe.image.crop not in ("fast", "bucket"),
                 "more cores": True,
             },
             "model": {

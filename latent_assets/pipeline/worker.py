@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.hashing import digest_bytes
-from latent_assets.media import Arrays, Loader
+from latent_assets.media import Arrays, Frame, Loader
 from latent_assets.pipeline.processes import Channel, DiedError
 from latent_assets.remote import concurrently
 from latent_assets.sources import Sample
@@ -31,6 +31,7 @@ class Loaded(NamedTuple):
     hash: str = ""
     arrays: Arrays | None = None
     would_differ: str | None = None
+    frame: Frame | None = None
     rejection: str | None = None
     seconds_reading: float = 0.0
     seconds_decoding: float = 0.0
@@ -71,7 +72,7 @@ def _load(request: Request, loader: Loader) -> Loaded:
         read = time.perf_counter()
         if content == request.known_hash:
             return Loaded.of(sample, hash=content, seconds_reading=read - started)
-        arrays, would_differ = loader.load(*files)
+        arrays, would_differ, frame = loader.load(*files)
     except UnreadableError as reason:
         return Loaded.of(sample, rejection=str(reason))
     except MemoryError:
@@ -83,6 +84,7 @@ def _load(request: Request, loader: Loader) -> Loaded:
         hash=content,
         arrays=arrays,
         would_differ=would_differ,
+        frame=frame,
         seconds_reading=read - started,
         seconds_decoding=time.perf_counter() - read,
     )

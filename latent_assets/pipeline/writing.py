@@ -8,11 +8,12 @@ from typing import Any, Self
 
 from latent_assets.errors import DamagedStoreError, LatentAssetsError, ModelError
 from latent_assets.models import Encoded
+from latent_assets.pipeline.batching import Batch
 from latent_assets.pipeline.columns import Output
 from latent_assets.pipeline.inference import Engine, StartedBatch
 from latent_assets.pipeline.job import Job
-from latent_assets.pipeline.reading import Batch
 from latent_assets.pipeline.tasks import Task
+from latent_assets.pipeline.texts import TextRows
 from latent_assets.store import ColumnWriter, EarlierRows, SampleTable
 
 logger = logging.getLogger(__name__)
@@ -46,11 +47,11 @@ class ShardWriter:
     def write(self, started: StartedBatch) -> None:
         if self._failure:
             return
-        self._earlier = started.batch.earlier
+        self._earlier |= started.batch.earlier
         try:
             if isinstance(started.results, ModelError):
                 raise started.results
-            for output in self._writers:
+            for output in started.batch.earlier:
                 parts = [wait() for wait in started.results.get(output, [])]
                 self._job.timings.add("model", sum(part.seconds for part in parts))
                 with self._job.timings.timing("write"):
@@ -62,6 +63,10 @@ class ShardWriter:
     def commit(self, read: SampleTable | LatentAssetsError) -> SampleTable | LatentAssetsError:
         if self._failure or isinstance(read, LatentAssetsError):
             return self._failure or read
+        try:
+            self._write_texts(read)
+        except (ModelError, DamagedStoreError) as error:
+            return error
         self._job.lease.renew()
         with self._job.timings.timing("write" if self._writers else "read"):
             committed = self._job.ledger.tables(self._task.shard).commit(read)
@@ -75,26 +80,35 @@ class ShardWriter:
             logger.warning("%s holds no samples, so shard %s is empty.", files[0], self._task.shard)
         return read
 
+    def _write_texts(self, table: SampleTable) -> None:
+        writers = {o: writer for o, writer in self._writers.items() if o.column.is_of_captions}
+        if writers:
+            texts = TextRows(self._job, self._engine, self._task.shard, writers)
+            texts.write(table)
+            self._earlier |= texts.earlier
+            self._precisions |= texts.precisions
+            self.computed += texts.computed
+
     def _write_column(self, output: Output, batch: Batch, parts: list[Encoded]) -> None:
-        """Rows go in the table's order, whether they are carried over or new."""
+        """A bucket's rows go in the table's order, whether they are carried over or new."""
         writer, earlier = self._writers[output], batch.earlier[output]
         new = Encoded.joined(parts) if parts else None
-        start = 0
-        for is_carried, run in groupby(batch.hashes, earlier.__contains__):
+        rows, start = zip(batch.rows, batch.hashes, strict=True), 0
+        for is_carried, run in groupby(rows, lambda row: row[1] in earlier):
             if is_carried:
-                for content in run:
+                for place, content in run:
                     row = earlier.read(content)[None]
-                    writer.append(row, output.description.statistics_of(row))
+                    writer.append(row, output.description.statistics_of(row), [place])
             else:
                 assert new
-                stop = start + len(list(run))
-                writer.append(new.values[start:stop], None if start else new.stats)
+                stop = start + len(places := [place for place, _ in run])
+                writer.append(new.values[start:stop], None if start else new.stats, places)
                 self._precisions[output].add(new.precision)
                 start = stop
         self.computed[output] += start
 
     def _provenance(self, output: Output, rows: int, seconds: float) -> dict[str, Any]:
-        inherited = self._earlier[output].provenances if self._earlier else []
+        inherited = self._earlier[output].provenances if output in self._earlier else []
         devices = [provenance["device"] for provenance in inherited]
         if output.model and self.computed[output]:
             devices.append(self._engine.device.name)

@@ -1,5 +1,6 @@
 """Per-channel statistics as a picture, and the scaling that they suggest."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from latent_assets.previews.sheets import GAP, LINE, PAPER, write
 from latent_assets.statistics import ChannelStats
 
 _HEIGHT, _AXIS_WIDTH = 130, 44
+_LONGEST_BAR = 30
 _BAND, _MARK, _AXIS = (170, 190, 240), (45, 65, 170), (150, 150, 160)
 
 
@@ -19,7 +21,7 @@ class Scaling(NamedTuple):
     suggested_shift: float
     model_scale: float | None
     model_shift: float | None
-    """None if the model has one for each channel."""
+    """Both are None if the model has them for each channel."""
 
     def describe(self) -> str:
         scale, shift, own_scale, own_shift = ("none" if n is None else f"{n:.5g}" for n in self)
@@ -29,8 +31,9 @@ class Scaling(NamedTuple):
 def suggested_scaling(latents: ChannelStats, conventions: dict[str, Any]) -> Scaling:
     """One scale and shift, which give all channels together a mean of 0 and a std of 1."""
     mean, std = latents.pooled
-    shift = None if conventions["latents_mean"] else float(conventions["shift_factor"] or 0)
-    return Scaling(1 / std if std else None, mean, conventions["scaling_factor"], shift)
+    scale, shift = conventions["scaling_factor"], float(conventions["shift_factor"] or 0)
+    own = (None, None) if conventions["latents_mean"] else (scale, shift)
+    return Scaling(1 / std if std else None, mean, *own)
 
 
 def statistics_chart(title: str, stats: ChannelStats, width: int) -> Image.Image:
@@ -52,3 +55,17 @@ def statistics_chart(title: str, stats: ChannelStats, width: int) -> Image.Image
     for value in (low, high):
         write(chart, (GAP, round(height_of(value)) - LINE // 2), f"{value:.3g}", width)
     return chart
+
+
+def histogram(buckets: dict[str, int]) -> list[tuple[str, int, str]]:
+    """Each bucket with its count and a bar of text, from the tallest to the widest."""
+
+    def aspect(bucket: str) -> tuple[float, int]:
+        width, height = map(int, bucket.split("x"))
+        return width / height, width
+
+    per_block = max(buckets.values(), default=1) / _LONGEST_BAR
+    return [
+        (b, buckets[b], "█" * math.ceil(buckets[b] / per_block))
+        for b in sorted(buckets, key=aspect)
+    ]

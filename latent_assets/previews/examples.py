@@ -36,6 +36,7 @@ _BEST_PSNR = 99.0
 @dataclass
 class Example:
     key: str
+    is_sound: bool
     original: Pixels | None = None
     reconstruction: Pixels | None = None
     psnr: float | None = None
@@ -63,7 +64,7 @@ class Examiner:
         stored = {c.name: ShardRows(self._files, c, receipt) for c, receipt in columns}
         examples = []
         for row in rows:
-            example = Example(table.keys[row])
+            example = Example(table.keys[row], is_sound=bool(self._recipe.audio))
             original = None if row not in inputs else self._seen(inputs[row])
             decoded = self._decoded(stored["moments"], row) if "moments" in stored else None
             example.original, example.reconstruction = map(_as_pixels, (original, decoded))

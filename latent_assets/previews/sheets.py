@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from latent_assets.errors import printable
 from latent_assets.previews.examples import Example, Pixels
@@ -39,7 +39,9 @@ def contact_sheet(examples: Sequence[Example], side: int) -> Image.Image:
         else:
             write(sheet, (GAP, top), title, sheet.width - 2 * GAP)
         for column, pixels in enumerate(row):
-            sheet.paste(_cell(pixels, side), (GAP + column * step, top + LINE))
+            sheet.paste(
+                _cell(pixels, side, examples[0].is_sound), (GAP + column * step, top + LINE)
+            )
     return sheet
 
 
@@ -51,9 +53,12 @@ def write(image: Image.Image, corner: tuple[int, int], text: str, width: int) ->
     ImageDraw.Draw(image).text((corner[0], corner[1] + 2), shown, INK, font)
 
 
-def _cell(pixels: Pixels | None, side: int) -> Image.Image:
+def _cell(pixels: Pixels | None, side: int, is_sound: bool) -> Image.Image:
     if pixels is None:
         return Image.new("RGB", (side, side), _ABSENT)
     is_coarse = len(pixels) * 2 <= side
     resample = Image.Resampling.NEAREST if is_coarse else Image.Resampling.LANCZOS
-    return Image.fromarray(pixels).resize((side, side), resample)
+    image = Image.fromarray(pixels)
+    if is_sound:
+        return image.resize((side, side), resample)
+    return ImageOps.pad(image, (side, side), resample, PAPER)

@@ -4,8 +4,10 @@ from latent_assets.recipe.fields import Compile
 from latent_assets.recipe.loading import load_recipe
 from latent_assets.recipe.presets import PRESETS, preset_settings
 from latent_assets.recipe.schema import (
+    BUCKET_KEYS,
     Attention,
     CacheFormat,
+    ColumnSettings,
     Compression,
     Crop,
     FeatureSettings,
@@ -15,13 +17,16 @@ from latent_assets.recipe.schema import (
     Recipe,
     ScheduleSettings,
     StoredType,
+    TextSettings,
     VaeSettings,
 )
 
 __all__ = [
+    "BUCKET_KEYS",
     "PRESETS",
     "Attention",
     "CacheFormat",
+    "ColumnSettings",
     "Compile",
     "Compression",
     "Crop",
@@ -32,6 +37,7 @@ __all__ = [
     "Recipe",
     "ScheduleSettings",
     "StoredType",
+    "TextSettings",
     "VaeSettings",
     "load_recipe",
     "preset_settings",

@@ -99,12 +99,24 @@ def _as_time_zone(name: str) -> str:
     return name
 
 
+def _fit_for_a_folder(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:-]*", name) or name == "zarr.json":
+        raise ValueError(f"is {name!r}. Use letters, digits, '.', '_', ':' and '-'.")
+    return name
+
+
+def _fit_for_a_store(location: str) -> str:
+    return checked_url(location, for_writing=True) if is_url(location) else location
+
+
+ColumnName = Annotated[str, AfterValidator(_fit_for_a_folder)]
 Devices = Annotated[tuple[str, ...] | None, BeforeValidator(_as_devices)]
 RayAddress = Annotated[str, AfterValidator(_as_ray_address)]
 TimeZone = Annotated[str, AfterValidator(_as_time_zone)]
 Compile = Annotated[bool | Literal["auto"], BeforeValidator(_as_switch_or_auto)]
 LocalPath = Annotated[str, AfterValidator(_anchor_path)]
 PathOrUrl = Annotated[str, AfterValidator(_anchor_path_or_url)]
+StoreLocation = Annotated[PathOrUrl, AfterValidator(_fit_for_a_store)]
 ModelLocation = Annotated[str, AfterValidator(_anchor_model)]
 # Strict, so that `size: true` is an error and not 1.
 Count = Annotated[int, Field(strict=True, ge=1)]

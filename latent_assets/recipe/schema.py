@@ -1,6 +1,5 @@
 """The recipe's keys, their types and their defaults."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,6 +13,7 @@ from pydantic import (
 
 from latent_assets.errors import suggest
 from latent_assets.recipe.fields import (
+    ColumnName,
     Compile,
     Count,
     Devices,
@@ -24,6 +24,7 @@ from latent_assets.recipe.fields import (
     Positive,
     RayAddress,
     Share,
+    StoreLocation,
     TimeZone,
     as_list,
 )
@@ -31,12 +32,13 @@ from latent_assets.recipe.fields import (
 Attention = Literal["full", "neighborhood", "none"]
 CacheFormat = Literal["repa", "edm2", "npz", "audio-npy"]
 Compression = Literal["none", "zstd"]
-Crop = Literal["adm", "bilinear", "bicubic", "fast"]
+Crop = Literal["adm", "bilinear", "bicubic", "fast", "bucket"]
 Precision = Literal["auto", "float32", "float16", "bfloat16"]
 FloatType = Literal["float16", "float32"]
 StoredType = Literal[FloatType, "int8"]
 
 MAX_IMAGE_SIZE = 16384
+BUCKET_KEYS = {"step", "max_aspect", "enlarge"}
 
 _ABOUT_THE_RUN = (
     *("compile", "batch_size", "num_workers", "check_room"),
@@ -65,6 +67,18 @@ class ImageSettings(_Section):
     crop: Crop = "adm"
     flip: bool = False
     decode: Literal["corrected", "plain"] = "corrected"
+    step: Count | None = None
+    """What a bucket's sides are multiples of."""
+    max_aspect: Annotated[Number, Field(ge=1)] = 4.0
+    enlarge: bool = True
+
+    @model_validator(mode="after")
+    def _check_buckets(self) -> Self:
+        if self.crop != "bucket" and (
+            changed := self.model_dump(include=BUCKET_KEYS, exclude_defaults=True)
+        ):
+            raise ValueError(f"has {min(changed)}, which is for `crop: bucket` only.")
+        return self
 
 
 class AudioSettings(_Section):
@@ -76,11 +90,21 @@ class MemberSettings(_Section):
 
     sample: str | None = None
     label: str | None = None
+    caption: str | None = None
 
-    @field_validator("sample", "label")
+    @field_validator("sample", "label", "caption")
     @classmethod
     def _as_an_ending(cls, name: str | None) -> str | None:
         return name and name.lstrip(".").lower()
+
+
+class ColumnSettings(_Section):
+    """The columns of Parquet files. `caption` also names the field in JSON and metadata files."""
+
+    image: str | None = None
+    caption: str | None = None
+    label: str | None = None
+    key: str | None = None
 
 
 class VaeSettings(_Section):
@@ -112,7 +136,7 @@ class VaeSettings(_Section):
 
 
 class FeatureSettings(_Section):
-    name: str
+    name: ColumnName
     """What the column is called."""
     model: str | None = None
     """Which encoder computes it, if the name does not say."""
@@ -126,12 +150,20 @@ class FeatureSettings(_Section):
     def _accept_a_bare_name(cls, data: Any) -> Any:
         return {"name": data} if isinstance(data, str) else data
 
-    @field_validator("name")
-    @classmethod
-    def _fit_for_a_folder(cls, name: str) -> str:
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:-]*", name) or name == "zarr.json":
-            raise ValueError(f"is {name!r}. Use letters, digits, '.', '_', ':' and '-'.")
-        return name
+
+class TextSettings(_Section):
+    name: ColumnName
+    model: ModelLocation
+    subfolder: str | None = None
+    tokenizer: str | None = None
+    """Its subfolder, if not the usual one."""
+    revision: str | None = None
+    max_length: Annotated[Count, Field(ge=2)] | None = None
+    layer: Annotated[int, Field(strict=True)] | None = None
+    """An index into transformers' `hidden_states`, instead of the last hidden state."""
+    padded: bool = False
+    """Whether padding up to `max_length` is encoded and stored as if it were text."""
+    projection: bool | None = None
 
 
 class ScheduleSettings(_Section):
@@ -151,15 +183,18 @@ class Recipe(_Section):
     source: Annotated[tuple[PathOrUrl, ...], BeforeValidator(as_list)]
     split: str | None = None
     members: MemberSettings = MemberSettings()
+    columns: ColumnSettings = ColumnSettings()
+    captions: bool = True
     label_map: LocalPath | None = None
     cache_format: CacheFormat | None = None
     """Set if the source holds another tool's moments, which are then taken over."""
-    store: PathOrUrl
+    store: StoreLocation
     shard_size: Count = 4096
     image: ImageSettings = ImageSettings()
     audio: AudioSettings | None = None
     vae: VaeSettings = VaeSettings()
     features: Annotated[tuple[FeatureSettings, ...], BeforeValidator(as_list)] = ()
+    text: Annotated[tuple[TextSettings, ...], BeforeValidator(as_list)] = ()
     precision: Precision = "auto"
     storage: FloatType = "float16"
     compression: Compression = "none"
@@ -181,6 +216,11 @@ class Recipe(_Section):
             raise ValueError("has settings for both `image` and `audio`, its preset's included.")
         if self.audio and self.features:
             raise ValueError("has `audio` and `features`, but the encoders take images only.")
+        if self.image.crop == "bucket" and (self.features or self.cache_format):
+            other = "features" if self.features else "cache_format"
+            raise ValueError(f"has `crop: bucket` and `{other}`, which is for square crops only.")
+        if self.text and not self.captions:
+            raise ValueError("has `text`, but `captions: false` leaves it nothing to encode.")
         if self.cache_format and bool(self.audio) != (self.cache_format == "audio-npy"):
             medium = "audio" if self.audio else "images"
             raise ValueError(
@@ -196,10 +236,10 @@ class Recipe(_Section):
             raise ValueError(
                 "has both `devices` and `ray`, which uses the whole cluster. Keep one."
             )
-        names = [feature.name for feature in self.features]
-        for name in names:
-            if names.count(name) > 1:
-                raise ValueError(f"has two features named {name!r}. Give each its own name.")
+        features, texts = [f.name for f in self.features], [text.name for text in self.text]
+        for plural, names in {"features": features, "texts": texts}.items():
+            if repeated := next((name for name in names if names.count(name) > 1), None):
+                raise ValueError(f"has two {plural} named {repeated!r}. Give each its own name.")
         return self
 
     def recorded(self) -> dict[str, Any]:

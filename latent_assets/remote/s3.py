@@ -9,11 +9,12 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from latent_assets.errors import RecipeError, RemoteError
 from latent_assets.remote.concurrency import REQUESTS_AT_ONCE
-from latent_assets.remote.urls import SCHEME
+from latent_assets.remote.contract import Entry, Folder
+from latent_assets.remote.urls import S3
 
 _ATTEMPTS = 6
 _READ_ATTEMPTS = 3
@@ -24,25 +25,14 @@ _clients: dict[int, Any] = {}
 _connecting = threading.Lock()
 
 
-class Entry(NamedTuple):
-    size: int
-    modified: float
-    tag: str
-
-
-class Folder(NamedTuple):
-    folders: list[str]
-    objects: dict[str, Entry]
-
-
 def head(url: str) -> Entry:
     answer = _request("head_object", url)
     return _entry(answer["ContentLength"], answer)
 
 
-def read(url: str, part: range | None = None, tag: str | None = None) -> bytes:
-    """`part` may reach beyond the end. With `tag`, only that version will do."""
-    options = {"IfMatch": tag} if tag else {}
+def read(url: str, part: range | None = None, version: str | None = None) -> bytes:
+    """`part` may reach beyond the end. `version` is an ETag."""
+    options = {"IfMatch": version} if version else {}
     if part is not None:
         options["Range"] = f"bytes={part.start}-{part.stop - 1}"
     failure = None
@@ -101,11 +91,12 @@ def list_folder(url: str, *, whole_tree: bool = False) -> Folder:
 
 def _entry(size: int, described: dict[str, Any]) -> Entry:
     # Whole seconds, as some servers list fractions that they leave out of a header.
-    return Entry(size, int(described["LastModified"].timestamp()), described["ETag"])
+    modified, tag = int(described["LastModified"].timestamp()), described["ETag"]
+    return Entry(size, modified, tag, version=tag)
 
 
 def _split(url: str) -> tuple[str, str]:
-    bucket, _, key = url.removeprefix(SCHEME).partition("/")
+    bucket, _, key = url.removeprefix(S3).partition("/")
     return bucket, key
 
 

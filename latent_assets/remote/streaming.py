@@ -5,14 +5,15 @@ import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from latent_assets.remote import s3
+from latent_assets.remote.contract import Entry
+from latent_assets.remote.table import storage_of
 
 BLOCK_BYTES = 8 * 2**20
 _BLOCKS_AT_ONCE = 4
 
 
 class ObjectReader(io.RawIOBase):
-    def __init__(self, url: str, entry: s3.Entry) -> None:
+    def __init__(self, url: str, entry: Entry) -> None:
         self._url = url
         self._entry = entry
         self._position = 0
@@ -50,4 +51,6 @@ class ObjectReader(io.RawIOBase):
 
     def _fetch(self, start: int) -> Future[bytes]:
         part = range(start, start + BLOCK_BYTES)
-        return self._threads.submit(s3.read, self._url, part, self._entry.tag)
+        return self._threads.submit(
+            storage_of(self._url).read, self._url, part, self._entry.version
+        )

@@ -6,7 +6,10 @@ from pathlib import Path
 
 from latent_assets.errors import RecipeError
 
-SCHEME = "s3://"
+S3 = "s3://"
+HUB = "hf://datasets/"
+
+_TOP = re.compile(rf"({S3}[\w.-]+|{HUB}[\w.-]+/[\w.-]+(?:@[\w.%-]+)?)(?:/(.*))?", re.ASCII | re.S)
 
 Address = Path | str
 """An absolute path, or a URL."""
@@ -16,25 +19,36 @@ def is_url(location: object) -> bool:
     return isinstance(location, str) and "://" in location
 
 
-def address_of(location: str | os.PathLike[str]) -> Address:
+def address_of(location: str | os.PathLike[str], for_writing: bool = False) -> Address:
     if not is_url(location):
         return Path(location).expanduser().absolute()
     try:
-        return checked_url(str(location))
+        return checked_url(str(location), for_writing)
     except ValueError as error:
         raise RecipeError(f"the location {error}") from None
 
 
-def checked_url(url: str) -> str:
+def checked_url(url: str, for_writing: bool = False) -> str:
     """Without a final slash. No error repeats the URL, which may hold a secret."""
-    if not url.startswith(SCHEME):
-        raise ValueError(f"is a URL, but only {SCHEME} is supported. Mount or copy the data.")
-    bucket, *names = url.removeprefix(SCHEME).rstrip("/").split("/")
-    if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
+    known = (S3,) if for_writing else (S3, HUB)
+    if not url.startswith(known):
         raise ValueError(
-            f"has no bucket's name after {SCHEME}. Credentials belong in the environment, such as "
+            f"is a URL, but only {' or '.join(known)} will do. Mount or copy the data."
+        )
+    if not _TOP.fullmatch(url := url.rstrip("/")):
+        raise ValueError(
+            f"has no OWNER/NAME after {HUB}."
+            if url.startswith("hf:")
+            else f"has no bucket's name after {S3}. Credentials belong in the environment, such as "
             "AWS_ACCESS_KEY_ID, and a server's address in AWS_ENDPOINT_URL."
         )
-    if {"", ".", ".."}.intersection(names):
+    if (path := split_url(url)[1]) and {"", ".", ".."}.intersection(path.split("/")):
         raise ValueError("has '//', '.' or '..' in its path, which object storage takes as names.")
-    return url.rstrip("/")
+    return url
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """The URL of the bucket or the dataset, and the path in it."""
+    found = _TOP.fullmatch(url)
+    assert found
+    return found[1], found[2] or ""

@@ -1,4 +1,4 @@
-"""A shard in an archive of any kind: which members are samples, and what labels them."""
+"""A shard in a tar or a zip: which members are samples, and what labels and captions them."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -6,21 +6,18 @@ from functools import partial
 from typing import IO, NamedTuple
 
 from latent_assets.errors import SourceError, UnreadableError, abridge
-from latent_assets.sources.contract import NO_LABEL, Sample, read_failure, size_problem
+from latent_assets.sources.archive_files import ArchiveFiles, deliver
+from latent_assets.sources.contract import NO_LABEL, Sample, size_problem
 from latent_assets.sources.labels import DATASET_JSON, listed_labels, member_label
+from latent_assets.sources.member_captions import MemberCaptions
 from latent_assets.sources.names import NUMBERED, Skipped, is_clutter_file, is_clutter_folder
 from latent_assets.sources.origin import Origin
-from latent_assets.sources.stamps import Stamp, stamp_files, stamp_sample
+from latent_assets.sources.stamps import stamp_sample
 
 logger = logging.getLogger(__name__)
 
 _LABEL_MEMBERS = ("cls", "cls.txt", "cls.npy")
 _SIDECAR_SUFFIXES = (".json", ".txt")
-_READ_BUFFER = 2**20
-
-
-class BrokenArchiveError(Exception):
-    """An archive's members cannot all be found."""
 
 
 class Member(NamedTuple):
@@ -30,44 +27,21 @@ class Member(NamedTuple):
     """None for a link or a device. It works only until the next member is asked for."""
 
 
-class Archives:
+class Archives(ArchiveFiles):
     def __init__(
         self,
         members_of: Callable[[IO[bytes]], Iterator[Member]],
         origin: Origin,
         archives: Sequence[str],
     ) -> None:
+        super().__init__(origin, archives)
         self._members_of = members_of
-        self._root = origin.root
-        self._rules = origin.rules
-        self._archives = archives
+        self._captions = MemberCaptions(origin.rules)
         named = origin.rules.members
         self._label_endings = [f".{n}" for n in ([named.label] if named.label else _LABEL_MEMBERS)]
         self._labels_by_stem: dict[str, int] = {}
         self._near_misses: list[str] = []
         self._labels_by_key: dict[str, int] = {}
-
-    def stamp(self) -> Stamp:
-        label_map = self._rules.label_map
-        labelling = [
-            self._rules.content,
-            self._rules.members.model_dump(),
-            label_map and label_map.digest,
-        ]
-        return stamp_files(self._root, self._archives, labelling)
-
-    def samples(self) -> Iterator[Sample]:
-        for archive in self._archives:
-            path = self._root / archive
-            try:
-                with path.open("rb", buffering=_READ_BUFFER) as file:
-                    yield from self._read(archive, file)
-            except BrokenArchiveError as error:
-                raise SourceError(
-                    f"{path} is cut short or damaged ({error}). Replace it or remove it."
-                ) from error
-            except OSError as error:
-                raise read_failure(path, error) from error
 
     def label(self, key: str) -> int:
         # `a.b.jpg` takes `a.b.cls` if there is one, and else WebDataset's `a.cls`.
@@ -76,6 +50,9 @@ class Archives:
             if (label := self._labels_by_stem.get(f"{folder}/{stem}")) is not None:
                 return label
         return self._labels_by_key.get(key, NO_LABEL)
+
+    def caption(self, key: str) -> str | None:
+        return self._captions.by_key.get(key)
 
     def _read(self, archive: str, file: IO[bytes]) -> Iterator[Sample]:
         keys: dict[str, None] = {}
@@ -90,6 +67,9 @@ class Archives:
             is_hidden = any(map(is_clutter_folder, folders))
             if not is_hidden and self._take_labels(key, member):
                 continue
+            if not is_hidden and self._captions.may_be_in(name):
+                self._captions.add(key, _content_of(member))
+                continue
             if is_hidden or not self._is_sample(name):
                 if not name.endswith(_SIDECAR_SUFFIXES):
                     skipped.add(name)
@@ -100,9 +80,9 @@ class Archives:
                     "Pack it again with one."
                 )
             keys[key] = None
-            deliver = partial(_deliver, _content_of(member))
+            read = partial(deliver, _content_of(member))
             before, position = position, file.tell()
-            yield Sample(key, deliver, (position - before) / (size or 1), stamp=stamp)
+            yield Sample(key, read, (position - before) / (size or 1), stamp=stamp)
         if skipped:
             logger.info("Skipped in %s, being hidden or no samples: %s.", archive, skipped)
         if self._near_misses:
@@ -111,6 +91,7 @@ class Archives:
                 abridge(self._near_misses, 3),
                 archive,
             )
+        self._captions.assign(keys)
         self._check_labelled(archive, list(keys))
 
     def _is_sample(self, name: str) -> bool:
@@ -160,9 +141,3 @@ def _content_of(member: Member) -> bytes | UnreadableError:
         return member.read()
     except UnreadableError as reason:
         return reason
-
-
-def _deliver(content: bytes | UnreadableError) -> bytes:
-    if isinstance(content, UnreadableError):
-        raise content
-    return content

@@ -10,6 +10,8 @@ from latent_assets.sources.kinds import KINDS, archive_kind
 from latent_assets.sources.remote_paths import Place
 
 SECONDS_AT_REST = 5
+SECONDS_IN_DOUBT = 60
+"""For an archive whose end cannot be seen."""
 STALL_SECONDS = 600
 """A copy that has stood still for longer is taken as it is, so that its damage is reported."""
 
@@ -26,7 +28,7 @@ def still_arriving(root: Place, names: Iterable[str]) -> set[str]:
     return {
         name
         for name, changed in recent.items()
-        if _changed_at(f"{root}/{name}") != changed or _lacks_its_end(root, name)
+        if _changed_at(f"{root}/{name}") != changed or _lacks_its_end(root, name, now - changed)
     }
 
 
@@ -38,8 +40,9 @@ def _changed_at(path: str) -> float:
         return 0.0
 
 
-def _lacks_its_end(root: Path, name: str) -> bool:
+def _lacks_its_end(root: Path, name: str, age: float) -> bool:
     if (kind := archive_kind(name)) and (root / name).is_file():
         with suppress(OSError), (root / name).open("rb") as file:
-            return not KINDS[kind].has_its_end(file)
+            has_end = KINDS[kind].has_its_end(file)
+            return age < SECONDS_IN_DOUBT if has_end is None else not has_end
     return False

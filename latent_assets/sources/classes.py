@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from latent_assets.errors import SourceError, abridge
@@ -92,4 +92,14 @@ def _refuse_splits(root: Place, folders: set[str]) -> None:
             f"{root} holds {' and '.join(f'{name}/' for name in splits)}, which look like splits, "
             "not classes. Which one is meant? Name it in `split`, or give it as the source. "
             "To use several, give them as a list."
+        )
+
+
+def refuse_mixed_splits(root: Place, names: Iterable[str]) -> None:
+    """A dataset on the hub keeps `train-00000-of-00002.parquet` beside its other splits' files."""
+    starts = {re.split(r"[-._0-9]", name)[0] for name in names}
+    if len(splits := sorted(filter(_SPLIT_NAME.fullmatch, starts))) > 1:
+        raise SourceError(
+            f"{root} holds the files of the splits {' and '.join(splits)}. Name "
+            "those that are meant with a pattern, such as `**/train-*.parquet`."
         )

@@ -39,6 +39,9 @@ class ShardSource(Protocol):
     def label(self, key: str) -> int:
         """A sample's label. Valid once `samples` is exhausted, as labels may come last."""
 
+    def caption(self, key: str) -> str | None:
+        """Likewise."""
+
 
 def limits_in_use() -> str:
     """Changes whenever a sample that was too large might now be read."""

@@ -10,6 +10,7 @@ from latent_assets.sources.contract import ShardSource
 from latent_assets.sources.loose import LooseFiles
 from latent_assets.sources.names import Content
 from latent_assets.sources.origin import Origin
+from latent_assets.sources.parquet import ParquetFiles, has_footer
 from latent_assets.sources.repa import PairedFiles
 from latent_assets.sources.tar import has_end_marker, tar_members
 from latent_assets.sources.zip import zip_members
@@ -19,8 +20,8 @@ class Kind(NamedTuple):
     open: Callable[[Origin, Sequence[str]], ShardSource]
     """Takes the shard's files, as paths below the source's root."""
     archive_suffixes: tuple[str, ...] = ()
-    has_its_end: Callable[[IO[bytes]], bool] = lambda _: True
-    """False if a glance shows that an archive is cut short."""
+    has_its_end: Callable[[IO[bytes]], bool | None] = lambda _: True
+    """False if a glance shows that an archive is cut short, and None if it cannot tell."""
 
     @property
     def is_archive(self) -> bool:
@@ -30,12 +31,14 @@ class Kind(NamedTuple):
 
 LOOSE = "files"
 PAIRED = "repa"
+PARQUET = "parquet"
 
 KINDS = {
     LOOSE: Kind(LooseFiles),
     PAIRED: Kind(PairedFiles),
     "tar": Kind(partial(Archives, tar_members), (".tar", ".tar.gz", ".tgz"), has_end_marker),
     "zip": Kind(partial(Archives, zip_members), (".zip",), is_zipfile),
+    PARQUET: Kind(ParquetFiles, (".parquet",), has_footer),
 }
 
 

@@ -15,8 +15,8 @@ DATASET_JSON = "dataset.json"
 def member_label(data: bytes, key: str, label_map: LabelMap | None) -> int:
     """`data` is text or an npy file."""
     if data.startswith(np.lib.format.MAGIC_PREFIX):
-        return _as_label(_only_value(data, key), key, label_map)
-    return _as_label(data.decode("utf-8-sig", "replace").strip(), key, label_map)
+        return as_label(_only_value(data, key), key, label_map)
+    return as_label(data.decode("utf-8-sig", "replace").strip(), key, label_map)
 
 
 def listed_labels(data: bytes, name: str, label_map: LabelMap | None) -> dict[str, int]:
@@ -34,7 +34,7 @@ def listed_labels(data: bytes, name: str, label_map: LabelMap | None) -> dict[st
     for path, value in pairs:
         # A plain number needs no parsing, and there can be millions.
         is_plain = type(value) is int and 0 <= value < 2**63 and not label_map
-        label = value if is_plain else _as_label(value, f"{name}, for {path},", label_map)
+        label = value if is_plain else as_label(value, f"{name}, for {path},", label_map)
         if labels.setdefault(path.replace("\\", "/").removeprefix("./"), label) != label:
             raise SourceError(f"{name} gives {path} two labels. Keep one.")
     return labels
@@ -52,7 +52,7 @@ def _only_value(data: bytes, key: str) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _as_label(value: object, holder: str, label_map: LabelMap | None) -> int:
+def as_label(value: object, holder: str, label_map: LabelMap | None) -> int:
     text = str(value)
     if label_map:
         return label_map.look_up(text, holder)

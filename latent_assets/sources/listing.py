@@ -4,9 +4,11 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
-from latent_assets.errors import SourceError
+from latent_assets.errors import SourceError, abridge
 from latent_assets.sources import repa
+from latent_assets.sources.captioning import Captions, find_captions, is_caption_file
 from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED
 from latent_assets.sources.labelling import Labeller
 from latent_assets.sources.locations import expand
@@ -41,11 +43,21 @@ def list_source(
         raise SourceError(f"the source and the store are both {store}. Choose another store.")
     is_repa = repa.are_datasets(locations, rules.content)
     content = repa.CONTENT if is_repa else rules.content
-    walk = Walk(root, left_out, content)
+    walk = Walk(
+        root,
+        left_out,
+        content,
+        lambda name: rules.captions and is_caption_file(name, rules.members),
+    )
     for location in locations:
         walk.add(repa.both_sets(location) if is_repa else location)
     if walk.skipped:
         logger.info("Skipped, being neither %s nor archives: %s.", content.plural, walk.skipped)
+    if walk.ignored_tables:
+        logger.warning(
+            "%s are not read, as the source has other samples. To read them, name `*.parquet`.",
+            abridge(walk.ignored_tables, 3),
+        )
     bases = {walk.prefix(location.root) for location in locations}
     files = walk.files()
     labeller = Labeller(root, bases, split, rules.label_map)
@@ -55,7 +67,14 @@ def list_source(
         return Listing(origin, {PAIRED: keys}, walk.dead_links)
     archives = [name for kind, names in files.items() if KINDS[kind].is_archive for name in names]
     classes = labeller.of_files(files[LOOSE], archives, walk.folders)
-    return Listing(Origin(root, rules, classes), files, walk.dead_links)
+    captions = Captions()
+    if rules.captions and files[LOOSE]:
+        for location in locations:
+            walk.look_above(location, len(PurePath(split or "").parts))
+        captions = find_captions(
+            root, files[LOOSE], walk.caption_files, rules.members, rules.columns
+        )
+    return Listing(Origin(root, rules, classes, captions=captions), files, walk.dead_links)
 
 
 def _common_folder(folders: Sequence[Place]) -> Place:

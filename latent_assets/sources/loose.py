@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from errno import ELOOP, ENOENT, ENOTDIR
 from functools import partial
 
-from latent_assets.errors import UnreadableError
-from latent_assets.remote import is_url, s3
+from latent_assets.errors import SourceError, UnreadableError
+from latent_assets.remote import concurrently, is_url, storage_of
+from latent_assets.sources.captions import agreed, caption_in_file
 from latent_assets.sources.contract import MAX_SAMPLE_BYTES, Sample, read_failure, size_problem
 from latent_assets.sources.origin import Origin
 from latent_assets.sources.stamps import Stamp, stamp_files, stamp_sample
@@ -18,13 +19,30 @@ class LooseFiles:
         self._root = origin.root
         self._keys = keys
         self._classes = origin.classes
+        self._sources = origin.captions
+        self._field = origin.rules.columns.caption
+        self._captions: dict[str, str | None] = {}
 
     def stamp(self) -> Stamp:
-        return stamp_files(self._root, self._keys, self._classes.labels(self._keys))
+        sidecars = [file for key in self._keys for file in self._sources.sidecars.get(key, ())]
+        listed = {key: text for key in self._keys if (text := self._sources.listed.get(key))}
+        labelling: object = self._classes.labels(self._keys)
+        if sidecars or listed:
+            labelling = [
+                labelling,
+                listed,
+                self._field,
+                stamp_files(self._root, sidecars, "").digest,
+            ]
+        return stamp_files(self._root, self._keys, labelling)
 
     def samples(self) -> Iterator[Sample]:
         stamps = [stamp_sample(self._root, key) for key in self._keys]
         root = str(self._root)
+        # First, so that one that cannot be used fails the shard before it is encoded.
+        if self._sources.sidecars or self._sources.listed:
+            captions = (concurrently if is_url(root) else map)(self._read_caption, self._keys)
+            self._captions = dict(zip(self._keys, captions, strict=True))
         total = sum(stamp.source_bytes for stamp in stamps) or 1
         for key, stamp in zip(self._keys, stamps, strict=True):
             read, share = partial(read_file, f"{root}/{key}"), stamp.source_bytes / total
@@ -32,6 +50,18 @@ class LooseFiles:
 
     def label(self, key: str) -> int:
         return self._classes.label(key)
+
+    def caption(self, key: str) -> str | None:
+        return self._captions.get(key)
+
+    def _read_caption(self, key: str) -> str | None:
+        found = [self._sources.listed.get(key)]
+        for path in (f"{self._root}/{file}" for file in self._sources.sidecars.get(key, ())):
+            try:
+                found.append(caption_in_file(read_file(path), path, self._field))
+            except UnreadableError as reason:
+                raise SourceError(f"cannot read the caption {path}: {reason}.") from None
+        return agreed(key, found)
 
 
 def read_file(path: str) -> bytes:
@@ -55,9 +85,9 @@ def read_file(path: str) -> bytes:
 
 def _read_object(url: str) -> bytes:
     try:
-        data = s3.read(url, range(MAX_SAMPLE_BYTES + 1))
+        data = storage_of(url).read(url, range(MAX_SAMPLE_BYTES + 1))
         if len(data) > MAX_SAMPLE_BYTES:
-            raise UnreadableError(size_problem(s3.head(url).size))
+            raise UnreadableError(size_problem(storage_of(url).head(url).size))
     except OSError as error:  # a refusal may be for expired credentials, so it rejects nothing
         raise read_failure(url, error) from None
     return data

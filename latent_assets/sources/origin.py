@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from latent_assets.recipe import MemberSettings
+from latent_assets.recipe import ColumnSettings, MemberSettings
+from latent_assets.sources.captioning import Captions
 from latent_assets.sources.classes import Classes
 from latent_assets.sources.label_map import LabelMap
 from latent_assets.sources.names import Content
@@ -12,11 +13,13 @@ from latent_assets.sources.remote_paths import Place
 
 @dataclass(frozen=True)
 class Rules:
-    """Which files are samples, and how their labels are read."""
+    """Which files are samples, and how their labels and captions are read."""
 
     content: Content
     members: MemberSettings = field(default_factory=MemberSettings)
     label_map: LabelMap | None = None
+    columns: ColumnSettings = field(default_factory=ColumnSettings)
+    captions: bool = True
 
 
 @dataclass(frozen=True)
@@ -26,3 +29,4 @@ class Origin:
     classes: Classes
     partners: Mapping[str, str] = field(default_factory=dict)
     """In a REPA dataset, each image's file of moments."""
+    captions: Captions = field(default_factory=Captions)

@@ -8,9 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Self
 
 from latent_assets.errors import SourceError
-from latent_assets.remote import concurrently, is_url, s3
+from latent_assets.remote import concurrently, is_url, storage_of
+from latent_assets.remote.contract import Entry, Folder
 from latent_assets.remote.streaming import ObjectReader
-from latent_assets.remote.urls import SCHEME
+from latent_assets.remote.urls import split_url
 
 Child = tuple[str, bool, bool]
 """A name in a folder, whether it is a folder, and whether it is a dead link."""
@@ -21,13 +22,13 @@ class RemotePath:
     """It and the paths made from it ask for each fact once, so they see the source as it was."""
 
     parts: tuple[str, ...]
-    """The bucket first."""
-    _folders: dict[str, s3.Folder] = field(default_factory=dict, compare=False, repr=False)
-    _objects: dict[str, s3.Entry] = field(default_factory=dict, compare=False, repr=False)
+    """The URL of the bucket or the dataset first."""
+    _folders: dict[str, Folder] = field(default_factory=dict, compare=False, repr=False)
+    _objects: dict[str, Entry] = field(default_factory=dict, compare=False, repr=False)
     """Those asked for by name, whose folder has not been listed."""
 
     def __str__(self) -> str:
-        return SCHEME + "/".join(self.parts)
+        return "/".join(self.parts)
 
     def __truediv__(self, names: object) -> Self:
         return replace(self, parts=self.parts + PurePosixPath(str(names)).parts)
@@ -38,7 +39,7 @@ class RemotePath:
 
     @property
     def parent(self) -> Self:
-        return replace(self, parts=self.parts[:-1])
+        return replace(self, parts=self.parts[:-1] or self.parts)
 
     @property
     def parents(self) -> list[Self]:
@@ -51,14 +52,14 @@ class RemotePath:
         return self.is_dir() or self.is_file()
 
     def is_dir(self) -> bool:
-        if above := self._folders.get(str(self.parent)):
+        if len(self.parts) > 1 and (above := self._folders.get(str(self.parent))):
             return self.name not in above.objects and self.name in above.folders
         return any(self._listed()) or len(self.parts) == 1
 
     def is_file(self) -> bool:
         return self.entry() is not None
 
-    def entry(self, below: str = "") -> s3.Entry | None:
+    def entry(self, below: str = "") -> Entry | None:
         """Of this object, or of one below this folder."""
         url = f"{self}/{below}" if below else str(self)
         folder, _, name = url.rpartition("/")
@@ -66,7 +67,7 @@ class RemotePath:
             return listed.objects.get(name)
         if url not in self._objects:
             with suppress(FileNotFoundError):
-                self._objects[url] = s3.head(url)
+                self._objects[url] = storage_of(url).head(url)
         return self._objects.get(url)
 
     def children(self, list_ahead: bool = False) -> Iterator[Child]:
@@ -79,16 +80,15 @@ class RemotePath:
         yield from ((name, False, False) for name in objects)
 
     def read_bytes(self) -> bytes:
-        return s3.read(str(self))
+        return storage_of(url := str(self)).read(url)
 
     def open(self, mode: str, buffering: int) -> IO[bytes]:
-        return io.BufferedReader(
-            ObjectReader(str(self), self.entry() or s3.head(str(self))), buffering
-        )
+        entry = self.entry() or storage_of(str(self)).head(str(self))
+        return io.BufferedReader(ObjectReader(str(self), entry), buffering)
 
-    def _listed(self) -> s3.Folder:
+    def _listed(self) -> Folder:
         if (url := str(self)) not in self._folders:
-            self._folders[url] = s3.list_folder(url)
+            self._folders[url] = storage_of(url).list_folder(url)
         return self._folders[url]
 
 
@@ -97,5 +97,10 @@ Place = Path | RemotePath
 
 def places_of(locations: list[str]) -> list[Place]:
     """Each is an absolute path or a URL."""
-    top = RemotePath(())
-    return [top / text.removeprefix(SCHEME) if is_url(text) else Path(text) for text in locations]
+    knowing_nothing = RemotePath(())
+
+    def remote(url: str) -> RemotePath:
+        top, path = split_url(url)
+        return replace(knowing_nothing, parts=(top,)) / path
+
+    return [remote(text) if is_url(text) else Path(text) for text in locations]

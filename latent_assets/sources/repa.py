@@ -43,6 +43,9 @@ class PairedFiles:
     def label(self, key: str) -> int:
         return self._origin.classes.label(key)
 
+    def caption(self, key: str) -> str | None:
+        return None
+
 
 def are_datasets(locations: Sequence[Location], content: Content) -> bool:
     """Whether the locations are REPA datasets, as all of them must be or none."""

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import IO, cast
 
-from latent_assets.sources.archives import BrokenArchiveError, Member
+from latent_assets.sources.archive_files import BrokenArchiveError
+from latent_assets.sources.archives import Member
 from latent_assets.sources.contract import size_problem
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -24,10 +25,10 @@ def tar_members(file: IO[bytes]) -> Iterator[Member]:
         raise BrokenArchiveError(error) from error
 
 
-def has_end_marker(file: IO[bytes]) -> bool:
-    """True for a compressed one, which would have to be read whole."""
+def has_end_marker(file: IO[bytes]) -> bool | None:
+    """None for a compressed one, which would have to be read whole."""
     if file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC:
-        return True
+        return None
     file.seek(max(file.seek(0, os.SEEK_END) - tarfile.BLOCKSIZE, 0))
     return file.tell() % tarfile.BLOCKSIZE == 0 and file.read() == bytes(tarfile.BLOCKSIZE)
 

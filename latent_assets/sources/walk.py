@@ -2,10 +2,12 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from latent_assets.errors import SourceError
-from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED, kind_of
+from latent_assets.sources.classes import refuse_mixed_splits
+from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED, PARQUET, kind_of
 from latent_assets.sources.labels import DATASET_JSON
 from latent_assets.sources.locations import Location, absence_hint
 from latent_assets.sources.names import Content, Skipped, is_clutter_file, is_clutter_folder
@@ -15,17 +17,26 @@ from latent_assets.sources.remote_paths import Child, Place, RemotePath
 class Walk:
     """Follows links, ends loops, and passes over clutter and Zarr stores."""
 
-    def __init__(self, root: Place, store: Place, content: Content) -> None:
+    def __init__(
+        self, root: Place, store: Place, content: Content, is_caption_file: Callable[[str], bool]
+    ) -> None:
         self._root = root
         self._content = content
         self._store = store.resolve()
+        self._is_caption_file = is_caption_file
         self._found = 0
+        self._tables: list[tuple[str, str]] = []
+        """The Parquet files of the location at hand."""
+        self._searched: set[str] = set()
+        self.caption_files: set[str] = set()
         self._names: dict[str, dict[str, set[str]]] = {
             kind: defaultdict(set) for kind in KINDS if kind != PAIRED
         }
         """By kind and prefix."""
         self.folders: dict[str, bool] = {}
         """By prefix: whether the folder is, holds or will hold a store."""
+        self.ignored_tables: list[str] = []
+        """Those that no tar or folder of the same name explains."""
         self.dead_links: list[str] = []
         self.skipped = Skipped()
 
@@ -54,12 +65,50 @@ class Walk:
                 self._add_folder(path, tuple(above))
             else:
                 self._add_file(self.prefix(path.parent), path.name, is_dead=not path.exists())
-        if self._found == before:
+        # Beside other samples they are a downloader's notes, as img2dataset leaves them.
+        is_alone = self._found == before
+        if is_alone and location.paths == [location.root]:
+            refuse_mixed_splits(location.root, (name for _, name in self._tables))
+        for prefix, name in self._tables:
+            if is_alone:
+                self._names[PARQUET][prefix].add(name)
+            else:
+                self._pass_over_table(prefix, name)
+        is_empty, self._tables = is_alone and not self._tables, []
+        if is_empty:
+            for name in self.caption_files:
+                self.skipped.add(name)
             hint = f" It holds only {self.skipped}." if self.skipped else absence_hint(self._root)
             plural = self._content.plural
             raise SourceError(
                 f"the source {location.name} holds no {plural} and no archives.{hint}"
             )
+
+    def look_above(self, location: Location, levels_above_root: int) -> None:
+        """Find the captions beside what a pattern names, and in the folders on the way to it."""
+        depth, top = len(location.root.parts) - levels_above_root, len(self._root.parts)
+        for parent in {path.parent for path in location.paths}:
+            for folder in (f for f in (parent, *parent.parents) if len(f.parts) >= depth):
+                prefix = self.prefix(folder) + "../" * (top - len(folder.parts))
+                if prefix in self.folders or prefix in self._searched:
+                    continue
+                self._searched.add(prefix)
+                names = (name for name, is_folder, _ in _children(folder, False) if not is_folder)
+                with suppress(SourceError, OSError):  # the user may be allowed only what is named
+                    self.caption_files.update(
+                        prefix + name
+                        for name in names
+                        if self._is_caption_file(name) and not is_clutter_file(name)
+                    )
+
+    def _pass_over_table(self, prefix: str, name: str) -> None:
+        self.skipped.add(name)
+        stem = name.rpartition(".")[0]
+        if (
+            f"{stem}.tar" not in self._names["tar"].get(prefix, ())
+            and f"{prefix}{stem}/" not in self.folders
+        ):
+            self.ignored_tables.append(prefix + name)
 
     def _add_file(self, prefix: str, name: str, is_dead: bool) -> None:
         if is_clutter_file(name) or name == DATASET_JSON:
@@ -67,9 +116,14 @@ class Walk:
         if is_dead:
             self.dead_links.append(prefix + name)
         # A dead link with no extension may have been a folder, so it must show as a reject.
-        if kind := LOOSE if is_dead and "." not in name else kind_of(name, self._content):
+        kind = LOOSE if is_dead and "." not in name else kind_of(name, self._content)
+        if kind == PARQUET:
+            self._tables.append((prefix, name))
+        elif kind:
             self._names[kind][prefix].add(name)
             self._found += 1
+        elif self._is_caption_file(name):
+            self.caption_files.add(prefix + name)
         else:
             self.skipped.add(name)
 
@@ -81,16 +135,16 @@ class Walk:
         self.folders[prefix] = is_store or real in self._store.parents
         if is_store:
             return
-        for name, is_folder, is_dead in _children(folder):
+        for name, is_folder, is_dead in _children(folder, list_ahead=True):
             if not is_folder:
                 self._add_file(prefix, name, is_dead)
             elif not is_clutter_folder(name):
                 self._add_folder(folder / name, (*ancestors, real))
 
 
-def _children(folder: Place) -> Iterator[Child]:
+def _children(folder: Place, list_ahead: bool) -> Iterator[Child]:
     if isinstance(folder, RemotePath):
-        yield from folder.children(list_ahead=True)
+        yield from folder.children(list_ahead)
         return
     try:
         entries = os.scandir(folder)

@@ -10,7 +10,8 @@ from operator import attrgetter
 from typing import IO
 
 from latent_assets.errors import UnreadableError
-from latent_assets.sources.archives import BrokenArchiveError, Member
+from latent_assets.sources.archive_files import BrokenArchiveError
+from latent_assets.sources.archives import Member
 
 _ENCRYPTED = 0x1
 _UTF8_NAME = 0x800

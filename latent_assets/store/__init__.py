@@ -15,6 +15,7 @@ from latent_assets.store.records import (
     Snapshot,
     Sums,
     Versioned,
+    caption_hash,
 )
 from latent_assets.store.rows import ShardRows
 from latent_assets.store.verification import verify_store
@@ -38,6 +39,7 @@ __all__ = [
     "Store",
     "Sums",
     "Versioned",
+    "caption_hash",
     "collect_garbage",
     "column_node",
     "live_leases",

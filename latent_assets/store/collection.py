@@ -72,7 +72,7 @@ class _Garbage:
         self._takes_unpublished = unpublished
         self._busy_columns = {column for columns in writers for column in columns}
         self._needed, self._once_published = _Use(set(), {}), _Use(set(), {})
-        self._current_content: dict[str, str | None] = {}
+        self._current_contents: dict[str, tuple[str, ...]] = {}
         self.report = Collection(running_writers=len(writers))
 
         snapshots = dict(ledger.snapshots.usable())
@@ -153,8 +153,10 @@ class _Garbage:
 
     def _awaits_publishing(self, shard: str, receipt: Receipt, is_newest: bool) -> bool:
         """Whether a run could publish it as it is, or would carry its rows over."""
-        if shard not in self._current_content:
+        if shard not in self._current_contents:
             table = self._ledger.tables(shard).newest()
-            self._current_content[shard] = table.record.content if table else None
-        is_useful = is_newest or receipt.content == self._current_content[shard]
+            self._current_contents[shard] = (
+                (table.record.content, table.record.caption_content) if table else ()
+            )
+        is_useful = is_newest or receipt.content in self._current_contents[shard]
         return is_useful and not self._takes_unpublished

@@ -117,7 +117,7 @@ class DirectReader:
 
     def _map_shard(self, mapped: _Map, start: int, shard: ShardRows) -> None:
         for array, members in shard.arrays_with_rows():
-            record, rows = array.record, start + members
+            record, rows = array.record, start + members[members < shard.samples]
             if record.compression != "none" or shard.is_sequence:
                 mapped.files[rows] = NO_FILE
                 continue

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from latent_assets.errors import DamagedStoreError
 from latent_assets.store.ledger import Ledger
-from latent_assets.store.records import Column, Receipt, Versioned
+from latent_assets.store.records import Column, Receipt, Versioned, caption_hash
 from latent_assets.store.rows import ShardRows
 
 
@@ -25,12 +25,17 @@ class EarlierRows:
         unplaced = {receipt.record.content: receipt for receipt in self._series.usable()}
         tables = ledger.tables(shard).usable()
         while unplaced and (table := next(tables, None)):
-            if receipt := unplaced.pop(table.record.content, None):
-                for row, content in enumerate(table.record.hashes):
+            if receipt := unplaced.pop(table.record.content_for(column), None):
+                extra = [caption_hash("")] * receipt.record.extra_rows
+                for row, content in enumerate(table.record.hashes_for(column) + extra):
                     self._places.setdefault(content, (receipt, row))
 
     def __contains__(self, content: str) -> bool:
         return content in self._places
+
+    def is_truncated(self, content: str) -> bool:
+        (_, receipt), row = self._places[content]
+        return row in receipt.truncated
 
     def read(self, content: str) -> NDArray[Any]:
         """Damage raises, and is marked, so that the next attempt does without that receipt."""

@@ -168,5 +168,5 @@ def column_node(column: Column) -> str:
 
 
 def _files_at(path: str | os.PathLike[str]) -> Files:
-    address = address_of(path)
+    address = address_of(path, for_writing=True)
     return S3Files(address) if isinstance(address, str) else LocalFiles(address)

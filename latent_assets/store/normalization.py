@@ -17,11 +17,17 @@ class Affine(NamedTuple):
 
     shift: ArrayLike
     scale: ArrayLike
+    fold: int = 1
+    """The side of the patches that first become channels, as `pixel_unshuffle` makes them."""
 
     def apply(self, latents: NDArray[np.float32]) -> NDArray[np.float32]:
         """`latents` is one sample, channels first."""
+        if self.fold > 1:
+            _, height, width = (side // self.fold for side in latents.shape)
+            patches = latents.reshape(-1, height, self.fold, width, self.fold)
+            latents = patches.transpose(0, 2, 4, 1, 3).reshape(-1, height, width)
         shape = -1, *[1] * (latents.ndim - 1)
-        shift, scale = (np.asarray(part, np.float32).reshape(shape) for part in self)
+        shift, scale = (np.asarray(part, np.float32).reshape(shape) for part in self[:2])
         return (latents - shift) * scale
 
 
@@ -34,9 +40,8 @@ def _as_the_model_says(store: Store) -> Affine:
             "encodes nothing."
         )
     if config["latents_mean"] is not None and config["latents_std"] is not None:
-        return Affine(
-            config["latents_mean"], config["scaling_factor"] / np.array(config["latents_std"])
-        )
+        scale = config["scaling_factor"] / np.array(config["latents_std"])
+        return Affine(config["latents_mean"], scale, config.get("fold", 1))
     return Affine(config["shift_factor"] or 0.0, config["scaling_factor"])
 
 

@@ -68,6 +68,11 @@ class Store:
         return [c.removeprefix("features/") for c in self._columns if c.startswith("features/")]
 
     @property
+    def text_names(self) -> list[str]:
+        """The NAME of each column `text/NAME`."""
+        return [c.removeprefix("text/") for c in self._columns if c.startswith("text/")]
+
+    @property
     def classes(self) -> list[str]:
         """The class folders' names, by label. Empty for other sources."""
         return self.snapshot.classes
@@ -82,6 +87,11 @@ class Store:
         return self._keys_and_labels[1]
 
     @cached_property
+    def captions(self) -> list[str | None]:
+        """One per row; None where a sample has none."""
+        return [caption for table in self.tables() for caption in table.all_captions]
+
+    @cached_property
     def rejects(self) -> dict[str, str]:
         """The reason for each input that was not stored, by key."""
         tables = (self.table(shard) for shard in self.snapshot.shards if shard.rejected)
@@ -93,7 +103,7 @@ class Store:
         return self._columns[name]
 
     def stats(self, name: str) -> ChannelStats:
-        """Per-channel statistics of `latents` or of `features/NAME`."""
+        """Per-channel statistics of `latents`, `features/NAME` or a column of text embeddings."""
         known = self.snapshot.statistics
         if name not in known:
             raise StoreError(f"{self.path} has no statistics {name!r}. {suggest(name, known)}")
@@ -124,6 +134,15 @@ class Store:
         if not 0 <= start < stop <= length:
             raise IndexError(f"row {row} of {column} has {length} steps, not {start} to {stop}")
         return self._read_row(column, row, range(start, stop))
+
+    def read_empty(self, column: str) -> NDArray[Any]:
+        """The empty caption's row, of a column of text embeddings."""
+        if not self.column(column).is_of_captions:
+            raise StoreError(f"{column} holds no text embeddings, so it has no empty caption.")
+        shard, _ = self._locate(0)
+        rows = self._shard_rows(column, shard)
+        with self._naming_damage(self.snapshot.shards[shard]):
+            return rows.read(rows.samples).copy()
 
     def stored_shape(self, column: str, row: int) -> tuple[int, ...]:
         shard, row = self._locate(row)

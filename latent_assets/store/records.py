@@ -1,5 +1,6 @@
 """What the store's groups hold in their attributes."""
 
+from collections import Counter
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -38,6 +39,10 @@ class Plan(Record):
     shards: dict[str, PlannedShard]
 
 
+def caption_hash(caption: str) -> str:
+    return digest_bytes(caption.encode())
+
+
 class SampleTable(Record):
     """What one shard held when it was read. `keys`, `labels` and `hashes` go row for row."""
 
@@ -55,11 +60,40 @@ class SampleTable(Record):
     """The quick check for each row. Empty if a file changed while the shard was read."""
     would_differ: dict[str, str] = {}
     """Under plain decoding, why corrected decoding would give these keys other pixels."""
+    captions: list[str | None] = []
+    """For each row. Empty if none has one."""
+    frames: list[list[int]] = []
+    """With buckets, for each row: where its crop lies. docs/format.md lists the numbers."""
 
     @cached_property
     def content(self) -> str:
         """A digest of the rows' contents, in order. It ties a column's rows to this table."""
         return digest_bytes("".join(self.hashes).encode())
+
+    @property
+    def all_captions(self) -> list[str | None]:
+        return self.captions or [None] * len(self.keys)
+
+    @cached_property
+    def caption_hashes(self) -> list[str]:
+        return [caption_hash(caption or "") for caption in self.all_captions]
+
+    @cached_property
+    def caption_content(self) -> str:
+        """As `content`, for the columns that are computed from the captions."""
+        return digest_bytes("".join(self.caption_hashes).encode())
+
+    def hashes_for(self, column: "Column") -> list[str]:
+        """Of what each of the column's rows is computed from."""
+        return self.caption_hashes if column.is_of_captions else self.hashes
+
+    def content_for(self, column: "Column") -> str:
+        return self.caption_content if column.is_of_captions else self.content
+
+    @property
+    def buckets(self) -> Counter[str]:
+        """How many rows each has, by `WIDTHxHEIGHT`."""
+        return Counter(f"{width}x{height}" for _, _, height, width, *_ in self.frames)
 
     def says_the_same_as(self, other: "SampleTable") -> bool:
         """Apart from the stamps."""
@@ -86,6 +120,10 @@ class Column(Record):
     def is_imported(self) -> bool:
         """Whether another tool computed it, so that its conventions are only what was declared."""
         return "imported" in self.settings
+
+    @property
+    def is_of_captions(self) -> bool:
+        return self.name.startswith(("text/", "text_pooled/"))
 
 
 class Sums(Record):
@@ -135,6 +173,10 @@ class Receipt(Record):
     sums: Sums | None
     provenance: dict[str, Any]
     """How it was computed: the device, the precision used, the rate."""
+    extra_rows: int = 0
+    """Rows after the samples'. A column of captions has one, for the empty caption."""
+    truncated: list[int] = []
+    """The rows whose caption was cut to the encoder's length."""
 
     @property
     def stored_bytes(self) -> int:
@@ -151,11 +193,14 @@ class PublishedShard(Record):
     """The version of each column's receipt."""
     stamp: str | None = None
     """The table's. It covers the keys and the labels, as the content does not."""
+    caption_content: str | None = None
+    """If the snapshot has columns of captions."""
 
     def describes(self, record: SampleTable | Receipt) -> bool:
         """A lost record's number can be taken again, by a record of other rows."""
-        has_its_stamp = isinstance(record, Receipt) or self.stamp in (None, record.stamp)
-        return has_its_stamp and record.content == self.content
+        if isinstance(record, Receipt):
+            return record.content in (self.content, self.caption_content)
+        return self.stamp in (None, record.stamp) and record.content == self.content
 
 
 class Snapshot(Record):

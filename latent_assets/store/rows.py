@@ -16,8 +16,10 @@ class ShardRows:
     def __init__(self, files: Files, column: Column, receipt: Receipt) -> None:
         self._sequence_axis = column.sequence_axis
         self._arrays = [ArrayReader(files, array) for array in receipt.arrays]
-        self._array_of_row = _per_row(receipt.array_of_row, 0, receipt.rows)
-        self._lengths = _per_row(receipt.lengths, 1, receipt.rows)
+        self.samples = receipt.rows
+        """The extra rows follow those of the samples."""
+        self._array_of_row = _per_row(receipt.array_of_row, 0, receipt.rows + receipt.extra_rows)
+        self._lengths = _per_row(receipt.lengths, 1, receipt.rows + receipt.extra_rows)
 
     @property
     def is_sequence(self) -> bool:

@@ -1,6 +1,7 @@
 """Writes one column of one shard: the arrays first, the receipt last."""
 
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ _SEQUENCE_CHUNK_LENGTH = 64
 
 
 class ColumnWriter:
-    """Takes rows in order. None of them exists for a reader until `commit`."""
+    """Takes each shape's rows in order. None of them exists for a reader until `commit`."""
 
     def __init__(
         self, ledger: Ledger, column: Column, shard: str, compression: Compression = "none"
@@ -30,14 +31,28 @@ class ColumnWriter:
         # A random name gives every file one writer, however many runs work on this shard.
         self._attempt = secrets.token_hex(8)
         self._arrays: dict[tuple[int, ...], ArrayWriter] = {}
-        self._array_of_row: list[int] = []
+        self._array_of_row: dict[int, int] = {}
+        self._extra_rows = 0
+        self._truncated: list[int] = []
         self._lengths: list[int] = []
         self._stats: ChannelStats | None = None
         create_group(ledger.files, column_node(column), column.model_dump())
         create_group(ledger.files, f"{column_node(column)}/{shard}", {})
 
-    def append(self, rows: NDArray[Any], stats: ChannelStats | None) -> None:
-        """Add rows of one shape, (N, *dimensions). `stats` is None if they are counted already."""
+    def append(
+        self,
+        rows: NDArray[Any],
+        stats: ChannelStats | None,
+        at: Sequence[int] | None = None,
+        *,
+        is_truncated: bool = False,
+    ) -> None:
+        """Add rows of one shape, (N, *dimensions). `stats` is None if they are counted already.
+
+        `at` is their places in the sample table, if not the next ones.
+        """
+        at = at or range(len(self._array_of_row), len(self._array_of_row) + len(rows))
+        self._truncated += at if is_truncated else ()
         entries = rows
         if (axis := self._column.sequence_axis) is not None:
             self._lengths += [rows.shape[axis + 1]] * len(rows)
@@ -46,26 +61,34 @@ class ColumnWriter:
         if shape not in self._arrays:
             self._arrays[shape] = self._new_array(shape)
         self._arrays[shape].append(entries)
-        self._array_of_row += [list(self._arrays).index(shape)] * len(rows)
+        self._array_of_row |= dict.fromkeys(at, list(self._arrays).index(shape))
         if stats:
             self._stats = self._stats.merge(stats) if self._stats else stats
+
+    def append_extra(self, row: NDArray[Any]) -> None:
+        """One that belongs to no sample, after all that do."""
+        self.append(row[None], None)
+        self._extra_rows += 1
 
     def commit(
         self, table: Versioned[SampleTable], provenance: dict[str, Any], lease: Lease | None = None
     ) -> Receipt:
         """Make the rows durable, then record that they are those of `table`."""
-        rows = len(self._array_of_row)
+        rows = len(self._array_of_row) - self._extra_rows
         if rows != len(table.record.keys):
             raise ValueError(f"{rows} rows were written for {len(table.record.keys)} samples")
+        array_of_row = [self._array_of_row[row] for row in range(len(self._array_of_row))]
         receipt = Receipt(
-            content=table.record.content,
+            content=table.record.content_for(self._column),
             table=table.version,
             rows=rows,
             arrays=[array.finish() for array in self._arrays.values()],
-            array_of_row=self._array_of_row if len(self._arrays) > 1 else None,
+            array_of_row=array_of_row if len(self._arrays) > 1 else None,
             lengths=None if self._column.sequence_axis is None else self._lengths,
             sums=Sums.of(self._stats) if self._stats else None,
             provenance=provenance,
+            extra_rows=self._extra_rows,
+            truncated=self._truncated,
         )
         if lease:  # only now, since syncing the arrays is where a writer would stall
             lease.renew()

@@ -1,4 +1,4 @@
-"""Lets torch's default collate function take the dataset's items whole, and pad their clips."""
+"""Lets torch's default collate function take the dataset's items whole, and pad their sequences."""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from latent_assets.training.buffers import for_the_trainer
 
 _ALONG_TIME = ("latents", "moments", "mask")
+_ALONG_TOKENS = ("text", "text_mask")
 
 
 class Stacked(NamedTuple):
@@ -39,8 +41,26 @@ class Item(dict[str, Any]):
 
 
 def _collate_items(items: Sequence[Item], *, collate_fn_map: Any = None) -> Any:
+    if (
+        "target_size" in items[0]
+        and len({tuple(item["target_size"].tolist()) for item in items}) > 1
+    ):
+        raise ValueError(
+            "this batch has samples of several buckets. Give the DataLoader a ResumableSampler "
+            "as its `batch_sampler`, which keeps them apart."
+        )
     longest = max(len(item.get("mask", ())) for item in items)
-    return _stack([_padded(item, longest) for item in items], items[0].stacks, collate_fn_map)
+    padded = [_padded(item, longest) for item in items]
+    for field in filter(items[0].__contains__, _ALONG_TOKENS):
+        _pad_tokens(padded, field)
+    return _stack(padded, items[0].stacks, collate_fn_map)
+
+
+def _pad_tokens(items: Sequence[dict[str, Any]], field: str) -> None:
+    names = items[0][field]
+    batches = {name: pad_sequence([item[field][name] for item in items], True) for name in names}
+    for n, item in enumerate(items):
+        item[field] = {name: batch[n] for name, batch in batches.items()}
 
 
 def _stack(values: Sequence[Any], stacks: Sequence[Stacked], collate_fn_map: Any) -> Any:

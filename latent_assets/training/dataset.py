@@ -14,14 +14,17 @@ from latent_assets.posterior import LOG_VARIANCE_RANGE
 from latent_assets.store import NORMALIZATIONS, Normalize, open_store
 from latent_assets.training import buffers
 from latent_assets.training.collation import Item, Stacked
-from latent_assets.training.keys import KeysAndLabels, decoded
+from latent_assets.training.keys import Tables, decoded
 from latent_assets.training.noise import Randomness
 from latent_assets.training.reading import read_clips, read_oriented
+from latent_assets.training.text import TextColumn
 
 Latents = Literal["sample", "mean", "moments"]
 
 # The arithmetic goes through this many values at a time, which stay in the processor's cache.
 _VALUES_AT_ONCE = 2**16
+_TARGET = slice(2, 4)
+"""Of a frame: its bucket's height and width."""
 
 
 class LatentDataset(Dataset[dict[str, Any]]):
@@ -41,12 +44,18 @@ class LatentDataset(Dataset[dict[str, Any]]):
         columns: Collection[str] | None = None,
         flip: bool = True,
         window: int | None = None,
+        caption_dropout: float = 0.0,
         snapshot: int | None = None,
     ) -> None:
         _require_one_of("normalize", normalize, NORMALIZATIONS)
         _require_one_of("latents", latents, get_args(Latents))
         if target_std is not None and not (normalize == "channel" and target_std > 0):
             raise ValueError("target_std takes a positive number, and needs normalize='channel'.")
+        if not 0 <= caption_dropout <= 1:
+            raise ValueError(
+                f"caption_dropout is {caption_dropout!r}, but takes a share from 0 to 1."
+            )
+        self._caption_dropout = caption_dropout
         self.store = open_store(store, snapshot)
         self.seed = int(seed)
         self._latents = latents
@@ -57,20 +66,27 @@ class LatentDataset(Dataset[dict[str, Any]]):
         self._window = window
 
         plain = ["moments", *(f"features/{name}" for name in self.store.feature_names)]
+        plain += (f"text/{name}" for name in self.store.text_names)
         self._columns = (
             [columns] if isinstance(columns, str) else list(plain if columns is None else columns)
         )
         for column in self._columns:
             _require_one_of("a column", column, plain)
+        self._texts = {
+            n: TextColumn(self.store, n)
+            for n in self.store.text_names
+            if f"text/{n}" in self._columns
+        }
         self._mirrors = flip and "moments_flip" in self.store.columns
 
-        shift, scale = NORMALIZATIONS[normalize](self.store)
+        shift, scale, self._fold = NORMALIZATIONS[normalize](self.store)
         per_channel = -1, *[1] * (len(self._moments.dimensions) - 1)
         self._shift = np.asarray(shift, np.float32).reshape(per_channel)
         self._scale = np.asarray(np.multiply(scale, target_std or 1), np.float32).reshape(
             per_channel
         )
-        self._rows = KeysAndLabels(self.store)
+        self._rows = Tables(self.store)
+        self.has_buckets = self._rows.frames is not None
         # Shared, so that `set_epoch` reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
 
@@ -89,7 +105,22 @@ class LatentDataset(Dataset[dict[str, Any]]):
 
     def identity(self) -> str:
         """Equal for two datasets with the same keys, in the same order, and the same noise."""
-        return f"keys {self._rows.digest()} with seed {self.seed}"
+        return f"keys {self._rows.keys.digest()} with seed {self.seed}"
+
+    def shapes(self) -> NDArray[np.int64]:
+        """A number for each item, which is the same for latents of the same shape."""
+        frames, conventions = self._rows.frames, self._moments.conventions
+        sides = (
+            np.full((len(self), 2), conventions.get("size", 0))
+            if frames is None
+            else frames[:, _TARGET]
+        )
+        return np.asarray((sides // conventions["downsampling"]) @ [2**32, 1], np.int64)
+
+    def empty_text(self, name: str) -> dict[str, torch.Tensor]:
+        """The empty caption's `text`, `text_mask` and, if the encoder has one, `text_pooled`."""
+        _require_one_of("name", name, self.store.text_names)
+        return TextColumn(self.store, name).of_row(None)
 
     def __len__(self) -> int:
         return len(self.store)
@@ -109,16 +140,25 @@ class LatentDataset(Dataset[dict[str, Any]]):
 
     def _items(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         rows = self.store.checked(indices)
-        keys = self._rows.encoded(rows)
+        frames = None if self._rows.frames is None else self._rows.frames[rows].astype(np.int64)
+        if frames is not None and (frames[:, _TARGET] != frames[:1, _TARGET]).any():
+            return [self._items([row])[0] for row in rows]
+        keys = self._rows.keys.encoded(rows)
         random = Randomness.of(self.seed, int(self._epoch), keys)
         flipped = random.coins() & self._mirrors
         fields: dict[str, NDArray[Any]] = {"label": self._rows.labels[rows], "flipped": flipped}
+        captions = self._rows.captions.encoded(rows)
+        fields["has_caption"] = np.array(list(map(bool, captions)), bool) & (
+            random.chances() >= self._caption_dropout
+        )
+        if frames is not None:
+            fields |= _conditioning(frames, flipped)
         features = {
             column.removeprefix("features/"): Stacked.of(
                 read_oriented(self.store, column, rows, flipped)
             )
             for column in self._columns
-            if column != "moments"
+            if column.startswith("features/")
         }
         name = "moments" if self._latents == "moments" else "latents"
         if "moments" in self._columns and not self._is_audio:
@@ -131,6 +171,12 @@ class LatentDataset(Dataset[dict[str, Any]]):
         for n, key in enumerate(keys):
             item = Item({field: stacked.rows[n] for field, stacked in stacks.items()})
             item["key"] = decoded(key)
+            item["caption"] = decoded(captions[n]) if item["has_caption"] else ""
+            for encoder, column in self._texts.items():
+                for field, values in column.of_row(
+                    int(rows[n]) if item["has_caption"] else None
+                ).items():
+                    item.setdefault(field, {})[encoder] = values
             item["features"] = {feature: stacked.rows[n] for feature, stacked in features.items()}
             item.stacks = shared
             items.append(item)
@@ -140,11 +186,14 @@ class LatentDataset(Dataset[dict[str, Any]]):
 
     def normalize(self, latents: torch.Tensor) -> torch.Tensor:
         """As the items are. It takes one sample or a batch, on any device."""
+        if self._fold > 1:
+            latents = torch.pixel_unshuffle(latents, self._fold)
         return (latents - latents.new_tensor(self._shift)) * latents.new_tensor(self._scale)
 
     def denormalize(self, latents: torch.Tensor) -> torch.Tensor:
         """The inverse, which gives what the VAE's decoder takes."""
-        return latents / latents.new_tensor(self._scale) + latents.new_tensor(self._shift)
+        latents = latents / latents.new_tensor(self._scale) + latents.new_tensor(self._shift)
+        return torch.pixel_shuffle(latents, self._fold) if self._fold > 1 else latents
 
     def sample(
         self, moments: torch.Tensor, generator: torch.Generator | None = None
@@ -180,15 +229,26 @@ class LatentDataset(Dataset[dict[str, Any]]):
             # numpy widens float16 several times slower than torch.
             mean, log_variance = torch.from_numpy(moments[part]).chunk(2, 1)
             values = torch.from_numpy(latents[part]).copy_(mean).numpy()
-            if self._latents == "sample":
+            if self._latents == "sample" and not self._moments.conventions.get("deterministic"):
                 spread = log_variance.float().clamp(*LOG_VARIANCE_RANGE).numpy()
                 spread *= 0.5
                 np.exp(spread, out=spread)
                 spread *= random[part].normal(values.shape[1:])
                 values += spread
-            values -= self._shift
-            values *= self._scale
-        return latents
+            if self._fold == 1:
+                values -= self._shift
+                values *= self._scale
+        return latents if self._fold == 1 else self.normalize(torch.from_numpy(latents)).numpy()
+
+
+def _conditioning(frames: NDArray[Any], flipped: NDArray[np.bool_]) -> dict[str, NDArray[Any]]:
+    """What SDXL is told of each crop, as (height, width) and (top, left)."""
+    top, left, right = frames[:, 4:].T
+    return {
+        "original_size": frames[:, :2].copy(),
+        "crop_top_left": np.stack([top, np.where(flipped, right, left)], axis=1),
+        "target_size": frames[:, _TARGET].copy(),
+    }
 
 
 def _require_one_of(what: str, value: object, known: Collection[str]) -> None:

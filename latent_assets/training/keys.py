@@ -1,4 +1,9 @@
-"""A store's keys in two flat arrays, which forked workers share. They would each copy a list."""
+"""What a store's sample tables hold, in flat arrays that forked workers share.
+
+They would each copy a list.
+"""
+
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,29 +14,43 @@ from latent_assets.store import Store
 _ERRORS = "surrogatepass"
 
 
-class KeysAndLabels:
-    def __init__(self, store: Store) -> None:
-        self.labels = np.empty(len(store), np.int64)
-        self._bounds = np.zeros(len(store) + 1, np.int64)
-        parts, start = [], 0
-        for table in store.tables():
-            stop = start + len(table.keys)
-            keys = [key.encode(errors=_ERRORS) for key in table.keys]
-            self.labels[start:stop] = table.labels
-            self._bounds[start + 1 : stop + 1] = list(map(len, keys))
-            parts.append(b"".join(keys))
-            start = stop
-        self._joined = b"".join(parts)
-        np.cumsum(self._bounds, out=self._bounds)
+class Texts:
+    def __init__(self, count: int) -> None:
+        self._bounds = np.zeros(count + 1, np.int64)
+        self._joined = bytearray()
+        self._count = 0
+
+    def extend(self, texts: Iterable[str]) -> None:
+        encoded = [text.encode(errors=_ERRORS) for text in texts]
+        ends = np.cumsum(list(map(len, encoded)), dtype=np.int64) + len(self._joined)
+        self._bounds[self._count + 1 : self._count + 1 + len(ends)] = ends
+        self._joined += b"".join(encoded)
+        self._count += len(ends)
 
     def encoded(self, rows: NDArray[np.int64]) -> list[bytes]:
         bounds = zip(self._bounds[rows].tolist(), self._bounds[rows + 1].tolist(), strict=True)
-        return [self._joined[start:stop] for start, stop in bounds]
+        return [bytes(self._joined[start:stop]) for start, stop in bounds]
 
     def digest(self) -> str:
-        """Of the keys, in order."""
+        """Of all, in order."""
         return digest_bytes(self._joined)
 
 
-def decoded(key: bytes) -> str:
-    return key.decode(errors=_ERRORS)
+class Tables:
+    def __init__(self, store: Store) -> None:
+        self.keys, self.captions = Texts(len(store)), Texts(len(store))
+        self.labels = np.empty(len(store), np.int64)
+        frames, start = [], 0
+        for table in store.tables():
+            self.labels[start : start + len(table.keys)] = table.labels
+            start += len(table.keys)
+            self.keys.extend(table.keys)
+            self.captions.extend(caption or "" for caption in table.all_captions)
+            if table.frames:
+                frames.append(np.array(table.frames, np.int32))
+        self.frames = np.concatenate(frames) if frames else None
+        """With buckets: (rows, 7), in the order of `Frame`'s fields."""
+
+
+def decoded(text: bytes) -> str:
+    return text.decode(errors=_ERRORS)

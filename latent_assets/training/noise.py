@@ -28,6 +28,10 @@ class Randomness:
     def coins(self) -> NDArray[np.bool_]:
         return (self._words[:, -2] & 1).astype(bool)
 
+    def chances(self) -> NDArray[np.float64]:
+        """From 0 up to 1, from bits that `coins` leaves alone."""
+        return (self._words[:, -2] >> 11) * 2.0**-53
+
     def below(self, bounds: NDArray[np.int64]) -> NDArray[np.int64]:
         """A whole number from 0 up to each sample's bound."""
         return (self._words[:, -1] % bounds.astype(np.uint64)).astype(np.int64)

@@ -11,6 +11,7 @@ from torch.utils.data import Sampler, Subset
 
 from latent_assets.errors import suggest
 from latent_assets.hashing import digest_bytes, digest_json
+from latent_assets.training.buckets import BucketBatches, buckets_of
 
 Tail = Literal["drop", "keep", "uneven"]
 
@@ -24,6 +25,9 @@ class ResumableSampler(Sampler[list[int]]):
     - `drop` leaves them out of this epoch.
     - `keep` gives them in smaller batches, and every rank as many batches.
     - `uneven` gives them in smaller batches, and a rank none if they are too few.
+
+    With buckets, the order is one of whole batches, each of one shape, and a step takes one for
+    each rank. `tail` then also says what becomes of the samples that fill no batch of their bucket.
     """
 
     def __init__(
@@ -60,6 +64,15 @@ class ResumableSampler(Sampler[list[int]]):
             "seed": int(seed),
             "shuffle": bool(shuffle),
         }
+        self._bucketed = None
+        if (buckets := buckets_of(dataset)) is not None:
+            multiple = world_size if tail == "keep" else 1
+            self._bucketed = BucketBatches(buckets, batch_size, tail != "drop", multiple)
+            self._order_depends_on["batches"] = (
+                f"{len(self._bucketed)} of {batch_size}, in {digest_bytes(buckets.tobytes())}"
+            )
+            # From here on, whole batches are dealt out as samples otherwise are.
+            self._samples, self._batch_size = len(self._bucketed), 1
         self.epoch = 0
         self._epoch_given: int | None = None
         """What `set_epoch` was last called with."""
@@ -69,7 +82,7 @@ class ResumableSampler(Sampler[list[int]]):
         """Where the last iteration started, and where each of its batches ended."""
         if len(self._step_bounds(0)) == 1:
             raise ValueError(
-                f"{self._samples} samples do not fill one step of {batch_size} on each of "
+                f"{len(dataset)} samples do not fill one step of {batch_size} on each of "
                 f"{world_size} ranks. Lower batch_size, or use tail='keep'."
             )
 
@@ -103,10 +116,10 @@ class ResumableSampler(Sampler[list[int]]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, ours in self._order_depends_on.items():
-            if state[name] != ours:
+            if state.get(name) != ours:
                 raise ValueError(
-                    f"the state is for {name} = {state[name]!r}, but this sampler has {ours!r}, so "
-                    "its batches would differ. Use the same settings and the same snapshot "
+                    f"the state is for {name} = {state.get(name)!r}, but this sampler has "
+                    f"{ours!r}, so its batches would differ. Use the same settings and snapshot "
                     "(`LatentDataset(..., snapshot=N)`), or start a new epoch without the state."
                 )
         is_finished = len(self._step_bounds(state["position"])) == 1
@@ -134,23 +147,26 @@ class ResumableSampler(Sampler[list[int]]):
             )
 
     def _batches(self, reached: list[int]) -> Iterator[list[int]]:
-        epoch, order = self.epoch, self._order()
+        epoch, order = self.epoch, self._order(self._samples)
+        batches = self._bucketed and self._bucketed.of(
+            self._order(len(self._datasets[0]), "samples"), order
+        )
         for start, stop in pairwise(self._step_bounds(reached[0])):
             if part := self._own_part(start, stop):
                 if self.epoch or self._epoch_given is not None:
                     self._tell_datasets()  # again, as another sampler may share them
                 reached.append(stop)
-                yield order[part.start : part.stop].tolist()
+                yield (batches[part.start] if batches else order[part.start : part.stop]).tolist()
         # StatefulDataLoader passes over a finished epoch twice, which must not bring it back.
         if epoch == self.epoch and (len(reached) > 1 or self._epoch_given is None):
             self._start = 0
 
-    def _order(self) -> NDArray[np.int64]:
+    def _order(self, count: int, *salt: str) -> NDArray[np.int64]:
         if not self._order_depends_on["shuffle"]:
-            return np.arange(self._samples)
+            return np.arange(count)
         # numpy promises to keep a bit generator's stream, but not that of `permutation`.
-        seed = int(digest_json([self._order_depends_on["seed"], self.epoch]), 16)
-        return np.argsort(np.random.PCG64(seed).random_raw(self._samples), kind="stable")
+        seed = int(digest_json([self._order_depends_on["seed"], self.epoch, *salt]), 16)
+        return np.argsort(np.random.PCG64(seed).random_raw(count), kind="stable")
 
     def _step_bounds(self, position: int) -> list[int]:
         ranks = self._world_size

@@ -173,3 +173,17 @@ def test_rejects_are_listed_even_if_they_held_back_publishing(project):
     assert sorted(invoke("status", project.store, "--rejects").stdout.splitlines()) == sorted(
         f"dog/{n}\\t\\n.jpg\tthe file is empty" for n in range(12)
     )
+
+
+def test_a_url_is_refused_where_only_a_path_will_do(project, monkeypatch):
+    project.run()
+    monkeypatch.chdir(project.folder)
+    url = "s3://key:secret@bucket/x.png"
+    for command in [
+        ("export", project.store, "--format", "edm2", "--out", url),
+        ("preview", project.store, "--out", url),
+        ("import", url, "--format", "edm2", "--store", "new", "--preset", "edm2-512"),
+    ]:
+        result = invoke(*command)
+        assert (result.exit_code, "secret" in result.stderr) == (2, False)
+        assert "must be a local path" in result.stderr

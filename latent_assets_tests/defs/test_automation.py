@@ -8,12 +8,14 @@ from unittest import mock
 import dagster as dg
 import pytest
 
-from latent_assets.defs import history, live_definitions, schedule
+from latent_assets.defs import history, instances, live_definitions, schedule
+from latent_assets.defs.names import Names
 from latent_assets.errors import RecipeError
 from latent_assets.pipeline import encoding
+from latent_assets.recipe import load_recipe
 from latent_assets.sources import arrivals
 from latent_assets.store import verify_store
-from latent_assets_tests.cli.calling import as_json
+from latent_assets_tests.cli.calling import as_json, invoke
 from latent_assets_tests.datasets import jpeg, write_files, write_tar
 
 pytestmark = pytest.mark.usefixtures("networks_loaded_once")
@@ -114,7 +116,7 @@ def test_a_waiting_run_of_the_schedule_is_not_launched_again(daemon):
 def test_a_writer_that_dagster_does_not_know_is_waited_for(project, daemon):
     with project.job().lease:
         assert daemon.listed() == []
-    assert "outside this Dagster instance" in daemon.skipped
+    assert daemon.skipped == "A run is writing to the store."
 
 
 def test_an_archive_that_is_being_copied_waits_and_holds_up_nothing(project, daemon):
@@ -228,3 +230,29 @@ def test_several_recipes_each_get_a_group_and_a_prefix(project):
 def test_a_wrong_cron_is_explained(project):
     with pytest.raises(RecipeError, match="schedule is 'daily', but takes five fields"):
         live_definitions([project.recipe_file(schedule="daily")])
+
+
+def test_a_compressed_archive_rests_longer(project, daemon, monkeypatch):
+    project.run()
+    write_tar(project.source / "new.tgz", {"a.jpg": jpeg(50)}, "w:gz")
+    assert daemon.listed() == []
+    monkeypatch.setattr(arrivals, "SECONDS_IN_DOUBT", 0)
+    assert daemon.listed() == [[3]]
+
+
+def test_the_run_of_another_store_does_not_pass_for_this_ones(project, daemon):
+    daemon.catch_up()
+    with mock.patch.dict(os.environ, DAGSTER_HOME=daemon.instance.root_directory):
+        assert as_json("run", project.recipe_file(store="other.zarr"))["complete"]
+    assert daemon.materialized("vae_moments") == []
+    assert len(daemon.instance.get_runs()) == 1
+
+
+def test_a_damaged_history_stops_no_run(project):
+    file = project.recipe_file()
+    home = instances.prepare_home([load_recipe(file)], [Names()])
+    for database in home.glob("history/runs.db*"):
+        database.write_bytes(b"x" * 5000)
+    result = invoke("run", file)
+    assert result.exit_code == 0
+    assert "This run will not show in the UI" in result.stderr

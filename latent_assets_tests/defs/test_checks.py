@@ -39,7 +39,9 @@ def test_a_sound_run_passes_every_check_and_shows_its_pictures(define, project):
     result = materialize(define(**TRAINED, features=["dinov2-vit-s"]))
     evaluations = result.get_asset_check_evaluations()
     assert {(c.asset_key.path[-1], c.check_name, c.passed) for c in evaluations} == {
-        (check.asset, check.name, True) for check in checks.CHECKS
+        (check.asset, check.name, True)
+        for check in checks.CHECKS
+        if check.asset != "text_embeddings"
     }
     found = materialized(result)
     for asset in ("vae_moments", "encoder_features"):
@@ -85,13 +87,15 @@ def test_a_column_that_was_left_behind(define, project):
 @pytest.mark.parametrize(
     ("harm", "check", "fault"),
     [
-        (lambda rows, stats: (rows * np.nan, stats), "values_finite", "not finite for cat/0.jpg"),
-        (lambda rows, stats: (rows[::-1], stats), "reconstruction_psnr", "is below 20"),
+        (lambda rows: rows * np.nan, "values_finite", "not finite for cat/0.jpg"),
+        (lambda rows: rows[::-1], "reconstruction_psnr", "is below 20"),
     ],
 )
 def test_rows_that_are_spoilt_on_their_way_to_the_store(define, harm, check, fault):
     append, definitions = ColumnWriter.append, define(**TRAINED, min_psnr=20, batch_size=4)
-    with mock.patch.object(ColumnWriter, "append", lambda self, *it: append(self, *harm(*it))):
+    with mock.patch.object(
+        ColumnWriter, "append", lambda it, rows, *more: append(it, harm(rows), *more)
+    ):
         assert fault in failed(materialize(definitions))[check][0]
 
 
@@ -146,3 +150,21 @@ def test_checks_run_alone_on_what_is_finished(define, project):
     assert found["values_finite"].metadata["shards"].value == 2
     assert not found["reconstruction_psnr"].passed  # the weights are random
     assert sorted(project.store.rglob("zarr.json")) == before
+
+
+def test_text_embeddings_are_an_asset_of_their_own_and_captions_stay_text(define, project):
+    write_files(project.source, {"cat/0.txt": b"![x](y) <b>=1+1"})
+    text = {"name": "t5", "model": "google-t5/t5-small"}
+    definitions = define(text=text, image={"size": 64, "crop": "bucket"})
+    alone = materialize(definitions, selection=["text_embeddings"])
+    assert [check.passed for check in alone.get_asset_check_evaluations()] == [True]
+    assert materialized(alone)["text_embeddings", "00000"]["encoded"] == 4
+    assert not (project.store / "columns/moments").exists()
+
+    found = materialized(materialize(definitions))
+    assert found["text_embeddings", "00000"]["encoded"] == 0
+    shown = found["raw_shards", "00000"]["captions"].records[0]
+    assert shown.data == {"key": "cat/0.jpg", "caption": "![x](y) <b>=1+1"}
+    totals = found["channel_stats", None]
+    assert totals["missing_captions"] == 9
+    assert sum(row.data["samples"] for row in totals["buckets"].records) == 10

@@ -51,6 +51,7 @@ def assert_gives(model, expected, inputs=IMAGES):
         ("stabilityai/sd-vae-ft-mse", None),
         ("stabilityai/stable-diffusion-xl-base-1.0", "vae"),
         ("stabilityai/stable-diffusion-xl-base-0.9", "vae"),
+        ("black-forest-labs/FLUX.1-schnell", "vae"),
         ("madebyollin/sdxl-vae-fp16-fix", None),
     ],
 )

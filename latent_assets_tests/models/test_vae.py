@@ -104,7 +104,7 @@ def test_what_cannot_work_is_refused(folder):
     with pytest.raises(ModelError, match="cannot build"):
         vae(folder).load()
     (folder / "config.json").write_text('{"_class_name": "AutoencoderDC"}')
-    with pytest.raises(ModelError, match="names the class AutoencoderDC"):
+    with pytest.raises(ModelError, match="lacks 'in_channels'"):
         vae(folder)
 
 

@@ -12,6 +12,7 @@ from latent_assets.errors import ModelError, RunError
 from latent_assets.models import device
 from latent_assets.pipeline import STAGES, encode_shards
 from latent_assets.pipeline.fleet import Fleet, local_seats
+from latent_assets.pipeline.fleet import dispatch as dispatching
 from latent_assets.pipeline.fleet.contract import Briefing, Order, Ready, Spent
 from latent_assets.pipeline.passes import Finished
 from latent_assets.pipeline.processes import DiedError
@@ -121,7 +122,7 @@ class ScriptedSeat:
 def dispatch(project, *seats):
     job = project.job(shard_size=1)
     events = Fleet(job, seats, {}).run([Task(shard, 1) for shard in job.shards])
-    return {event.shard: event.outcome for event in events}
+    return {event.shard: event.outcome for event in events if isinstance(event, Finished)}
 
 
 def test_a_slow_worker_holds_up_only_what_it_has(project):
@@ -154,3 +155,12 @@ def test_workers_that_never_get_ready_end_the_run(project):
     with pytest.raises(RunError, match="keep dying before they have loaded"):
         dispatch(project, *seats)
     assert [seat.starts for seat in seats] == [3, 3]
+
+
+def test_a_worker_that_finds_no_room_holds_back_no_other(project, monkeypatch):
+    monkeypatch.setattr(dispatching, "SECONDS_OF_PATIENCE", 0.1)
+    job, pending, free = project.job(), ScriptedSeat("pending"), ScriptedSeat("free")
+    pending.send, free.claim = lambda _: None, lambda: bool(pending.starts)
+    pending.kill = lambda: pending.inbox.put("killed")
+    list(Fleet(job, [pending, free], {}).run([Task("00000", 1)]))
+    assert (pending.starts, free.done) == (1, ["00000"])

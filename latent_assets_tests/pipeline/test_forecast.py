@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from latent_assets import StoreError
-from latent_assets.pipeline import STAGES, forecast, preview_job, store_status
+from latent_assets.pipeline import forecast, preview_job, store_status
 from latent_assets.recipe import load_recipe
 from latent_assets.store import verify_store
 from latent_assets_tests.datasets import contents, jpeg, write_files, write_tar
@@ -30,7 +30,7 @@ def array_bytes(project):
 def plan_and_run(project, **changes):
     """The plan, checked against the run that follows it."""
     planned, before = plan(project, **changes), array_bytes(project)
-    assert project.run(**changes) == tuple(planned["to_encode"][stage] for stage in STAGES)
+    assert project.run(**changes) == tuple(planned["to_encode"].values())
     assert sum(c["bytes"] for c in planned["columns"].values()) == pytest.approx(
         array_bytes(project) - before, rel=0.01
     )

@@ -1,9 +1,11 @@
 """Each preset, from files to what the trainer gets, against its script written plainly."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.transforms import InterpolationMode
 
 from latent_assets import LatentDataset, open_store
@@ -108,3 +110,12 @@ def test_kdiffusion_rounds_as_its_script_does(run, vae_folder, options, dtype):
         vae_folder, crops, lambda p: p.to(dtype) * 2 - 1, torch_dtype=dtype
     )
     assert_holds(store, "moments", expected)
+
+
+@pytest.mark.parametrize("preset", ["sdxl-buckets", "flux-buckets"])
+def test_buckets(run, vae_folder, preset):
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(PHOTO)))
+    crop = upright.resize((832, 1245), Image.Resampling.LANCZOS).crop((0, 14, 832, 1230))
+    assert_holds(
+        run(preset, vae_folder), "moments", reference.moments(vae_folder, [np.array(crop)])
+    )

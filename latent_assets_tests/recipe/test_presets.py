@@ -13,6 +13,8 @@ SCRIPTS = {
     "stable-audio": ("stable-audio-open-1.0", "float32", "float16"),
     "sdxl-1024": (f"{SDXL}1.0", "float32", "float16"),
     "kdiffusion-512": (f"{SDXL}0.9", "bfloat16", "float16"),
+    "sdxl-buckets": (f"{SDXL}1.0", "auto", "float16"),
+    "flux-buckets": ("FLUX.1-schnell", "auto", "float16"),
 }
 
 
@@ -20,7 +22,7 @@ SCRIPTS = {
 def test_a_preset_keeps_its_scripts_choices_and_can_be_recorded(name):
     recipe = load_recipe(None, PLACES | {"preset": name})
     assert (recipe.vae.model.rpartition("/")[2], recipe.precision, recipe.storage) == SCRIPTS[name]
-    assert recipe.audio or recipe.image.decode == "plain"
+    assert recipe.audio or (recipe.image.decode == "plain") != name.endswith("-buckets")
     assert [f.name for f in recipe.features] == ["dinov2-vit-b"] * name.startswith("repa")
     assert Recipe.model_validate(recipe.recorded()).recorded() == recipe.recorded()
 
@@ -45,6 +47,11 @@ def test_the_file_overrides_the_preset_and_options_override_both(tmp_path):
         ({"audio": {}, "features": ["dinov2-vit-s"]}, "take images only"),
         ({"cache_format": "audio-npy"}, "is for images"),
         ({"vae": {"pixel_range": [0, 255]}}, r"Use \[-1, 1\] or \[0, 1\]"),
+        ({"image": {"step": 32}}, "for `crop: bucket` only"),
+        ({"preset": "sdxl-buckets", "features": "dinov2-vit-s"}, "for square crops only"),
+        ({"captions": False, "text": {"name": "t5", "model": "x"}}, "nothing to encode"),
+        ({"store": "hf://datasets/a/b"}, "only s3:// will do"),
+        ({"source": "hf://datasets/a"}, "has no OWNER/NAME"),
         ({"vae": {"latents_mean": [0]}}, "both or neither"),
         ({"vae": {"scaling_factor": 0}}, "greater than 0"),
     ],

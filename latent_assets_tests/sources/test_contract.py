@@ -8,7 +8,14 @@ import pytest
 
 from latent_assets.errors import UnreadableError
 from latent_assets.sources import IMAGES, KINDS, Classes, Origin, Rules, contract
-from latent_assets_tests.datasets import contents, write_files, write_tar, write_zip
+from latent_assets_tests.datasets import (
+    as_image_column,
+    contents,
+    write_files,
+    write_parquet,
+    write_tar,
+    write_zip,
+)
 
 FILES = {
     "a/1.jpg": b"one",
@@ -36,7 +43,14 @@ def lay_out_archive(write, name, root):
     return [name], [f"{name}/{member}" for member in FILES], {}
 
 
+def lay_out_table(root):
+    files = {key.replace("\udcff", "x"): data for key, data in FILES.items()}  # it holds only UTF-8
+    write_parquet(root / "x.parquet", {"image": as_image_column(files), "label": LABELS})
+    return ["x.parquet"], [f"x.parquet/{key}" for key in files], {}
+
+
 LAYOUTS = {
+    "parquet": lay_out_table,
     "files": lay_out_files,
     "repa": lay_out_pairs,
     "tar": partial(lay_out_archive, write_tar, "x.tar"),
@@ -58,6 +72,7 @@ def test_keys_bytes_and_labels(shard, tmp_path):
     assert [sample.key for sample in samples] == keys
     assert [sample.read() for sample in samples] == list(FILES.values())
     assert [source.label(key) for key in keys] == LABELS
+    assert [source.caption(key) for key in keys] == [None] * 4
     assert 0 < round(sum(sample.share for sample in samples), 9) <= 1
     assert all(sample.stamp for sample in samples)
     assert contents(tmp_path) == before

@@ -26,7 +26,7 @@ def test_order_and_labels_are_torchvisions(tmp_path):
 
 def test_a_flat_folder_and_folders_of_archives_have_no_classes(tmp_path):
     found = listing(lay_out(tmp_path, "1.jpg", "part/a.tar"))
-    assert found.files == {"files": ["1.jpg"], "tar": ["part/a.tar"], "zip": []}
+    assert found.files == {"files": ["1.jpg"], "tar": ["part/a.tar"], "zip": [], "parquet": []}
     assert found.origin.classes.names == []
 
 

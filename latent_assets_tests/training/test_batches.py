@@ -119,7 +119,8 @@ def test_items_that_were_edited_or_reordered_are_collated_as_they_are(dataset):
         item["extra"] = 1.5
     for order in (items, items[::-1], items[:2]):
         found, plain = default_collate(order), default_collate([dict(item) for item in order])
-        assert found.pop("key") == plain.pop("key")
+        for text in ("key", "caption"):
+            assert found.pop(text) == plain.pop(text)
         torch.testing.assert_close(found, plain, rtol=0, atol=0)
 
 

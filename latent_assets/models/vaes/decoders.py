@@ -41,6 +41,8 @@ def load_kl_decoder(
         if "post_quant_conv.weight" in tensors:
             layers["post_quant_conv"] = torch.nn.Conv2d(channels, channels, 1)
         shared = {key: encoder[key] for key in _SHARED_WITH_ENCODER}
+        if narrower := files.config.get("decoder_block_out_channels"):
+            shared["block_out_channels"] = narrower
         layers["decoder"] = Decoder(channels, 3, tuple(blocks), **shared)
     load_strictly(body := torch.nn.Sequential(layers), tensors, files.name)
     low, high = pixel_range

@@ -26,10 +26,15 @@ def load_encoder(files: ModelFiles, config: dict[str, Any], settings: VaeSetting
         body = _empty_encoder(config)
     load_strictly(body, with_linear_attention(read_weights(files, KL_KEYS)), files.name)
     set_attention(body, settings.attention)
+    network = fed_with_pixels(body, settings)
+    return network._replace(cpu_substitutes=[faster_residual, exact_norm, faster_linear])
+
+
+def fed_with_pixels(body: torch.nn.Module, settings: VaeSettings) -> Network:
     stretch = _ToSignedRange() if settings.pixel_range == (-1, 1) else torch.nn.Identity()
     if settings.cast_pixels_first:
         stretch, body = torch.nn.Identity(), torch.nn.Sequential(stretch, body)
-    return Network(stretch, body, cpu_substitutes=[faster_residual, exact_norm, faster_linear])
+    return Network(stretch, body)
 
 
 def with_linear_attention(tensors: Tensors) -> Tensors:

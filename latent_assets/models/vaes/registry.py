@@ -9,6 +9,7 @@ from latent_assets.models.repository import ModelFiles, find_files
 from latent_assets.models.vaes import kl, oobleck
 from latent_assets.models.vaes.published import PUBLISHED_CONFIGS
 from latent_assets.models.vaes.single_file import infer_config
+from latent_assets.models.vaes.table import IMAGE_VAES
 from latent_assets.recipe import VaeSettings
 
 _DEMO_FOLDER = Path(__file__).parent / "tiny"
@@ -23,7 +24,7 @@ def find_vae(settings: VaeSettings, image_size: int | None) -> Vae:
     _check_class(config, settings.model, is_audio=image_size is None)
     if image_size is None:
         return oobleck.OobleckVae(files, settings)
-    return kl.KlVae(files, config, settings, image_size)
+    return IMAGE_VAES[config["_class_name"]](files, config, settings, image_size)
 
 
 def declared_vae(settings: VaeSettings, is_audio: bool) -> dict[str, Any]:
@@ -36,6 +37,8 @@ def declared_vae(settings: VaeSettings, is_audio: bool) -> dict[str, Any]:
     published = None if is_at_hand else PUBLISHED_CONFIGS.get(path.name)
     config = published or _config(_find_files(settings), settings)
     _check_class(config, settings.model, is_audio)
+    if config["_class_name"] not in (kl.CLASS, oobleck.CLASS):
+        raise RecipeError(f"no cache that can be imported is made with {settings.model}'s class.")
     describe = oobleck.conventions if is_audio else kl.conventions
     return describe(config, settings)
 
@@ -64,12 +67,11 @@ def _find_files(settings: VaeSettings) -> ModelFiles:
 
 def _check_class(config: dict[str, Any], name: str, is_audio: bool) -> None:
     found = config.get("_class_name")
-    if found not in (kl.CLASS, oobleck.CLASS):
+    if found not in (known := [*IMAGE_VAES, oobleck.CLASS]):
         raise ModelError(
-            f"the config of {name} names the class {found}. "
-            f"Only {kl.CLASS} and {oobleck.CLASS} are supported."
+            f"the config of {name} names the class {found}. Those that work are {', '.join(known)}."
         )
     if found == oobleck.CLASS and not is_audio:
         raise RecipeError(f"{name} encodes audio. Put `audio: {{}}` in the place of `image`.")
-    if found == kl.CLASS and is_audio:
+    if found != oobleck.CLASS and is_audio:
         raise RecipeError(f"the recipe is for audio, but {name} encodes images. Set vae.model.")

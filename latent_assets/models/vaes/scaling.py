@@ -5,6 +5,8 @@ from typing import Any
 from latent_assets.errors import RecipeError
 from latent_assets.recipe import VaeSettings
 
+SCALING_KEYS = {"scaling_factor", "shift_factor", "latents_mean", "latents_std"}
+
 
 def posterior_conventions(
     settings: VaeSettings, channels: int, configured: dict[str, Any]

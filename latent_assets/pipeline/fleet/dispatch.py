@@ -2,10 +2,11 @@
 
 import logging
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from latent_assets.errors import RunError
 from latent_assets.pipeline.columns import Output
@@ -28,6 +29,10 @@ logger = logging.getLogger(__name__)
 
 MAX_LOSSES = 3
 """Of workers that held one shard, or of those that one seat started in vain."""
+SECONDS_OF_PATIENCE = 20
+"""Then a worker that is not ready holds back no other: Ray may have no room for it."""
+
+_News = Advanced | Finished | Logged | Exception
 
 
 class Fleet:
@@ -43,13 +48,14 @@ class Fleet:
             fingerprints={o.column.name: o.column.fingerprint for o in job.outputs},
             rows={output.column.name: count // len(seats) for output, count in rows.items()},
         )
-        self._news: SimpleQueue[Advanced | Finished | Logged | Exception] = SimpleQueue()
+        self._news: SimpleQueue[_News] = SimpleQueue()
         self._spent: list[Spent] = []
         # It guards all that follows.
         self._change = threading.Condition()
         self._waiting: deque[Task] = deque()
         self._losses: Counter[str] = Counter()
-        self._starting: set[Worker] = set()
+        self._starting: dict[Worker, float] = {}
+        """Since when."""
         self._working: set[Worker] = set()
         self._taken_by_others: set[str] = set()
         self._seats_left = len(seats)
@@ -63,7 +69,7 @@ class Fleet:
             for thread in threads:
                 thread.start()
             while unfinished:
-                news = self._news.get()
+                news = self._next_news()
                 if isinstance(news, Exception):
                     raise news
                 if isinstance(news, Logged):
@@ -75,12 +81,20 @@ class Fleet:
             with self._change:
                 self._is_over = True
                 self._change.notify_all()
-                for worker in self._starting | (self._working if unfinished else set()):
+                for worker in [*self._starting, *(self._working if unfinished else ())]:
                     worker.kill()
             for thread in filter(threading.Thread.is_alive, threads):
                 thread.join()
         for spent in self._spent:
             self._job.timings.take_in(*spent, share=1 / len(self._spent))
+
+    def _next_news(self) -> _News:
+        try:
+            return self._news.get(timeout=3 * SECONDS_OF_PATIENCE)
+        except Empty:
+            if self._starting and not self._working:
+                logger.warning("No worker is ready. They are loading, or Ray has no room for them.")
+            return Advanced(0, 0)
 
     def _tend(self, seat: Seat) -> None:
         try:
@@ -104,15 +118,17 @@ class Fleet:
     def _hire(self, seat: Seat) -> Worker | None:
         with self._change:
             while True:
-                self._change.wait_for(
-                    lambda: self._is_over or len(self._waiting) > len(self._starting)
-                )
                 if self._is_over:
                     return None
-                if seat.claim():
-                    self._starting.add(worker := seat.start())
+                now = time.monotonic()
+                expected = sum(
+                    now - since < SECONDS_OF_PATIENCE for since in self._starting.values()
+                )
+                is_needed = len(self._waiting) > expected
+                if is_needed and seat.claim():
+                    self._starting[worker := seat.start()] = now
                     return worker
-                if seat.name not in self._taken_by_others:
+                if is_needed and seat.name not in self._taken_by_others:
                     self._taken_by_others.add(seat.name)
                     self._news.put(Logged(logging.INFO, WAITING % seat.name))
                 self._change.wait(SECONDS_BETWEEN_CLAIMS)
@@ -126,7 +142,7 @@ class Fleet:
                 while not isinstance(message := worker.receive(), Spent):
                     if isinstance(message, Ready):
                         with self._change:
-                            self._starting.remove(worker)
+                            del self._starting[worker]
                             self._working.add(worker)
                     else:
                         self._news.put(message)
@@ -161,7 +177,7 @@ class Fleet:
 
     def _dismiss(self, worker: Worker, seat: Seat, held: Mapping[str, Task]) -> None:
         with self._change:
-            self._starting.discard(worker)
+            self._starting.pop(worker, None)
             self._working.discard(worker)
             self._change.notify_all()
             if self._is_over:

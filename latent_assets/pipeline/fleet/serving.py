@@ -78,9 +78,10 @@ def _work(driver: _Driver) -> Spent:
             yield Task(order.shard, order.source_bytes, [outputs[name] for name in order.columns])
 
     engine = Engine(job.recipe, device=None)
+    with job.timings.timing("start_up"):
+        pace = engine.prepare({outputs[name]: rows for name, rows in briefing.rows.items()})
+    # Only now, since a worker that is not needed after all is killed, and would leave its lease.
     with job.lease, Decoders(job.loader, job.recipe.num_workers, briefing.cores) as decoders:
-        with job.timings.timing("start_up"):
-            pace = engine.prepare({outputs[name]: rows for name, rows in briefing.rows.items()})
         driver.send(Ready())
         end_tasks = partial(driver.orders.put, None)
         for event in run_pass(job, tasks(), engine, decoders, pace, end_tasks):

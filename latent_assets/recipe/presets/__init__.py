@@ -1,4 +1,4 @@
-"""Named settings that reproduce published scripts. Each is a YAML file in this folder."""
+"""Named settings for published scripts and models. Each is a YAML file in this folder."""
 
 from pathlib import Path
 from typing import Any

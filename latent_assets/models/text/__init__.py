@@ -1,0 +1,1 @@
+"""Text encoders: T5's and CLIP's, through transformers."""

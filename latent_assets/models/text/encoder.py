@@ -1,0 +1,131 @@
+"""A text encoder and its tokenizer, described from their files alone."""
+
+import posixpath
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from latent_assets.errors import ModelError, RecipeError
+from latent_assets.models.contract import Description, Network
+from latent_assets.models.repository import ModelFiles, find_beside, find_files
+from latent_assets.recipe import TextSettings
+
+if TYPE_CHECKING:
+    from latent_assets.models.text.network import Tokenize
+
+# Raise this when a change to the code changes the values.
+_CODE_VERSION = 1
+
+_WEIGHT_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_FAMILIES = {"t5": "t5", "clip": "clip", "clip_text_model": "clip"}
+_VOCABULARIES = {
+    "t5": [["tokenizer.json"], ["spiece.model"]],
+    "clip": [["vocab.json", "merges.txt"], ["tokenizer.json"]],
+}
+_T5_LENGTH = 512
+
+
+class Shape(NamedTuple):
+    """What the config says, with transformers' defaults."""
+
+    width: int
+    layers: int
+    positions: int | None
+    pooled_width: int | None
+
+
+class TextEncoder:
+    """Its network gives a row for each token, and then one for the pooled output, if there is one.
+
+    Rows are as wide as the wider of the two.
+    """
+
+    def __init__(self, settings: TextSettings) -> None:
+        if not find_spec("transformers"):
+            raise RecipeError("`text` needs the extra latent-assets[text]. Install it.")
+        self.settings = settings
+        subfolders = ("", "text_encoder") if settings.subfolder is None else [settings.subfolder]
+        self.files = files = find_files(
+            settings.model, _WEIGHT_NAMES, subfolders, settings.revision
+        )
+        kind = files.config.get("model_type", "")
+        if kind not in _FAMILIES:
+            raise ModelError(
+                f"{settings.model} is {f'a {kind} model' if kind else 'a file without a config'}. "
+                "The text encoders that work are T5's and CLIP's, as transformers saves them."
+            )
+        self.family = _FAMILIES[kind]
+        self.is_projected = _is_projected(files.config, settings)
+        self.shape = shape = _shape(files.config, self.family, self.is_projected)
+        self.max_length = settings.max_length or shape.positions or _T5_LENGTH
+        self._check(shape)
+        folder = settings.tokenizer
+        if folder is None:
+            parent, name = posixpath.split(files.subfolder)
+            folder = posixpath.join(parent, name.replace("text_encoder", "tokenizer"))
+        self.tokenizer = find_beside(files, folder, _VOCABULARIES[self.family], _TOKENIZER_SETTINGS)
+        self.description = self._describe(files)
+
+    def load(self) -> Network:
+        from latent_assets.models.text.network import load_network
+
+        return load_network(self)
+
+    def load_tokenizer(self) -> "Tokenize":
+        from latent_assets.models.text.network import load_tokenizer
+
+        return load_tokenizer(self)
+
+    def _check(self, shape: Shape) -> None:
+        name, layer = self.settings.name, self.settings.layer
+        if shape.positions and self.max_length > shape.positions:
+            raise RecipeError(
+                f"the max_length of {name} is {self.max_length}, but the model has only "
+                f"{shape.positions} positions."
+            )
+        if layer is not None and not -shape.layers - 1 <= layer <= shape.layers:
+            raise RecipeError(f"the layer of {name} is {layer}, but it has {shape.layers} layers.")
+        if self.settings.projection and self.family != "clip":
+            raise RecipeError(f"projection is for CLIP, but {name} is a T5.")
+
+    def _describe(self, files: ModelFiles) -> Description:
+        chosen = {
+            "family": self.family,
+            "max_length": self.max_length,
+            "layer": self.settings.layer,
+            "padded": self.settings.padded,
+            "projection": self.is_projected,
+        }
+        incidental = ("transformers_version", "dtype", "torch_dtype", "architectures")
+        config = {k: v for k, v in files.config.items() if k not in incidental and k[:1] != "_"}
+        return Description(
+            settings={
+                **chosen,
+                "config": config,
+                "weights": files.digest(),
+                "tokenizer": self.tokenizer.digest(),
+                "code_version": _CODE_VERSION,
+            },
+            conventions={"model": files.name, "revision": files.commit, **chosen},
+            dimensions=("position", "channel"),
+            shape=(None, self.shape.width),
+        )
+
+
+def _is_projected(config: dict[str, Any], settings: TextSettings) -> bool:
+    if settings.projection is not None:
+        return settings.projection
+    return "CLIPTextModelWithProjection" in (config.get("architectures") or ())
+
+
+def _shape(config: dict[str, Any], family: str, is_projected: bool) -> Shape:
+    if family == "t5":
+        return Shape(config.get("d_model", 512), config.get("num_layers", 6), None, None)
+    text = config.get("text_config") or config
+    width = text.get("hidden_size", 512)
+    return Shape(
+        width,
+        text.get("num_hidden_layers", 12),
+        text.get("max_position_embeddings", 77),
+        config.get("projection_dim", 512) if is_projected else width,
+    )

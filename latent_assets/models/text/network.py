@@ -1,0 +1,104 @@
+"""A text encoder and its tokenizer in transformers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+from latent_assets.errors import ModelError, abridge
+from latent_assets.models.contract import NO_TOKEN, Network
+from latent_assets.models.cpu.linear import faster_linear
+from latent_assets.models.text.encoder import TextEncoder
+from latent_assets.models.weights import misfit
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    is_truncated: bool
+
+
+Tokenize = Callable[[Sequence[str]], list[Tokens]]
+
+
+class _Embeddings(torch.nn.Module):
+    """(B, T) token numbers, filled up with `NO_TOKEN`, to what `TextEncoder` describes."""
+
+    def __init__(self, model: Any, encoder: TextEncoder) -> None:
+        super().__init__()
+        self.model = model
+        self.layer = encoder.settings.layer
+        self.is_clip = encoder.family == "clip"
+        self.pooled_name = "text_embeds" if encoder.is_projected else "pooler_output"
+
+    def forward(self, ids: Tensor) -> Tensor:
+        mask = ids != NO_TOKEN
+        # CLIP looks only backward, so what follows a text cannot change it.
+        output = self.model(
+            ids.clamp(min=0),
+            attention_mask=None if self.is_clip else mask,
+            output_hidden_states=self.layer is not None,
+        )
+        states = (
+            output.last_hidden_state if self.layer is None else output.hidden_states[self.layer]
+        )
+        parts = [states.masked_fill(~mask[..., None], 0)]
+        if self.is_clip:
+            parts.append(output[self.pooled_name][:, None])
+        width = max(part.shape[-1] for part in parts)
+        return torch.cat([functional.pad(part, (0, width - part.shape[-1])) for part in parts], 1)
+
+
+def load_network(encoder: TextEncoder) -> Network:
+    files, options = encoder.files, {}
+    kind: Any = (
+        transformers.T5EncoderModel if encoder.family == "t5" else transformers.CLIPTextModel
+    )
+    if encoder.is_projected:
+        kind = transformers.CLIPTextModelWithProjection
+        # In a whole CLIP's config, that of the text half may be a default.
+        options["projection_dim"] = encoder.shape.pooled_width
+    with _loading(files.name):
+        model, report = kind.from_pretrained(
+            files.weights[0].parent, dtype=torch.float32, output_loading_info=True, **options
+        )
+    if missing := report["missing_keys"]:
+        raise misfit(files.name, f"missing: {abridge(sorted(missing), 3)}")
+    body = _Embeddings(model, encoder).eval().requires_grad_(False)
+    return Network(torch.nn.Identity(), body, cpu_substitutes=[faster_linear])
+
+
+def load_tokenizer(encoder: TextEncoder) -> Tokenize:
+    kind: Any = transformers.T5Tokenizer if encoder.family == "t5" else transformers.CLIPTokenizer
+    with _loading(encoder.files.name):
+        tokenizer = kind.from_pretrained(encoder.tokenizer.weights[0].parent)
+    limit, padding = encoder.max_length, "max_length" if encoder.settings.padded else False
+
+    def tokenize(texts: Sequence[str]) -> list[Tokens]:
+        cut = tokenizer(list(texts), truncation=True, max_length=limit, padding=padding)
+        longer = tokenizer(list(texts), truncation=True, max_length=limit + 1)
+        pairs = zip(cut["input_ids"], longer["input_ids"], strict=True)
+        return [Tokens(ids, len(more) > limit) for ids, more in pairs]
+
+    return tokenize
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Without transformers' notice of a decoder or a vision tower that is left unused."""
+    logs: Any = transformers.logging
+    verbosity, has_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # each file format has error types of its own
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(f"transformers cannot load {name} ({cause}). Fetch it again.") from error
+    finally:
+        logs.set_verbosity(verbosity)
+        if has_bars:
+            logs.enable_progress_bar()

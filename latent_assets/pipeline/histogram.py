@@ -1,0 +1,36 @@
+"""Which buckets the shards that have not been read would fill."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+
+from latent_assets.errors import SourceError
+from latent_assets.pipeline.decoders import Decoders
+from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.worker import Request
+
+_SHARDS_PROBED = 8
+_IMAGES_PROBED = 512
+
+
+def probe_buckets(job: Job, shards: Sequence[str], decoders: Decoders) -> tuple[Counter[str], bool]:
+    """From the first samples of a few shards. Also says whether those were all there are."""
+    chosen = shards[:: math.ceil(len(shards) / _SHARDS_PROBED) or 1]
+    sizes = {shard: job.source(shard).stamp().source_bytes for shard in shards}
+    found: Counter[str] = Counter()
+    bytes_seen, is_exact = 0.0, len(chosen) == len(shards)
+    for shard in chosen:
+        with suppress(SourceError):  # sizing reports it
+            samples, share = job.source(shard).samples(), 0.0
+            first = islice(samples, _IMAGES_PROBED // len(chosen))
+            for loaded in decoders.load(Request(sample, None) for sample in first):
+                share += loaded.share
+                if loaded.frame:
+                    found[f"{loaded.frame.width}x{loaded.frame.height}"] += 1
+            is_whole = next(samples, None) is None
+            bytes_seen += sizes[shard] * (1 if is_whole else share)
+            is_exact &= is_whole
+    factor = 1 if is_exact else sum(sizes.values()) / (bytes_seen or math.inf)
+    return Counter({bucket: round(count * factor) for bucket, count in found.items()}), is_exact

@@ -1,0 +1,167 @@
+"""Captions as files hold them: as text, in a JSON object, or in Hugging Face's metadata tables."""
+
+import csv
+import io
+import json
+import logging
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from latent_assets.errors import SourceError, abridge
+from latent_assets.recipe.loading import decode_text
+
+logger = logging.getLogger(__name__)
+
+TABLES = ("metadata.jsonl", "metadata.csv")
+CAPTION_FIELDS = ("text", "caption", "prompt")
+
+_FILE_FIELD = "file_name"
+_OPT_OUT = "Or set `captions: false`."
+_DELIMITERS = ",;\t"
+_ROWS_ABOVE_HEADER = 10
+
+
+def caption_in_file(data: bytes, name: str, field: str | None) -> str | None:
+    if not name.lower().endswith(".json"):
+        return as_caption(_text(data, name), name)
+    # Other JSON can be large, as SA-1B's masks are, or none of ours to judge.
+    text = data.decode("utf-8", "replace").replace("\0", "").lower()
+    if not any(f'"{known.lower()}"' in text for known in ([field] if field else CAPTION_FIELDS)):
+        return None
+    record = _json(_text(data, name), name)
+    return _caption_of(record, name, field) if isinstance(record, dict) else None
+
+
+def captions_in_table(data: bytes, name: str, field: str | None) -> dict[str, str]:
+    """By path below the table's folder."""
+    text = _text(data, name)
+    records = _csv_records if name.lower().endswith(".csv") else _jsonl_records
+    captions: dict[str, str] = {}
+    rows, fields = 0, set[str]()
+    for place, record in records(text, name):
+        rows += 1
+        fields.update(record)
+        if not (caption := _caption_of(record, place, field)):
+            continue
+        file = record.get(choose_field(record, None, [_FILE_FIELD], place) or "")
+        if not (file and isinstance(file, str)):
+            raise SourceError(f"{place} has a caption but no {_FILE_FIELD}. Add it. {_OPT_OUT}")
+        path = posixpath.normpath(file.strip().replace("\\", "/"))
+        if captions.setdefault(path, caption) != caption:
+            raise SourceError(f"{name} gives {path} two captions. Keep one. {_OPT_OUT}")
+    if rows and not captions:
+        if field:
+            raise SourceError(
+                f"{name} has no captions in {field!r}. It has {abridge(sorted(fields))}."
+            )
+        logger.warning(
+            "%s gives no captions. If one of %s holds them, name it in `columns.caption`.",
+            *(name, abridge(sorted(fields))),
+        )
+    return captions
+
+
+def agreed(key: str, found: Iterable[str | None]) -> str | None:
+    """The caption that all who give one give."""
+    if len(captions := set(filter(None, found))) > 1:
+        raise SourceError(
+            f"{key} has different captions in different files. Keep one, or choose the kind of "
+            f"file with `members.caption`. {_OPT_OUT}"
+        )
+    return captions.pop() if captions else None
+
+
+def as_caption(value: object, holder: str) -> str | None:
+    """Without outer white space. Blank text is no caption."""
+    if isinstance(value, list) and len(value) <= 1:
+        value = value[0] if value else None
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        found = "several captions" if isinstance(value, list) else f"{value!r:.40}"
+        raise SourceError(f"{holder} holds {found}, where one text is expected. {_OPT_OUT}")
+    if re.search("[\0\ud800-\udfff]", value):
+        raise SourceError(f"{holder} holds a NUL or half a character. Save it as UTF-8. {_OPT_OUT}")
+    return re.sub(r"\r\n?", "\n", value).strip().removeprefix("\ufeff").strip() or None
+
+
+def choose_field(
+    fields: Iterable[str], named: str | None, usual: Iterable[str], holder: str
+) -> str | None:
+    """The one that is named, or else the one with a usual name, in any case."""
+    wanted = {name.lower() for name in ([named] if named else usual)}
+    found = [field for field in fields if field.strip().lower() in wanted]
+    if len(found) > 1 and named not in found:
+        raise SourceError(f"{holder} has {' and '.join(found)}. Name one of them in `columns`.")
+    return named if named in found else next(iter(found), None)
+
+
+def _caption_of(record: Mapping[str, Any], holder: str, named: str | None) -> str | None:
+    field = choose_field(record, named, CAPTION_FIELDS, holder)
+    return as_caption(record[field], holder) if field else None
+
+
+def _text(data: bytes, name: str) -> str:
+    try:
+        return decode_text(data)
+    except UnicodeError:
+        raise SourceError(f"{name} is not UTF-8 text. Save it as UTF-8. {_OPT_OUT}") from None
+
+
+def _json(text: str, holder: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SourceError(f"{holder} is not JSON ({error}). Mend it. {_OPT_OUT}") from None
+
+
+def _jsonl_records(text: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    # Not `splitlines`, which also splits at characters that JSON allows in a text.
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        if line.strip():
+            place = f"{name}, line {number},"
+            if not isinstance(record := _json(line.removeprefix("\ufeff"), place), dict):
+                raise SourceError(f"{place} is no JSON object. Put one on each line. {_OPT_OUT}")
+            yield place, record
+
+
+def _csv_records(text: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The header is the first row with a `file_name`, and shows the delimiter."""
+    try:
+        for delimiter in _DELIMITERS:
+            stream = io.StringIO(text, newline="")
+            rows = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
+            if header := _header(rows):
+                break
+        else:
+            logger.warning("%s has no column %s, so it gives no captions.", name, _FILE_FIELD)
+            return
+        named = max(number for number, column in enumerate(header, 1) if column)
+        if repeated := [c for c in header if c and header.count(c) > 1]:
+            raise SourceError(f"{name} has two columns called {repeated[0]}. {_OPT_OUT}")
+        for row in rows:
+            place = f"{name}, line {rows.line_num},"
+            if any(cell.strip() for cell in row[named:]):
+                raise SourceError(
+                    f"{place} has a cell without a heading. Put quotes around a caption that "
+                    f"holds {delimiter!r}. {_OPT_OUT}"
+                )
+            if any(row) and [cell.strip() for cell in row] != header:
+                yield place, dict(zip(header, row, strict=False))
+    except csv.Error as error:
+        raise SourceError(
+            f"{name}, line {rows.line_num}, is not CSV ({error}). {_OPT_OUT}"
+        ) from None
+
+
+def _header(rows: Iterator[list[str]]) -> list[str] | None:
+    with suppress(csv.Error):  # as under the wrong delimiter
+        for row in islice(rows, _ROWS_ABOVE_HEADER + 1):
+            cells = [cell.strip() for cell in row]
+            if _FILE_FIELD in map(str.lower, cells):
+                return cells
+    return None

@@ -1,0 +1,121 @@
+"""A shard in a Parquet file with a sample in each row, as Hugging Face's datasets are."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import IO, Any, NamedTuple
+
+from latent_assets.errors import SourceError, UnreadableError, abridge
+from latent_assets.sources.archive_files import ArchiveFiles, BrokenArchiveError, deliver
+from latent_assets.sources.captions import CAPTION_FIELDS, as_caption, choose_field
+from latent_assets.sources.contract import NO_LABEL, Sample, size_problem
+from latent_assets.sources.labels import as_label
+from latent_assets.sources.origin import Origin
+from latent_assets.sources.stamps import stamp_sample
+
+_MAGIC = b"PAR1"
+_ROWS_AT_ONCE = 16
+_BUFFER_BYTES = 8 * 2**20
+
+
+class _Columns(NamedTuple):
+    image: str
+    caption: str | None
+    label: str | None
+    key: str | None
+
+
+class ParquetFiles(ArchiveFiles):
+    def __init__(self, origin: Origin, files: Sequence[str]) -> None:
+        super().__init__(origin, files)
+        self._labels: dict[str, int] = {}
+        self._captions: dict[str, str | None] = {}
+
+    def label(self, key: str) -> int:
+        return self._labels[key]
+
+    def caption(self, key: str) -> str | None:
+        return self._captions.get(key)
+
+    def _read(self, archive: str, file: IO[bytes]) -> Iterator[Sample]:
+        import pyarrow
+        from pyarrow.parquet import ParquetFile
+
+        stamp = stamp_sample(self._root, archive).digest
+        try:
+            # With a buffer, not even one row group has to fit in memory.
+            table = ParquetFile(
+                file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
+            columns = self._choose_columns(archive, table.schema_arrow)
+            for number, row in enumerate(_rows(table, list(filter(None, dict.fromkeys(columns))))):
+                key, content = self._take(archive, number, row, columns)
+                yield Sample(
+                    key, partial(deliver, content), 1 / table.metadata.num_rows, stamp=stamp
+                )
+        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+            if isinstance(error, OSError) and error.errno:  # the disk's; Arrow's own have no number
+                raise
+            raise BrokenArchiveError(str(error).partition("\n")[0]) from error
+
+    def _choose_columns(self, archive: str, schema: Any) -> _Columns:
+        named, names = self._rules.columns, schema.names
+        for setting, name in named.model_dump(exclude_none=True).items():
+            if not choose_field(names, name, (), archive):
+                raise SourceError(
+                    f"columns.{setting} is {name!r}, but {archive} has {abridge(names, 20)}."
+                )
+        holders = [field.name for field in schema if _holds_bytes(field.type)]
+        image = choose_field(
+            holders, named.image, holders if len(holders) == 1 else ["image"], archive
+        )
+        if not image:
+            raise SourceError(
+                f"{archive} has {f'files in {abridge(holders)}' if holders else 'no files in it'}. "
+                "Name a column of bytes in `columns.image`; one of URLs or paths will not do."
+            )
+        takes_captions = self._rules.captions
+        return _Columns(
+            image,
+            choose_field(names, named.caption, CAPTION_FIELDS, archive) if takes_captions else None,
+            choose_field(names, named.label, ["label"], archive),
+            choose_field(names, named.key, (), archive),
+        )
+
+    def _take(
+        self, archive: str, number: int, row: dict[str, Any], columns: _Columns
+    ) -> tuple[str, bytes | UnreadableError]:
+        """The row's key and its file. Its label and its caption are kept."""
+        cell, place = row[columns.image], f"row {number} of {archive}"
+        data, name = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
+        key = f"{archive}/{row[columns.key] if columns.key else name}"
+        if columns.key and (key in self._labels or row[columns.key] is None):
+            raise SourceError(f"{place} has no {columns.key} of its own. Check `columns.key`.")
+        if not (columns.key or name) or key in self._labels:
+            key = f"{archive}/{number:06d}"
+        if key in self._labels:
+            raise SourceError(f"{archive} gives two rows the key {key}. Set `columns.key`.")
+        label = row[columns.label] if columns.label else None
+        self._labels[key] = (
+            NO_LABEL if label is None else as_label(label, place, self._rules.label_map)
+        )
+        if columns.caption:
+            self._captions[key] = as_caption(row[columns.caption], place)
+        problem = "the row holds no file" if data is None else size_problem(len(data))
+        return key, UnreadableError(problem) if problem else data
+
+
+def has_footer(file: IO[bytes]) -> bool:
+    file.seek(max(file.seek(0, os.SEEK_END) - len(_MAGIC), 0))
+    return file.tell() > 0 and file.read() == _MAGIC
+
+
+def _rows(table: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
+    for group in range(table.num_row_groups):
+        for batch in table.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False):
+            yield from batch.to_pylist()
+
+
+def _holds_bytes(kind: Any) -> bool:
+    return bool(re.fullmatch(r"(large_)?binary(_view)?|struct<.*\bbytes: \w*binary.*", str(kind)))

@@ -1,0 +1,183 @@
+import json
+import string
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.utils.data import DataLoader
+
+from latent_assets import LatentDataset
+from latent_assets.errors import LatentAssetsError
+from latent_assets.models.text.runner import TextRunner
+from latent_assets.store import Ledger, collect_garbage, verify_store
+from latent_assets_tests import reference
+from latent_assets_tests.cli.calling import as_json, invoke
+from latent_assets_tests.datasets import spy, write_files
+
+pytestmark = pytest.mark.usefixtures("networks_loaded_once")
+
+T5 = "google-t5/t5-small"
+CAPTIONS = [
+    "a cat",
+    "a tabby cat on a mat, in the sun",
+    None,
+    "a cat",
+    "Ein Kätzchen!",
+    "word " * 40,
+]
+CAPTIONS += [f"a dog{' and a dog' * n}" for n in range(3)] + [None]
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    """A pipeline's folder with a text encoder as SDXL's second is, and a letter for each token."""
+    folder = tmp_path_factory.mktemp("clip")
+    letters = [*string.printable[:94], *(f"{c}</w>" for c in string.printable[:94])]
+    vocabulary = {t: n for n, t in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
+    write_files(
+        folder / "tokenizer_2",
+        {
+            "vocab.json": json.dumps(vocabulary).encode(),
+            "merges.txt": b"#version: 0.2\n",
+            "tokenizer_config.json": b'{"pad_token": "!"}',
+        },
+    )
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "projection_dim": 24, "vocab_size": 190}
+    config = transformers.CLIPTextConfig(
+        **sizes, num_hidden_layers=3, num_attention_heads=2, bos_token_id=188, eos_token_id=189
+    )
+    transformers.CLIPTextModelWithProjection(config).save_pretrained(folder / "text_encoder_2")
+    return {"name": "clip", "model": str(folder), "subfolder": "text_encoder_2"}
+
+
+@pytest.fixture
+def captioned(project):
+    texts = zip(project.files, CAPTIONS, strict=True)
+    write_files(
+        project.source, {k.replace("jpg", "txt"): text.encode() for k, text in texts if text}
+    )
+    return project
+
+
+def all_rows(store, column):
+    return [*(store.read(column, [row])[0] for row in range(len(store))), store.read_empty(column)]
+
+
+@torch.no_grad()
+def test_t5_matches_transformers(captioned, caplog):
+    assert captioned.run(text=[{"name": "t5", "model": T5, "max_length": 16}]) == (10, 0, 10)
+    store, tokenizer = captioned.open(), transformers.AutoTokenizer.from_pretrained(T5)
+    model, found = transformers.T5EncoderModel.from_pretrained(T5), all_rows(store, "text/t5")
+    assert (store.captions[5], store.columns) == (CAPTIONS[5].strip(), ["moments", "text/t5"])
+    for rows, text in zip(found, [*CAPTIONS, None], strict=True):
+        tokens = tokenizer(
+            (text or "").strip(), truncation=True, max_length=16, return_tensors="pt"
+        )
+        assert reference.worst_error(rows[None], model(**tokens).last_hidden_state.numpy()) < 1e-4
+    np.testing.assert_allclose(
+        store.stats("text/t5").std, np.concatenate(found[:-1], dtype=float).std(0)
+    )
+    assert "2 of 10 samples have no caption" in caplog.text
+    assert "1 captions are cut to the max_length of text/t5" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"layer": -2, "padded": True}, {"projection": False, "max_length": 12}]
+)
+@torch.no_grad()
+def test_clip_matches_transformers(captioned, clip, options):
+    captioned.run(text=clip | options)
+    store, projects = captioned.open(), options.get("projection", True)
+    kind = transformers.CLIPTextModelWithProjection if projects else transformers.CLIPTextModel
+    model = kind.from_pretrained(clip["model"], subfolder="text_encoder_2")
+    tokenizer = transformers.CLIPTokenizer.from_pretrained(clip["model"], subfolder="tokenizer_2")
+    found = zip(all_rows(store, "text/clip"), all_rows(store, "text_pooled/clip"), strict=True)
+    for (states, pooled), text in zip(found, [*CAPTIONS, None], strict=True):
+        padding = "max_length" if options.get("padded") else False
+        ids = tokenizer(
+            [text or ""], truncation=True, padding=padding, max_length=options.get("max_length", 77)
+        )
+        output = model(torch.tensor(ids.input_ids), output_hidden_states=True)
+        expected = output.hidden_states[-2] if "layer" in options else output.last_hidden_state
+        np.testing.assert_allclose(states, expected[0], atol=1e-4)
+        np.testing.assert_allclose(
+            pooled, output["text_embeds" if projects else "pooler_output"][0], atol=1e-4
+        )
+
+
+def test_editing_one_caption_encodes_one_text_and_no_image(captioned, clip):
+    assert captioned.run() == (10, 0)
+    captioned.settings["text"] = clip
+    assert captioned.run() == (0, 0, 10)
+    write_files(captioned.source, {"cat/4.txt": b"edited"})
+    plan = as_json("plan", captioned.recipe_file())
+    assert (plan["changes"], plan["to_encode"]["text_embeddings"]) == (["1 file recaptioned"], 1)
+    with spy(TextRunner, "encode") as encode:
+        result = as_json("run", captioned.recipe_file())
+    assert [list(call.args[1]) for call in encode.call_args_list] == [["edited"]]
+    assert result["encoded"] == {"vae_moments": 0, "encoder_features": 0, "text_embeddings": 1}
+    assert (result["captioned"], result["truncated"]) == (8, {"text/clip": 1})
+    assert "Captions: 8, and 2 missing" in invoke("status", captioned.store).stdout
+
+    (captioned.source / "cat/0.jpg").unlink()
+    (captioned.source / "dog/6.txt").unlink()
+    assert captioned.run() == (0, 0, 0)
+    collect_garbage(Ledger(captioned.store), keep=1)
+    assert verify_store(captioned.store, repair=False) == []
+    updated = captioned.open()
+    captioned.run(store="fresh.zarr")
+    fresh = LatentDataset(captioned.folder / "fresh.zarr").store
+    assert updated.captions == fresh.captions
+    for column in ("text/clip", "text_pooled/clip"):
+        for ours, expected in zip(all_rows(updated, column), all_rows(fresh, column), strict=True):
+            np.testing.assert_allclose(ours, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_batch_is_padded_and_masked(captioned, clip, workers):
+    captioned.run(text=clip)
+    dataset = LatentDataset(captioned.store)
+    batch = next(iter(DataLoader(dataset, batch_size=5, num_workers=workers)))
+    assert batch["caption"] == [text or "" for text in CAPTIONS[:5]]
+    assert batch["has_caption"].tolist() == [True, True, False, True, True]
+    states, mask = batch["text"]["clip"], batch["text_mask"]["clip"]
+    for row in range(5):
+        np.testing.assert_array_equal(
+            states[row][mask[row]], dataset.store.read("text/clip", [row])[0]
+        )
+    assert mask[1].all()
+    assert not states[~mask].any()
+    np.testing.assert_array_equal(
+        batch["text_pooled"]["clip"], dataset.store.read("text_pooled/clip", range(5))
+    )
+    assert "text" not in LatentDataset(captioned.store, columns=["moments"])[0]
+
+
+def test_dropout_gives_the_empty_caption_anew_in_each_epoch(captioned, clip):
+    captioned.run(text=clip)
+    dataset, kept = LatentDataset(captioned.store, caption_dropout=0.25), []
+    empty = dataset.empty_text("clip")
+    for epoch in range(200):
+        dataset.set_epoch(epoch)
+        item = dataset[0]
+        kept.append(item["has_caption"])
+        assert item["caption"] == "a cat" * kept[-1]
+        assert all(torch.equal(item[field]["clip"], empty[field]) != kept[-1] for field in empty)
+    assert 130 < sum(kept) < 170
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_length": 78}, "has only 77 positions"),
+        ({"layer": -5}, "it has 3 layers"),
+        ({"tokenizer": "tokenizer"}, "has no tokenizer/vocab.json"),
+        ({"model": "facebook/dinov2-small", "subfolder": None}, "is a dinov2 model"),
+    ],
+)
+def test_mistakes_are_explained_before_the_store_is_made(project, clip, options, message):
+    with pytest.raises(LatentAssetsError, match=message):
+        project.job(text=clip | options)
+    assert not project.store.exists()

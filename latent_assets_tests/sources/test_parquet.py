@@ -1,0 +1,166 @@
+import json
+import os
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+import pytest
+
+from latent_assets import open_store
+from latent_assets.errors import SourceError
+from latent_assets.hashing import digest_bytes
+from latent_assets.pipeline import ShardFailure
+from latent_assets_tests.datasets import (
+    as_image_column,
+    call,
+    jpeg,
+    tool,
+    write_files,
+    write_parquet,
+    write_tar,
+)
+
+pytestmark = pytest.mark.usefixtures("networks_loaded_once")
+
+FILES = {f"{n}.jpg": jpeg(n) for n in range(7)}
+CAPTIONS = [" a cat\r\n", None, "猫, **b** =1+1", "", "NA", "two\nlines", "x"]
+CLEAN = ["a cat", None, "猫, **b** =1+1", None, "NA", "two\nlines", "x"]
+
+
+def table(project, name="table/train-00000-of-00001.parquet", **columns):
+    usual = {"image": as_image_column(FILES), "text": CAPTIONS}
+    chosen = {key: value for key, value in (usual | columns).items() if value is not None}
+    project.settings["source"] = "table"
+    return write_parquet(project.folder / name, chosen)
+
+
+@pytest.mark.parametrize("crop", ["adm", "bucket"])
+def test_a_folder_a_tar_and_a_parquet_file_give_the_same(project, crop):
+    texts = {f"{n}.txt": text.encode() for n, text in enumerate(CAPTIONS) if text is not None}
+    write_files(project.folder / "folder", FILES | texts)
+    write_tar(project.folder / "tar/a.tar", texts | FILES)
+    table(project)
+    found = []
+    for source in ("folder", "tar", "table"):
+        image = {"size": 64, "crop": crop}
+        project.run(source=source, store=f"{source}.zarr", image=image, batch_size=1)
+        store = open_store(project.folder / f"{source}.zarr")
+        assert [key.rpartition("/")[2] for key in store.keys] == list(FILES)
+        assert store.captions == CLEAN
+        found.append([store.read("moments", [row]) for row in range(7)])
+    np.testing.assert_equal(found[1:], [found[0]] * 2)
+
+
+def test_named_columns_labels_and_rows_without_a_file(project):
+    files = [*list(FILES.values())[:6], None]
+    others = {"jpg": files, "mask": [b""] * 7, "id": list("abcdefg"), "Label": [3, None] + [0] * 5}
+    table(project, image=None, alt=list("1234567"), **others)
+    project.run(columns={"image": "jpg", "caption": "alt", "key": "id"}, max_rejected=0.5)
+    store = project.open()
+    assert store.keys[1] == "train-00000-of-00001.parquet/b"
+    assert (store.captions[1], store.labels[:3].tolist()) == ("2", [3, -1, 0])
+    assert list(store.rejects.values()) == ["the row holds no file"]
+
+
+def test_a_row_without_a_name_of_its_own_is_numbered(project):
+    names = ["x.jpg", None, "x.jpg"]
+    table(
+        project, "table/a.parquet", text=None, image=[{"bytes": jpeg(0), "path": n} for n in names]
+    )
+    project.run()
+    assert project.open().keys == ["a.parquet/x.jpg", "a.parquet/000001", "a.parquet/000002"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "named", "message"),
+    [
+        ({"image": list("abcdefg")}, {}, "has no files in it"),
+        ({"image": None, "a": [b""] * 7, "b": [b""] * 7}, {}, "has files in a, b"),
+        ({}, {"caption": "txet"}, "columns.caption is 'txet', but .* has image, text"),
+        ({"caption": CAPTIONS}, {}, "has text and caption"),
+        ({"id": [1] * 7}, {"key": "id"}, "row 1 of .* has no id of its own"),
+        ({"label": ["cat"] * 7}, {}, "`label_map` can turn names into numbers"),
+    ],
+)
+def test_mistakes_fail_the_shard(project, columns, named, message):
+    table(project, **columns)
+    assert re.search(message, project.encode(columns=named)[0]["00000"].reason)
+
+
+def test_a_file_that_is_cut_short_fails_alone(project):
+    os.truncate(table(project, "table/a.parquet"), 3000)
+    table(project, "table/b.parquet")
+    results, _ = project.encode()
+    assert "a.parquet is cut short or damaged" in results["00000"].reason
+    assert not isinstance(results["00001"], ShardFailure)
+
+
+def test_splits_are_not_mixed_and_a_downloaders_notes_are_no_samples(project, caplog):
+    table(project), table(project, "table/test-00000-of-00001.parquet")
+    with pytest.raises(SourceError, match="the splits test and train"):
+        project.job()
+    assert project.run(source="table/train-*") == (7, 0)
+    write_tar(project.folder / "table/00000.tar", {"a.jpg": jpeg(0)})
+    assert project.run(store="other.zarr") == (1, 0)
+    assert "are not read, as the source has other samples" in caplog.text
+
+
+@pytest.fixture
+def hub(project):
+    """The three calls of the Hub's API that are used, for the dataset `owner/name`."""
+    root, commit = project.folder / "hub", "c" * 40
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = unquote(urlsplit(self.path).path)
+            listed = re.fullmatch(f"/api/datasets/owner/name/tree/{commit}/?(.*)", path)
+            read = re.fullmatch(f"/datasets/owner/name/resolve/({commit}|main)/(.*)", path)
+            if path == "/api/datasets/owner/name":
+                return self.answer(200, json.dumps({"id": "owner/name", "sha": commit}).encode())
+            if listed and (folder := root / listed[1]).is_dir():
+                return self.answer(200, json.dumps(list(map(describe, folder.iterdir()))).encode())
+            if read and (span := re.findall(r"\d+", self.headers["Range"] or "")):
+                return self.answer(
+                    206, (root / read[2]).read_bytes()[int(span[0]) : int(span[1]) + 1]
+                )
+            return self.answer(404, b"", "EntryNotFound" if listed else "RepoNotFound")
+
+        def answer(self, status, body, error=""):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("X-Error-Code", error)
+            self.end_headers()
+            self.wfile.write(body)
+
+    def describe(path):
+        data = path.read_bytes() if path.is_file() else b""
+        kind = "file" if path.is_file() else "directory"
+        return {
+            "type": kind,
+            "path": str(path.relative_to(root)),
+            "size": len(data),
+            "oid": digest_bytes(data),
+        }
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        yield {"HF_ENDPOINT": endpoint, "NO_PROXY": "*", "no_proxy": "*", "HF_HUB_OFFLINE": 0}
+        server.shutdown()
+
+
+def test_a_dataset_on_a_hub(project, hub):
+    for split in ("train", "test"):
+        table(project, f"hub/data/{split}-00000-of-00001.parquet")
+    project.run(source="hub/data/train-*")
+    recipe = project.recipe_file(source="hf://datasets/owner/name/data/train-*")
+    result = call(tool("latent-assets"), "run", recipe, "--json", **hub)
+    assert result.returncode == 0, result.stderr
+    # Every row has the hash of the file on disk.
+    assert (json.loads(result.stdout)["encoded"]["vae_moments"], project.open().version) == (0, 2)
+    assert project.open().captions == CLEAN
+
+    recipe = project.recipe_file(source="hf://datasets/owner/nme")
+    assert "the hub answers 404. Check" in call(tool("latent-assets"), "plan", recipe, **hub).stderr
