@@ -39,7 +39,9 @@ def on_the_cpu(folder, **options):
 
 
 @pytest.mark.parametrize("tiles", [1, 7, 1000])
-@pytest.mark.parametrize("shape", [(1, 4, 4), (5, 8, 12), (2, 44, 20)])
+@pytest.mark.parametrize(
+    "shape", [(1, 4, 4), (5, 8, 12), (2, 44, 20), (1, 1, 1), (3, 26, 38), (2, 9, 8)]
+)
 @pytest.mark.parametrize("adds", [False, True])
 @torch.inference_mode()
 def test_the_convolution_in_bands_of_any_size(monkeypatch, tiles, shape, adds):
@@ -62,14 +64,14 @@ def test_other_convolutions_are_left_alone(unusual):
     assert not WinogradConvolution.suits(Conv2d(128, 128, 3, **{"padding": 1} | unusual))
 
 
-@pytest.mark.parametrize(("side", "convolutions"), [(64, 20), (48, 12), (40, 8)])
-def test_the_vae_uses_it_at_each_level_that_tiles(wide_vae, side, convolutions):
+@pytest.mark.parametrize("side", [64, 48, 40])
+def test_the_vae_uses_it_at_every_level(wide_vae, side):
     images = [*crops(side, 2), *(np.full((side, side, 3), flat, np.uint8) for flat in (0, 255))]
     encode = on_the_cpu(wide_vae)
     encode(images[:1])
     with spy(WinogradConvolution, "__call__") as calls:
         values = encode(images).values
-    assert calls.call_count == convolutions
+    assert calls.call_count == 20
     assert reference.worst_error(values, reference.moments(wide_vae, images)) < 1e-4
 
 

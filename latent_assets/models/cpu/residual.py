@@ -7,7 +7,7 @@ from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor
 from torch.nn import functional
 
-from latent_assets.models.cpu.winograd import MIN_CHANNELS, TILE, Fill, WinogradConvolution
+from latent_assets.models.cpu.winograd import MIN_CHANNELS, Fill, WinogradConvolution
 
 _PIXELS_PER_SUM = 4096  # longer sums in float32 would round too much
 
@@ -41,8 +41,6 @@ class _Residual(torch.nn.Module):
 
     def forward(self, features: Tensor, temb: None = None) -> Tensor:
         plain = self.plain
-        if features.shape[2] % TILE or features.shape[3] % TILE:
-            return torch.as_tensor(plain(features, temb))
         features = features.contiguous(memory_format=torch.channels_last)
         pixels = features.permute(0, 2, 3, 1)
         hidden = pixels.new_empty(*pixels.shape[:3], plain.conv1.out_channels)

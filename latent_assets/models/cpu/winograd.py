@@ -48,17 +48,21 @@ class WinogradConvolution:
         )
 
     def __call__(self, fill: Fill, out: Tensor, adds: bool = False) -> None:
-        """Write or add the result to `out`, (B, H, W, C), whose sides are multiples of `TILE`."""
+        """Write or add the result to `out`, (B, H, W, C)."""
         _, height, width, _ = out.shape
         for images, rows in _bands(out):
             target = out[images, rows]
-            padded = out.new_empty(len(target), target.shape[1] + 2, width + 2, self._channels)
-            padded[:, :: padded.shape[1] - 1] = padded[:, :, :: width + 1] = 0
+            down, across = _whole_tiles(target.shape[1]), _whole_tiles(width)
+            padded = out.new_empty(len(target), down + 2, across + 2, self._channels)
             first, last = max(rows.start - 1, 0), min(rows.stop + 1, height)
-            inner = padded[:, first - rows.start + 1 : last - rows.start + 1, 1:-1]
-            fill(images, slice(first, last), inner)
+            top, bottom = first - rows.start + 1, last - rows.start + 1
+            padded[:, :top] = padded[:, bottom:] = padded[:, :, :1] = padded[:, :, width + 1 :] = 0
+            fill(images, slice(first, last), padded[:, top:bottom, 1 : width + 1])
             tiles = self._tiles(padded)
-            target = target.view(tiles.shape)
+            if (down, across) == target.shape[1:3]:
+                target = target.view(tiles.shape)
+            else:
+                tiles = tiles.reshape(len(target), down, across, -1)[:, : target.shape[1], :width]
             if adds:
                 target += tiles
             else:
@@ -114,12 +118,17 @@ def _evaluation(terms: int) -> Tensor:
 
 def _bands(batch: Tensor) -> Iterator[tuple[slice, slice]]:
     """Some rows of a large image, or several small images."""
-    count, height, width, _ = batch.shape
+    count, height = batch.shape[:2]
+    down, width = map(_whole_tiles, batch.shape[1:3])
     pixels = _TILES_PER_THREAD * torch.get_num_threads() * TILE**2
-    images = _even_step(count, pixels // (height * width))
-    rows = _even_step(height // TILE, pixels // (width * TILE)) * TILE
+    images = _even_step(count, pixels // (down * width))
+    rows = _even_step(down // TILE, pixels // (width * TILE)) * TILE
     for image, row in product(range(0, count, images), range(0, height, rows)):
         yield slice(image, image + images), slice(row, min(row + rows, height))
+
+
+def _whole_tiles(side: int) -> int:
+    return side + -side % TILE
 
 
 def _even_step(total: int, most: int) -> int:
