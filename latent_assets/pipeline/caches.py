@@ -46,7 +46,8 @@ def as_reusing_repa(recipe: Recipe, root: Place) -> Recipe:
     """The recipe for a source that turned out to be a REPA dataset."""
     vae = recipe.vae
     is_repas_preset = (recipe.preset or "repa").startswith("repa")
-    if not (is_repas_preset and vae.pixel_range == (-1, 1) and vae.attention == "full"):
+    is_repas_input = vae.pixel_range == (-1, 1) and recipe.image.crop != "bucket"
+    if not (is_repas_preset and is_repas_input and vae.attention == "full"):
         raise RecipeError(
             f"{root} is a REPA dataset, whose moments would be reused, but the recipe asks for "
             f"others. To encode its images anew, name {root / CROPS}. "

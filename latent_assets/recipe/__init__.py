@@ -3,7 +3,8 @@
 from latent_assets.recipe.fields import Compile
 from latent_assets.recipe.loading import load_recipe
 from latent_assets.recipe.presets import PRESETS, preset_settings
-from latent_assets.recipe.schema import (
+from latent_assets.recipe.schema import Recipe
+from latent_assets.recipe.sections import (
     BUCKET_KEYS,
     Attention,
     CacheFormat,
@@ -14,7 +15,6 @@ from latent_assets.recipe.schema import (
     ImageSettings,
     MemberSettings,
     Precision,
-    Recipe,
     ScheduleSettings,
     StoredType,
     TextSettings,

@@ -1,14 +1,19 @@
 """Decides where the captions of loose files come from."""
 
+import errno
 import logging
+import os
 import posixpath
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path, PurePath
 
 from latent_assets.errors import SourceError, abridge
 from latent_assets.recipe import ColumnSettings, MemberSettings
 from latent_assets.sources.captions import TABLES, agreed, captions_in_table
-from latent_assets.sources.remote_paths import Place
+from latent_assets.sources.locations import Location
+from latent_assets.sources.names import is_clutter_file
+from latent_assets.sources.remote_paths import Place, children_of
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +32,35 @@ def is_caption_file(name: str, members: MemberSettings) -> bool:
     return lowered.endswith(f".{members.caption or 'txt'}") or (
         lowered in TABLES and not members.caption
     )
+
+
+def caption_files_around(
+    root: Place, locations: Iterable[Location], split: str | None, members: MemberSettings
+) -> Iterator[str]:
+    """Those that a walk misses: on the way to what a pattern names, and above a split."""
+    above, folders = len(PurePath(split or "").parts), set[Place]()
+    for location in locations:
+        for parent in {path.parent for path in location.paths}:
+            on_the_way = (parent, *parent.parents)
+            folders.update(
+                f for f in on_the_way if len(f.parts) >= len(location.root.parts) - above
+            )
+    for folder in folders:
+        below = folder.parts[len(root.parts) :]
+        steps = below or [".."] * (len(root.parts) - len(folder.parts))
+        for name, is_folder, _ in children_of(folder) if _is_listable(folder) else ():
+            if not is_folder and is_caption_file(name, members) and not is_clutter_file(name):
+                yield "/".join([*steps, name])
+
+
+def _is_listable(folder: Place) -> bool:
+    """The user may be allowed only what the source names. Any other fault must not pass unseen."""
+    try:
+        return os.access(folder, os.R_OK) if isinstance(folder, Path) else folder.is_dir()
+    except OSError as error:
+        if error.errno != errno.EACCES:
+            raise
+        return False
 
 
 def find_captions(

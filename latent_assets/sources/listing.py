@@ -4,11 +4,15 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from latent_assets.errors import SourceError, abridge
 from latent_assets.sources import repa
-from latent_assets.sources.captioning import Captions, find_captions, is_caption_file
+from latent_assets.sources.captioning import (
+    Captions,
+    caption_files_around,
+    find_captions,
+    is_caption_file,
+)
 from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED
 from latent_assets.sources.labelling import Labeller
 from latent_assets.sources.locations import expand
@@ -69,8 +73,7 @@ def list_source(
     classes = labeller.of_files(files[LOOSE], archives, walk.folders)
     captions = Captions()
     if rules.captions and files[LOOSE]:
-        for location in locations:
-            walk.look_above(location, len(PurePath(split or "").parts))
+        walk.caption_files.update(caption_files_around(root, locations, split, rules.members))
         captions = find_captions(
             root, files[LOOSE], walk.caption_files, rules.members, rules.columns
         )

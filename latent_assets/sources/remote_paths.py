@@ -1,6 +1,7 @@
-"""A place in object storage, with as much of `Path`'s behaviour as a source needs."""
+"""Where a source's files are: a `Path`, or a remote place with as much of its behaviour."""
 
 import io
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -104,3 +105,18 @@ def places_of(locations: list[str]) -> list[Place]:
         return replace(knowing_nothing, parts=(top,)) / path
 
     return [remote(text) if is_url(text) else Path(text) for text in locations]
+
+
+def children_of(folder: Place, list_ahead: bool = False) -> Iterator[Child]:
+    """With `list_ahead`, a remote folder's own folders are listed too, all at once."""
+    if isinstance(folder, RemotePath):
+        yield from folder.children(list_ahead)
+        return
+    try:
+        entries = os.scandir(folder)
+    except OSError as error:
+        raise SourceError(f"cannot list {folder}: {error.strerror}.") from error
+    with entries:
+        for entry in entries:
+            is_dead = entry.is_symlink() and not os.path.exists(entry.path)
+            yield entry.name, not is_dead and entry.is_dir(), is_dead

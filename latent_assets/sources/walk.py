@@ -1,9 +1,7 @@
 """Walks the source's folders."""
 
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 
 from latent_assets.errors import SourceError
 from latent_assets.sources.classes import refuse_mixed_splits
@@ -11,7 +9,7 @@ from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED, PARQUET, kind_of
 from latent_assets.sources.labels import DATASET_JSON
 from latent_assets.sources.locations import Location, absence_hint
 from latent_assets.sources.names import Content, Skipped, is_clutter_file, is_clutter_folder
-from latent_assets.sources.remote_paths import Child, Place, RemotePath
+from latent_assets.sources.remote_paths import Place, children_of
 
 
 class Walk:
@@ -27,7 +25,6 @@ class Walk:
         self._found = 0
         self._tables: list[tuple[str, str]] = []
         """The Parquet files of the location at hand."""
-        self._searched: set[str] = set()
         self.caption_files: set[str] = set()
         self._names: dict[str, dict[str, set[str]]] = {
             kind: defaultdict(set) for kind in KINDS if kind != PAIRED
@@ -84,23 +81,6 @@ class Walk:
                 f"the source {location.name} holds no {plural} and no archives.{hint}"
             )
 
-    def look_above(self, location: Location, levels_above_root: int) -> None:
-        """Find the captions beside what a pattern names, and in the folders on the way to it."""
-        depth, top = len(location.root.parts) - levels_above_root, len(self._root.parts)
-        for parent in {path.parent for path in location.paths}:
-            for folder in (f for f in (parent, *parent.parents) if len(f.parts) >= depth):
-                prefix = self.prefix(folder) + "../" * (top - len(folder.parts))
-                if prefix in self.folders or prefix in self._searched:
-                    continue
-                self._searched.add(prefix)
-                names = (name for name, is_folder, _ in _children(folder, False) if not is_folder)
-                with suppress(SourceError, OSError):  # the user may be allowed only what is named
-                    self.caption_files.update(
-                        prefix + name
-                        for name in names
-                        if self._is_caption_file(name) and not is_clutter_file(name)
-                    )
-
     def _pass_over_table(self, prefix: str, name: str) -> None:
         self.skipped.add(name)
         stem = name.rpartition(".")[0]
@@ -135,22 +115,8 @@ class Walk:
         self.folders[prefix] = is_store or real in self._store.parents
         if is_store:
             return
-        for name, is_folder, is_dead in _children(folder, list_ahead=True):
+        for name, is_folder, is_dead in children_of(folder, list_ahead=True):
             if not is_folder:
                 self._add_file(prefix, name, is_dead)
             elif not is_clutter_folder(name):
                 self._add_folder(folder / name, (*ancestors, real))
-
-
-def _children(folder: Place, list_ahead: bool) -> Iterator[Child]:
-    if isinstance(folder, RemotePath):
-        yield from folder.children(list_ahead)
-        return
-    try:
-        entries = os.scandir(folder)
-    except OSError as error:
-        raise SourceError(f"cannot list {folder}: {error.strerror}.") from error
-    with entries:
-        for entry in entries:
-            is_dead = entry.is_symlink() and not os.path.exists(entry.path)
-            yield entry.name, not is_dead and entry.is_dir(), is_dead

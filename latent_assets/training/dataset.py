@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -12,19 +12,12 @@ from torch.utils.data import Dataset
 from latent_assets.errors import suggest
 from latent_assets.posterior import LOG_VARIANCE_RANGE
 from latent_assets.store import NORMALIZATIONS, Normalize, open_store
-from latent_assets.training import buffers
 from latent_assets.training.collation import Item, Stacked
-from latent_assets.training.keys import Tables, decoded
+from latent_assets.training.latents import LatentMaker, Latents
 from latent_assets.training.noise import Randomness
 from latent_assets.training.reading import read_clips, read_oriented
+from latent_assets.training.tables import Tables, decoded
 from latent_assets.training.text import TextColumn
-
-Latents = Literal["sample", "mean", "moments"]
-
-# The arithmetic goes through this many values at a time, which stay in the processor's cache.
-_VALUES_AT_ONCE = 2**16
-_TARGET = slice(2, 4)
-"""Of a frame: its bucket's height and width."""
 
 
 class LatentDataset(Dataset[dict[str, Any]]):
@@ -72,19 +65,11 @@ class LatentDataset(Dataset[dict[str, Any]]):
         )
         for column in self._columns:
             _require_one_of("a column", column, plain)
-        self._texts = {
-            n: TextColumn(self.store, n)
-            for n in self.store.text_names
-            if f"text/{n}" in self._columns
-        }
+        names = (name for name in self.store.text_names if f"text/{name}" in self._columns)
+        self._texts = {name: TextColumn(self.store, name) for name in names}
         self._mirrors = flip and "moments_flip" in self.store.columns
 
-        shift, scale, self._fold = NORMALIZATIONS[normalize](self.store)
-        per_channel = -1, *[1] * (len(self._moments.dimensions) - 1)
-        self._shift = np.asarray(shift, np.float32).reshape(per_channel)
-        self._scale = np.asarray(np.multiply(scale, target_std or 1), np.float32).reshape(
-            per_channel
-        )
+        self._maker = LatentMaker(self.store, latents, normalize, target_std)
         self._rows = Tables(self.store)
         self.has_buckets = self._rows.frames is not None
         # Shared, so that `set_epoch` reaches persistent workers.
@@ -109,12 +94,9 @@ class LatentDataset(Dataset[dict[str, Any]]):
 
     def shapes(self) -> NDArray[np.int64]:
         """A number for each item, which is the same for latents of the same shape."""
-        frames, conventions = self._rows.frames, self._moments.conventions
-        sides = (
-            np.full((len(self), 2), conventions.get("size", 0))
-            if frames is None
-            else frames[:, _TARGET]
-        )
+        conventions = self._moments.conventions
+        squares = np.full((len(self), 2), conventions.get("size", 0))
+        sides = self._rows.frames.targets if self._rows.frames else squares
         return np.asarray((sides // conventions["downsampling"]) @ [2**32, 1], np.int64)
 
     def empty_text(self, name: str) -> dict[str, torch.Tensor]:
@@ -140,19 +122,17 @@ class LatentDataset(Dataset[dict[str, Any]]):
 
     def _items(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         rows = self.store.checked(indices)
-        frames = None if self._rows.frames is None else self._rows.frames[rows].astype(np.int64)
-        if frames is not None and (frames[:, _TARGET] != frames[:1, _TARGET]).any():
+        frames = self._rows.frames.of(rows) if self._rows.frames else None
+        if frames and (frames.targets != frames.targets[:1]).any():
             return [self._items([row])[0] for row in rows]
         keys = self._rows.keys.encoded(rows)
         random = Randomness.of(self.seed, int(self._epoch), keys)
         flipped = random.coins() & self._mirrors
         fields: dict[str, NDArray[Any]] = {"label": self._rows.labels[rows], "flipped": flipped}
         captions = self._rows.captions.encoded(rows)
-        fields["has_caption"] = np.array(list(map(bool, captions)), bool) & (
-            random.chances() >= self._caption_dropout
-        )
-        if frames is not None:
-            fields |= _conditioning(frames, flipped)
+        is_kept = random.chances() >= self._caption_dropout
+        fields["has_caption"] = is_kept & np.array(list(map(bool, captions)), bool)
+        fields |= frames.conditioning(flipped) if frames else {}
         features = {
             column.removeprefix("features/"): Stacked.of(
                 read_oriented(self.store, column, rows, flipped)
@@ -162,7 +142,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
         }
         name = "moments" if self._latents == "moments" else "latents"
         if "moments" in self._columns and not self._is_audio:
-            fields[name] = self._prepared(
+            fields[name] = self._maker.make(
                 read_oriented(self.store, "moments", rows, flipped), random
             )
 
@@ -172,28 +152,22 @@ class LatentDataset(Dataset[dict[str, Any]]):
             item = Item({field: stacked.rows[n] for field, stacked in stacks.items()})
             item["key"] = decoded(key)
             item["caption"] = decoded(captions[n]) if item["has_caption"] else ""
-            for encoder, column in self._texts.items():
-                for field, values in column.of_row(
-                    int(rows[n]) if item["has_caption"] else None
-                ).items():
-                    item.setdefault(field, {})[encoder] = values
             item["features"] = {feature: stacked.rows[n] for feature, stacked in features.items()}
             item.stacks = shared
             items.append(item)
         if "moments" in self._columns and self._is_audio:
             self._add_clips(items, name, rows, random)
+        if self._texts:
+            self._add_texts(items, rows)
         return list(items)
 
     def normalize(self, latents: torch.Tensor) -> torch.Tensor:
         """As the items are. It takes one sample or a batch, on any device."""
-        if self._fold > 1:
-            latents = torch.pixel_unshuffle(latents, self._fold)
-        return (latents - latents.new_tensor(self._shift)) * latents.new_tensor(self._scale)
+        return self._maker.normalize(latents)
 
     def denormalize(self, latents: torch.Tensor) -> torch.Tensor:
         """The inverse, which gives what the VAE's decoder takes."""
-        latents = latents / latents.new_tensor(self._scale) + latents.new_tensor(self._shift)
-        return torch.pixel_shuffle(latents, self._fold) if self._fold > 1 else latents
+        return self._maker.denormalize(latents)
 
     def sample(
         self, moments: torch.Tensor, generator: torch.Generator | None = None
@@ -203,52 +177,25 @@ class LatentDataset(Dataset[dict[str, Any]]):
         noise = torch.randn(mean.shape, generator=generator, device=mean.device)
         return self.normalize(mean + (log_variance.clamp(*LOG_VARIANCE_RANGE) / 2).exp() * noise)
 
+    def _add_texts(self, items: list[Item], rows: NDArray[np.int64]) -> None:
+        for item, row in zip(items, rows.tolist(), strict=True):
+            for encoder, column in self._texts.items():
+                for field, values in column.of_row(row if item["has_caption"] else None).items():
+                    item.setdefault(field, {})[encoder] = values
+
     def _add_clips(
         self, items: list[Item], name: str, rows: NDArray[np.int64], random: Randomness
     ) -> None:
         conventions = self._moments.conventions
         seconds_per_step = conventions["downsampling"] / conventions["sampling_rate"]
         for n, clip in enumerate(read_clips(self.store, rows, self._window, random)):
-            values = self._prepared(clip.moments[None], random[n : n + 1])[0]
+            values = self._maker.make(clip.moments[None], random[n : n + 1])[0]
             steps = values.shape[-1]
             length = self._window or steps
             items[n][name] = torch.from_numpy(np.pad(values, [(0, 0), (0, length - steps)]))
             items[n]["mask"] = torch.from_numpy(np.arange(length) < steps)
             items[n]["start_seconds"] = clip.start * seconds_per_step
             items[n]["total_seconds"] = clip.total * seconds_per_step
-
-    def _prepared(self, moments: NDArray[Any], random: Randomness) -> NDArray[Any]:
-        """From (N, 2C, ...) to what was asked for."""
-        if self._latents == "moments":
-            return moments
-        channels = moments.shape[1] // 2
-        latents = buffers.empty((len(moments), channels, *moments.shape[2:]), np.float32)
-        step = max(_VALUES_AT_ONCE // latents[0].size, 1)
-        for start in range(0, len(moments), step):
-            part = slice(start, start + step)
-            # numpy widens float16 several times slower than torch.
-            mean, log_variance = torch.from_numpy(moments[part]).chunk(2, 1)
-            values = torch.from_numpy(latents[part]).copy_(mean).numpy()
-            if self._latents == "sample" and not self._moments.conventions.get("deterministic"):
-                spread = log_variance.float().clamp(*LOG_VARIANCE_RANGE).numpy()
-                spread *= 0.5
-                np.exp(spread, out=spread)
-                spread *= random[part].normal(values.shape[1:])
-                values += spread
-            if self._fold == 1:
-                values -= self._shift
-                values *= self._scale
-        return latents if self._fold == 1 else self.normalize(torch.from_numpy(latents)).numpy()
-
-
-def _conditioning(frames: NDArray[Any], flipped: NDArray[np.bool_]) -> dict[str, NDArray[Any]]:
-    """What SDXL is told of each crop, as (height, width) and (top, left)."""
-    top, left, right = frames[:, 4:].T
-    return {
-        "original_size": frames[:, :2].copy(),
-        "crop_top_left": np.stack([top, np.where(flipped, right, left)], axis=1),
-        "target_size": frames[:, _TARGET].copy(),
-    }
 
 
 def _require_one_of(what: str, value: object, known: Collection[str]) -> None:

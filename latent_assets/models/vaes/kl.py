@@ -4,10 +4,9 @@ import logging
 from typing import Any
 
 from latent_assets.errors import ModelError
-from latent_assets.models.contract import Decode, Description, Network
+from latent_assets.models.contract import Decode, Network
 from latent_assets.models.repository import ModelFiles, configured
-from latent_assets.models.sizes import require_multiple
-from latent_assets.models.vaes.scaling import moments_shape, posterior_conventions
+from latent_assets.models.vaes.scaling import describe_image_vae, posterior_conventions
 from latent_assets.recipe import VaeSettings
 
 logger = logging.getLogger(__name__)
@@ -50,23 +49,14 @@ class KlVae:
                 f"{settings.model} takes {channels} channels, but images are given as RGB."
             )
         described: dict[str, Any] = conventions(config, settings) | {"revision": files.commit}
-        downsampling = described["downsampling"]
-        require_multiple(image_size, downsampling, f"this VAE downsamples by {downsampling}")
-        self.description = Description(
-            settings={
-                "class": CLASS,
-                "config": self._encoder_config,
-                "weights": files.digest(),
-                "attention": settings.attention,
-                "pixel_range": described["pixel_range"],
-                **({"cast_pixels_first": True} if settings.cast_pixels_first else {}),
-                "code_version": _CODE_VERSION,
-            },
-            conventions=described,
-            dimensions=("channel", "height", "width"),
-            shape=moments_shape(described, image_size),
-            is_posterior=True,
-        )
+        identity = {
+            "class": CLASS,
+            "config": self._encoder_config,
+            "weights": files.digest(),
+            "attention": settings.attention,
+            "code_version": _CODE_VERSION,
+        }
+        self.description = describe_image_vae(identity, described, settings, image_size)
 
     def load(self) -> Network:
         from latent_assets.models.vaes.kl_network import load_encoder

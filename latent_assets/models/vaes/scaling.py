@@ -3,6 +3,8 @@
 from typing import Any
 
 from latent_assets.errors import RecipeError
+from latent_assets.models.contract import Description
+from latent_assets.models.sizes import require_multiple
 from latent_assets.recipe import VaeSettings
 
 SCALING_KEYS = {"scaling_factor", "shift_factor", "latents_mean", "latents_std"}
@@ -35,3 +37,21 @@ def moments_shape(conventions: dict[str, Any], image_size: int | None) -> tuple[
     """`image_size` is None for audio, whose length varies."""
     extent = [None] if image_size is None else [image_size // conventions["downsampling"]] * 2
     return 2 * conventions["latent_channels"], *extent
+
+
+def describe_image_vae(
+    identity: dict[str, Any], conventions: dict[str, Any], settings: VaeSettings, image_size: int
+) -> Description:
+    """`identity` is what decides the values, apart from how the pixels are fed."""
+    downsampling = conventions["downsampling"]
+    require_multiple(image_size, downsampling, f"this VAE downsamples by {downsampling}")
+    fed = {"pixel_range": [int(bound) for bound in settings.pixel_range]}
+    return Description(
+        settings=identity
+        | fed
+        | ({"cast_pixels_first": True} if settings.cast_pixels_first else {}),
+        conventions=conventions | fed,
+        dimensions=("channel", "height", "width"),
+        shape=moments_shape(conventions, image_size),
+        is_posterior=True,
+    )

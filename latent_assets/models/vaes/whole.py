@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from latent_assets.errors import ModelError, RecipeError
-from latent_assets.models.contract import Decode, Description, Network
+from latent_assets.models.contract import Decode, Network
 from latent_assets.models.repository import ModelFiles
-from latent_assets.models.sizes import require_multiple
-from latent_assets.models.vaes.scaling import SCALING_KEYS, moments_shape, posterior_conventions
+from latent_assets.models.vaes.scaling import (
+    SCALING_KEYS,
+    describe_image_vae,
+    posterior_conventions,
+)
 from latent_assets.recipe import VaeSettings
 
 # Raise this when a change to the code changes the values.
@@ -33,25 +36,14 @@ class WholeVae:
             described = describe(config, settings)
         except KeyError as key:
             raise ModelError(f"the config of {files.name} lacks {key}. Fetch it again.") from None
-        pixel_range = [int(bound) for bound in settings.pixel_range]
-        described |= {"revision": files.commit, "attention": "full", "pixel_range": pixel_range}
-        downsampling = described["downsampling"]
-        require_multiple(image_size, downsampling, f"this VAE downsamples by {downsampling}")
-        shaping = {k: v for k, v in config.items() if k not in SCALING_KEYS and k[:1] != "_"}
-        self.description = Description(
-            settings={
-                "class": config["_class_name"],
-                "config": shaping,
-                "weights": files.digest(),
-                "pixel_range": pixel_range,
-                **({"cast_pixels_first": True} if settings.cast_pixels_first else {}),
-                "code_version": _CODE_VERSION,
-            },
-            conventions=described,
-            dimensions=("channel", "height", "width"),
-            shape=moments_shape(described, image_size),
-            is_posterior=True,
-        )
+        described |= {"revision": files.commit, "attention": "full"}
+        identity = {
+            "class": config["_class_name"],
+            "config": {k: v for k, v in config.items() if k not in SCALING_KEYS and k[:1] != "_"},
+            "weights": files.digest(),
+            "code_version": _CODE_VERSION,
+        }
+        self.description = describe_image_vae(identity, described, settings, image_size)
 
     def load(self) -> Network:
         from latent_assets.models.vaes.whole_network import load_encoder

@@ -4,6 +4,7 @@ They would each copy a list.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,30 @@ class Texts:
         return digest_bytes(self._joined)
 
 
+@dataclass(frozen=True)
+class Frames:
+    numbers: NDArray[np.int32]
+    """(rows, 7), as the sample tables have them."""
+
+    def of(self, rows: NDArray[np.int64]) -> "Frames":
+        return Frames(self.numbers[rows])
+
+    @property
+    def targets(self) -> NDArray[np.int32]:
+        """Each bucket's height and width."""
+        return self.numbers[:, 2:4]
+
+    def conditioning(self, flipped: NDArray[np.bool_]) -> dict[str, NDArray[np.int64]]:
+        """What SDXL is told of each crop."""
+        top, left, right = self.numbers[:, 4:].T
+        fields = {
+            "original_size": self.numbers[:, :2],
+            "crop_top_left": np.stack([top, np.where(flipped, right, left)], axis=1),
+            "target_size": self.targets,
+        }
+        return {name: pairs.astype(np.int64) for name, pairs in fields.items()}
+
+
 class Tables:
     def __init__(self, store: Store) -> None:
         self.keys, self.captions = Texts(len(store)), Texts(len(store))
@@ -48,8 +73,8 @@ class Tables:
             self.captions.extend(caption or "" for caption in table.all_captions)
             if table.frames:
                 frames.append(np.array(table.frames, np.int32))
-        self.frames = np.concatenate(frames) if frames else None
-        """With buckets: (rows, 7), in the order of `Frame`'s fields."""
+        self.frames = Frames(np.concatenate(frames)) if frames else None
+        """With buckets."""
 
 
 def decoded(text: bytes) -> str:

@@ -1,0 +1,62 @@
+"""From stored moments to the latents that a trainer takes, and back."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from latent_assets.posterior import LOG_VARIANCE_RANGE
+from latent_assets.store import NORMALIZATIONS, Normalize, Store
+from latent_assets.training import buffers
+from latent_assets.training.noise import Randomness
+
+Latents = Literal["sample", "mean", "moments"]
+
+# The arithmetic goes through this many values at a time, which stay in the processor's cache.
+_VALUES_AT_ONCE = 2**16
+
+
+class LatentMaker:
+    def __init__(
+        self, store: Store, latents: Latents, normalize: Normalize, target_std: float | None
+    ) -> None:
+        moments = store.column("moments")
+        self._latents = latents
+        self._draws = latents == "sample" and not moments.conventions.get("deterministic")
+        shift, scale, self._fold = NORMALIZATIONS[normalize](store)
+        shape = -1, *[1] * (len(moments.dimensions) - 1)
+        self._shift = np.asarray(shift, np.float32).reshape(shape)
+        self._scale = np.asarray(np.multiply(scale, target_std or 1), np.float32).reshape(shape)
+
+    def normalize(self, latents: torch.Tensor) -> torch.Tensor:
+        if self._fold > 1:
+            latents = torch.pixel_unshuffle(latents, self._fold)
+        return (latents - latents.new_tensor(self._shift)) * latents.new_tensor(self._scale)
+
+    def denormalize(self, latents: torch.Tensor) -> torch.Tensor:
+        latents = latents / latents.new_tensor(self._scale) + latents.new_tensor(self._shift)
+        return torch.pixel_shuffle(latents, self._fold) if self._fold > 1 else latents
+
+    def make(self, moments: NDArray[Any], random: Randomness) -> NDArray[Any]:
+        """From (N, 2C, ...) to what was asked for."""
+        if self._latents == "moments":
+            return moments
+        channels = moments.shape[1] // 2
+        latents = buffers.empty((len(moments), channels, *moments.shape[2:]), np.float32)
+        step = max(_VALUES_AT_ONCE // latents[0].size, 1)
+        for start in range(0, len(moments), step):
+            part = slice(start, start + step)
+            # numpy widens float16 several times slower than torch.
+            mean, log_variance = torch.from_numpy(moments[part]).chunk(2, 1)
+            values = torch.from_numpy(latents[part]).copy_(mean).numpy()
+            if self._draws:
+                spread = log_variance.float().clamp(*LOG_VARIANCE_RANGE).numpy()
+                spread *= 0.5
+                np.exp(spread, out=spread)
+                spread *= random[part].normal(values.shape[1:])
+                values += spread
+            if self._fold == 1:
+                values -= self._shift
+                values *= self._scale
+        return latents if self._fold == 1 else self.normalize(torch.from_numpy(latents)).numpy()
