@@ -22,6 +22,7 @@ from latent_assets.sources import (
     IMAGES,
     NPY_FILES,
     NPZ_FILES,
+    CaptionRules,
     LabelMap,
     Listing,
     Rules,
@@ -37,7 +38,13 @@ def list_recipe_source(recipe: Recipe) -> Listing:
     if recipe.cache_format:
         content = NPZ_FILES if recipe.cache_format == "npz" else NPY_FILES
     label_map = LabelMap(Path(recipe.label_map)) if recipe.label_map else None
-    rules = Rules(content, recipe.members, label_map, recipe.columns, recipe.captions)
+    captions = CaptionRules(
+        recipe.captions is not False,
+        recipe.needs_captions,
+        recipe.members.caption,
+        recipe.columns.caption,
+    )
+    rules = Rules(content, recipe.members, label_map, recipe.columns, captions)
     return list_source(recipe.source, recipe.split, recipe.store, rules)
 
 

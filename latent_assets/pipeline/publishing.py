@@ -111,7 +111,7 @@ class _Survey:
 
     def warn_of_captions(self) -> None:
         if (missing := self._samples - self._captioned) and (
-            self._captioned or self._job.recipe.text
+            self._captioned or self._job.recipe.needs_captions
         ):
             logger.warning("%d of %d samples have no caption.", missing, self._samples)
         for column, count in (+self._truncated).items():

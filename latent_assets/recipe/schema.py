@@ -50,7 +50,7 @@ class Recipe(Section):
     split: str | None = None
     members: MemberSettings = MemberSettings()
     columns: ColumnSettings = ColumnSettings()
-    captions: bool = True
+    captions: bool | None = None
     label_map: LocalPath | None = None
     cache_format: CacheFormat | None = None
     """Set if the source holds another tool's moments, which are then taken over."""
@@ -85,7 +85,7 @@ class Recipe(Section):
         if self.image.crop == "bucket" and (self.features or self.cache_format):
             other = "features" if self.features else "cache_format"
             raise ValueError(f"has `crop: bucket` and `{other}`, which is for square crops only.")
-        if self.text and not self.captions:
+        if self.text and self.captions is False:
             raise ValueError("has `text`, but `captions: false` leaves it nothing to encode.")
         if self.cache_format and bool(self.audio) != (self.cache_format == "audio-npy"):
             medium = "audio" if self.audio else "images"
@@ -107,6 +107,12 @@ class Recipe(Section):
             if repeated := next((name for name in names if names.count(name) > 1), None):
                 raise ValueError(f"has two {plural} named {repeated!r}. Give each its own name.")
         return self
+
+    @property
+    def needs_captions(self) -> bool:
+        """If not, a caption that cannot be used is only warned of."""
+        signs = self.text, self.members.caption, self.columns.caption, self.image.crop == "bucket"
+        return any(signs) if self.captions is None else self.captions
 
     def recorded(self) -> dict[str, Any]:
         """As JSON that validates again, without the settings that only change how a run goes."""

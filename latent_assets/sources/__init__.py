@@ -1,6 +1,7 @@
 """From locations to keys, labels and bytes."""
 
 from latent_assets.sources.arrivals import still_arriving
+from latent_assets.sources.caption_rules import CaptionRules
 from latent_assets.sources.classes import Classes
 from latent_assets.sources.contract import NO_LABEL, Sample, ShardSource, limits_in_use
 from latent_assets.sources.kinds import KINDS, archive_kind
@@ -18,6 +19,7 @@ __all__ = [
     "NO_LABEL",
     "NPY_FILES",
     "NPZ_FILES",
+    "CaptionRules",
     "Classes",
     "LabelMap",
     "Listing",

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from typing import IO
 
 from latent_assets.errors import SourceError, UnreadableError
@@ -29,7 +30,7 @@ class ArchiveFiles(ABC):
             self._rules.members.model_dump(),
             label_map and label_map.digest,
             self._rules.columns.model_dump(),
-            self._rules.captions,
+            astuple(self._rules.captions),
         ]
         return stamp_files(self._root, self._archives, labelling)
 

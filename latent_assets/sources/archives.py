@@ -36,7 +36,7 @@ class Archives(ArchiveFiles):
     ) -> None:
         super().__init__(origin, archives)
         self._members_of = members_of
-        self._captions = MemberCaptions(origin.rules)
+        self._captions = MemberCaptions(origin.rules.captions)
         named = origin.rules.members
         self._label_endings = [f".{n}" for n in ([named.label] if named.label else _LABEL_MEMBERS)]
         self._labels_by_stem: dict[str, int] = {}

@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
-from latent_assets.errors import SourceError, abridge
-from latent_assets.recipe import ColumnSettings, MemberSettings
-from latent_assets.sources.captions import TABLES, agreed, captions_in_table
+from latent_assets.errors import abridge
+from latent_assets.sources.caption_rules import CaptionRules, Doubts
+from latent_assets.sources.captions import captions_in_table
+from latent_assets.sources.contract import read_failure
 from latent_assets.sources.locations import Location
 from latent_assets.sources.names import is_clutter_file
 from latent_assets.sources.remote_paths import Place, children_of
@@ -20,22 +21,14 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Captions:
-    """By key: the files beside it that may hold its caption, and what a table gives it."""
+    """By key: the files beside it that may hold its caption, and what tables give it."""
 
     sidecars: Mapping[str, list[str]] = field(default_factory=dict)
-    listed: Mapping[str, str] = field(default_factory=dict)
-
-
-def is_caption_file(name: str, members: MemberSettings) -> bool:
-    """Naming a kind of file leaves the tables out too."""
-    lowered = name.lower()
-    return lowered.endswith(f".{members.caption or 'txt'}") or (
-        lowered in TABLES and not members.caption
-    )
+    listed: Mapping[str, list[str]] = field(default_factory=dict)
 
 
 def caption_files_around(
-    root: Place, locations: Iterable[Location], split: str | None, members: MemberSettings
+    root: Place, locations: Iterable[Location], split: str | None, rules: CaptionRules
 ) -> Iterator[str]:
     """Those that a walk misses: on the way to what a pattern names, and above a split."""
     above, folders = len(PurePath(split or "").parts), set[Place]()
@@ -49,7 +42,7 @@ def caption_files_around(
         below = folder.parts[len(root.parts) :]
         steps = below or [".."] * (len(root.parts) - len(folder.parts))
         for name, is_folder, _ in children_of(folder) if _is_listable(folder) else ():
-            if not is_folder and is_caption_file(name, members) and not is_clutter_file(name):
+            if not is_folder and rules.is_loose_caption_file(name) and not is_clutter_file(name):
                 yield "/".join([*steps, name])
 
 
@@ -64,29 +57,25 @@ def _is_listable(folder: Place) -> bool:
 
 
 def find_captions(
-    root: Place,
-    samples: Collection[str],
-    files: Iterable[str],
-    members: MemberSettings,
-    columns: ColumnSettings,
+    root: Place, samples: Collection[str], files: Iterable[str], rules: CaptionRules
 ) -> Captions:
-    """`files` passed `is_caption_file`. They are paths from the root, and may lead above it."""
+    """`files` may hold captions. They are paths from the root, and may lead above it."""
     by_stem: dict[str, list[str]] = {}
-    listed: dict[str, str] = {}
+    listed: dict[str, list[str]] = {}
+    doubts, top = Doubts(rules), "/".join(["", *root.parts[1:], ""])
     for file in sorted(files):
         folder, name = posixpath.split(file)
-        if name.lower() not in TABLES:
-            by_stem.setdefault(file[: -len(f".{members.caption or 'txt'}")], []).append(file)
+        if not rules.is_table(name):
+            (ending,) = rules.endings(in_archive=False)
+            by_stem.setdefault(file[: -len(ending)], []).append(file)
             continue
-        place = _located(root, file)
-        try:
-            table = captions_in_table(place.read_bytes(), str(place), columns.caption)
-        except OSError as error:
-            raise SourceError(f"cannot read {place}: {error.strerror}.") from error
-        top = "/".join(["", *root.parts[1:], ""])
-        for path, caption in table.items():
-            key = posixpath.normpath(posixpath.join(top, folder, path)).removeprefix(top)
-            listed[key] = agreed(key, [listed.get(key), caption]) or caption
+        with doubts.judged():
+            for path, caption in _read_table(root, file, rules.field).items():
+                key = posixpath.normpath(posixpath.join(top, folder, path)).removeprefix(top)
+                listed.setdefault(key, []).append(caption)
+    if listed and not samples:
+        logger.warning("A table of captions beside an archive is not read. Put it in the archive.")
+        return Captions()
 
     # `a.jpg` takes `a.txt`, or `a.jpg.txt`.
     found = (
@@ -101,7 +90,10 @@ def find_captions(
     return captions
 
 
-def _located(root: Place, file: str) -> Place:
+def _read_table(root: Place, file: str, field: str | None) -> dict[str, str]:
     while file.startswith("../"):
         root, file = root.parent, file.removeprefix("../")
-    return root / file
+    try:
+        return captions_in_table((root / file).read_bytes(), str(root / file), field)
+    except OSError as error:
+        raise read_failure(root / file, error) from error

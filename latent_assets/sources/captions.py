@@ -16,7 +16,6 @@ from latent_assets.recipe.loading import decode_text
 
 logger = logging.getLogger(__name__)
 
-TABLES = ("metadata.jsonl", "metadata.csv")
 CAPTION_FIELDS = ("text", "caption", "prompt")
 
 _FILE_FIELD = "file_name"

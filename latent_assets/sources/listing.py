@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from latent_assets.errors import SourceError, abridge
 from latent_assets.sources import repa
 from latent_assets.sources.captioning import (
-    Captions,
     caption_files_around,
     find_captions,
-    is_caption_file,
 )
 from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED
 from latent_assets.sources.labelling import Labeller
@@ -47,12 +45,7 @@ def list_source(
         raise SourceError(f"the source and the store are both {store}. Choose another store.")
     is_repa = repa.are_datasets(locations, rules.content)
     content = repa.CONTENT if is_repa else rules.content
-    walk = Walk(
-        root,
-        left_out,
-        content,
-        lambda name: rules.captions and is_caption_file(name, rules.members),
-    )
+    walk = Walk(root, left_out, content, rules.captions.is_loose_caption_file)
     for location in locations:
         walk.add(repa.both_sets(location) if is_repa else location)
     if walk.skipped:
@@ -71,12 +64,9 @@ def list_source(
         return Listing(origin, {PAIRED: keys}, walk.dead_links)
     archives = [name for kind, names in files.items() if KINDS[kind].is_archive for name in names]
     classes = labeller.of_files(files[LOOSE], archives, walk.folders)
-    captions = Captions()
-    if rules.captions and files[LOOSE]:
-        walk.caption_files.update(caption_files_around(root, locations, split, rules.members))
-        captions = find_captions(
-            root, files[LOOSE], walk.caption_files, rules.members, rules.columns
-        )
+    if rules.captions.are_read and files[LOOSE]:
+        walk.caption_files.update(caption_files_around(root, locations, split, rules.captions))
+    captions = find_captions(root, files[LOOSE], walk.caption_files, rules.captions)
     return Listing(Origin(root, rules, classes, captions=captions), files, walk.dead_links)
 
 

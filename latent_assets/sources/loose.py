@@ -3,11 +3,13 @@
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from errno import ELOOP, ENOENT, ENOTDIR
 from functools import partial
 
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.remote import concurrently, is_url, storage_of
+from latent_assets.sources.caption_rules import Doubts
 from latent_assets.sources.captions import agreed, caption_in_file
 from latent_assets.sources.contract import MAX_SAMPLE_BYTES, Sample, read_failure, size_problem
 from latent_assets.sources.origin import Origin
@@ -20,7 +22,8 @@ class LooseFiles:
         self._keys = keys
         self._classes = origin.classes
         self._sources = origin.captions
-        self._field = origin.rules.columns.caption
+        self._rules = origin.rules.captions
+        self._doubts = Doubts(self._rules)
         self._captions: dict[str, str | None] = {}
 
     def stamp(self) -> Stamp:
@@ -31,7 +34,7 @@ class LooseFiles:
             labelling = [
                 labelling,
                 listed,
-                self._field,
+                astuple(self._rules),
                 stamp_files(self._root, sidecars, "").digest,
             ]
         return stamp_files(self._root, self._keys, labelling)
@@ -55,13 +58,16 @@ class LooseFiles:
         return self._captions.get(key)
 
     def _read_caption(self, key: str) -> str | None:
-        found = [self._sources.listed.get(key)]
-        for path in (f"{self._root}/{file}" for file in self._sources.sidecars.get(key, ())):
-            try:
-                found.append(caption_in_file(read_file(path), path, self._field))
-            except UnreadableError as reason:
-                raise SourceError(f"cannot read the caption {path}: {reason}.") from None
-        return agreed(key, found)
+        with self._doubts.judged():
+            paths = (f"{self._root}/{file}" for file in self._sources.sidecars.get(key, ()))
+            return agreed(key, [*self._sources.listed.get(key, ()), *map(self._caption_in, paths)])
+        return None
+
+    def _caption_in(self, path: str) -> str | None:
+        try:
+            return caption_in_file(read_file(path), path, self._rules.field)
+        except UnreadableError as reason:
+            raise SourceError(f"cannot read the caption {path}: {reason}.") from None
 
 
 def read_file(path: str) -> bytes:

@@ -1,60 +1,64 @@
 """Pairs an archive's samples with the captions that lie anywhere in it."""
 
 import posixpath
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Container
 
 from latent_assets.errors import SourceError, UnreadableError
-from latent_assets.sources.captions import TABLES, agreed, caption_in_file, captions_in_table
-from latent_assets.sources.origin import Rules
-
-_Found = str | SourceError | None
-"""An error waits until a sample turns out to need that member: a README need not be UTF-8."""
+from latent_assets.sources.caption_rules import CaptionRules, Doubts
+from latent_assets.sources.captions import agreed, caption_in_file, captions_in_table
 
 
 class MemberCaptions:
-    def __init__(self, rules: Rules) -> None:
-        named = rules.members.caption
-        self._field = rules.columns.caption
-        self._endings = ((f".{named}",) if named else (".txt", ".json")) * rules.captions
-        self._tables = TABLES if rules.captions and not named else ()
-        self._by_ending: dict[str, dict[str, _Found]] = {ending: {} for ending in self._endings}
-        """Each by the stem."""
-        self._listed: dict[str, str] = {}
+    def __init__(self, rules: CaptionRules) -> None:
+        self._rules = rules
+        self._doubts = Doubts(rules)
+        self._by_ending: dict[str, dict[str, list[str | SourceError | None]]] = {
+            ending: defaultdict(list) for ending in rules.endings(in_archive=True)
+        }
+        """Each by the stem. An error waits for a sample that needs it: a README may be anything."""
+        self._listed: dict[str, list[str]] = defaultdict(list)
         self.by_key: dict[str, str | None] = {}
 
     def may_be_in(self, name: str) -> bool:
-        return name.lower().endswith(self._endings) or name.lower() in self._tables
+        return name.lower().endswith(tuple(self._by_ending)) or self._rules.is_table(name)
 
     def add(self, key: str, content: bytes | UnreadableError) -> None:
         folder, name = posixpath.split(key)
-        ending = next((e for e in self._endings if name.lower().endswith(e)), None)
-        found: _Found
+        if self._rules.is_table(name):
+            with self._doubts.judged():
+                table = captions_in_table(_readable(key, content), key, self._rules.field)
+                for path, caption in table.items():
+                    self._listed[posixpath.normpath(f"{folder}/{path}")].append(caption)
+            return
+        ending = next(ending for ending in self._by_ending if name.lower().endswith(ending))
+        found = self._by_ending[ending][key[: -len(ending)]]
         try:
-            if isinstance(content, UnreadableError):
-                raise SourceError(f"cannot read the captions in {key}: {content}.")
-            if not ending:
-                table = captions_in_table(content, key, self._field)
-                self._listed |= {posixpath.normpath(f"{folder}/{p}"): c for p, c in table.items()}
-                return
-            found = caption_in_file(content, key, self._field)
+            found.append(caption_in_file(_readable(key, content), key, self._rules.field))
         except SourceError as error:
-            if not ending:
-                raise
-            found = error
-        if self._by_ending[ending].setdefault(key[: -len(ending)], found) != found:
-            raise SourceError(f"{key} gives its sample a second caption. Pack it again with one.")
+            found.append(error.with_traceback(None))
 
-    def assign(self, keys: Iterable[str]) -> None:
+    def assign(self, keys: Collection[str]) -> None:
+        taken = {key.rpartition(".")[0] for key in keys}
         for key in keys:
-            # A .txt outranks a .json, which often keeps an older text among other facts.
-            beside = next(filter(None, (self._beside(key, e) for e in self._endings)), None)
-            self.by_key[key] = agreed(key, [beside, self._listed.get(key)])
+            with self._doubts.judged():
+                beside = (self._beside(key, ending, taken) for ending in self._by_ending)
+                first = next(filter(None, beside), None)
+                self.by_key[key] = agreed(key, [first, *self._listed.get(key, ())])
 
-    def _beside(self, key: str, ending: str) -> str | None:
-        """`a.b.jpg` takes `a.b.jpg.txt`, `a.b.txt`, or else WebDataset's `a.txt`."""
-        (folder, stem), by_stem = posixpath.split(key), self._by_ending[ending]
-        while stem and f"{folder}/{stem}" not in by_stem:
+    def _beside(self, key: str, ending: str, taken: Container[str]) -> str | None:
+        """`a.b.jpg` takes `a.b.jpg.txt` or `a.b.txt`; or else `a.txt`, unless there is `a.jpg`."""
+        by_stem, stem = self._by_ending[ending], key.rpartition(".")[0]
+        found = [*by_stem.get(key, ()), *by_stem.get(stem, ())]
+        while not found and "." in posixpath.basename(stem):
             stem = stem.rpartition(".")[0]
-        if isinstance(found := by_stem.get(f"{folder}/{stem}"), SourceError):
-            raise found
-        return found
+            found = [] if stem in taken else by_stem.get(stem, [])
+        if error := next((each for each in found if isinstance(each, SourceError)), None):
+            raise error
+        return agreed(key, (each for each in found if isinstance(each, str)))
+
+
+def _readable(key: str, content: bytes | UnreadableError) -> bytes:
+    if isinstance(content, UnreadableError):
+        raise SourceError(f"cannot read the captions in {key}: {content}.")
+    return content

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from latent_assets.recipe import ColumnSettings, MemberSettings
+from latent_assets.sources.caption_rules import CaptionRules
 from latent_assets.sources.captioning import Captions
 from latent_assets.sources.classes import Classes
 from latent_assets.sources.label_map import LabelMap
@@ -19,7 +20,7 @@ class Rules:
     members: MemberSettings = field(default_factory=MemberSettings)
     label_map: LabelMap | None = None
     columns: ColumnSettings = field(default_factory=ColumnSettings)
-    captions: bool = True
+    captions: CaptionRules = field(default_factory=CaptionRules)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A shard in a Parquet file with a sample in each row, as Hugging Face's datasets are."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,8 @@ from latent_assets.sources.contract import NO_LABEL, Sample, size_problem
 from latent_assets.sources.labels import as_label
 from latent_assets.sources.origin import Origin
 from latent_assets.sources.stamps import stamp_sample
+
+logger = logging.getLogger(__name__)
 
 _MAGIC = b"PAR1"
 _ROWS_AT_ONCE = 16
@@ -75,11 +78,24 @@ class ParquetFiles(ArchiveFiles):
                 f"{archive} has {f'files in {abridge(holders)}' if holders else 'no files in it'}. "
                 "Name a column of bytes in `columns.image`; one of URLs or paths will not do."
             )
-        takes_captions = self._rules.captions
+        takes_captions = self._rules.captions.are_read
+        label = choose_field(names, named.label, ["label"], archive)
+        is_asked_for = named.label or self._rules.label_map
+        if (
+            label
+            and not is_asked_for
+            and "int" not in str(schema.field(label).type).partition("<")[0]
+        ):
+            logger.warning(
+                "%s in %s is no label, as it holds no whole numbers. `label_map` can make it one.",
+                label,
+                archive,
+            )
+            label = None
         return _Columns(
             image,
             choose_field(names, named.caption, CAPTION_FIELDS, archive) if takes_captions else None,
-            choose_field(names, named.label, ["label"], archive),
+            label,
             choose_field(names, named.key, (), archive),
         )
 

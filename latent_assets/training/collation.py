@@ -41,13 +41,11 @@ class Item(dict[str, Any]):
 
 
 def _collate_items(items: Sequence[Item], *, collate_fn_map: Any = None) -> Any:
-    if (
-        "target_size" in items[0]
-        and len({tuple(item["target_size"].tolist()) for item in items}) > 1
-    ):
+    if len({tuple(map(int, item.get("target_size", ()))) for item in items}) > 1:
         raise ValueError(
-            "this batch has samples of several buckets. Give the DataLoader a ResumableSampler "
-            "as its `batch_sampler`, which keeps them apart."
+            "this batch has samples of several buckets. A ResumableSampler, as the DataLoader's "
+            "`batch_sampler`, keeps them apart. It sees through a wrapper of your own only if that "
+            "has the same rows, and keeps the dataset in `.dataset`."
         )
     longest = max(len(item.get("mask", ())) for item in items)
     padded = [_padded(item, longest) for item in items]

@@ -93,11 +93,13 @@ class LatentDataset(Dataset[dict[str, Any]]):
         return f"keys {self._rows.keys.digest()} with seed {self.seed}"
 
     def shapes(self) -> NDArray[np.int64]:
-        """A number for each item, which is the same for latents of the same shape."""
+        """A number for each item, which is the same for those that can share a batch."""
         conventions = self._moments.conventions
         squares = np.full((len(self), 2), conventions.get("size", 0))
         sides = self._rows.frames.targets if self._rows.frames else squares
-        return np.asarray((sides // conventions["downsampling"]) @ [2**32, 1], np.int64)
+        return np.asarray(
+            (sides // conventions["downsampling"]) @ [2**32, 2] + self.has_buckets, np.int64
+        )
 
     def empty_text(self, name: str) -> dict[str, torch.Tensor]:
         """The empty caption's `text`, `text_mask` and, if the encoder has one, `text_pooled`."""

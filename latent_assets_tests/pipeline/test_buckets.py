@@ -190,3 +190,10 @@ def test_wrapped_datasets_and_loaders_without_the_sampler(store, caplog):
         next(iter(DataLoader(dataset, batch_size=28)))
     ResumableSampler(dataset, 8)
     assert "7 samples are in 1 buckets that cannot fill a batch of 8" in caplog.text
+
+
+def test_a_square_store_can_be_joined_to_one_with_buckets(store, project):
+    project.run(image={"size": 64})
+    both = ConcatDataset([LatentDataset(store), LatentDataset(project.store)])
+    loader = DataLoader(both, batch_sampler=ResumableSampler(both, 4, tail="keep"))
+    assert sum(len(batch["key"]) for batch in loader) == 38

@@ -117,5 +117,7 @@ def test_buckets(run, vae_folder, preset):
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(PHOTO)))
     crop = upright.resize((832, 1245), Image.Resampling.LANCZOS).crop((0, 14, 832, 1230))
     assert_holds(
-        run(preset, vae_folder), "moments", reference.moments(vae_folder, [np.array(crop)])
+        run(preset, vae_folder, recipe=IN_FLOAT32),
+        "moments",
+        reference.moments(vae_folder, [np.array(crop)]),
     )

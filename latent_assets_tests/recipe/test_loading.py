@@ -34,7 +34,6 @@ def test_defaults(tmp_path):
         "compile": "auto",
         "members": {},
         "columns": {},
-        "captions": True,
         "features": [],
         "text": [],
         "precision": "auto",

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -72,12 +73,21 @@ def test_captions_as_people_save_them(pack, files, save):
         ({"metadata.jsonl": b'{"image": "a.jpg", "text": "x"}'}, "a caption but no file_name"),
         ({"metadata.jsonl": b'\n{"file_name": "a.jpg"'}, "line 2, is not JSON"),
         ({"metadata.csv": CSV.encode(), "a.txt": b"other"}, "a.jpg has different captions"),
+        (
+            {"metadata.csv": b"file_name,text\na.jpg,x", "metadata.jsonl": JSONL.encode()},
+            "different",
+        ),
     ],
 )
-def test_what_is_ambiguous_is_an_error_unless_captions_are_off(pack, files, message):
+def test_what_is_ambiguous_is_an_error_if_captions_are_needed_and_else_a_warning(
+    pack, files, message, caplog
+):
     with pytest.raises(SourceError, match=message):
-        captions(pack(files))
+        captions(pack(files), captions=True)
     assert captions(pack(files), captions=False) == dict.fromkeys(IMAGES)
+    assert "left out" not in caplog.text
+    assert captions(pack(files))["a.jpg"] is None
+    assert re.search(message, caplog.text)
 
 
 def test_the_recipe_chooses_the_file_and_the_field(pack):
@@ -92,7 +102,9 @@ def test_the_recipe_chooses_the_file_and_the_field(pack):
 
 
 def test_a_file_that_captions_no_sample_may_hold_anything(pack):
-    assert captions(pack({"README.txt": b"\xe9", "a.json": b"{masks"})) == dict.fromkeys(IMAGES)
+    assert captions(
+        pack({"README.txt": b"\xe9", "a.json": b"{masks"}), captions=True
+    ) == dict.fromkeys(IMAGES)
 
 
 def test_webdataset_members(tmp_path):
@@ -110,3 +122,25 @@ def test_a_pattern_or_a_split_finds_the_captions_that_it_does_not_name(tmp_path)
     (tmp_path / "train/metadata.csv").write_text("file_name,text\nx/b.jpg,on the way")
     assert captions(tmp_path / "train/*/*.jpg") == {"x/a.jpg": "beside", "x/b.jpg": "on the way"}
     assert captions(tmp_path / "train/x/a.jpg") == {"a.jpg": "beside"}
+
+
+def test_a_sample_does_not_take_anothers_caption(pack):
+    found = captions(pack({"a.txt": b"mine", "a.v2.jpg": b""}))
+    assert (found["a.jpg"], found["a.v2.jpg"]) == ("mine", None)
+
+
+def test_a_named_field_is_read_in_the_place_of_the_text_files(pack):
+    source = pack({"a.txt": b"old", "c.txt": b"old", "a.json": b'{"recaption": "new"}'})
+    found = captions(source, columns={"caption": "recaption"})
+    assert (found["a.jpg"], found["c.jpg"]) == ("new", None)
+
+
+def test_a_table_beside_an_archive_is_warned_of(tmp_path, caplog):
+    write_zip(write_files(tmp_path, {"metadata.csv": CSV.encode()}) / "a.zip", IMAGES)
+    assert captions(tmp_path) == dict.fromkeys(IMAGES)
+    assert "Put it in the archive" in caplog.text
+
+
+def test_a_name_that_matches_nothing_is_warned_of(project, caplog):
+    project.run(members={"caption": "captoin"})
+    assert "10 of 10 samples have no caption" in caplog.text

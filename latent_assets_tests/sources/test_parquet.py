@@ -81,12 +81,19 @@ def test_a_row_without_a_name_of_its_own_is_numbered(project):
         ({}, {"caption": "txet"}, "columns.caption is 'txet', but .* has image, text"),
         ({"caption": CAPTIONS}, {}, "has text and caption"),
         ({"id": [1] * 7}, {"key": "id"}, "row 1 of .* has no id of its own"),
-        ({"label": ["cat"] * 7}, {}, "`label_map` can turn names into numbers"),
+        ({"label": ["cat"] * 7}, {"label": "label"}, "`label_map` can turn names into numbers"),
     ],
 )
 def test_mistakes_fail_the_shard(project, columns, named, message):
     table(project, **columns)
     assert re.search(message, project.encode(columns=named)[0]["00000"].reason)
+
+
+def test_words_in_a_column_called_label_are_no_labels(project, caplog):
+    table(project, label=["cat"] * 7)
+    project.run()
+    assert set(project.open().labels) == {-1}
+    assert "holds no whole numbers" in caplog.text
 
 
 def test_a_file_that_is_cut_short_fails_alone(project):
