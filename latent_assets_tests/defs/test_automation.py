@@ -7,8 +7,9 @@ from unittest import mock
 
 import dagster as dg
 import pytest
+from dagster._core.execution.backfill import PartitionBackfill
 
-from latent_assets.defs import history, instances, live_definitions, schedule
+from latent_assets.defs import history, instances, live_definitions, progress, schedule
 from latent_assets.defs.names import Names
 from latent_assets.errors import RecipeError
 from latent_assets.pipeline import encoding
@@ -17,6 +18,7 @@ from latent_assets.sources import arrivals
 from latent_assets.store import verify_store
 from latent_assets_tests.cli.calling import as_json, invoke
 from latent_assets_tests.datasets import jpeg, write_files, write_tar
+from latent_assets_tests.processes import wait_for
 
 pytestmark = pytest.mark.usefixtures("networks_loaded_once")
 
@@ -111,6 +113,42 @@ def test_a_waiting_run_of_the_schedule_is_not_launched_again(daemon):
     job = daemon.definitions.resolve_job_def("backfill")
     daemon.instance.create_run_for_job(job, run_config=request.run_config, tags=request.tags)
     assert (daemon.listed(), daemon.skipped) == ([], "In flight: 00000, 00001, 00002.")
+
+
+def test_the_shards_of_a_waiting_backfill_are_left_to_it(daemon):
+    daemon.catch_up()
+    backfill = PartitionBackfill.from_asset_partitions(
+        backfill_id="waiting",
+        asset_graph=daemon.repository.asset_graph,
+        partition_names=["00001"],
+        asset_selection=[dg.AssetKey("vae_moments")],
+        backfill_timestamp=time.time(),
+        tags={},
+        dynamic_partitions_store=daemon.instance,
+        all_partitions=False,
+        title=None,
+        description=None,
+        run_config=None,
+    )
+    daemon.instance.add_backfill(backfill)
+    assert daemon.listed() == [[0, 2]]
+
+
+def test_a_run_that_is_at_work_keeps_showing_signs_of_life(daemon, monkeypatch):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_BEATS", 0.05)
+    placement = encoding.Placement
+
+    def touched():
+        return daemon.instance.get_run_records()[0].update_timestamp
+
+    def after_two_beats(*arguments):
+        for _ in range(2):
+            before = touched()
+            wait_for(lambda before=before: touched() > before, 20)
+        return placement(*arguments)
+
+    monkeypatch.setattr(encoding, "Placement", after_two_beats)
+    assert daemon.work() == [([0, 1, 2], True)]
 
 
 def test_a_writer_that_dagster_does_not_know_is_waited_for(project, daemon):
