@@ -1,7 +1,6 @@
 """Starting, watching and ending other processes."""
 
 import os
-import signal
 import socket
 import subprocess
 import time
@@ -52,8 +51,6 @@ def started(*arguments, environment=(), **options):
     with subprocess.Popen(
         list(map(str, arguments)),
         env=os.environ | {name: str(value) for name, value in dict(environment).items()},
-        # A shell's background jobs inherit an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         text=True,
         **options,
     ) as process:

@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import signal
 import socket
 import sys
 from collections.abc import Sequence
@@ -42,6 +43,8 @@ def serve_ui(files: Sequence[Path], port: int) -> NoReturn:
     logger.info("The UI will be at http://%s:%d, and its history is in %s.", _HOST, port, home)
     settings = {"DAGSTER_HOME": str(home), RECIPE_VARIABLE: os.pathsep.join(map(str, files))}
     command = ["-Pm", "dagster", "dev", "-m", "latent_assets.defs.ui", "-d", str(home)]
+    # A shell's background jobs ignore SIGINT, and Dagster would then ignore SIGTERM too.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.execve(
         sys.executable,
         [sys.executable, *command, "--host", _HOST, "--port", str(port)],

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 from contextlib import contextmanager
+from functools import partial
 from urllib.request import Request, urlopen
 
 import dagster as dg
@@ -58,7 +59,9 @@ class Ui:
 @contextmanager
 def serving(*recipes):
     port = free_port()
-    with started(tool("latent-assets"), "ui", *recipes, "--port", port) as server:
+    as_background_job = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+    command = tool("latent-assets"), "ui", *recipes, "--port", port
+    with started(*command, preexec_fn=as_background_job) as server:
         ui = Ui(port)
         wait_for(ui.partitions)
         members = family(server)
@@ -66,7 +69,7 @@ def serving(*recipes):
         assert addresses == {"127.0.0.1"}
         yield ui
         members = family(server)
-        server.send_signal(signal.SIGINT)
+        server.terminate()
         assert server.wait(120) == 0
         kill_all(psutil.wait_procs(members, timeout=10)[1])
 
