@@ -114,13 +114,10 @@ def _taking_a_recipe(
                 "num_workers": num_workers,
                 "check_room": check_room,
             }
-            call, settings = (
-                _Call(rehash, None if part is None else Part.parse(part), as_json),
-                given(overrides),
-            )
-            if (
-                devices is not None or ray is not None
-            ):  # either replaces the recipe's choice of both
+            call = _Call(rehash, None if part is None else Part.parse(part), as_json)
+            settings = given(overrides)
+            # Either replaces the recipe's choice of both.
+            if devices is not None or ray is not None:
                 settings |= {"devices": devices, "ray": ray}
             act(load_recipe(recipe, settings), call, result)
 

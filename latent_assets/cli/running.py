@@ -23,7 +23,8 @@ def bring_up_to_date(
         materialize_all(job, progress, rehash, part)
     assert progress.coverage
     missing = progress.coverage.missing
-    if job.shards.keys() & filter(part.has, missing) if part else missing:
+    own = [s for s in missing if s in job.shards and part.has(s)] if part else missing
+    if own:
         raise RunError(f"{progress.coverage.describe()} The source changed meanwhile; run again.")
     if time_spent := job.timings.describe(job.recipe):
         totals |= {"seconds": job.timings.seconds, "bottleneck": job.timings.bottleneck}

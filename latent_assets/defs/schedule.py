@@ -123,8 +123,8 @@ class _Tick:
         return [shard for shard in suspects if shard not in held_back]
 
     def _request(self, kind: str, shards: list[str]) -> dg.RunRequest:
+        """`kind` is the run key, which Dagster compares only within one tick."""
         backlog, names = self._backlog, self._names
-        # Dagster compares a schedule's run keys only within one tick.
         config = {"resources": {names.of("job"): {"config": {"plans_new_files": False}}}}
         tags = {STORE_TAG: store_id(backlog.job.recipe), STATE_TAG: backlog.state_of(shards)}
         if not shards:

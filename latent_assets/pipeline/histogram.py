@@ -18,7 +18,7 @@ _IMAGES_PROBED = 512
 def probe_buckets(job: Job, shards: Sequence[str], decoders: Decoders) -> tuple[Counter[str], bool]:
     """From the first samples of a few shards. Also says whether those were all there are."""
     chosen = shards[:: math.ceil(len(shards) / _SHARDS_PROBED) or 1]
-    sizes = {shard: job.source(shard).stamp().source_bytes for shard in shards}
+    sizes = {shard: job.fresh_stamps[shard].source_bytes for shard in shards}
     found: Counter[str] = Counter()
     bytes_seen, is_exact = 0.0, len(chosen) == len(shards)
     for shard in chosen:

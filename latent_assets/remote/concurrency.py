@@ -11,15 +11,13 @@ R = TypeVar("R")
 REQUESTS_AT_ONCE = 32
 
 
-def concurrently(
-    function: Callable[[T], R], items: Iterable[T], at_once: int = REQUESTS_AT_ONCE
-) -> Iterator[R]:
+def concurrently(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Like `map`, a bounded number ahead. Its threads are new, so a fork does them no harm."""
     calls: deque[Future[R]] = deque()
-    with ThreadPoolExecutor(at_once) as threads:
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
         for item in items:
             calls.append(threads.submit(function, item))
-            if len(calls) == at_once:
+            if len(calls) == REQUESTS_AT_ONCE:
                 yield calls.popleft().result()
         while calls:
             yield calls.popleft().result()

@@ -14,7 +14,7 @@ from typing import IO, Any
 from latent_assets.errors import RecipeError, RemoteError
 from latent_assets.remote.concurrency import REQUESTS_AT_ONCE
 from latent_assets.remote.contract import Entry, Folder
-from latent_assets.remote.urls import S3
+from latent_assets.remote.urls import S3, split_url
 
 _ATTEMPTS = 6
 _READ_ATTEMPTS = 3
@@ -51,7 +51,7 @@ def read(url: str, part: range | None = None, version: str | None = None) -> byt
     raise failure
 
 
-def create(url: str, content: bytes | IO[bytes]) -> bool:
+def create(url: str, content: bytes) -> bool:
     """True if this call made it."""
     for _ in range(_ATTEMPTS):
         try:
@@ -96,8 +96,8 @@ def _entry(size: int, described: dict[str, Any]) -> Entry:
 
 
 def _split(url: str) -> tuple[str, str]:
-    bucket, _, key = url.removeprefix(S3).partition("/")
-    return bucket, key
+    bucket, key = split_url(url)
+    return bucket.removeprefix(S3), key
 
 
 def _request(operation: str, url: str, **options: Any) -> Any:

@@ -39,8 +39,6 @@ class TextRunner:
 
     def encode(self, keys_by_text: Mapping[str, str]) -> dict[str, Embedding]:
         """By text. A sample's key names it in an error."""
-        if not keys_by_text:
-            return {}
         tokens = dict(zip(keys_by_text, self._tokenize(list(keys_by_text)), strict=True))
         # The longest first: the model's form is chosen on them, and they need the most memory.
         texts = sorted(tokens, key=lambda text: -len(tokens[text].ids))
