@@ -4,10 +4,14 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SERVERS_INSTALLED := $(VENV)/.servers-installed
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+# Their idle threads must not spin on each other's cores.
+TWO_PYTESTS := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2
 
 export DAGSTER_DISABLE_TELEMETRY := 1
+# The tests start hundreds of interpreters, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui test test-servers test-published lint install
+.PHONY: demo ui test test-slow test-servers test-published lint install
 
 demo: $(INSTALLED)
 	$(BIN)/latent-assets demo
@@ -15,9 +19,11 @@ demo: $(INSTALLED)
 ui: $(INSTALLED)
 	$(BIN)/latent-assets ui
 
-# Two processes, whose idle threads must not spin on each other's cores.
 test: $(INSTALLED)
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(TWO_PYTESTS) --dist loadfile
+
+test-slow: $(INSTALLED)
+	$(TWO_PYTESTS) --dist worksteal -m slow
 
 # In a network of their own, where no server can reach anything but loopback.
 test-servers: $(SERVERS_INSTALLED)

@@ -7,6 +7,7 @@ import socket
 import sys
 
 import numpy as np
+import pytest
 import torch
 
 from latent_assets import ResumableSampler, open_store
@@ -33,6 +34,7 @@ def test_zarr_python_alone(demo):
     assert len(list(filter(None, script.splitlines()))) <= 10
 
 
+@pytest.mark.slow
 def test_a_transformer_learns_and_two_processes_take_over_mid_epoch(demo, tmp_path):
     options = [demo.store, "--checkpoint", tmp_path / "state.pt"]
     alone = steps(call(sys.executable, TRAIN, *options, "--steps", 22, "--workers", 1))
@@ -54,6 +56,7 @@ def test_a_transformer_learns_and_two_processes_take_over_mid_epoch(demo, tmp_pa
     assert (state["epoch"], state["position"]) == divmod(27 * 8, 32)
 
 
+@pytest.mark.slow
 def test_the_walk_from_captions_to_a_batch(tmp_path):
     page = (REPOSITORY / "docs/text-to-image.md").read_text()
     path, outputs = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}", []

@@ -19,6 +19,7 @@ def interrupt_with_stuck_workers(pid, sent):
 @pytest.mark.parametrize(
     ("sent", "send"), [(signal.SIGINT, interrupt_with_stuck_workers), (signal.SIGKILL, os.kill)]
 )
+@pytest.mark.slow
 def test_a_stopped_run_leaves_no_process_and_loses_no_finished_shard(project, sent, send):
     write_files(project.source, {f"dog/more-{n}.jpg": jpeg(0) for n in range(590)})
     project.settings |= {"shard_size": 20, "image": {"size": 64}}

@@ -6,6 +6,7 @@ from latent_assets_tests.datasets import call, tool
 
 
 @pytest.mark.parametrize("with_home", [False, True])
+@pytest.mark.slow
 def test_one_stock_command_publishes_a_new_recipe(project, with_home):
     home = project.folder / "home"
     home.mkdir()

@@ -54,6 +54,7 @@ class Rehearsal:
 
 
 @pytest.mark.parametrize("is_update", [False, True])
+@pytest.mark.slow
 def test_a_run_stopped_at_every_storage_operation(project, is_update):
     project.settings["shard_size"] = 5
     if is_update:
@@ -101,6 +102,7 @@ def run_when_told(project, connection):
     time.sleep(60)
 
 
+@pytest.mark.slow
 def test_real_kills_at_random_moments(project):
     project.run()
     edit(project)

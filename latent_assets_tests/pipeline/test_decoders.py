@@ -37,6 +37,7 @@ def test_processes_give_what_a_thread_gives_and_then_end():
 
 
 @pytest.mark.parametrize("delay", [0, 0.02, 0.05, 0.1])
+@pytest.mark.slow
 def test_a_worker_killed_at_any_moment_is_replaced(delay, caplog):
     # Large results keep the workers writing for much of the time.
     with Decoders(ImageLoader(ImageSettings(size=1024)), 2) as decoders:

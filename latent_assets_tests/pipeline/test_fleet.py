@@ -24,6 +24,7 @@ from latent_assets_tests.processes import started, wait_for, writing_worker
 from latent_assets_tests.views import same, view
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_store_of_one_process_although_one_is_killed(project):
     write_files(project.source, {f"dog/{n}.jpg": jpeg(n) for n in range(10, 200)})
     project.settings |= {"shard_size": 40, "image": {"size": 128}}

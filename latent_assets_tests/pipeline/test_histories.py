@@ -3,6 +3,7 @@
 import shutil
 from itertools import count
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -118,6 +119,7 @@ class History(RuleBasedStateMachine):
         assert self.project.run() == (0, 0)
 
 
+@pytest.mark.slow
 def test_every_history_ends_equal_to_a_fresh_build(tmp_path, vae_folder, networks_loaded_once):
     folders = (tmp_path / str(number) for number in count())
     run_state_machine_as_test(

@@ -33,6 +33,7 @@ def make_unreadable(path):
 
 
 @pytest.mark.parametrize("harm", [flip, cut, os.unlink, make_unreadable])
+@pytest.mark.slow
 def test_every_file_in_turn(project, harm):
     project.settings["shard_size"] = 5
     project.run()
