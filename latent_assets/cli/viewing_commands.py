@@ -8,6 +8,7 @@ import typer
 from latent_assets.cli.options import AsJson, StorePath, local_path
 from latent_assets.cli.terminal import reporting, say, stderr
 from latent_assets.errors import RecipeError
+from latent_assets.formats import require_outside
 from latent_assets.previews import median_psnr, preview_store
 from latent_assets.remote import address_of
 from latent_assets.store import open_store
@@ -42,9 +43,7 @@ def preview(
         moved = source and [str(address_of(location)) for location in source]
         if path.suffix.lower() != ".png":
             raise RecipeError(f"--out is {path}, but the picture is a PNG. End its name in .png.")
-        for holder in map(Path, [opened.path, *(moved or opened.snapshot.recipe["source"])]):
-            if path.resolve().is_relative_to(holder.resolve()):
-                raise RecipeError(f"{path} lies in {holder}, which a preview never writes to.")
+        require_outside(path, [opened.path, *(moved or opened.snapshot.recipe["source"])])
         picture, examples = preview_store(opened, samples, moved)
         path.parent.mkdir(parents=True, exist_ok=True)
         picture.save(path, "PNG")

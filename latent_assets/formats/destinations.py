@@ -6,13 +6,13 @@ import os
 import secrets
 import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Protocol
 
-from latent_assets.errors import ExportError
+from latent_assets.errors import ExportError, RecipeError
 from latent_assets.store.local_files import sync
 
 logger = logging.getLogger(__name__)
@@ -29,6 +29,13 @@ class Destination(Protocol):
 
 def is_zip(path: Path) -> bool:
     return path.suffix.lower() == ".zip"
+
+
+def require_outside(path: Path, holders: Iterable[str | Path]) -> None:
+    """`holders` are a store and its source."""
+    for holder in map(Path, holders):
+        if path.resolve().is_relative_to(holder.resolve()):
+            raise RecipeError(f"{path} lies in {holder}, which is only read. Choose another place.")
 
 
 @contextmanager

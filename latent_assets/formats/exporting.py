@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from latent_assets.errors import RecipeError
 from latent_assets.formats.contract import ExportOptions, Rows
-from latent_assets.formats.destinations import is_zip, staged
+from latent_assets.formats.destinations import is_zip, require_outside, staged
 from latent_assets.formats.table import Format, find_format
 from latent_assets.pipeline import MANIFEST
 from latent_assets.recipe import preset_settings
@@ -60,9 +60,7 @@ def _result_path(rows: Rows, out: Path, format_name: str, described: Format) -> 
     split = PurePath(named).name
     size = store.column("moments").conventions.get("size")
     path = out.absolute() / described.subfolder.format(split=split, size=size)
-    for holder in map(Path, [store.path, *store.snapshot.recipe["source"]]):
-        if path.resolve().is_relative_to(holder.resolve()):
-            raise RecipeError(f"{path} lies in {holder}, which is never written to by an export.")
+    require_outside(path, [store.path, *store.snapshot.recipe["source"]])
     return path
 
 
