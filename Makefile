@@ -42,7 +42,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,heif,mp4]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,heif,mp4,text]'
 	touch $@
 
 $(SERVERS_INSTALLED): $(INSTALLED)

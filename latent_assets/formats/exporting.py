@@ -37,6 +37,8 @@ def export_store(
         )
     rows = Rows(store, options, on_progress)
     _compare_with_the_usual(store, format_name, described)
+    if any(any(table.captions) for table in store.tables()):
+        logger.warning("%s has no place for captions or their embeddings.", format_name)
     path = _result_path(rows, out, format_name, described)
     with staged(path) as destination:
         described.write(rows, destination)

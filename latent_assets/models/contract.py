@@ -64,6 +64,8 @@ class Network(NamedTuple):
     """The body's submodule that `compile` applies to, if not all of it."""
     cpu_substitutes: Sequence["Substitute"] = ()
     """Faster layers for float32 on a CPU. They are checked before they are used."""
+    too_large_for_float16: Sequence[str] = ()
+    """The body's submodules that stay in float32 then. They must convert their own inputs."""
 
 
 class Workload(NamedTuple):

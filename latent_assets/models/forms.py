@@ -106,7 +106,10 @@ class Forms:
     def _cast(self, dtype: torch.dtype) -> Form:
         if dtype == torch.float32:
             return self.exact
-        return Form(copy.deepcopy(self.exact.body).to(dtype), dtype)
+        body = copy.deepcopy(self.exact.body).to(dtype)
+        for name in self._network.too_large_for_float16 if dtype == torch.float16 else ():
+            body.set_submodule(name, self.exact.body.get_submodule(name))
+        return Form(body, dtype)
 
     def _fast_paths(
         self, inputs: Tensor, workload: Workload

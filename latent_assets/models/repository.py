@@ -88,7 +88,7 @@ def find_beside(
         except ModelError as error:
             failures.append(error)
             continue
-        for name in optional:
+        for name in (name for name in optional if name not in names):
             # Once the hub has said that a file does not exist, the cache remembers it.
             with suppress(ModelError):
                 found.append(fetch(name, _is_known_absent(model, posixpath.join(subfolder, name))))

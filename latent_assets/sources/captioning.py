@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
-from latent_assets.errors import abridge
 from latent_assets.sources.caption_rules import CaptionRules, Doubts
-from latent_assets.sources.captions import captions_in_table
+from latent_assets.sources.captions import captions_in_table, warn_of_strays
 from latent_assets.sources.contract import read_failure
 from latent_assets.sources.locations import Location
 from latent_assets.sources.names import is_clutter_file
@@ -85,8 +84,9 @@ def find_captions(
         {key: sidecars for key, sidecars in found if sidecars} if by_stem else {},
         {key: listed[key] for key in samples if key in listed} if listed else {},
     )
-    if listed and not captions.listed:
-        logger.warning("The metadata names none of the samples, only %s.", abridge(listed, 3))
+    strays = [key for key in listed if key not in captions.listed]
+    # A table above a split also names the other splits' files, which have kept their whole paths.
+    warn_of_strays([key for key in strays if not (key.startswith("/") and captions.listed)])
     return captions
 
 

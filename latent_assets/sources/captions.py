@@ -6,7 +6,7 @@ import json
 import logging
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -62,6 +62,12 @@ def captions_in_table(data: bytes, name: str, field: str | None) -> dict[str, st
             *(name, abridge(sorted(fields))),
         )
     return captions
+
+
+def warn_of_strays(paths: Sequence[str]) -> None:
+    """Those that a table gives captions, but that are no samples."""
+    if paths:
+        logger.warning("The metadata has captions for what is no sample: %s.", abridge(paths, 3))
 
 
 def agreed(key: str, found: Iterable[str | None]) -> str | None:
@@ -149,8 +155,15 @@ def _csv_records(text: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
                     f"{place} has a cell without a heading. Put quotes around a caption that "
                     f"holds {delimiter!r}. {_OPT_OUT}"
                 )
-            if any(row) and [cell.strip() for cell in row] != header:
-                yield place, dict(zip(header, row, strict=False))
+            cells = [cell.strip() for cell in row]
+            if not any(cells) or cells == header:
+                continue
+            if len(row) < named:
+                raise SourceError(
+                    f"{place} has fewer cells than the header. Give it all {named}, and put quotes "
+                    f"around a caption that holds {delimiter!r} or a line break. {_OPT_OUT}"
+                )
+            yield place, dict(zip(header, row, strict=False))
     except csv.Error as error:
         raise SourceError(
             f"{name}, line {rows.line_num}, is not CSV ({error}). {_OPT_OUT}"

@@ -95,11 +95,11 @@ def _refuse_splits(root: Place, folders: set[str]) -> None:
         )
 
 
-def refuse_mixed_splits(root: Place, names: Iterable[str]) -> None:
-    """A dataset on the hub keeps `train-00000-of-00002.parquet` beside its other splits' files."""
-    starts = {re.split(r"[-._0-9]", name)[0] for name in names}
-    if len(splits := sorted(filter(_SPLIT_NAME.fullmatch, starts))) > 1:
+def refuse_mixed_splits(root: Place, paths: Iterable[str]) -> None:
+    """A dataset on the hub keeps all its splits' Parquet files, named anywhere in their paths."""
+    words = [set(filter(_SPLIT_NAME.fullmatch, re.split(r"[-._/0-9]", path))) for path in paths]
+    if words and len(splits := sorted(set.union(*words) - set.intersection(*words))) > 1:
         raise SourceError(
-            f"{root} holds the files of the splits {' and '.join(splits)}. Name "
-            "those that are meant with a pattern, such as `**/train-*.parquet`."
+            f"{root} holds the files of the splits {' and '.join(splits)}. Name those "
+            "that are meant by their folder, or with a pattern such as `**/train-*.parquet`."
         )

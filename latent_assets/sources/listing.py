@@ -5,13 +5,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from latent_assets.errors import SourceError, abridge
+from latent_assets.errors import RecipeError, SourceError, abridge
 from latent_assets.sources import repa
 from latent_assets.sources.captioning import (
     caption_files_around,
     find_captions,
 )
-from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED
+from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED, PARQUET
 from latent_assets.sources.labelling import Labeller
 from latent_assets.sources.locations import expand
 from latent_assets.sources.origin import Origin, Rules
@@ -57,6 +57,8 @@ def list_source(
         )
     bases = {walk.prefix(location.root) for location in locations}
     files = walk.files()
+    if not files[PARQUET]:
+        _refuse_columns(rules)
     labeller = Labeller(root, bases, split, rules.label_map)
     if is_repa:
         keys, partners = repa.pair(files[LOOSE], bases)
@@ -68,6 +70,18 @@ def list_source(
         walk.caption_files.update(caption_files_around(root, locations, split, rules.captions))
     captions = find_captions(root, files[LOOSE], walk.caption_files, rules.captions)
     return Listing(Origin(root, rules, classes, captions=captions), files, walk.dead_links)
+
+
+def _refuse_columns(rules: Rules) -> None:
+    """Those that only a Parquet file could have."""
+    named = rules.columns.model_dump(exclude_none=True)
+    if (rules.members.caption or "json").endswith("json"):
+        named.pop("caption", None)
+    if named:
+        raise RecipeError(
+            f"columns.{next(iter(named))} would have no effect, as the source has no Parquet file"
+            f"{' and `members.caption` names text files' * ('caption' in named)}. Leave it out."
+        )
 
 
 def _common_folder(folders: Sequence[Place]) -> Place:

@@ -6,7 +6,12 @@ from collections.abc import Collection, Container
 
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.sources.caption_rules import CaptionRules, Doubts
-from latent_assets.sources.captions import agreed, caption_in_file, captions_in_table
+from latent_assets.sources.captions import (
+    agreed,
+    caption_in_file,
+    captions_in_table,
+    warn_of_strays,
+)
 
 
 class MemberCaptions:
@@ -45,6 +50,7 @@ class MemberCaptions:
                 beside = (self._beside(key, ending, taken) for ending in self._by_ending)
                 first = next(filter(None, beside), None)
                 self.by_key[key] = agreed(key, [first, *self._listed.get(key, ())])
+        warn_of_strays([key for key in self._listed if key not in keys])
 
     def _beside(self, key: str, ending: str, taken: Container[str]) -> str | None:
         """`a.b.jpg` takes `a.b.jpg.txt` or `a.b.txt`; or else `a.txt`, unless there is `a.jpg`."""

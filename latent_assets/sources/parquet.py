@@ -70,9 +70,9 @@ class ParquetFiles(ArchiveFiles):
                     f"columns.{setting} is {name!r}, but {archive} has {abridge(names, 20)}."
                 )
         holders = [field.name for field in schema if _holds_bytes(field.type)]
-        image = choose_field(
-            holders, named.image, holders if len(holders) == 1 else ["image"], archive
-        )
+        # Beside an `image` of paths, a lone column of bytes is a mask or a thumbnail.
+        is_lone = len(holders) == 1 and "image" not in map(str.lower, names)
+        image = choose_field(holders, named.image, holders if is_lone else ["image"], archive)
         if not image:
             raise SourceError(
                 f"{archive} has {f'files in {abridge(holders)}' if holders else 'no files in it'}. "
@@ -134,4 +134,6 @@ def _rows(table: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
 
 
 def _holds_bytes(kind: Any) -> bool:
-    return bool(re.fullmatch(r"(large_)?binary(_view)?|struct<.*\bbytes: \w*binary.*", str(kind)))
+    if str(kind).startswith("struct"):
+        kind = next((field.type for field in kind if field.name == "bytes"), None)
+    return bool(re.fullmatch(r"(large_)?binary(_view)?", str(kind)))

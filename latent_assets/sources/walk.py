@@ -65,7 +65,7 @@ class Walk:
         # Beside other samples they are a downloader's notes, as img2dataset leaves them.
         is_alone = self._found == before
         if is_alone and location.paths == [location.root]:
-            refuse_mixed_splits(location.root, (name for _, name in self._tables))
+            refuse_mixed_splits(location.root, (prefix + name for prefix, name in self._tables))
         for prefix, name in self._tables:
             if is_alone:
                 self._names[PARQUET][prefix].add(name)

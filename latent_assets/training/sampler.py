@@ -115,7 +115,7 @@ class ResumableSampler(Sampler[list[int]]):
         return {"epoch": self.epoch, "position": position, **self._order_depends_on}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, ours in self._order_depends_on.items():
+        for name, ours in ({"batches": None} | self._order_depends_on).items():
             if state.get(name) != ours:
                 raise ValueError(
                     f"the state is for {name} = {state.get(name)!r}, but this sampler has "

@@ -103,6 +103,9 @@ def saved(folder, name, dtype=torch.float32):
         vae.bn.running_mean.normal_()
         vae.bn.running_var.uniform_(1e-3, 2)
     torch.nn.Module.to(vae, dtype).save_pretrained(folder / "vae")
+    if name == "Wan 2.2":  # as it is published
+        path = folder / "vae/config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"clip_output": False}))
     return torch.nn.Module.float(vae)
 
 

@@ -13,7 +13,7 @@ from latent_assets import LatentDataset, ResumableSampler
 from latent_assets.errors import RecipeError, UnreadableError
 from latent_assets.media import Buckets
 from latent_assets.models.runner import Runner
-from latent_assets.pipeline import batching
+from latent_assets.pipeline import batching, histogram
 from latent_assets_tests import reference
 from latent_assets_tests.cli.calling import as_json, invoke
 from latent_assets_tests.datasets import Project, encoded, picture, spy, write_files
@@ -142,6 +142,24 @@ def test_plan_and_status_count_the_buckets(project):
     assert len(as_json("preview", project.store, "--out", project.folder / "p.png")["psnr"]) == 6
     refusal = invoke("export", project.store, "--format", "npz", "--out", project.folder / "x")
     assert "has buckets" in refusal.stderr
+
+
+def test_plan_finds_the_buckets_of_folders_that_sort_last(project, monkeypatch):
+    monkeypatch.setattr(histogram, "_IMAGES_PROBED", 4)
+    shapes = {"tall": (61, 251), "wide": (150, 90)}
+    files = {
+        f"{k}/{n}.png": encoded(picture(0).resize(s)) for k, s in shapes.items() for n in range(8)
+    }
+    write_files(project.folder / "sorted", files)
+    plan = as_json("plan", project.recipe_file(source="sorted", image=IMAGE, shard_size=16))
+    assert (plan["buckets"], plan["buckets_are_estimate"]) == ({"32x128": 8, "80x48": 8}, True)
+
+
+def test_a_state_that_counts_batches_is_refused_for_squares(project, store):
+    lay_out(project).run(image={"size": 32})
+    state = ResumableSampler(LatentDataset(store), 3).state_dict()
+    with pytest.raises(ValueError, match="the state is for batches"):
+        ResumableSampler(LatentDataset(project.store), 3).load_state_dict(state)
 
 
 def test_a_step_must_suit_the_vae(project):

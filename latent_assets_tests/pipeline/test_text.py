@@ -1,10 +1,12 @@
 import json
+import shutil
 import string
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from torch.utils.data import DataLoader
 
 from latent_assets import LatentDataset
@@ -81,6 +83,46 @@ def test_t5_matches_transformers(captioned, caplog):
     )
     assert "2 of 10 samples have no caption" in caplog.text
     assert "1 captions are cut to the max_length of text/t5" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def loud_t5(tmp_path_factory):
+    """Its activations pass float16's range, as T5 1.1's do. It has only sentencepiece's file."""
+    folder = tmp_path_factory.mktemp("t5")
+    shutil.copy(hf_hub_download(T5, "spiece.model"), folder)
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+    model = transformers.T5EncoderModel(transformers.T5Config(**sizes)).eval()
+    model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 1e5
+    model.encoder.block[0].layer[1].layer_norm.weight.data *= 10
+    model.save_pretrained(folder)
+    return model, {"name": "t5", "model": str(folder)}
+
+
+@torch.no_grad()
+def test_t5_is_not_clamped_in_float16(captioned, loud_t5):
+    model, text = loud_t5
+    captioned.run(text=text, precision="float16")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(T5)
+    for rows, caption in zip(all_rows(captioned.open(), "text/t5"), [*CAPTIONS, None], strict=True):
+        expected = model(**tokenizer((caption or "").strip(), return_tensors="pt"))[0]
+        assert 0 < reference.worst_error(rows[None], expected.numpy()) < 1e-2
+
+
+def test_a_token_added_to_the_tokenizer_encodes_the_texts_again(captioned, clip, tmp_path):
+    folder = shutil.copytree(clip["model"], tmp_path / "clip") / "tokenizer_2"
+    tokenizer = transformers.CLIPTokenizer.from_pretrained(folder)
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    captioned.run(text=clip | {"model": "clip"})
+    tokenizer.add_tokens(["zebra"])
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    assert captioned.run(text=clip | {"model": "clip"}) == (0, 0, 10)
+
+
+def test_an_export_says_that_it_leaves_the_captions_out(captioned):
+    captioned.run()
+    result = invoke("export", captioned.store, "--format", "edm2", "--out", captioned.folder / "x")
+    assert (result.exit_code, "has no place for captions" in result.stderr) == (0, True)
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,8 @@ def test_captions_as_people_save_them(pack, files, save):
         ({"a.txt": "café".encode("cp1252")}, r"a\.txt is not UTF-8"),
         ({"a.txt": "cafe".encode("utf-16-le")}, "holds a NUL"),
         ({"metadata.csv": b"file_name,text\na.jpg,red, round"}, "line 2, has a cell without"),
+        ({"metadata.csv": b"file_name,text\na.jpg,red\nround"}, "line 3, has fewer cells"),
+        ({"metadata.csv": b"file_name,text,x,y\na.jpg,red, round"}, "line 2, has fewer cells"),
         ({"metadata.csv": b'file_name,text\na.jpg,"open\nc.jpg,x'}, "is not CSV"),
         ({"metadata.csv": b"file_name,text,caption\na.jpg,x,y"}, "has text and caption"),
         ({"metadata.csv": b"file_name,text\na.jpg,x\n./a.jpg,y"}, "gives a.jpg two captions"),
@@ -114,11 +116,12 @@ def test_webdataset_members(tmp_path):
     assert captions(source, members={"caption": "json"})["0.jpg"] == "old"
 
 
-def test_a_pattern_or_a_split_finds_the_captions_that_it_does_not_name(tmp_path):
+def test_a_pattern_or_a_split_finds_the_captions_that_it_does_not_name(tmp_path, caplog):
     table = b"file_name,text\ntrain/x/b.jpg,above\ntest/x/b.jpg,wrong"
     files = {"train/x/a.jpg": b"", "train/x/a.txt": b"beside", "train/x/b.jpg": b""}
     write_files(tmp_path, files | {"metadata.csv": table})
     assert captions(tmp_path, split="train") == {"x/a.jpg": "beside", "x/b.jpg": "above"}
+    assert "no sample" not in caplog.text
     (tmp_path / "train/metadata.csv").write_text("file_name,text\nx/b.jpg,on the way")
     assert captions(tmp_path / "train/*/*.jpg") == {"x/a.jpg": "beside", "x/b.jpg": "on the way"}
     assert captions(tmp_path / "train/x/a.jpg") == {"a.jpg": "beside"}
@@ -133,6 +136,11 @@ def test_a_named_field_is_read_in_the_place_of_the_text_files(pack):
     source = pack({"a.txt": b"old", "c.txt": b"old", "a.json": b'{"recaption": "new"}'})
     found = captions(source, columns={"caption": "recaption"})
     assert (found["a.jpg"], found["c.jpg"]) == ("new", None)
+
+
+def test_a_row_that_names_no_sample_is_warned_of(pack, caplog):
+    assert captions(pack({"metadata.csv": b"file_name,text\na.jpg,x\nc.JPG,y"}))["a.jpg"] == "x"
+    assert re.search(r"what is no sample: \S*c\.JPG\.", caplog.text)
 
 
 def test_a_table_beside_an_archive_is_warned_of(tmp_path, caplog):

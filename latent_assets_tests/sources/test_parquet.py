@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from latent_assets import open_store
-from latent_assets.errors import SourceError
+from latent_assets.errors import RecipeError, SourceError
 from latent_assets.hashing import digest_bytes
 from latent_assets.pipeline import ShardFailure
 from latent_assets_tests.datasets import (
@@ -77,6 +77,8 @@ def test_a_row_without_a_name_of_its_own_is_numbered(project):
     ("columns", "named", "message"),
     [
         ({"image": list("abcdefg")}, {}, "has no files in it"),
+        ({"image": list("abcdefg"), "mask": [b""] * 7}, {}, "has files in mask"),
+        ({"image": [{"inner": {"bytes": b""}}] * 7}, {}, "has no files in it"),
         ({"image": None, "a": [b""] * 7, "b": [b""] * 7}, {}, "has files in a, b"),
         ({}, {"caption": "txet"}, "columns.caption is 'txet', but .* has image, text"),
         ({"caption": CAPTIONS}, {}, "has text and caption"),
@@ -112,6 +114,24 @@ def test_splits_are_not_mixed_and_a_downloaders_notes_are_no_samples(project, ca
     write_tar(project.folder / "table/00000.tar", {"a.jpg": jpeg(0)})
     assert project.run(store="other.zarr") == (1, 0)
     assert "are not read, as the source has other samples" in caplog.text
+
+
+@pytest.mark.parametrize("layout", ["default/{}/0000.parquet", "dev-pets_{}.parquet"])
+def test_a_split_may_be_named_anywhere_in_a_path(project, layout):
+    table(project, "table/" + layout.format("train"))
+    assert len(project.job().shards) == 1
+    table(project, "table/" + layout.format("validation"))
+    with pytest.raises(SourceError, match="the splits train and validation"):
+        project.job()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"columns": {"label": "y"}}, {"columns": {"caption": "y"}, "members": {"caption": "txt"}}],
+)
+def test_columns_that_nothing_could_have_are_refused(project, settings):
+    with pytest.raises(RecipeError, match="would have no effect"):
+        project.job(**settings)
 
 
 @pytest.fixture

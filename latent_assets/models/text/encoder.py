@@ -16,7 +16,13 @@ if TYPE_CHECKING:
 _CODE_VERSION = 1
 
 _WEIGHT_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+# transformers reads these wherever they are there, and prefers the first to any other vocabulary.
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 _FAMILIES = {"t5": "t5", "clip": "clip", "clip_text_model": "clip"}
 _VOCABULARIES = {
     "t5": [["tokenizer.json"], ["spiece.model"]],
@@ -63,7 +69,7 @@ class TextEncoder:
         if folder is None:
             parent, name = posixpath.split(files.subfolder)
             folder = posixpath.join(parent, name.replace("text_encoder", "tokenizer"))
-        self.tokenizer = find_beside(files, folder, _VOCABULARIES[self.family], _TOKENIZER_SETTINGS)
+        self.tokenizer = find_beside(files, folder, _VOCABULARIES[self.family], _TOKENIZER_FILES)
         self.description = self._describe(files)
 
     def load(self) -> Network:

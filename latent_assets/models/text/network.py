@@ -68,7 +68,11 @@ def load_network(encoder: TextEncoder) -> Network:
     if missing := report["missing_keys"]:
         raise misfit(files.name, f"missing: {abridge(sorted(missing), 3)}")
     body = _Embeddings(model, encoder).eval().requires_grad_(False)
-    return Network(torch.nn.Identity(), body, cpu_substitutes=[faster_linear])
+    # T5 would clamp what overflows in these, and so give finite values that are far off.
+    large = [name for name, _ in body.named_modules() if name.endswith(".wo")]
+    return Network(
+        torch.nn.Identity(), body, cpu_substitutes=[faster_linear], too_large_for_float16=large
+    )
 
 
 def load_tokenizer(encoder: TextEncoder) -> Tokenize:

@@ -40,8 +40,9 @@ class TextRunner:
     def encode(self, keys_by_text: Mapping[str, str]) -> dict[str, Embedding]:
         """By text. A sample's key names it in an error."""
         tokens = dict(zip(keys_by_text, self._tokenize(list(keys_by_text)), strict=True))
-        # The longest first: the model's form is chosen on them, and they need the most memory.
         texts = sorted(tokens, key=lambda text: -len(tokens[text].ids))
+        # The model's form is chosen on the first few, and its error varies with the length.
+        texts.insert(1, texts.pop())
         keys = [keys_by_text[text] for text in texts]
         encode_part = partial(self._encode_part, [tokens[text] for text in texts], keys)
         embeddings = (each for part in self._limit.in_parts(encode_part, keys) for each in part)
@@ -49,7 +50,7 @@ class TextRunner:
 
     def _encode_part(self, tokens: list[Tokens], keys: list[str], part: slice) -> list[Embedding]:
         batch, (width, *_, pooled_width) = tokens[part], self._shape
-        longest = len(batch[0].ids)
+        longest = max(len(each.ids) for each in batch)
         ids = [np.array(each.ids + [NO_TOKEN] * (longest - len(each.ids))) for each in batch]
         encoded = self._runner.start(self._device.upload(ids), keys[part])()
         return [

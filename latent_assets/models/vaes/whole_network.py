@@ -18,6 +18,8 @@ from latent_assets.recipe import VaeSettings
 
 _ENCODING = ("encoder", "quant_conv")
 _DECODING = ("decoder", "post_quant_conv")
+# Wan 2.2's published config has it. It concerned the decoder's range, and diffusers has dropped it.
+_RETIRED_KEY = "clip_output"
 
 
 class _OnOneFrame(nn.Module):
@@ -92,7 +94,7 @@ def _half_of(files: ModelFiles, parts: tuple[str, ...]) -> Any:
     """The whole model, of which only these parts have weights."""
     with building(files.name):
         # from_config would warn of a newer release's keys, and then build another model.
-        arguments = {key: value for key, value in files.config.items() if key[:1] != "_"}
+        arguments = {k: v for k, v in files.config.items() if k[:1] != "_" and k != _RETIRED_KEY}
         vae = getattr(diffusers, files.config["_class_name"])(**arguments)
     half = nn.ModuleDict({part: getattr(vae, part) for part in parts if hasattr(vae, part)})
     wanted = KeyMap(wanted="|".join(rf"{part}\." for part in parts))
