@@ -8,6 +8,7 @@ from pathlib import Path
 import photos
 from measuring import Result, print_table, rate_cells, take_turns
 from networks import Vae
+from ours import ONE_DEVICE
 
 from latent_assets import open_store
 from latent_assets.pipeline import STAGES, Observer, encode_shards, open_job, publish
@@ -40,7 +41,7 @@ def compare_buckets(folder: Path) -> None:
         (source := folder / f"images-{count}").mkdir()
         for number, data in enumerate(photos.jpegs(MIXED, count)):
             (source / f"{number:06d}.jpg").write_bytes(data)
-        settings = {"source": str(source), "vae": {"model": model}}
+        settings = {"source": str(source), "vae": {"model": model}, "devices": ONE_DEVICE}
         contenders = {
             f"`crop: {crop}`": partial(_megapixels_a_second, settings | {"image": {"crop": crop}})
             for crop in ("adm", "bucket")

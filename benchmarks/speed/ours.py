@@ -16,6 +16,7 @@ from latent_assets.recipe import load_recipe
 
 CHECKED = 4
 """The last samples are compared with float32, since our own check has seen the first."""
+ONE_DEVICE = "0" if torch.cuda.is_available() else "cpu"
 _LARGEST_BATCH = 64
 
 
@@ -49,7 +50,8 @@ class FreeModel:
 
 
 def run(settings: dict[str, Any], warm_up: int, out: Path, model_is_free: bool = False) -> Result:
-    """Only the recipe's last column is timed."""
+    """Only the recipe's last column is timed, on one device as the baselines are."""
+    settings = settings | {"devices": ONE_DEVICE}
     job = open_job(load_recipe(None, settings | {"store": str(out / "store.zarr")}))
     output = job.outputs[-1]
     if model_is_free:

@@ -23,12 +23,10 @@ def compiled(body: Module, part: str, batches: BatchLimit) -> Module:
 
 
 def _filled(batch: Tensor, size: int) -> Tensor:
-    """With copies of its last sample, and in the same memory format."""
-    if len(batch) >= size:
-        return batch
+    """With copies of its last sample. A full one is copied too, or it might get its own graph."""
     is_channels_last = batch.ndim == 4 and batch.stride(1) == 1
     full = torch.empty(
-        (size, *batch.shape[1:]),
+        (max(size, len(batch)), *batch.shape[1:]),
         dtype=batch.dtype,
         device=batch.device,
         memory_format=torch.channels_last if is_channels_last else torch.contiguous_format,

@@ -102,8 +102,8 @@ class CudaDevice(Device):
     def __init__(self) -> None:
         self.name = f"cuda ({torch.cuda.get_device_name()})"
         self._inward, self._outward = torch.cuda.Stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
-        # By default float32 convolutions run in TF32, which is about 1e-3 off.
-        torch.backends.cudnn.allow_tf32 = False
+        # TF32 is 1e-3 off. Convolutions use it by default, and in NVIDIA's images products do.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
     def half_types(self) -> list[torch.dtype]:
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)

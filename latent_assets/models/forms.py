@@ -1,6 +1,5 @@
 """Chooses the form in which a model runs, holding each to plain float32 on real samples."""
 
-import copy
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,7 +14,7 @@ from latent_assets.models.compiling import InFullBatches, compiled
 from latent_assets.models.contract import Model, Workload
 from latent_assets.models.device import Device
 from latent_assets.models.memory import BatchLimit, is_out_of_memory
-from latent_assets.models.substitution import substituted
+from latent_assets.models.substitution import in_type, substituted
 from latent_assets.recipe import Precision
 
 logger = logging.getLogger(__name__)
@@ -24,6 +23,8 @@ AUTO_TOLERANCE = 1e-2
 FLOAT32_TOLERANCE = 5e-5
 """Half of what is promised, since only a few samples are compared."""
 SECONDS_WORTH_COMPILING = 300
+
+_COMPILED = "torch.compile"
 
 
 class Form(NamedTuple):
@@ -35,7 +36,8 @@ class Form(NamedTuple):
 class Forms:
     """`exact` stays loaded, to redo a batch on which another form overflows."""
 
-    def __init__(self, model: Model, device: Device) -> None:
+    def __init__(self, model: Model, device: Device, precision: Precision) -> None:
+        self._precision = precision
         self._name = model.description.conventions["model"]
         self._description = model.description
         self._device = device
@@ -51,6 +53,7 @@ class Forms:
                 "End what else uses it, or encode one asset at a time."
             ) from None
         self.exact = self._plain = self.chosen = Form(network.body)
+        self._shapes_checked: set[torch.Size] = set()
 
     def compute(self, form: Form, inputs: Tensor) -> Tensor:
         fed = self._network.prepare(inputs)
@@ -60,7 +63,9 @@ class Forms:
     def compute_fastest(self, inputs: Tensor) -> tuple[Form, Tensor]:
         form = self.chosen
         try:
-            return form, self.compute(form, inputs)
+            if not self._is_new_graph(form, inputs) or self._is_close(form, self._check(inputs)):
+                self._shapes_checked.add(inputs.shape[1:])
+                return form, self.compute(form, inputs)
         except Exception as error:
             if not form.fast_path or is_out_of_memory(error):
                 raise
@@ -78,14 +83,14 @@ class Forms:
             self._report_failure(form.fast_path, ValueError("a value is not finite"))
             self.chosen = self._plain
 
-    def choose(self, inputs: Tensor, precision: Precision, workload: Workload) -> None:
-        check = _Check(self, inputs[: self._device.samples_checked], self._description.is_posterior)
-        self.chosen = self._plain = self._in_precision(precision, check)
+    def choose(self, inputs: Tensor, workload: Workload) -> None:
+        check, self._shapes_checked = self._check(inputs), {inputs.shape[1:]}
+        self.chosen = self._plain = self._in_precision(check)
         for name, build in self._fast_paths(inputs, workload):
             try:
                 if body := build(self._plain.body):
                     form = self._plain._replace(body=body, fast_path=name)
-                    if self._is_close(form, check, precision):
+                    if self._is_close(form, check):
                         self.chosen = form
                         return
             except Exception as error:  # compilers and private operators raise nearly every type
@@ -93,23 +98,31 @@ class Forms:
                     raise
                 self._report_failure(name, error)
 
-    def _in_precision(self, precision: Precision, check: "_Check") -> Form:
-        if precision != "auto":
-            return self._cast(getattr(torch, precision))
+    def _check(self, inputs: Tensor) -> "_Check":
+        return _Check(self, inputs[: self._device.samples_checked], self._description.is_posterior)
+
+    def _is_new_graph(self, form: Form, inputs: Tensor) -> bool:
+        """Another bucket may be compiled anew. Clips are too many to check each length."""
+        is_image = self._description.sequence_axis is None
+        is_new = inputs.shape[1:] not in self._shapes_checked
+        return form.fast_path == _COMPILED and is_image and is_new
+
+    def _in_precision(self, check: "_Check") -> Form:
+        if self._precision != "auto":
+            return self._cast(getattr(torch, self._precision))
         for dtype in self._device.half_types():
             error = check.error_of(form := self._cast(dtype))
             logger.info("%s in %s is %.1e from float32.", self._name, dtype, error)
             if error <= AUTO_TOLERANCE:
                 return form
+            del form  # the next one may need its memory
         return self.exact
 
     def _cast(self, dtype: torch.dtype) -> Form:
         if dtype == torch.float32:
             return self.exact
-        body = copy.deepcopy(self.exact.body).to(dtype)
-        for name in self._network.too_large_for_float16 if dtype == torch.float16 else ():
-            body.set_submodule(name, self.exact.body.get_submodule(name))
-        return Form(body, dtype)
+        kept = self._network.too_large_for_float16 if dtype == torch.float16 else ()
+        return Form(in_type(self.exact.body, dtype, kept), dtype)
 
     def _fast_paths(
         self, inputs: Tensor, workload: Workload
@@ -126,7 +139,7 @@ class Forms:
         ):
             logger.info("Compiling %s, which takes minutes unless it is cached.", self._name)
             part = self._network.compiled_part
-            yield "torch.compile", partial(compiled, part=part, batches=batches)
+            yield _COMPILED, partial(compiled, part=part, batches=batches)
         if not self._device.is_cuda and self._plain is self.exact:
             yield "CPU kernels", partial(substituted, substitutes=self._network.cpu_substitutes)
 
@@ -138,9 +151,9 @@ class Forms:
         seconds = stop()
         return seconds() * samples / max(batches.size or 1, len(inputs)) >= SECONDS_WORTH_COMPILING
 
-    def _is_close(self, form: Form, check: "_Check", precision: Precision) -> bool:
+    def _is_close(self, form: Form, check: "_Check") -> bool:
         tolerance = FLOAT32_TOLERANCE if form.dtype == torch.float32 else AUTO_TOLERANCE
-        if form.dtype != torch.float32 and precision != "auto":
+        if form.dtype != torch.float32 and self._precision != "auto":
             tolerance = max(tolerance, 2 * check.error_of(self._plain))  # the user chose that error
         error = check.error_of(form)
         found = f"{self._name} with {form.fast_path} is {error:.1e} from plain float32"

@@ -12,7 +12,10 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # torch's own allocator has an exception class. Those of CUDA, its libraries and the CPU have not.
-_OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC(ATION)?_FAILED|can't allocate memory")
+# Where no plan of cuDNN's has room for its workspace, torch says that it found no engine.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|ALLOC(ATION)?_FAILED|can't allocate memory|unable to find an engine"
+)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -40,9 +43,10 @@ class BatchLimit:
                 if not is_out_of_memory(error):
                     raise
                 if size == 1:
+                    cause = str(error).partition("\n")[0][:100] or type(error).__name__
                     raise ModelError(
-                        f"there is too little memory to encode even {keys[start]} alone. End what "
-                        "else uses the device, or lower `precision`, image.size or "
+                        f"there is too little memory to encode even {keys[start]} alone ({cause}). "
+                        "End what else uses the device, or lower `precision`, image.size or "
                         "audio.max_seconds."
                     ) from None
                 self.halve(size)

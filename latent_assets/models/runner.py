@@ -32,9 +32,8 @@ class Runner:
         self._description = model.description
         self._name = model.description.conventions["model"]
         self._device = device
-        self._precision = precision
         self._storage = storage
-        self._forms = Forms(model, device)
+        self._forms = Forms(model, device, precision)
         self._has_chosen = False
         # float32 takes twice the memory, so a batch that fitted may not when it is redone.
         self._redo_limit = BatchLimit()
@@ -47,7 +46,7 @@ class Runner:
         """Queue a batch from `Device.upload`. The function returned waits for its result."""
         if not self._has_chosen:
             started = time.perf_counter()
-            self._forms.choose(inputs, self._precision, self.workload)
+            self._forms.choose(inputs, self.workload)
             self._has_chosen, self.seconds_choosing = True, time.perf_counter() - started
         launched = self._launch(inputs, is_exact=False)
 

@@ -70,6 +70,7 @@ class Timings:
         if step == "start_up":
             return "Try `compile: auto`." if recipe.compile is True else "The run is just short."
         decodes_images = not (recipe.audio or recipe.cache_format)
+        encodes_float32 = recipe.storage != "float16" and not recipe.cache_format
         has_float_features = any(feature.storage != "int8" for feature in recipe.features)
         remedies: dict[Step, dict[str, bool]] = {
             "read": {
@@ -92,7 +93,7 @@ class Timings:
             },
             "write": {
                 "`compression: none`": recipe.compression != "none",
-                f"`storage: float16` {_ANEW}": recipe.storage != "float16",
+                f"`storage: float16` {_ANEW}": encodes_float32,
                 f"`storage: int8` for the features {_ANEW}": has_float_features,
                 "a faster disk for the store": True,
             },

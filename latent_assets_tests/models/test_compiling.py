@@ -29,6 +29,28 @@ class LikeAGpu(Device):
         return lambda: lambda: 1.0
 
 
+def test_pixels_that_need_no_stretching_take_one_graph_too(vae_folder, graphs):
+    encode = encoder(vae(vae_folder, pixel_range=(0, 1)), batch_size=4, compile=True)
+    encode(IMAGES), encode(IMAGES[:3])
+    assert len(graphs) == 1
+
+
+@pytest.mark.usefixtures("graphs")
+def test_each_bucket_is_checked_once(vae_folder, monkeypatch, caplog):
+    calls = []
+
+    def wrong_for_wide_images(body):
+        return lambda batch: calls.append(batch.shape[-1]) or body(batch) + (batch.shape[-1] > 32)
+
+    monkeypatch.setattr(torch, "compile", wrong_for_wide_images)
+    encode = encoder(vae(vae_folder), compile=True)
+    for images in (IMAGES, crops(24), crops(24), crops(40), crops(40)):
+        expected = reference.moments(vae_folder, images)
+        assert reference.worst_error(encode(images).values, expected) < 1e-4
+    assert calls == [32, 32, 24, 24, 24, 40]
+    assert caplog.text.count("so it runs without") == 1
+
+
 @pytest.mark.parametrize(("precision", "bound"), [("float32", 1e-4), ("auto", 1e-2)])
 def test_one_graph_serves_batches_of_every_size(vae_folder, graphs, caplog, precision, bound):
     encode = encoder(vae(vae_folder), precision, device=LikeAGpu(), batch_size=4, compile=True)

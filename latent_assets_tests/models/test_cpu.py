@@ -94,6 +94,12 @@ def test_the_norm_is_exact_where_the_mean_dwarfs_the_spread():
     np.testing.assert_allclose(variance[::4], groups.var(1, correction=0), rtol=1e-5)
 
 
+def test_the_norm_is_exact_for_a_flat_image():
+    pixel = torch.rand(128, generator=torch.Generator().manual_seed(0)) + 1
+    mean, _ = residual._moments(pixel.repeat(256, 256, 1), 128)
+    np.testing.assert_allclose(mean, pixel, rtol=4e-6)
+
+
 def test_the_other_norms_are_exact_with_the_channels_last():
     norm = torch.nn.GroupNorm(8, 128).requires_grad_(False)
     features = 10 + torch.randn(1, 128, 128, 128).permute(0, 3, 1, 2)

@@ -1,5 +1,6 @@
 """diffusers' residual block with Winograd convolutions, which normalise their bands as they go."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch.nn import functional
 
 from latent_assets.models.cpu.winograd import MIN_CHANNELS, Fill, WinogradConvolution
 
-_PIXELS_PER_SUM = 4096  # longer sums in float32 would round too much
+_PIXELS_PER_SUM = 256  # over a flat image, longer sums in float32 round all one way
+_SUMS_AT_ONCE = 16
 
 
 def faster_residual(layer: Any) -> torch.nn.Module | None:
@@ -68,12 +70,14 @@ def _activated(pixels: Tensor, norm: torch.nn.GroupNorm) -> Fill:
 
 def _moments(image: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     """For each channel of (H, W, C), its group's mean and variance in float64."""
-    parts = image.flatten(0, 1).split(_PIXELS_PER_SUM)  # type: ignore[no-untyped-call]
+    height, width, channels = image.shape
+    lanes = math.gcd(height * width, _SUMS_AT_ONCE)
+    parts = image.reshape(-1, lanes * channels).split(_PIXELS_PER_SUM)  # type: ignore[no-untyped-call]
     # It gives the mean and variance of each column, several times faster than `var_mean`.
     found = [torch.stack(torch.batch_norm_update_stats(part, None, None, 0)) for part in parts]
-    means, variances = torch.stack(found, 1).double().view(2, len(parts), groups, -1)
+    means, variances = torch.stack(found, 1).double().view(2, len(parts), lanes, groups, -1)
     shares = torch.tensor([len(part) for part in parts], dtype=torch.float64)
     shares /= shares.sum()
-    mean = shares @ means.mean(-1)
-    variance = shares @ (variances + (means - mean[:, None]) ** 2).mean(-1)
+    mean = shares @ means.mean((1, 3))
+    variance = shares @ (variances + (means - mean[:, None]) ** 2).mean((1, 3))
     return mean.repeat_interleave(means.shape[-1]), variance.repeat_interleave(means.shape[-1])
