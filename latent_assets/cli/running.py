@@ -4,7 +4,7 @@ from typing import Any
 
 from latent_assets.cli.progress import RunProgress
 from latent_assets.cli.terminal import say, stderr
-from latent_assets.errors import RunError
+from latent_assets.errors import RunError, abridge
 from latent_assets.pipeline import Job, Part, stages_shown
 
 
@@ -37,5 +37,13 @@ def bring_up_to_date(
         stderr,
         f"{state}: {totals['samples']:,} samples, {totals['rejected']:,} rejected. "
         f"Encoded {encoded or 'nothing'}."
-        + (f" Shards left to other parts: {len(missing):,}." if missing else ""),
+        + (_left_to_others(missing, part) if missing and part else ""),
+    )
+
+
+def _left_to_others(shards: list[str], part: Part) -> str:
+    owners = abridge(map(str, sorted(set(map(part.owner_of, shards)))), 10)
+    return (
+        f" Shards left to other parts: {len(shards):,}. Publishing waits for the parts {owners}; "
+        "run again any that has ended."
     )

@@ -1,20 +1,22 @@
 """The assets and their checks. Their bodies only call the pipeline and report."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import dagster as dg
 
 from latent_assets.defs import metadata
 from latent_assets.defs.checks import check_specs
-from latent_assets.defs.encoding import EncodeConfig, check_finished_shards, encode_and_report
+from latent_assets.defs.encoding import (
+    EncodeConfig,
+    Results,
+    check_finished_shards,
+    encode_and_report,
+)
 from latent_assets.defs.failures import explained
 from latent_assets.defs.names import Names, shard_assets
 from latent_assets.pipeline import Job, publish
 from latent_assets.recipe import Recipe
-
-_Results = Iterator[dg.MaterializeResult[Any] | dg.AssetCheckResult]
 
 _DESCRIPTIONS = {
     "source": "The files to encode: folders or archives, on disk or on S3. They are only read.",
@@ -82,17 +84,14 @@ def _shard_assets(
         backfill_policy=backfill_policy,
         required_resource_keys={names.of("job"), "observer"},
     )
-    def encode(context: dg.AssetExecutionContext, config: EncodeConfig) -> _Results:
+    def encode(context: dg.AssetExecutionContext, config: EncodeConfig) -> Results:
         selected = [name for name in chain if names.key(name) in context.selected_asset_keys]
         job: Job = getattr(context.resources, names.of("job"))
         with explained():
             if selected:
-                checks = encode_and_report(context, config, job, names, selected)
+                yield from encode_and_report(context, config, job, names, selected)
             else:
-                checks = check_finished_shards(context, config, job, names)
-        for name in selected:
-            yield dg.MaterializeResult(asset_key=names.key(name))
-        yield from checks
+                yield from check_finished_shards(context, config, job, names)
 
     return encode
 
@@ -108,7 +107,7 @@ def _statistics_asset(upstream: Sequence[str], names: Names) -> dg.AssetsDefinit
         required_resource_keys={names.of("job"), "observer"},
         check_specs=check_specs(["channel_stats"], names),
     )
-    def channel_stats(context: dg.AssetExecutionContext) -> _Results:
+    def channel_stats(context: dg.AssetExecutionContext) -> Results:
         job: Job = getattr(context.resources, names.of("job"))
         with explained():
             coverage = publish(job)

@@ -11,7 +11,7 @@ import dagster as dg
 from latent_assets.defs import metadata
 from latent_assets.defs.names import Names
 from latent_assets.errors import DamagedStoreError, abridge
-from latent_assets.pipeline import STAGES, Job, ShardReport, checks
+from latent_assets.pipeline import STAGES, Job, ShardFailure, ShardReport, checks, finished_shards
 from latent_assets.previews import Examiner, Example, early_rows, median_psnr
 
 logger = logging.getLogger(__name__)
@@ -62,8 +62,17 @@ class Inspection:
     """Of one run's shards. Reading back and drawing are for the first, and then as time allows."""
 
     def __init__(
-        self, job: Job, selected: Collection[Check], draws: Callable[[ShardReport], bool]
+        self,
+        job: Job,
+        selected: Collection[Check],
+        draws: Callable[[ShardReport], bool],
+        suspects: Collection[str] = (),
     ) -> None:
+        """`suspects` have failed a check before. Their rows are always read back."""
+        self._suspects = suspects
+        self._inspected: set[str] = set()
+        self.faulty: set[str] = set()
+        """The shards that fail a check, other than that of the PSNR."""
         self._job = job
         self._selected = selected
         self._draws = draws
@@ -71,7 +80,7 @@ class Inspection:
         self._faults: dict[Check, list[str]] = defaultdict(list)
         self._psnrs: dict[str, float] = {}
         self._pictures: dict[str, metadata.Metadata] = {}
-        self._shards = self._inputs = self._rejected = 0
+        self._inputs = self._rejected = 0
         self._started = time.perf_counter()
         self._seconds = self._dearest = 0.0
         self._has_drawn = False
@@ -80,13 +89,13 @@ class Inspection:
         """Returns what to show with each asset. The UI opens on the last shard's."""
         job, started = self._job, time.perf_counter()
         has_time = self._seconds + self._dearest <= SHARE_OF_TIME * (started - self._started)
-        self._shards += 1
+        self._inspected.add(report.shard)
         self._inputs += len(report.table.keys) + len(report.table.rejects)
         self._rejected += len(report.table.rejects)
         self._note(_ACCOUNTED, report, checks.unaccounted_samples(job, report))
         self._note(_ALIGNED, report, checks.misaligned_columns(job, report))
         for stage, check in _FINITE.items():
-            reads = has_time or self._shards == 1
+            reads = has_time or len(self._inspected) == 1 or report.shard in self._suspects
             self._note(check, report, checks.values_not_finite(job, report, stage, reads))
 
         draws = self._draws(report) and (has_time or not self._has_drawn)
@@ -95,7 +104,20 @@ class Inspection:
             self._pictures = metadata.of_examples(report.shard, self._examine(report))
         spent = time.perf_counter() - started
         self._seconds, self._dearest = self._seconds + spent, max(self._dearest, spent)
-        return self._pictures if draws or is_last else {}
+        if draws or not is_last:
+            return self._pictures if draws else {}
+        # A picture names its shard, but a number would be plotted as this one's.
+        return {asset: {"preview": shown["preview"]} for asset, shown in self._pictures.items()}
+
+    def revisit_suspects(self) -> None:
+        """Or a run on other shards would turn a check green that these still fail."""
+        others = (s for s in self._suspects if s in self._job.shards and s not in self._inspected)
+        self._draws = lambda _: False
+        for report in finished_shards(self._job, list(others)):
+            self.inspect(report, is_last=False)
+
+    def note_failure(self, failure: ShardFailure) -> None:
+        self._faults[_ACCOUNTED].append(f"shard {failure.shard}: it failed: {failure.reason}")
 
     def results(self, names: Names) -> list[dg.AssetCheckResult]:
         recipe, share = self._job.recipe, self._rejected / (self._inputs or 1)
@@ -104,13 +126,15 @@ class Inspection:
             self._faults[_REJECTS] = [f"{self._rejected:,} of {self._inputs:,} are rejected"]
         if self._psnrs:
             figures[PSNR] = {"psnr": min(self._psnrs.values()), "shards": len(self._psnrs)}
+            shown = self._pictures.get(PSNR.asset, {})
+            figures[PSNR] |= {"preview": shown["preview"]} if shown else {}
         return [
             dg.AssetCheckResult(
                 passed=not self._faults[check],
                 asset_key=names.key(check.asset),
                 check_name=check.name,
                 severity=check.severity,
-                metadata={"shards": self._shards}
+                metadata={"shards": len(self._inspected)}
                 | figures.get(check, {})
                 | metadata.of_faults(self._faults[check]),
             )
@@ -124,6 +148,7 @@ class Inspection:
         except OSError as error:
             found = [f"it could not be checked ({error})"]
         if found:
+            self.faulty |= {report.shard} if check != PSNR else set()
             self._faults[check] += (f"shard {report.shard}: {fault}" for fault in found)
             logger.warning("Shard %s fails %s: %s.", report.shard, check.name, abridge(found, 3))
 

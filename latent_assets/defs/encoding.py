@@ -1,15 +1,17 @@
 """The step that encodes shards, and tells Dagster of each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from typing import Any
 
 import dagster as dg
 from pydantic import Field
 
 from latent_assets.defs import metadata
-from latent_assets.defs.checks import CHECKS, PSNR, Check, Inspection
+from latent_assets.defs.checks import PSNR
 from latent_assets.defs.names import Names
 from latent_assets.defs.progress import LoggedProgress
+from latent_assets.defs.verdicts import RunChecks
 from latent_assets.errors import RunError, abridge
 from latent_assets.pipeline import (
     STAGES,
@@ -19,6 +21,8 @@ from latent_assets.pipeline import (
     encode_shards,
     finished_shards,
 )
+
+Results = Iterator[dg.MaterializeResult[Any] | dg.AssetCheckResult]
 
 _MAX_FAILURES_SHOWN = 10
 
@@ -35,17 +39,19 @@ def encode_and_report(
     job: Job,
     names: Names,
     assets: Sequence[str],
-) -> list[dg.AssetCheckResult]:
+) -> Results:
     """Dagster records the run's own partitions when the step ends. Others show at once."""
     shards, own = _shards(context, config, job), set(context.partition_keys)
     stages = [stage for stage in STAGES if stage in assets]
     observer = LoggedProgress(context, context.resources.observer)
-    # Without new rows there is nothing new to see, and a run need not import torch.
-    inspection = Inspection(
-        job,
-        _selected_checks(context, names),
-        draws=lambda report: config.previews and any(column.encoded for column in report.columns),
-    )
+    # Outside the UI, a run without new rows must not import torch.
+    is_in_ui = isinstance(context.assets_def.partitions_def, dg.DynamicPartitionsDefinition)
+
+    def draws(report: ShardReport) -> bool:
+        is_new = any(column.encoded for column in report.columns)
+        return config.previews and bool(report.columns) and (is_new or is_in_ui)
+
+    checks = RunChecks(context, job, names, draws)
     held_back: dict[tuple[str, str], metadata.Metadata] = {}
     failures = []
 
@@ -60,10 +66,11 @@ def encode_and_report(
                 if isinstance(result, ShardFailure):
                     failures.append(f"shard {result.shard} failed: {result.reason}")
                     context.log.error(failures[-1])
+                    checks.inspection.note_failure(result)
                     continue
                 if encoded := max(result.encoded(stage) for stage in STAGES):
                     context.log.info(_describe(result, encoded))
-                shown = inspection.inspect(result, is_last=not left)
+                shown = checks.inspection.inspect(result, is_last=not left)
                 for asset in assets:
                     values = shown.get(asset, {}) | metadata.of_shard(asset, result)
                     if result.shard in own:
@@ -72,7 +79,9 @@ def encode_and_report(
                         record(asset, result.shard, values)
         if time_spent := job.timings.describe(job.recipe):
             context.log.info(time_spent)
+        verdicts = checks.conclude()
         if failures:
+            yield from verdicts
             raise RunError(abridge(failures, _MAX_FAILURES_SHOWN, separator="\n"))
     except BaseException:
         # A failed step materializes nothing by itself, yet these shards are committed.
@@ -81,24 +90,21 @@ def encode_and_report(
         raise
     for (asset, shard), values in held_back.items():
         context.add_asset_metadata(values, asset_key=names.key(asset), partition_key=shard)
-    return inspection.results(names)
+    yield from (dg.MaterializeResult(asset_key=names.key(asset)) for asset in assets)
+    yield from verdicts
 
 
 def check_finished_shards(
     context: dg.AssetExecutionContext, config: EncodeConfig, job: Job, names: Names
-) -> list[dg.AssetCheckResult]:
+) -> Results:
     """For a run of checks alone, which encodes nothing."""
     is_partitioned = context.has_partition_key or context.has_partition_key_range
-    checks = _selected_checks(context, names)
-    inspection = Inspection(job, checks, draws=lambda _: PSNR in checks)
-    shards = _shards(context, config, job) if is_partitioned else job.shards
-    if not [inspection.inspect(report, is_last=False) for report in finished_shards(job, shards)]:
+    draws = PSNR.key(names) in context.selected_asset_check_keys
+    checks = RunChecks(context, job, names, lambda _: draws)
+    reports = finished_shards(job, _shards(context, config, job) if is_partitioned else job.shards)
+    if not [checks.inspection.inspect(report, is_last=False) for report in reports]:
         raise RunError("no shard is up to date, so there is nothing to check. Materialize some.")
-    return inspection.results(names)
-
-
-def _selected_checks(context: dg.AssetExecutionContext, names: Names) -> list[Check]:
-    return [check for check in CHECKS if check.key(names) in context.selected_asset_check_keys]
+    yield from checks.conclude()
 
 
 def _shards(context: dg.AssetExecutionContext, config: EncodeConfig, job: Job) -> list[str]:

@@ -1,5 +1,6 @@
 """What a Dagster instance knows of one recipe's runs."""
 
+import json
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -15,8 +16,7 @@ STATE_TAG = "latent_assets/state"
 SILENCE_OF_THE_DEAD = timedelta(minutes=5)
 
 _Status = dg.DagsterRunStatus
-_RUNNING = [_Status.STARTING, _Status.STARTED, _Status.CANCELING]
-_WAITING = [_Status.QUEUED, _Status.NOT_STARTED]
+_RUNNING = [_Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CANCELING]
 _FAILURES_RECALLED = 100
 _BACKFILLS_RECALLED = 20
 
@@ -47,7 +47,7 @@ class History:
 
     def register(self, shards: Collection[str], *, removes: bool = True) -> None:
         """Make these partitions, and with `removes` the only ones."""
-        name = self._names.of("shards")
+        name = str(self._names.dynamic_partitions().name)
         known = set(self._instance.get_dynamic_partitions(name))
         if added := [shard for shard in shards if shard not in known]:
             self._instance.add_dynamic_partitions(name, added)
@@ -58,6 +58,23 @@ class History:
         """By asset: the shards that it has never been materialized for."""
         recorded = self._instance.get_materialized_partitions
         return {asset: set(shards) - recorded(self._names.key(asset)) for asset in assets}
+
+    def last_metadata(self, asset: str, shard: str | None = None) -> dict[str, Any]:
+        """Of its last materialization, as plain values."""
+        wanted = dg.AssetRecordsFilter(self._names.key(asset), [shard] if shard else None)
+        records = self._instance.fetch_materializations(wanted, limit=1).records
+        event = records[0].asset_materialization if records else None
+        return {name: entry.value for name, entry in event.metadata.items()} if event else {}
+
+    def recall(self, subject: str) -> Any:
+        """What `note` was last given, or None."""
+        key = self._key_of(subject)
+        noted = self._instance.daemon_cursor_storage.get_cursor_values({key})
+        return json.loads(noted.get(key, "null"))
+
+    def note(self, subject: str, value: object) -> None:
+        noted = {self._key_of(subject): json.dumps(value)}
+        self._instance.daemon_cursor_storage.set_cursor_values(noted)
 
     def fail_dead_runs(self) -> None:
         """Dagster would wait for a killed run for ever, and hold its queue."""
@@ -75,7 +92,7 @@ class History:
             if backfill.status.value == "REQUESTED"
             and self._keys.intersection(backfill.asset_selection or ())
         ]
-        runs = (record.dagster_run for record in self._runs([*_WAITING, *_RUNNING]))
+        runs = (record.dagster_run for record in self._runs([_Status.QUEUED, *_RUNNING]))
         claims += [self._shards_of(run, shards) for run in runs]
         return set().union(*claims) if claims else None
 
@@ -87,6 +104,9 @@ class History:
             for record in self._instance.get_run_records(wanted, limit=_FAILURES_RECALLED)
             if (state := (run := record.dagster_run).tags.get(STATE_TAG))
         ]
+
+    def _key_of(self, subject: str) -> str:
+        return f"latent_assets/{subject}/{self._store}"
 
     def _runs(self, statuses: list[dg.DagsterRunStatus]) -> list[dg.RunRecord]:
         return [

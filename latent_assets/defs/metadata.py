@@ -90,7 +90,9 @@ def of_coverage(coverage: Coverage, job: Job) -> Metadata:
             {"channel": n, "mean": float(mean), "std": float(std)} for n, (mean, std) in channels
         ]
         values[name] = _table(rows)
-    return values | {"snapshot": coverage.snapshot}
+    assert coverage.snapshot
+    digest = job.ledger.read_snapshot(coverage.snapshot).digest
+    return values | {"snapshot": coverage.snapshot, "fingerprint": digest}
 
 
 def _of_source(report: ShardReport) -> Metadata:

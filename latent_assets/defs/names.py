@@ -31,7 +31,7 @@ class Names:
         return f"{self.prefix}_{definition}" if self.prefix else definition
 
     def dynamic_partitions(self) -> dg.DynamicPartitionsDefinition:
-        return dg.DynamicPartitionsDefinition(name=self.of("shards"))
+        return dg.DynamicPartitionsDefinition(name=self.of("latent_assets_shards"))
 
 
 def name_recipes(files: Sequence[Path]) -> dict[Path, Names]:

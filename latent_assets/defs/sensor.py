@@ -19,7 +19,8 @@ from latent_assets.pipeline import (
     preview_job,
     published_coverage,
 )
-from latent_assets.recipe import load_recipe
+from latent_assets.recipe import Recipe, load_recipe
+from latent_assets.sources import Listing
 from latent_assets.store import Ledger
 
 _Event = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
@@ -28,6 +29,10 @@ _SECONDS_BETWEEN_TICKS = 15
 # Listing a large source takes long, and on S3 it costs money.
 _REST_PER_SECOND_OF_WORK = 20
 MAX_EVENTS = 1500
+
+_ABOUT_THE_CONTENT = ("fingerprint", "samples", "rejected", "missing_captions", "mean", "std")
+_LOST = "snapshot_lost"
+_GONE = "The published snapshot has gone. Was the store deleted, or is its disk not mounted?"
 
 
 def build_sensor(file: Path, names: Names) -> dg.SensorDefinition:
@@ -64,37 +69,52 @@ def _news(instance: dg.DagsterInstance, file: Path, names: Names) -> Iterator[_E
         yield dg.AssetObservation(names.key("source"), metadata=seen)
 
     # A run records its own shards, some only when it ends.
-    if not (ledger := Ledger(recipe.store)).exists() or history.in_flight(shards) is not None:
+    if history.in_flight(shards) is None:
+        yield from _news_of_store(history, recipe, names, listing, shards)
+
+
+def _news_of_store(
+    history: History, recipe: Recipe, names: Names, listing: Listing, shards: list[str]
+) -> Iterator[_Event]:
+    ledger, stats = Ledger(recipe.store), names.key("channel_stats")
+    newest, was_lost = ledger.snapshots.newest(), history.recall(_LOST)
+    shown = history.last_metadata("channel_stats").get("fingerprint")
+    if shown and not (newest or was_lost):
+        yield dg.AssetCheckEvaluation(stats, "store_complete", False, description=_GONE)
+        history.note(_LOST, True)
+    if not ledger.exists():
         return
     lacking = history.unrecorded(shard_assets(recipe), shards)
-    stats = instance.get_latest_materialization_event(names.key("channel_stats"))
-    published = {"snapshot": ledger.published_version()}
-    knows_snapshot = not published["snapshot"] or (
-        stats and stats.asset_materialization and _has(stats.asset_materialization, published)
-    )
-    if any(lacking.values()) or not knows_snapshot:
-        job = preview_job(recipe, listing)
-        yield from _shard_events(job, names, lacking)
-        if not knows_snapshot and (coverage := published_coverage(job)):
-            key = names.key("channel_stats")
-            yield dg.AssetMaterialization(key, metadata=metadata.of_coverage(coverage, job))
-            yield dg.AssetCheckEvaluation(
-                key, "store_complete", passed=True, description=coverage.describe()
-            )
+    is_news = newest is not None and (was_lost or newest.record.digest != shown)
+    if not (is_news or any(lacking.values())):
+        return
+    job = preview_job(recipe, listing)
+    # Whoever published without Dagster may have written any shard anew.
+    coverage = published_coverage(job) if is_news else None
+    doubted = shards if coverage else sorted(set().union(*lacking.values()), key=int)
+    for asset, shard, values in _finished(job, doubted):
+        if shard in lacking[asset] or _differ(values, history.last_metadata(asset, shard)):
+            yield dg.AssetMaterialization(names.key(asset), "Found in the store.", values, shard)
+    if coverage:
+        yield dg.AssetMaterialization(stats, metadata=metadata.of_coverage(coverage, job))
+        yield dg.AssetCheckEvaluation(
+            stats, "store_complete", True, description=coverage.describe()
+        )
+        history.note(_LOST, False)
 
 
-def _shard_events(job: Job, names: Names, lacking: dict[str, set[str]]) -> Iterator[_Event]:
-    for report in finished_shards(job, sorted(set().union(*lacking.values()), key=int)):
-        for asset, shards in lacking.items():
+def _finished(job: Job, shards: list[str]) -> Iterator[tuple[str, str, metadata.Metadata]]:
+    """Each asset and shard that the store holds whole, with its metadata."""
+    for report in finished_shards(job, shards):
+        for asset in shard_assets(job.recipe):
             wanted = sum(output.stage == asset for output in job.outputs)
-            found = sum(column.output.stage == asset for column in report.columns)
-            if report.shard in shards and found == wanted:
-                values = metadata.of_shard(asset, report)
-                yield dg.AssetMaterialization(
-                    names.key(asset), "Found in the store.", values, report.shard
-                )
+            if sum(column.output.stage == asset for column in report.columns) == wanted:
+                yield asset, report.shard, metadata.of_shard(asset, report)
 
 
-def _has(event: dg.AssetMaterialization | dg.AssetObservation, values: metadata.Metadata) -> bool:
-    found = {name: entry.value for name, entry in event.metadata.items()}
-    return all(found.get(name) == value for name, value in values.items())
+def _differ(found: metadata.Metadata, shown: metadata.Metadata) -> bool:
+    return any(found.get(name) != shown.get(name) for name in _ABOUT_THE_CONTENT)
+
+
+def _has(event: dg.AssetObservation, values: metadata.Metadata) -> bool:
+    return {name: entry.value for name, entry in event.metadata.items()} == values

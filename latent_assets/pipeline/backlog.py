@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from latent_assets.hashing import digest_json
 from latent_assets.pipeline.intake import list_recipe_source
@@ -19,7 +20,7 @@ class Backlog:
     def __init__(self, recipe: Recipe) -> None:
         listing, planned = list_recipe_source(recipe), Ledger(recipe.store).planned_shards()
         root, placed = listing.origin.root, {file for s in planned.values() for file in s.files}
-        new = (file for files in listing.files.values() for file in files if file not in placed)
+        new = {file for files in listing.files.values() for file in files} - placed
         self.arriving = still_arriving(root, new)
         """The files that are left for later."""
         arrived = {k: [f for f in fs if f not in self.arriving] for k, fs in listing.files.items()}
@@ -28,11 +29,20 @@ class Backlog:
         steps = assess_all(job, job.shards, job.outputs)
         lacking = [step.shard for step in steps if isinstance(step, Task)]
         self._stamps = {shard: stamp.digest for shard, stamp in job.fresh_stamps.items()}
-        old = (file for shard in lacking for file in job.shards[shard].files if file in placed)
-        self.arriving |= still_arriving(root, old)
-        self.shards = [s for s in lacking if self.arriving.isdisjoint(job.shards[s].files)]
+        inputs = {shard: self._inputs_of(shard) for shard in lacking}
+        self.arriving |= still_arriving(root, set().union(*inputs.values()) - new)
+        if lacking and recipe.label_map and _is_arriving(Path(recipe.label_map)):
+            self.arriving.add(recipe.label_map)
+            inputs = {}
+        self.shards = [shard for shard, files in inputs.items() if self.arriving.isdisjoint(files)]
         """Those that are missing, stale or marked as damaged, and whose files are at rest."""
         self.awaits_publishing = bool(job.shards) and not lacking and not published_coverage(job)
+
+    def _inputs_of(self, shard: str) -> set[str]:
+        """Its files, and those that give their captions."""
+        files, captions = self.job.shards[shard].files, self.job.origin.captions
+        sidecars = (sidecar for file in files for sidecar in captions.sidecars.get(file, ()))
+        return {*files, *sidecars, *captions.tables}
 
     def has_writers(self) -> bool:
         return bool(live_leases(self.job.ledger.files, "writer", remove_dead=False))
@@ -52,3 +62,7 @@ class Backlog:
                 list(job.ledger.files.map(state, sorted(shards or job.shards))),
             ]
         )
+
+
+def _is_arriving(file: Path) -> bool:
+    return bool(still_arriving(file.parent, [file.name]))

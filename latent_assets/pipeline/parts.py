@@ -24,8 +24,11 @@ class Part(NamedTuple):
         return f"{self.number}/{self.total}"
 
     def has(self, shard: str) -> bool:
+        return self.owner_of(shard) == self.number
+
+    def owner_of(self, shard: str) -> int:
         """By its name alone, so that parts which see plans of different lengths agree."""
-        return int(shard) % self.total == self.number
+        return int(shard) % self.total
 
 
 def recognize_other_shares(job: Job, part: Part) -> None:

@@ -1,14 +1,17 @@
 """Assigns files to shards. The plan only grows: a file keeps its shard for good."""
 
+import logging
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 
-from latent_assets.errors import SourceError
+from latent_assets.errors import SourceError, abridge
 from latent_assets.pipeline.intake import list_recipe_source
 from latent_assets.recipe import Recipe
 from latent_assets.sources import KINDS, Listing
 from latent_assets.store import Ledger, PlannedShard
+
+logger = logging.getLogger(__name__)
 
 
 def plan_shards(recipe: Recipe, listing: Listing | None = None) -> list[str]:
@@ -21,7 +24,7 @@ def plan_shards(recipe: Recipe, listing: Listing | None = None) -> list[str]:
 def preview_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str, PlannedShard]:
     """What `commit_plan` would return. Nothing is written."""
     planned = ledger.planned_shards()
-    _refuse_lost_folders(planned, listing)
+    _refuse_accidents(planned, listing)
     return present_shards(planned | _new_shards(planned, listing, shard_size), listing)
 
 
@@ -29,7 +32,7 @@ def existing_plan(ledger: Ledger, listing: Listing, _: int) -> dict[str, Planned
     """As `commit_plan`, but new files are left out."""
     ledger.require()
     planned = ledger.planned_shards()
-    _refuse_lost_folders(planned, listing)
+    _refuse_accidents(planned, listing)
     return present_shards(planned, listing)
 
 
@@ -39,10 +42,12 @@ def commit_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str, 
     while True:
         version = ledger.plans.next_version()
         planned = ledger.planned_shards()
-        _refuse_lost_folders(planned, listing)
+        _refuse_accidents(planned, listing)
         added = _new_shards(planned, listing, shard_size)
         if not added or ledger.extend_plan(version, added):
-            return present_shards(planned | added, listing)
+            present = present_shards(planned | added, listing)
+            _warn_of_unread(ledger, planned, present)
+            return present
 
 
 def present_shards(
@@ -57,6 +62,32 @@ def present_shards(
         )
         for name, shard in sorted(planned.items(), key=lambda item: int(item[0]))
     }
+
+
+def _refuse_accidents(planned: Mapping[str, PlannedShard], listing: Listing) -> None:
+    """Those that would drop samples which nobody has deleted."""
+    _refuse_lost_folders(planned, listing)
+    tables = set(listing.passed_over_tables)
+    if hidden := [file for shard in planned.values() for file in shard.files if file in tables]:
+        others = (file for files in listing.files.values() for file in files)
+        raise SourceError(
+            f"{abridge(hidden, 3)} held samples, but would now be passed over for "
+            f"{abridge(others, 3)}. Move one or the other away, or name `*.parquet` as the source."
+        )
+
+
+def _warn_of_unread(
+    ledger: Ledger, planned: Mapping[str, PlannedShard], present: Mapping[str, PlannedShard]
+) -> None:
+    """No earlier snapshot would show the loss of these."""
+    short = (name for name, shard in planned.items() if len(present[name].files) < len(shard.files))
+    unread = (name for name in short if not ledger.tables(name).versions())
+    if gone := [f for n in unread for f in sorted({*planned[n].files} - {*present[n].files})]:
+        logger.warning(
+            "%s had a place in the plan, but cannot be found, and will be left out. If this is a "
+            "copy of the source, complete it and run again.",
+            abridge(gone),
+        )
 
 
 def _refuse_lost_folders(planned: Mapping[str, PlannedShard], listing: Listing) -> None:

@@ -4,7 +4,7 @@ import errno
 import logging
 import os
 import posixpath
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
@@ -24,6 +24,7 @@ class Captions:
 
     sidecars: Mapping[str, list[str]] = field(default_factory=dict)
     listed: Mapping[str, list[str]] = field(default_factory=dict)
+    tables: Sequence[str] = ()
 
 
 def caption_files_around(
@@ -61,6 +62,7 @@ def find_captions(
     """`files` may hold captions. They are paths from the root, and may lead above it."""
     by_stem: dict[str, list[str]] = {}
     listed: dict[str, list[str]] = {}
+    tables = []
     doubts, top = Doubts(rules), "/".join(["", *root.parts[1:], ""])
     for file in sorted(files):
         folder, name = posixpath.split(file)
@@ -68,6 +70,7 @@ def find_captions(
             (ending,) = rules.endings(in_archive=False)
             by_stem.setdefault(file[: -len(ending)], []).append(file)
             continue
+        tables.append(file)
         with doubts.judged():
             for path, caption in _read_table(root, file, rules.field).items():
                 key = posixpath.normpath(posixpath.join(top, folder, path)).removeprefix(top)
@@ -83,6 +86,7 @@ def find_captions(
     captions = Captions(
         {key: sidecars for key, sidecars in found if sidecars} if by_stem else {},
         {key: listed[key] for key in samples if key in listed} if listed else {},
+        tables,
     )
     strays = [key for key in listed if key not in captions.listed]
     # A table above a split also names the other splits' files, which have kept their whole paths.

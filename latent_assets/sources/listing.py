@@ -27,6 +27,8 @@ class Listing:
     files: dict[str, list[str]]
     """Paths below the root, by kind, in torchvision's order."""
     dead_links: list[str]
+    passed_over_tables: Sequence[str] = ()
+    """The Parquet files that lie beside other samples."""
 
     @property
     def is_paired(self) -> bool:
@@ -69,7 +71,8 @@ def list_source(
     if rules.captions.are_read and files[LOOSE]:
         walk.caption_files.update(caption_files_around(root, locations, split, rules.captions))
     captions = find_captions(root, files[LOOSE], walk.caption_files, rules.captions)
-    return Listing(Origin(root, rules, classes, captions=captions), files, walk.dead_links)
+    origin = Origin(root, rules, classes, captions=captions)
+    return Listing(origin, files, walk.dead_links, walk.passed_over_tables)
 
 
 def _refuse_columns(rules: Rules) -> None:

@@ -32,6 +32,7 @@ class Walk:
         """By kind and prefix."""
         self.folders: dict[str, bool] = {}
         """By prefix: whether the folder is, holds or will hold a store."""
+        self.passed_over_tables: list[str] = []
         self.ignored_tables: list[str] = []
         """Those that no tar or folder of the same name explains."""
         self.dead_links: list[str] = []
@@ -83,6 +84,7 @@ class Walk:
 
     def _pass_over_table(self, prefix: str, name: str) -> None:
         self.skipped.add(name)
+        self.passed_over_tables.append(prefix + name)
         stem = name.rpartition(".")[0]
         if (
             f"{stem}.tar" not in self._names["tar"].get(prefix, ())

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from latent_assets.hashing import digest_bytes
+from latent_assets.hashing import digest_bytes, digest_json
 from latent_assets.recipe import Compression
 from latent_assets.statistics import ChannelStats
 
@@ -215,3 +215,8 @@ class Snapshot(Record):
     @property
     def rows(self) -> int:
         return sum(shard.rows for shard in self.shards)
+
+    @property
+    def digest(self) -> str:
+        """A store that is built anew counts its snapshots from 1 again."""
+        return digest_json(self.model_dump())

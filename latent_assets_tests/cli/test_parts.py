@@ -34,6 +34,14 @@ def test_each_part_may_have_its_own_copy_of_the_source(project):
     assert len(list(project.store.glob("samples/00000/*/"))) == tables
 
 
+def test_a_copy_that_lacks_a_file_is_warned_of(project):
+    shutil.copytree(project.source, project.folder / "copy")
+    (project.folder / "copy/cat/5.jpg").unlink()
+    assert "waits for the parts 1;" in invoke("run", project.recipe_file(), "--part=0/2").stderr
+    result = invoke("run", project.recipe_file(source="copy"), "--part=1/2")
+    assert "cat/5.jpg had a place in the plan, but cannot be found" in result.stderr
+
+
 @pytest.mark.parametrize("part", ["2/2", "0/0", "-1/2", "1", "a/b", ""])
 def test_a_wrong_part_is_a_wrong_call(project, part):
     result = invoke("run", project.recipe_file(), f"--part={part}")

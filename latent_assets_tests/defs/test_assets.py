@@ -88,6 +88,8 @@ def test_a_failed_run_still_records_its_finished_shards(define, project):
     with dg.instance_for_test() as instance:
         result = materialize(define(source="tars"), instance=instance)
         assert "shard 00001 failed" in failure_of(result)
+        passed = {c.check_name: c.passed for c in result.get_asset_check_evaluations()}
+        assert (passed["samples_accounted_for"], passed["values_finite"]) == (False, True)
         for asset in CHAIN[:2]:
             records = instance.fetch_materializations(dg.AssetKey(asset), limit=10).records
             assert sorted(record.partition_key for record in records) == ["00000", "00002"]

@@ -1,6 +1,7 @@
 """The schedule and the sensor, on a real instance. The tests play the daemon's part."""
 
 import os
+import shutil
 import time
 from datetime import timedelta
 from unittest import mock
@@ -18,6 +19,7 @@ from latent_assets.sources import arrivals
 from latent_assets.store import verify_store
 from latent_assets_tests.cli.calling import as_json, invoke
 from latent_assets_tests.datasets import jpeg, write_files, write_tar
+from latent_assets_tests.defs.materializing import materialized
 from latent_assets_tests.processes import wait_for
 
 pytestmark = pytest.mark.usefixtures("networks_loaded_once")
@@ -98,10 +100,11 @@ def test_finished_work_is_published_without_a_shard(project, daemon):
     assert len(project.open()) == 10
 
 
-def test_a_shard_in_flight_is_left_alone_until_its_run_is_dead(daemon, monkeypatch):
+@pytest.mark.parametrize("status", [dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.NOT_STARTED])
+def test_a_shard_in_flight_is_left_alone_until_its_run_is_dead(daemon, monkeypatch, status):
     daemon.catch_up()
     ends = {f"dagster/asset_partition_range_{end}": "00001" for end in ("start", "end")}
-    run = daemon.add_run(dg.DagsterRunStatus.STARTED, **ends)
+    run = daemon.add_run(status, **ends)
     assert daemon.listed() == [[0, 2]]
     monkeypatch.setattr(history, "SILENCE_OF_THE_DEAD", timedelta(seconds=-1))
     assert daemon.listed() == [[0, 1, 2]]
@@ -172,17 +175,29 @@ def test_an_archive_that_is_being_copied_waits_and_holds_up_nothing(project, dae
     assert len(project.open()) == 11
 
 
-def test_a_file_that_is_still_growing_waits(project, daemon):
+@pytest.mark.parametrize(
+    ("name", "whole", "shards"),
+    [
+        ("images/dog/new.jpg", jpeg(50), [3]),
+        ("images/cat/5.txt", b"a long caption", [1]),
+        ("images/metadata.csv", b"file_name,text\ncat/0.jpg,a long caption", [0]),
+        ("labels.csv", b"cat,0\ndog,100001", [1, 2]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_is_still_growing_waits(project, daemon, name, whole, shards):
+    project.settings["label_map"] = "labels.csv"
+    write_files(project.folder, {"labels.csv": b"cat,0\ndog,1"})
     project.run()
-    write_files(project.source, {"dog/new.jpg": b"\xff\xd8"})
+    write_files(project.folder, {name: whole[:-4]})
 
     def grow(_, sleep=time.sleep):
         sleep(0.02)  # longer than a tick of the file system's clock
-        write_files(project.source, {"dog/new.jpg": jpeg(50)})
+        write_files(project.folder, {name: whole})
 
     with mock.patch.object(arrivals, "time", mock.Mock(time=time.time, sleep=grow)):
         assert daemon.listed() == []
-    assert daemon.listed() == [[3]]
+    assert daemon.listed() == [shards]
 
 
 def test_a_shard_that_always_fails_is_retried_ever_later_and_then_given_up(
@@ -227,7 +242,9 @@ def test_a_fresh_instance_catches_up_without_encoding(project, daemon):
     write_files(project.source, {"cat/0.jpg": jpeg(50), "dog/new.jpg": jpeg(51)})
     before = sorted(project.store.rglob("*"))
     daemon.catch_up()
-    assert daemon.instance.get_dynamic_partitions("shards") == [f"0000{n}" for n in range(4)]
+    assert daemon.instance.get_dynamic_partitions("latent_assets_shards") == [
+        f"0000{n}" for n in range(4)
+    ]
     assert daemon.materialized("vae_moments") == ["00001", "00002"]
     assert daemon.instance.get_latest_materialization_event(dg.AssetKey("channel_stats")) is None
     assert sorted(project.store.rglob("*")) == before
@@ -238,6 +255,46 @@ def test_a_fresh_instance_catches_up_without_encoding(project, daemon):
     stats = daemon.instance.get_latest_materialization_event(dg.AssetKey("channel_stats"))
     assert stats.asset_materialization.metadata["samples"].value == 11
     assert daemon.catch_up() == []
+
+
+def verdicts(result):
+    return {check.check_name: check.passed for check in result.get_asset_check_evaluations()}
+
+
+def test_the_view_follows_a_store_that_is_deleted_and_built_anew(project, daemon):
+    project.run()
+    daemon.catch_up()
+    shutil.rmtree(project.store)
+    assert [event.passed for event in daemon.catch_up()] == [False]
+    assert daemon.catch_up() == []
+    project.run(image={"size": 40})
+    *shards, stats, check = daemon.catch_up()
+    assert [event.metadata["shape"].value[-5:] for event in shards] == ["5, 5)"] * 3
+    assert (stats.metadata["snapshot"].value, check.passed) == (1, True)
+    assert daemon.catch_up() == []
+
+    write_files(project.source, {"cat/5.jpg": jpeg(50)})
+    project.run(image={"size": 40})
+    assert [event.partition for event in daemon.catch_up()] == ["00001", "00001", None, None]
+
+
+def test_a_check_stays_failed_until_its_shard_is_mended(project, daemon):
+    project.run()
+    next(project.store.glob("columns/moments/*/00000/*/c.*")).unlink()
+    daemon.catch_up()
+    by_hand = dg.RunRequest(tags={"dagster/partition": "00000"})
+    assert not verdicts(daemon.launch(by_hand))["values_finite"]
+    write_files(project.source, {"dog/new.jpg": jpeg(51)})
+    assert not verdicts(daemon.launch(*daemon.tick()))["values_finite"]
+    verify_store(project.store, repair=True)
+    assert verdicts(daemon.launch(*daemon.tick()))["values_finite"]
+
+
+def test_the_ui_draws_what_was_encoded_before(project, daemon):
+    project.run()
+    daemon.catch_up()
+    result = daemon.launch(dg.RunRequest(tags={"dagster/partition": "00001"}))
+    assert "preview" in materialized(result)["vae_moments", "00001"]
 
 
 def test_a_run_from_the_terminal_records_each_shard_once(project, daemon):

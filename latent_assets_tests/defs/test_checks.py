@@ -47,6 +47,7 @@ def test_a_sound_run_passes_every_check_and_shows_its_pictures(define, project):
     for asset in ("vae_moments", "encoder_features"):
         for shard in ("00000", "00002"):
             assert picture_in(found[asset, shard]["preview"]).width == 468
+    assert ["psnr" in found["vae_moments", shard] for shard in ("00000", "00002")] == [True, False]
     stats = found["channel_stats", None]
     assert picture_in(stats["latents_chart"]).width == 468
 
@@ -149,6 +150,7 @@ def test_checks_run_alone_on_what_is_finished(define, project):
     found = {check.check_name: check for check in result.get_asset_check_evaluations()}
     assert found["values_finite"].metadata["shards"].value == 2
     assert not found["reconstruction_psnr"].passed  # the weights are random
+    assert "in shard 00001](data:image" in found["reconstruction_psnr"].metadata["preview"].value
     assert sorted(project.store.rglob("zarr.json")) == before
 
 

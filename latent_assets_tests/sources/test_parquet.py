@@ -114,6 +114,8 @@ def test_splits_are_not_mixed_and_a_downloaders_notes_are_no_samples(project, ca
     write_tar(project.folder / "table/00000.tar", {"a.jpg": jpeg(0)})
     assert project.run(store="other.zarr") == (1, 0)
     assert "are not read, as the source has other samples" in caplog.text
+    with pytest.raises(SourceError, match=r"would now be passed over for 00000\.tar"):
+        project.job()
 
 
 @pytest.mark.parametrize("layout", ["default/{}/0000.parquet", "dev-pets_{}.parquet"])

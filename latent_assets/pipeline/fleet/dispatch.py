@@ -93,7 +93,8 @@ class Fleet:
             return self._news.get(timeout=3 * SECONDS_OF_PATIENCE)
         except Empty:
             if self._starting and not self._working:
-                logger.warning("No worker is ready. They are loading, or Ray has no room for them.")
+                doubt = ", or Ray has no room for them" * bool(self._job.recipe.ray)
+                logger.warning("No worker is ready. They are loading%s.", doubt)
             return Advanced(0, 0)
 
     def _tend(self, seat: Seat) -> None:
