@@ -11,7 +11,7 @@ import dagster as dg
 from latent_assets.defs import metadata
 from latent_assets.defs.names import Names
 from latent_assets.errors import DamagedStoreError, abridge
-from latent_assets.pipeline import STAGES, Job, ShardFailure, ShardReport, checks, finished_shards
+from latent_assets.pipeline import STAGES, Job, ShardFailure, ShardReport, checks
 from latent_assets.previews import Examiner, Example, early_rows, median_psnr
 
 logger = logging.getLogger(__name__)
@@ -68,11 +68,11 @@ class Inspection:
         draws: Callable[[ShardReport], bool],
         suspects: Collection[str] = (),
     ) -> None:
-        """`suspects` have failed a check before. Their rows are always read back."""
+        """`suspects` are shards whose rows are always read back."""
+        self.judged: set[str] = set()
+        self.failed: set[tuple[str, Check]] = set()
+        """Each shard with each check that it fails."""
         self._suspects = suspects
-        self._inspected: set[str] = set()
-        self.faulty: set[str] = set()
-        """The shards that fail a check, other than that of the PSNR."""
         self._job = job
         self._selected = selected
         self._draws = draws
@@ -87,16 +87,11 @@ class Inspection:
 
     def inspect(self, report: ShardReport, is_last: bool) -> dict[str, metadata.Metadata]:
         """Returns what to show with each asset. The UI opens on the last shard's."""
-        job, started = self._job, time.perf_counter()
+        started = time.perf_counter()
         has_time = self._seconds + self._dearest <= SHARE_OF_TIME * (started - self._started)
-        self._inspected.add(report.shard)
         self._inputs += len(report.table.keys) + len(report.table.rejects)
         self._rejected += len(report.table.rejects)
-        self._note(_ACCOUNTED, report, checks.unaccounted_samples(job, report))
-        self._note(_ALIGNED, report, checks.misaligned_columns(job, report))
-        for stage, check in _FINITE.items():
-            reads = has_time or len(self._inspected) == 1 or report.shard in self._suspects
-            self._note(check, report, checks.values_not_finite(job, report, stage, reads))
+        self.judge(report, reads=has_time or not self.judged or report.shard in self._suspects)
 
         draws = self._draws(report) and (has_time or not self._has_drawn)
         if draws:
@@ -109,15 +104,17 @@ class Inspection:
         # A picture names its shard, but a number would be plotted as this one's.
         return {asset: {"preview": shown["preview"]} for asset, shown in self._pictures.items()}
 
-    def revisit_suspects(self) -> None:
-        """Or a run on other shards would turn a check green that these still fail."""
-        others = (s for s in self._suspects if s in self._job.shards and s not in self._inspected)
-        self._draws = lambda _: False
-        for report in finished_shards(self._job, list(others)):
-            self.inspect(report, is_last=False)
+    def judge(self, report: ShardReport, reads: bool) -> None:
+        """By the checks that hold for each shard alone."""
+        job, shard = self._job, report.shard
+        self.judged.add(shard)
+        self.note(_ACCOUNTED, shard, checks.unaccounted_samples(job, report))
+        self.note(_ALIGNED, shard, checks.misaligned_columns(job, report))
+        for stage, check in _FINITE.items():
+            self.note(check, shard, checks.values_not_finite(job, report, stage, reads))
 
     def note_failure(self, failure: ShardFailure) -> None:
-        self._faults[_ACCOUNTED].append(f"shard {failure.shard}: it failed: {failure.reason}")
+        self.note(_ACCOUNTED, failure.shard, ["it could not be stored; the run's error says why"])
 
     def results(self, names: Names) -> list[dg.AssetCheckResult]:
         recipe, share = self._job.recipe, self._rejected / (self._inputs or 1)
@@ -134,7 +131,7 @@ class Inspection:
                 asset_key=names.key(check.asset),
                 check_name=check.name,
                 severity=check.severity,
-                metadata={"shards": len(self._inspected)}
+                metadata={"shards": len(self.judged)}
                 | figures.get(check, {})
                 | metadata.of_faults(self._faults[check]),
             )
@@ -142,15 +139,15 @@ class Inspection:
             if check != PSNR or self._psnrs
         ]
 
-    def _note(self, check: Check, report: ShardReport, faults: Iterable[str]) -> None:
+    def note(self, check: Check, shard: str, faults: Iterable[str]) -> None:
         try:
             found = list(faults) if check in self._selected else []
         except OSError as error:
             found = [f"it could not be checked ({error})"]
         if found:
-            self.faulty |= {report.shard} if check != PSNR else set()
-            self._faults[check] += (f"shard {report.shard}: {fault}" for fault in found)
-            logger.warning("Shard %s fails %s: %s.", report.shard, check.name, abridge(found, 3))
+            self.failed.add((shard, check))
+            self._faults[check] += (f"shard {shard}: {fault}" for fault in found)
+            logger.warning("Shard %s fails %s: %s.", shard, check.name, abridge(found, 3))
 
     def _examine(self, report: ShardReport) -> list[Example]:
         job = self._job
@@ -167,5 +164,5 @@ class Inspection:
         if (psnr := median_psnr(examples)) is not None:
             self._psnrs[report.shard] = psnr
             if psnr < job.recipe.min_psnr:
-                self._note(PSNR, report, [f"{psnr:.1f} dB is below {job.recipe.min_psnr:g}"])
+                self.note(PSNR, report.shard, [f"{psnr:.1f} dB is below {job.recipe.min_psnr:g}"])
         return examples

@@ -19,6 +19,7 @@ _Status = dg.DagsterRunStatus
 _RUNNING = [_Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CANCELING]
 _FAILURES_RECALLED = 100
 _BACKFILLS_RECALLED = 20
+_EVENTS_AT_ONCE = 500
 
 
 class FailedRun(NamedTuple):
@@ -59,12 +60,27 @@ class History:
         recorded = self._instance.get_materialized_partitions
         return {asset: set(shards) - recorded(self._names.key(asset)) for asset in assets}
 
-    def last_metadata(self, asset: str, shard: str | None = None) -> dict[str, Any]:
-        """Of its last materialization, as plain values."""
-        wanted = dg.AssetRecordsFilter(self._names.key(asset), [shard] if shard else None)
-        records = self._instance.fetch_materializations(wanted, limit=1).records
-        event = records[0].asset_materialization if records else None
-        return {name: entry.value for name, entry in event.metadata.items()} if event else {}
+    def last_metadata(self, asset: str) -> dict[str, Any]:
+        """Of its last materialization."""
+        event = self._instance.get_latest_materialization_event(self._names.key(asset))
+        return _values(event and event.asset_materialization)
+
+    def metadata_by_shard(self, asset: str, wanted: Sequence[str]) -> dict[str, list[Any]]:
+        """Those entries of each shard's last materialization."""
+        key, kind = self._names.key(asset), dg.DagsterEventType.ASSET_MATERIALIZATION
+        ids, found = list(self._instance.get_latest_storage_id_by_partition(key, kind).values()), {}
+        for start in range(0, len(ids), _EVENTS_AT_ONCE):
+            page = dg.AssetRecordsFilter(key, storage_ids=ids[start : start + _EVENTS_AT_ONCE])
+            for record in self._instance.fetch_materializations(page, _EVENTS_AT_ONCE).records:
+                values = _values(record.asset_materialization)
+                found[str(record.partition_key)] = list(map(values.get, wanted))
+        return found
+
+    def last_verdict(self, asset: str, check: str) -> str | None:
+        """Its description."""
+        key = dg.AssetCheckKey(self._names.key(asset), check)
+        record = self._instance.get_latest_asset_check_evaluation_record(key)
+        return getattr(record and record.evaluation, "description", None)  # a planned one has none
 
     def recall(self, subject: str) -> Any:
         """What `note` was last given, or None."""
@@ -137,3 +153,7 @@ class History:
         subsets = data.target_subset.partitions_subsets_by_asset_key
         ours = (subsets[key] for key in self._keys.intersection(subsets))
         return {shard for subset in ours for shard in subset.get_partition_keys()}
+
+
+def _values(event: dg.AssetMaterialization | None) -> dict[str, Any]:
+    return {name: entry.value for name, entry in event.metadata.items()} if event else {}

@@ -30,8 +30,7 @@ _SECONDS_BETWEEN_TICKS = 15
 _REST_PER_SECOND_OF_WORK = 20
 MAX_EVENTS = 1500
 
-_ABOUT_THE_CONTENT = ("fingerprint", "samples", "rejected", "missing_captions", "mean", "std")
-_LOST = "snapshot_lost"
+_CONTENT = ("fingerprint", "samples", "rejected", "missing_captions", "mean", "std")
 _GONE = "The published snapshot has gone. Was the store deleted, or is its disk not mounted?"
 
 
@@ -77,11 +76,11 @@ def _news_of_store(
     history: History, recipe: Recipe, names: Names, listing: Listing, shards: list[str]
 ) -> Iterator[_Event]:
     ledger, stats = Ledger(recipe.store), names.key("channel_stats")
-    newest, was_lost = ledger.snapshots.newest(), history.recall(_LOST)
+    newest = ledger.snapshots.newest()
+    was_lost = history.last_verdict("channel_stats", "store_complete") == _GONE
     shown = history.last_metadata("channel_stats").get("fingerprint")
     if shown and not (newest or was_lost):
         yield dg.AssetCheckEvaluation(stats, "store_complete", False, description=_GONE)
-        history.note(_LOST, True)
     if not ledger.exists():
         return
     lacking = history.unrecorded(shard_assets(recipe), shards)
@@ -92,15 +91,16 @@ def _news_of_store(
     # Whoever published without Dagster may have written any shard anew.
     coverage = published_coverage(job) if is_news else None
     doubted = shards if coverage else sorted(set().union(*lacking.values()), key=int)
+    known = {a: history.metadata_by_shard(a, _CONTENT) if coverage else {} for a in lacking}
     for asset, shard, values in _finished(job, doubted):
-        if shard in lacking[asset] or _differ(values, history.last_metadata(asset, shard)):
+        content = list(map(values.get, _CONTENT))
+        if shard in lacking[asset] or known[asset].get(shard, content) != content:
             yield dg.AssetMaterialization(names.key(asset), "Found in the store.", values, shard)
     if coverage:
         yield dg.AssetMaterialization(stats, metadata=metadata.of_coverage(coverage, job))
         yield dg.AssetCheckEvaluation(
             stats, "store_complete", True, description=coverage.describe()
         )
-        history.note(_LOST, False)
 
 
 def _finished(job: Job, shards: list[str]) -> Iterator[tuple[str, str, metadata.Metadata]]:
@@ -110,10 +110,6 @@ def _finished(job: Job, shards: list[str]) -> Iterator[tuple[str, str, metadata.
             wanted = sum(output.stage == asset for output in job.outputs)
             if sum(column.output.stage == asset for column in report.columns) == wanted:
                 yield asset, report.shard, metadata.of_shard(asset, report)
-
-
-def _differ(found: metadata.Metadata, shown: metadata.Metadata) -> bool:
-    return any(found.get(name) != shown.get(name) for name in _ABOUT_THE_CONTENT)
 
 
 def _has(event: dg.AssetObservation, values: metadata.Metadata) -> bool:

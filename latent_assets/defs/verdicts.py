@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import dagster as dg
 
-from latent_assets.defs.checks import CHECKS, Inspection
+from latent_assets.defs.checks import CHECKS, PSNR, Inspection
 from latent_assets.defs.history import History
-from latent_assets.defs.names import Names, shard_assets
-from latent_assets.pipeline import Job, ShardReport
+from latent_assets.defs.names import Names
+from latent_assets.pipeline import Job, ShardReport, finished_shards
 
-_SUSPECTS = "failed_checks"
-_MAX_SUSPECTS = 100
+_FAILURES = "failed_checks"
+_MAX_REMEMBERED = 100
 
 
 class RunChecks:
@@ -21,17 +21,28 @@ class RunChecks:
         names: Names,
         draws: Callable[[ShardReport], bool],
     ) -> None:
-        keys = context.selected_asset_check_keys
+        self._job = job
         self._names = names
         self._history = History(context.instance, names, job.recipe)
-        self._suspects: list[str] = self._history.recall(_SUSPECTS) or []
-        possible = [check for check in CHECKS if check.asset in shard_assets(job.recipe)]
-        selected = [check for check in possible if check.key(names) in keys]
-        self._can_clear = selected == possible
-        self.inspection = Inspection(job, selected, draws, self._suspects)
+        self._selected = [c for c in CHECKS if c.key(names) in context.selected_asset_check_keys]
+        self._earlier = {
+            (shard, check)
+            for shard, asset, name in self._history.recall(_FAILURES) or ()
+            for check in CHECKS
+            if (check.asset, check.name) == (asset, name) and shard in job.shards
+        }
+        self._suspects = {shard for shard, check in self._earlier if check in self._selected}
+        self.inspection = Inspection(job, self._selected, draws, self._suspects)
 
     def conclude(self) -> list[dg.AssetCheckResult]:
-        self.inspection.revisit_suspects()
-        suspects = self.inspection.faulty.union(() if self._can_clear else self._suspects)
-        self._history.note(_SUSPECTS, sorted(suspects)[:_MAX_SUSPECTS])
-        return self.inspection.results(self._names)
+        """Earlier failures count too, or a run on other shards would turn their checks green."""
+        inspection = self.inspection
+        for report in finished_shards(self._job, sorted(self._suspects - inspection.judged)):
+            inspection.judge(report, reads=True)
+        for shard, check in sorted(self._earlier - inspection.failed):
+            if shard not in inspection.judged:
+                inspection.note(check, shard, ["it failed before, and is not up to date"])
+        unasked = {(shard, check) for shard, check in self._earlier if check not in self._selected}
+        failures = [(s, c.asset, c.name) for s, c in inspection.failed | unasked if c != PSNR]
+        self._history.note(_FAILURES, sorted(failures)[:_MAX_REMEMBERED])
+        return inspection.results(self._names)

@@ -63,7 +63,9 @@ class Forms:
     def compute_fastest(self, inputs: Tensor) -> tuple[Form, Tensor]:
         form = self.chosen
         try:
-            if not self._is_new_graph(form, inputs) or self._is_close(form, self._check(inputs)):
+            if not self._is_new_graph(form, inputs) or self._is_close(
+                form, self._check(inputs), is_type_settled=True
+            ):
                 self._shapes_checked.add(inputs.shape[1:])
                 return form, self.compute(form, inputs)
         except Exception as error:
@@ -90,7 +92,7 @@ class Forms:
             try:
                 if body := build(self._plain.body):
                     form = self._plain._replace(body=body, fast_path=name)
-                    if self._is_close(form, check):
+                    if self._is_close(form, check, is_type_settled=self._precision != "auto"):
                         self.chosen = form
                         return
             except Exception as error:  # compilers and private operators raise nearly every type
@@ -151,10 +153,11 @@ class Forms:
         seconds = stop()
         return seconds() * samples / max(batches.size or 1, len(inputs)) >= SECONDS_WORTH_COMPILING
 
-    def _is_close(self, form: Form, check: "_Check") -> bool:
+    def _is_close(self, form: Form, check: "_Check", is_type_settled: bool) -> bool:
+        """The error of a type that is settled, as by the user, is not held against a path."""
         tolerance = FLOAT32_TOLERANCE if form.dtype == torch.float32 else AUTO_TOLERANCE
-        if form.dtype != torch.float32 and self._precision != "auto":
-            tolerance = max(tolerance, 2 * check.error_of(self._plain))  # the user chose that error
+        if form.dtype != torch.float32 and is_type_settled:
+            tolerance = max(tolerance, 2 * check.error_of(self._plain))
         error = check.error_of(form)
         found = f"{self._name} with {form.fast_path} is {error:.1e} from plain float32"
         if is_close := error <= tolerance:

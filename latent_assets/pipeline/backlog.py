@@ -31,18 +31,25 @@ class Backlog:
         self._stamps = {shard: stamp.digest for shard, stamp in job.fresh_stamps.items()}
         inputs = {shard: self._inputs_of(shard) for shard in lacking}
         self.arriving |= still_arriving(root, set().union(*inputs.values()) - new)
-        if lacking and recipe.label_map and _is_arriving(Path(recipe.label_map)):
-            self.arriving.add(recipe.label_map)
-            inputs = {}
+        if tables := self._arriving_tables() if lacking else None:
+            self.arriving, inputs = self.arriving | tables, {}
         self.shards = [shard for shard, files in inputs.items() if self.arriving.isdisjoint(files)]
         """Those that are missing, stale or marked as damaged, and whose files are at rest."""
         self.awaits_publishing = bool(job.shards) and not lacking and not published_coverage(job)
 
     def _inputs_of(self, shard: str) -> set[str]:
-        """Its files, and those that give their captions."""
+        """Its files, and those beside them that hold their captions."""
         files, captions = self.job.shards[shard].files, self.job.origin.captions
         sidecars = (sidecar for file in files for sidecar in captions.sidecars.get(file, ()))
-        return {*files, *sidecars, *captions.tables}
+        return {*files, *sidecars}
+
+    def _arriving_tables(self) -> set[str]:
+        """Of captions or labels. Any shard may have rows in what is yet to come."""
+        origin, label_map = self.job.origin, self.job.recipe.label_map
+        found = still_arriving(origin.root, origin.captions.tables)
+        if label_map:
+            found |= still_arriving(Path(label_map).parent, [Path(label_map).name])
+        return found
 
     def has_writers(self) -> bool:
         return bool(live_leases(self.job.ledger.files, "writer", remove_dead=False))
@@ -62,7 +69,3 @@ class Backlog:
                 list(job.ledger.files.map(state, sorted(shards or job.shards))),
             ]
         )
-
-
-def _is_arriving(file: Path) -> bool:
-    return bool(still_arriving(file.parent, [file.name]))

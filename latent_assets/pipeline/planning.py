@@ -24,7 +24,7 @@ def plan_shards(recipe: Recipe, listing: Listing | None = None) -> list[str]:
 def preview_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str, PlannedShard]:
     """What `commit_plan` would return. Nothing is written."""
     planned = ledger.planned_shards()
-    _refuse_accidents(planned, listing)
+    _refuse_accidents(ledger, planned, listing)
     return present_shards(planned | _new_shards(planned, listing, shard_size), listing)
 
 
@@ -32,7 +32,7 @@ def existing_plan(ledger: Ledger, listing: Listing, _: int) -> dict[str, Planned
     """As `commit_plan`, but new files are left out."""
     ledger.require()
     planned = ledger.planned_shards()
-    _refuse_accidents(planned, listing)
+    _refuse_accidents(ledger, planned, listing)
     return present_shards(planned, listing)
 
 
@@ -42,7 +42,7 @@ def commit_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str, 
     while True:
         version = ledger.plans.next_version()
         planned = ledger.planned_shards()
-        _refuse_accidents(planned, listing)
+        _refuse_accidents(ledger, planned, listing)
         added = _new_shards(planned, listing, shard_size)
         if not added or ledger.extend_plan(version, added):
             present = present_shards(planned | added, listing)
@@ -64,11 +64,15 @@ def present_shards(
     }
 
 
-def _refuse_accidents(planned: Mapping[str, PlannedShard], listing: Listing) -> None:
+def _refuse_accidents(
+    ledger: Ledger, planned: Mapping[str, PlannedShard], listing: Listing
+) -> None:
     """Those that would drop samples which nobody has deleted."""
     _refuse_lost_folders(planned, listing)
     tables = set(listing.passed_over_tables)
-    if hidden := [file for shard in planned.values() for file in shard.files if file in tables]:
+    concerned = (name for name, shard in planned.items() if tables.intersection(shard.files))
+    read = ((name, ledger.tables(name).newest()) for name in concerned)
+    if hidden := [planned[name].files[0] for name, table in read if table and table.record.keys]:
         others = (file for files in listing.files.values() for file in files)
         raise SourceError(
             f"{abridge(hidden, 3)} held samples, but would now be passed over for "

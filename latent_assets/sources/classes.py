@@ -97,8 +97,8 @@ def _refuse_splits(root: Place, folders: set[str]) -> None:
 
 def refuse_mixed_splits(root: Place, paths: Iterable[str]) -> None:
     """A dataset on the hub keeps all its splits' Parquet files, named anywhere in their paths."""
-    words = [set(filter(_SPLIT_NAME.fullmatch, re.split(r"[-._/0-9]", path))) for path in paths]
-    if words and len(splits := sorted(set.union(*words) - set.intersection(*words))) > 1:
+    words = (filter(_SPLIT_NAME.fullmatch, re.split(r"[-._/0-9]", path)) for path in paths)
+    if len(splits := sorted({"/".join(dict.fromkeys(found)) for found in words} - {""})) > 1:
         raise SourceError(
             f"{root} holds the files of the splits {' and '.join(splits)}. Name those "
             "that are meant by their folder, or with a pattern such as `**/train-*.parquet`."

@@ -257,6 +257,10 @@ def test_a_fresh_instance_catches_up_without_encoding(project, daemon):
     assert daemon.catch_up() == []
 
 
+def on_shard(number):
+    return dg.RunRequest(tags={"dagster/partition": f"{number:05d}"})
+
+
 def verdicts(result):
     return {check.check_name: check.passed for check in result.get_asset_check_evaluations()}
 
@@ -282,18 +286,32 @@ def test_a_check_stays_failed_until_its_shard_is_mended(project, daemon):
     project.run()
     next(project.store.glob("columns/moments/*/00000/*/c.*")).unlink()
     daemon.catch_up()
-    by_hand = dg.RunRequest(tags={"dagster/partition": "00000"})
-    assert not verdicts(daemon.launch(by_hand))["values_finite"]
+    assert not verdicts(daemon.launch(on_shard(0)))["values_finite"]
     write_files(project.source, {"dog/new.jpg": jpeg(51)})
     assert not verdicts(daemon.launch(*daemon.tick()))["values_finite"]
+    os.utime(project.source / "cat/0.jpg")
+    assert not verdicts(daemon.launch(on_shard(1)))["values_finite"]
     verify_store(project.store, repair=True)
     assert verdicts(daemon.launch(*daemon.tick()))["values_finite"]
+
+
+def test_a_shard_that_failed_is_remembered_but_dilutes_no_share(project, daemon):
+    archive = write_tar(project.source / "a.tar", {f"{n}.jpg": jpeg(n) for n in range(8)})
+    whole = archive.read_bytes()
+    write_files(project.source, {"a.tar": whole[:700], "cat/5.jpg": b""})
+    daemon.catch_up()
+    for shard in (3, 0):
+        assert not verdicts(daemon.launch(on_shard(shard)))["samples_accounted_for"]
+    archive.write_bytes(whole)
+    project.run()
+    found = verdicts(daemon.launch(on_shard(1)))
+    assert (found["samples_accounted_for"], found["reject_share"]) == (True, False)
 
 
 def test_the_ui_draws_what_was_encoded_before(project, daemon):
     project.run()
     daemon.catch_up()
-    result = daemon.launch(dg.RunRequest(tags={"dagster/partition": "00001"}))
+    result = daemon.launch(on_shard(1))
     assert "preview" in materialized(result)["vae_moments", "00001"]
 
 

@@ -118,12 +118,21 @@ def test_splits_are_not_mixed_and_a_downloaders_notes_are_no_samples(project, ca
         project.job()
 
 
-@pytest.mark.parametrize("layout", ["default/{}/0000.parquet", "dev-pets_{}.parquet"])
+def test_a_downloaders_notes_may_arrive_before_its_archive(project):
+    table(project, "table/00000.parquet", image=None)
+    assert isinstance(project.encode()[0]["00000"], ShardFailure)
+    write_tar(project.folder / "table/00000.tar", {"a.jpg": jpeg(0)})
+    assert project.run() == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "layout", ["default/{}/0000.parquet", "dev-pets_{}.parquet", "data/train/{}.parquet"]
+)
 def test_a_split_may_be_named_anywhere_in_a_path(project, layout):
     table(project, "table/" + layout.format("train"))
     assert len(project.job().shards) == 1
     table(project, "table/" + layout.format("validation"))
-    with pytest.raises(SourceError, match="the splits train and validation"):
+    with pytest.raises(SourceError, match=r"the splits \S*train and \S*validation"):
         project.job()
 
 
