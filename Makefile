@@ -11,7 +11,7 @@ export DAGSTER_DISABLE_TELEMETRY := 1
 # The tests start hundreds of interpreters, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui test test-slow test-servers test-published lint install
+.PHONY: demo ui test test-slow test-servers test-published gpu-check lint install
 
 demo: $(INSTALLED)
 	$(BIN)/latent-assets demo
@@ -31,6 +31,9 @@ test-servers: $(SERVERS_INSTALLED)
 
 test-published: $(INSTALLED)
 	$(BIN)/pytest -m published_weights -rs
+
+gpu-check: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
