@@ -14,7 +14,7 @@ from latent_assets.models import (
     moments_shape,
 )
 from latent_assets.pipeline.intake import buckets_of
-from latent_assets.recipe import BUCKET_KEYS, Recipe, StoredType, TextSettings
+from latent_assets.recipe import BUCKET_KEYS, Precision, Recipe, StoredType, TextSettings
 from latent_assets.store import Column
 
 Stage = Literal["vae_moments", "encoder_features", "text_embeddings"]
@@ -37,6 +37,8 @@ class Output:
     description: Description
     storage: StoredType
     mirrored: bool
+    precision: Precision
+    """The precision in which the column's new rows are to be computed."""
 
 
 def stages_shown(recipe: Recipe) -> tuple[Stage, ...]:
@@ -75,7 +77,11 @@ def _of_text(recipe: Recipe, text: TextSettings) -> list[Output]:
     for kind, described in parts.items():
         name = f"{kind}/{text.name}"
         column = _column(name, settings, described.conventions, described, statistics=name)
-        outputs.append(Output(column, "text_embeddings", model, described, recipe.storage, False))
+        outputs.append(
+            Output(
+                column, "text_embeddings", model, described, recipe.storage, False, recipe.precision
+            )
+        )
     return outputs
 
 
@@ -125,7 +131,7 @@ def _orientations(
         conventions = ({} if recipe.audio else image) | described.conventions
         name = name_pattern.format("_flip" if mirrored else "")
         column = _column(name, settings, conventions, described, statistics)
-        outputs.append(Output(column, stage, model, described, storage, mirrored))
+        outputs.append(Output(column, stage, model, described, storage, mirrored, recipe.precision))
     return outputs
 
 

@@ -24,7 +24,7 @@ Attention = Literal["full", "neighborhood", "none"]
 CacheFormat = Literal["repa", "edm2", "npz", "audio-npy"]
 Compression = Literal["none", "zstd"]
 Crop = Literal["adm", "bilinear", "bicubic", "fast", "bucket"]
-Precision = Literal["auto", "float32", "float16", "bfloat16"]
+Precision = Literal["auto", "float32", "tf32", "float16", "bfloat16"]
 FloatType = Literal["float16", "float32"]
 StoredType = Literal[FloatType, "int8"]
 
