@@ -28,14 +28,17 @@ class LatentMaker:
         shape = -1, *[1] * (len(moments.dimensions) - 1)
         self._shift = np.asarray(shift, np.float32).reshape(shape)
         self._scale = np.asarray(np.multiply(scale, target_std or 1), np.float32).reshape(shape)
+        self._shift_and_scale = np.stack(np.broadcast_arrays(self._shift, self._scale))
 
     def normalize(self, latents: torch.Tensor) -> torch.Tensor:
         if self._fold > 1:
             latents = torch.pixel_unshuffle(latents, self._fold)
-        return (latents - latents.new_tensor(self._shift)) * latents.new_tensor(self._scale)
+        shift, scale = _placed_like(latents, self._shift_and_scale)
+        return (latents - shift) * scale
 
     def denormalize(self, latents: torch.Tensor) -> torch.Tensor:
-        latents = latents / latents.new_tensor(self._scale) + latents.new_tensor(self._shift)
+        shift, scale = _placed_like(latents, self._shift_and_scale)
+        latents = latents / scale + shift
         return torch.pixel_shuffle(latents, self._fold) if self._fold > 1 else latents
 
     def make(self, moments: NDArray[Any], random: Randomness) -> NDArray[Any]:
@@ -60,3 +63,16 @@ class LatentMaker:
                 values -= self._shift
                 values *= self._scale
         return latents if self._fold == 1 else self.normalize(torch.from_numpy(latents)).numpy()
+
+
+def _placed_like(latents: torch.Tensor, values: NDArray[np.float32]) -> torch.Tensor:
+    """Return `values` in the type and on the device of `latents`, without waiting for a GPU.
+
+    The few bytes are sent again on each call. A copy that stayed on the GPU would belong to one
+    stream, and would travel with the dataset to a loader's workers.
+    """
+    tensor = torch.from_numpy(values).to(latents.dtype)
+    # A copy from pageable memory waits for the GPU's queue. The compiler cannot trace pinning.
+    if latents.is_cuda and not torch.compiler.is_compiling():
+        tensor = tensor.pin_memory()
+    return tensor.to(latents.device, non_blocking=latents.is_cuda)
