@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args
 
 import typer
 
@@ -21,7 +21,7 @@ from latent_assets.cli.running import bring_up_to_date, nothing_done
 from latent_assets.cli.terminal import reporting
 from latent_assets.errors import RecipeError, suggest
 from latent_assets.pipeline import Part, forecast, open_job, preview_job
-from latent_assets.recipe import PRESETS, Recipe, load_recipe
+from latent_assets.recipe import PRESETS, Precision, Recipe, load_recipe
 
 _ATTENTION_NAMES = {"original": "full", "natten": "neighborhood", "null": "none"}
 _OLLIN_VAE = "madebyollin/sdxl-vae-fp16-fix"
@@ -68,6 +68,9 @@ def _taking_a_recipe(
             str | None,
             typer.Option(help="Encoders, comma-joined, each NAME or NAME=WEIGHTS; or none."),
         ] = None,
+        precision: Annotated[
+            str | None, typer.Option(help=f"One of: {', '.join(get_args(Precision))}.")
+        ] = None,
         compiled: Annotated[
             bool | None,
             typer.Option("--compile/--no-compile", help="Always or never use torch.compile."),
@@ -108,7 +111,7 @@ def _taking_a_recipe(
                     "attention": vae_attn_impl and _attention(vae_attn_impl),
                 },
                 "features": None if enc_type is None else _features(enc_type),
-                "precision": "float16" if use_ollin_vae else None,
+                "precision": precision or ("float16" if use_ollin_vae else None),
                 "compile": compiled,
                 "batch_size": batch_size,
                 "num_workers": num_workers,

@@ -10,6 +10,7 @@ from latent_assets.pipeline.caches import as_reusing_repa, check_cache
 from latent_assets.pipeline.columns import Output, resolve_outputs
 from latent_assets.pipeline.intake import choose_loader, list_recipe_source
 from latent_assets.pipeline.planning import commit_plan, existing_plan, preview_plan
+from latent_assets.pipeline.substitutes import with_stored_substitutes
 from latent_assets.pipeline.timings import Timings
 from latent_assets.recipe import Recipe
 from latent_assets.sources import KINDS, Listing, Origin, ShardSource, Stamp, limits_in_use
@@ -92,7 +93,10 @@ def _job(
     listing = listing or list_recipe_source(recipe)
     if listing.is_paired and not recipe.cache_format:
         recipe = as_reusing_repa(recipe, listing.origin.root)
-    outputs = resolve_outputs(recipe)
+    outputs = with_stored_substitutes(resolve_outputs(recipe), ledger)
+    if recipe.precision == "tf32" and all(o.precision == "float32" for o in outputs if o.model):
+        # The snapshot records the recipe, and a store that is up to date must not get a new one.
+        recipe = recipe.model_copy(update={"precision": "float32"})
     vae = outputs[0].column.conventions
     if recipe.cache_format:
         check_cache(recipe, listing, vae)

@@ -19,59 +19,11 @@ from latent_assets.sources import arrivals
 from latent_assets.store import verify_store
 from latent_assets_tests.cli.calling import as_json, invoke
 from latent_assets_tests.datasets import jpeg, write_files, write_tar
+from latent_assets_tests.defs.daemon import Daemon
 from latent_assets_tests.defs.materializing import materialized
 from latent_assets_tests.processes import wait_for
 
 pytestmark = pytest.mark.usefixtures("networks_loaded_once")
-
-
-class Daemon:
-    def __init__(self, project, instance):
-        self.instance = instance
-        project.settings["schedule"] = "0 * * * *"
-        self.definitions = live_definitions([project.recipe_file()])
-        self.repository = self.definitions.get_repository_def()
-
-    def tick(self):
-        with dg.build_schedule_context(self.instance, repository_def=self.repository) as context:
-            found = self.repository.get_schedule_def("keep_up_to_date").evaluate_tick(context)
-        self.skipped = found.skip_message
-        return found.run_requests
-
-    def listed(self):
-        return list(map(shards_of, self.tick()))
-
-    def launch(self, request):
-        return self.definitions.resolve_job_def("backfill").execute_in_process(
-            request.run_config,
-            self.instance,
-            tags=request.tags,
-            asset_selection=request.asset_selection,
-            raise_on_error=False,
-        )
-
-    def work(self):
-        """Each run's shards, and whether it succeeded."""
-        return [(shards_of(request), self.launch(request).success) for request in self.tick()]
-
-    def catch_up(self):
-        with dg.build_sensor_context(self.instance, repository_def=self.repository) as context:
-            events = self.repository.get_sensor_def("catch_up").evaluate_tick(context).asset_events
-        for event in events:
-            self.instance.report_runless_asset_event(event)
-        return events
-
-    def add_run(self, status, **tags):
-        job = self.definitions.resolve_job_def("backfill")
-        return self.instance.create_run_for_job(job, status=status, tags=tags)
-
-    def materialized(self, asset):
-        return sorted(self.instance.get_materialized_partitions(dg.AssetKey(asset)))
-
-
-def shards_of(request):
-    config = request.run_config.get("ops", {}).get("encode", {}).get("config", {})
-    return [int(shard) for shard in config.get("shards", [])]
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from latent_assets.pipeline.inference import Engine
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.passes import run_pass
 from latent_assets.pipeline.processes import Channel, DiedError
+from latent_assets.pipeline.substitutes import in_float32
 from latent_assets.pipeline.tasks import Task
 from latent_assets.store import Ledger
 
@@ -92,7 +93,11 @@ def _work(driver: _Driver) -> Spent:
 
 def _job_of(briefing: Briefing) -> Job:
     recipe, machine = briefing.recipe, socket.gethostname()
-    ledger, outputs = Ledger(recipe.store), resolve_outputs(recipe)
+    ledger, outputs = Ledger(recipe.store), []
+    for output in resolve_outputs(recipe):
+        # The driver has decided for which columns float32 stands in for tf32.
+        is_as_asked = output.column.fingerprint == briefing.fingerprints.get(output.column.name)
+        outputs.append(output if is_as_asked else in_float32(output))
     source = briefing.origin.root
     for place, is_seen in [(ledger.path, ledger.exists()), (source, source.is_dir())]:
         if not is_seen:
