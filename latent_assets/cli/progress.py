@@ -12,7 +12,7 @@ from rich.progress import (
 )
 
 from latent_assets.cli.terminal import stderr
-from latent_assets.pipeline import Coverage, Observer, ShardReport
+from latent_assets.pipeline import Coverage, Observer, ShardReport, describe_rate
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -20,11 +20,13 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 class ProgressBar:
     """It shows from the first `begin`."""
 
-    def __init__(self) -> None:
+    def __init__(self, one: str = "a sample") -> None:
+        """`one` is what the rate of a slow run calls a single sample."""
+        self._one = one
         self._bar = Progress(
             BarColumn(bar_width=30),
             TaskProgressColumn(),
-            TextColumn("{task.fields[samples]:,} samples, {task.fields[rate]:,.1f}/s,"),
+            TextColumn("{task.fields[samples]:,} samples, {task.fields[rate]},"),
             TimeRemainingColumn(),
             TextColumn("left"),
             console=stderr,
@@ -43,7 +45,7 @@ class ProgressBar:
 
     def begin(self, work: float) -> None:
         self._samples, self._began = 0, time.monotonic()
-        self._bar.add_task("", total=work, samples=0, rate=0.0)
+        self._bar.add_task("", total=work, samples=0, rate=describe_rate(0, 0))
         self._bar.start()
 
     def advance_toward(self, samples: int, total: int) -> None:
@@ -55,7 +57,7 @@ class ProgressBar:
     def advance(self, samples: int, work: float) -> None:
         now = time.monotonic()
         self._samples += samples
-        rate = self._samples / (now - self._began)
+        rate = describe_rate(self._samples, now - self._began, self._one)
         self._bar.update(self._bar.task_ids[-1], advance=work, samples=self._samples, rate=rate)
         # A log file gets no live bar, so it gets a line now and then.
         if not stderr.is_terminal and now - self._logged > _SECONDS_BETWEEN_LOG_LINES:
@@ -74,8 +76,8 @@ class SourceProgress(ProgressBar, Observer):
 
 
 class RunProgress(SourceProgress):
-    def __init__(self, totals: dict[str, Any]) -> None:
-        super().__init__()
+    def __init__(self, totals: dict[str, Any], one: str) -> None:
+        super().__init__(one)
         self.coverage: Coverage | None = None
         self._totals = totals
 

@@ -5,7 +5,7 @@ from typing import Any
 from latent_assets.cli.progress import RunProgress
 from latent_assets.cli.terminal import say, stderr
 from latent_assets.errors import RunError, abridge
-from latent_assets.pipeline import Job, Part, stages_shown
+from latent_assets.pipeline import Job, Part, one_sample, stages_shown
 
 
 def nothing_done() -> dict[str, Any]:
@@ -19,7 +19,7 @@ def bring_up_to_date(
     from latent_assets.defs import materialize_all  # Dagster takes a second or two to import
 
     totals["encoded"] = dict.fromkeys(stages_shown(job.recipe), 0)
-    with RunProgress(totals) as progress:
+    with RunProgress(totals, one_sample(job.recipe)) as progress:
         materialize_all(job, progress, rehash, part)
     assert progress.coverage
     missing = progress.coverage.missing

@@ -21,6 +21,7 @@ def show_status(status: dict[str, Any]) -> None:
             stdout,
             f"Nothing is published; {shards['read']:,} of {shards['planned']:,} shards are read.",
         )
+        _show_partial_statistics(status["statistics"])
         _show_rejects(_all_rejects(status))
         return
     say(
@@ -55,6 +56,16 @@ def list_rejects(status: dict[str, Any]) -> None:
 
 def _all_rejects(status: dict[str, Any]) -> dict[str, str]:
     return {**status["rejects"], **status["unpublished_rejects"]}
+
+
+def _show_partial_statistics(statistics: dict[str, Any]) -> None:
+    if not statistics:
+        return
+    say(stdout, "These statistics are partial, as they cover only the finished shards:")
+    for name, stats in statistics.items():
+        shards = f"{stats['shards']:,} shard{'s' * (stats['shards'] > 1)}"
+        say(stdout, f"  {name}: {stats['samples']:,} samples in {shards}")
+    show_table(["partial statistics", "channel", "mean", "std"], _statistics_rows(statistics))
 
 
 def _show_rejects(rejects: dict[str, str]) -> None:

@@ -20,6 +20,7 @@ from latent_assets.pipeline import (
     ShardReport,
     encode_shards,
     finished_shards,
+    one_sample,
 )
 
 Results = Iterator[dg.MaterializeResult[Any] | dg.AssetCheckResult]
@@ -43,7 +44,7 @@ def encode_and_report(
     """Dagster records the run's own partitions when the step ends. Others show at once."""
     shards, own = _shards(context, config, job), set(context.partition_keys)
     stages = [stage for stage in STAGES if stage in assets]
-    observer = LoggedProgress(context, context.resources.observer)
+    observer = LoggedProgress(context, context.resources.observer, one_sample(job.recipe))
     # Outside the UI, a run without new rows must not import torch.
     is_in_ui = isinstance(context.assets_def.partitions_def, dg.DynamicPartitionsDefinition)
 

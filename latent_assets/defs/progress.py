@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import dagster as dg
 
-from latent_assets.pipeline import Observer, ShardReport
+from latent_assets.pipeline import Observer, ShardReport, describe_rate
 
 SECONDS_BETWEEN_REPORTS = 15
 SECONDS_BETWEEN_BEATS = 30
@@ -35,7 +35,9 @@ def pulse(context: dg.InitResourceContext) -> Iterator[None]:
 class LoggedProgress(Observer):
     """It passes everything on to another observer."""
 
-    def __init__(self, context: dg.AssetExecutionContext, other: Observer) -> None:
+    def __init__(self, context: dg.AssetExecutionContext, other: Observer, one: str) -> None:
+        """`one` is what the rate of a slow run calls a single sample."""
+        self._one = one
         self._context = context
         self._other = other
         self._total = self._done = self._samples = 0.0
@@ -54,9 +56,9 @@ class LoggedProgress(Observer):
             self._reported, seconds = now, now - self._began
             share = min(self._done / (self._total or 1), 1)
             left = timedelta(seconds=round(seconds * (1 / share - 1)))
+            rate = describe_rate(self._samples, seconds, self._one)
             self._context.log.info(
-                f"{share:.0%}: {self._samples:,.0f} samples, {self._samples / seconds:,.1f} "
-                f"a second, {left} left."
+                f"{share:.0%}: {self._samples:,.0f} samples, {rate}, {left} left."
             )
 
     def shard_finished(self, report: ShardReport) -> None:

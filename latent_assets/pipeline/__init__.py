@@ -10,6 +10,7 @@ from latent_assets.pipeline.job import Job, open_job, planned_job, preview_job
 from latent_assets.pipeline.parts import Part, recognize_other_shares
 from latent_assets.pipeline.planning import plan_shards
 from latent_assets.pipeline.publishing import publish, published_coverage
+from latent_assets.pipeline.rates import describe_rate, one_sample
 from latent_assets.pipeline.recropping import stored_crops
 from latent_assets.pipeline.reports import Coverage, Observer, ShardFailure, ShardReport
 from latent_assets.pipeline.status import store_status
@@ -28,10 +29,12 @@ __all__ = [
     "Stage",
     "assess_all",
     "cached_image_size",
+    "describe_rate",
     "encode_shards",
     "finished_shards",
     "forecast",
     "list_recipe_source",
+    "one_sample",
     "open_job",
     "plan_shards",
     "planned_job",

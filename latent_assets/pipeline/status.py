@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from latent_assets import quantization
+from latent_assets.pipeline.partial_statistics import Contents, partial_statistics
 from latent_assets.store import Column, Ledger, Store, open_store
 from latent_assets.store.series import Series
 
@@ -14,10 +15,16 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Coverage, columns, rejects and statistics, as plain data."""
     ledger = Ledger(path)
     planned = ledger.planned_shards()
-    series = [ledger.tables(shard) for shard in sorted(planned, key=int)]
+    shards = sorted(planned, key=int)
+    series = [ledger.tables(shard) for shard in shards]
+    is_unpublished = ledger.exists() and not ledger.snapshots.versions()
     # Too many rejects stop a run from publishing, and that is when they are most wanted.
-    tables = filter(None, ledger.files.map(Series.newest, series))
-    found = {key: reason for table in tables for key, reason in table.record.rejects.items()}
+    found, contents = dict[str, str](), dict[str, Contents]()
+    for shard, newest in zip(shards, ledger.files.map(Series.newest, series), strict=True):
+        if newest:
+            found |= newest.record.rejects
+            if is_unpublished:
+                contents[shard] = Contents(newest.record.content, newest.record.caption_content)
     unpublished: dict[str, Any] = {
         "store": str(path),
         "snapshot": None,
@@ -38,9 +45,11 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
         "unpublished_rejects": found,
         "would_differ": {},
         "statistics": {},
+        "statistics_are_partial": False,
     }
-    if ledger.exists() and not ledger.snapshots.versions():
-        return unpublished
+    if is_unpublished:
+        statistics = partial_statistics(ledger, contents)
+        return unpublished | {"statistics": statistics, "statistics_are_partial": bool(statistics)}
     store = open_store(path)
     published = len(store.snapshot.shards)
     buckets, would_differ, captioned = Counter[str](), dict[str, str](), 0

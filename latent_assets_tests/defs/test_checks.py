@@ -134,7 +134,7 @@ def test_a_run_that_encodes_nothing_draws_nothing(define, project):
 def test_a_long_run_logs_its_progress(define, monkeypatch, capsys):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_REPORTS", 0)
     materialize(define())
-    lines = re.findall(r"(\d+)%: (\d+) samples, .* a second, .* left", capsys.readouterr().err)
+    lines = re.findall(r"(\d+)%: (\d+) samples, .*(?:/s|image), .* left", capsys.readouterr().err)
     assert lines[0][1] == "3"
     assert lines[-1] == ("100", "10")
 
