@@ -33,7 +33,7 @@ test-published: $(INSTALLED)
 	$(BIN)/pytest -m published_weights -rs
 
 gpu-check: $(INSTALLED)
-	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+	$(BIN)/python benchmarks/speed/gpu_check.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -18,6 +18,12 @@ for variable in ("DAGSTER_HOME", "LATENT_ASSETS_RECIPE"):
     os.environ.pop(variable, None)
 
 
+def pytest_configure(config):
+    """Only the tests that ask for a GPU get one. The others hold a CPU's tolerances."""
+    if config.option.markexpr != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """xdist cannot send a log that names a file whose name is not UTF-8."""

@@ -1,10 +1,16 @@
 """Real model classes with seeded weights."""
 
+import json
 import math
+import re
+import string
 import warnings
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
+
+from latent_assets_tests.datasets import write_files
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -36,6 +42,29 @@ def save_oobleck(folder, **config):
         parameter.data += 0.01 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return folder
+
+
+def save_clip(folder):
+    """Save a text encoder like SDXL's second, with letters for tokens, and return its settings."""
+    import transformers
+
+    letters = [*string.printable[:94], *(f"{c}</w>" for c in string.printable[:94])]
+    vocabulary = {t: n for n, t in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
+    write_files(
+        folder / "tokenizer_2",
+        {
+            "vocab.json": json.dumps(vocabulary).encode(),
+            "merges.txt": b"#version: 0.2\n",
+            "tokenizer_config.json": b'{"pad_token": "!"}',
+        },
+    )
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "projection_dim": 24, "vocab_size": 190}
+    config = transformers.CLIPTextConfig(
+        **sizes, num_hidden_layers=3, num_attention_heads=2, bos_token_id=188, eos_token_id=189
+    )
+    transformers.CLIPTextModelWithProjection(config).save_pretrained(folder / "text_encoder_2")
+    return {"name": "clip", "model": str(folder), "subfolder": "text_encoder_2"}
 
 
 def _filled(shapes):
@@ -126,3 +155,23 @@ def edit_weights(folder, edit):
     edit(tensors)
     save_file(tensors, folder / WEIGHTS)
     return folder
+
+
+def overflow_float16(folder, after="down_blocks.1.downsamplers", factor=2.0**18):
+    """Let a saved VAE's residual stream jump beyond float16 at one layer, as SDXL's does."""
+
+    def scale(tensors):
+        level = int(after.split(".")[1])
+        later = rf"(down_blocks\.[{level + 1}-9]|mid_block)\..*\.(conv2|to_out)"
+        for name, tensor in tensors.items():
+            if re.match(rf"encoder\.({after}|{later})", name):
+                tensor.mul_(factor)
+
+    return edit_weights(folder, scale)
+
+
+def save_vae_that_overflows_on_white(folder):
+    """Return it with a dark image and a bright one. Its pixels must range from 0 to 1."""
+    edit_weights(save_vae(folder), lambda tensors: tensors["encoder.conv_in.weight"].mul_(2e5))
+    dark = np.random.default_rng(0).integers(0, 8, (32, 32, 3), np.uint8)
+    return folder, (dark, 255 - dark)

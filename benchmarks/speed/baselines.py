@@ -13,6 +13,7 @@ from measuring import CORES, Result, SteadyClock, peak_gpu_megabytes
 from ours import CHECKED
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
+from utilization import Utilization
 
 from latent_assets.media import CROPS
 
@@ -22,21 +23,21 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
 
-def crop_of(path: Path) -> np.ndarray:
+def crop_of(path: Path, size: int = SIZE) -> np.ndarray:
     """ADM's crop is Pillow alone."""
     with Image.open(path) as image:
-        return CROPS["adm"](image if image.mode == "RGB" else image.convert("RGB"), SIZE)
+        return CROPS["adm"](image if image.mode == "RGB" else image.convert("RGB"), size)
 
 
 class Crops(Dataset):
-    def __init__(self, paths: list[Path]) -> None:
-        self._paths = paths
+    def __init__(self, paths: list[Path], size: int = SIZE) -> None:
+        self._paths, self._size = paths, size
 
     def __len__(self) -> int:
         return len(self._paths)
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        return torch.tensor(crop_of(self._paths[index])).permute(2, 0, 1)
+        return torch.tensor(crop_of(self._paths[index], self._size)).permute(2, 0, 1)
 
 
 def eager(network: torch.nn.Module, batch_size: int) -> Forward:
@@ -70,22 +71,26 @@ def loop(
     paths: list[Path],
     warm_up: int,
     out: Path,
+    size: int = SIZE,
 ) -> Result:
     forward = runtime(load().eval().to(DEVICE), batch_size)
     loader = DataLoader(
-        Crops(paths),
+        Crops(paths, size),
         batch_size,
         num_workers=CORES,
         pin_memory=DEVICE == "cuda",
         multiprocessing_context="fork",
     )
-    clock, saved = SteadyClock(warm_up), 0
+    clock, saved, batches = SteadyClock(warm_up), 0, iter(loader)
+    utilization = Utilization()  # Its thread starts after the workers have been forked.
     with torch.inference_mode():
-        for pixels in loader:
+        for pixels in batches:
             for values in forward(pixels.to(DEVICE, non_blocking=True) / 255).cpu().numpy():
                 np.save(out / f"{saved}.npy", values)
                 saved += 1
             clock.count(len(pixels))
-    rate = clock.rate()
+            # The clock stops before the loader ends its workers.
+            rate = clock.rate() if clock.timed else 0.0
+    busy = utilization.describe(clock.started, clock.started + clock.timed / rate)
     checked = [np.load(out / f"{n}.npy") for n in range(saved - CHECKED, saved)]
-    return Result(rate, checked, gpu_megabytes=peak_gpu_megabytes())
+    return Result(rate, checked, busy, gpu_megabytes=peak_gpu_megabytes())

@@ -42,6 +42,8 @@ def compare_buckets(folder: Path) -> None:
         for number, data in enumerate(photos.jpegs(MIXED, count)):
             (source / f"{number:06d}.jpg").write_bytes(data)
         settings = {"source": str(source), "vae": {"model": model}, "devices": ONE_DEVICE}
+        # A GPU's own batch could hold all the images, and leave none to be timed.
+        settings["batch_size"] = 8
         contenders = {
             f"`crop: {crop}`": partial(_megapixels_a_second, settings | {"image": {"crop": crop}})
             for crop in ("adm", "bucket")

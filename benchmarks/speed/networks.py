@@ -1,5 +1,6 @@
 """The full architectures with seeded weights, as diffusers and timm offer them."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -30,6 +31,14 @@ class Vae(torch.nn.Module):
             block_out_channels=(128, 256, 512, 512),
             layers_per_block=2,
         ).save_pretrained(folder)
+
+    @staticmethod
+    def scale_to_overflow(folder: Path) -> None:
+        """Let the residual stream jump beyond float16 at the last downsampler, as SDXL's does."""
+        path = folder / "diffusion_pytorch_model.safetensors"
+        scaled = r"encoder\.(down_blocks\.2\.down|(down_blocks\.3|mid_block).*(conv2|to_out))"
+        tensors = load_file(path)
+        save_file({n: t * (2**18 if re.match(scaled, n) else 1) for n, t in tensors.items()}, path)
 
 
 class Dinov2(torch.nn.Module):

@@ -1,12 +1,13 @@
 """Our pipeline from files to a published store, as the assets call it."""
 
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
 import torch
 from measuring import Result, SteadyClock, peak_gpu_megabytes
+from utilization import Utilization
 
 from latent_assets import open_store
 from latent_assets.models import Description
@@ -23,12 +24,9 @@ _LARGEST_BATCH = 64
 class _Counter(Observer):
     def __init__(self, clock: SteadyClock) -> None:
         self._clock = clock
-        self.gpu_percents: list[int] = []
 
     def advanced(self, samples: int, source_bytes: float) -> None:
         self._clock.count(samples)
-        if self._clock.timed and torch.cuda.is_initialized():
-            self.gpu_percents.append(torch.cuda.utilization())
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,14 +55,12 @@ def run(settings: dict[str, Any], warm_up: int, out: Path, model_is_free: bool =
     if model_is_free:
         output = replace(output, model=FreeModel(output.description))
     job, clock = replace(job, outputs=[output]), SteadyClock(warm_up)
-    counter = _Counter(clock)
-    reports = list(encode_shards(job, job.shards, [output.stage], counter))
+    utilization = Utilization()
+    reports = list(encode_shards(job, job.shards, [output.stage], _Counter(clock)))
     publish(job)
-    rate = clock.rate()
+    rate, busy = clock.rate(), utilization.describe(clock.started, time.perf_counter())
     store = open_store(job.ledger.path)
-    precision = reports[-1].columns[-1].receipt.provenance["precision"]
-    note = f"The model ran in {precision}. {job.timings.describe(job.recipe)}"
-    if counter.gpu_percents:
-        note += f" By NVML, the GPU was {mean(counter.gpu_percents):.0f}% busy."
+    form = reports[-1].usage[output.column.name].forms[-1]._replace(model="The model ran")
+    note = " ".join(filter(None, [f"{form.describe()}.", busy, job.timings.describe(job.recipe)]))
     checked = store.read(output.column.name, range(-CHECKED, 0))
     return Result(rate, checked, note, gpu_megabytes=peak_gpu_megabytes())

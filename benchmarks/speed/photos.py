@@ -2,6 +2,8 @@
 
 import io
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,19 +25,21 @@ class Kind(NamedTuple):
 IMAGENET = Kind([(500, 375), (500, 333), (375, 500), (333, 500)], 96, "4:4:4")
 WEB = Kind(IMAGENET.sizes, 90, "4:2:0")
 ODD = Kind([(1025, 1537), (1199, 899), (2057, 2057)], 90, "4:2:0")
+LARGE = Kind([(2250, 1500), (1500, 2250)], 92, "4:2:0")
 PHONE = Kind([(4000, 3000)], 92, "4:2:0")
 
 
 def jpegs(kind: Kind, count: int) -> Iterator[bytes]:
     """Decoders ignore what follows the image, so a number there gives each a hash of its own."""
-    distinct = [_jpeg(kind, seed) for seed in range(min(count, DISTINCT))]
+    with ThreadPoolExecutor() as pool:
+        distinct = list(pool.map(partial(_jpeg, kind), range(min(count, DISTINCT))))
     return (distinct[number % DISTINCT] + b"%d" % number for number in range(count))
 
 
-def write_jpegs(folder: Path, count: int) -> list[Path]:
+def write_jpegs(folder: Path, count: int, kind: Kind = IMAGENET) -> list[Path]:
     folder.mkdir(parents=True)
     paths = [folder / f"{number:06d}.jpg" for number in range(count)]
-    for path, data in zip(paths, jpegs(IMAGENET, count), strict=True):
+    for path, data in zip(paths, jpegs(kind, count), strict=True):
         path.write_bytes(data)
     return paths
 

@@ -3,7 +3,7 @@
 Importing it, and describing a model, needs no torch; `runner` and the networks do.
 """
 
-from latent_assets.models.contract import Description, Encoded, Model, Workload
+from latent_assets.models.contract import Description, Encoded, FormUsed, Model, Usage, Workload
 from latent_assets.models.encoders.registry import FEATURE_MODELS, find_feature_model
 from latent_assets.models.text.encoder import TextEncoder
 from latent_assets.models.vaes.kl import KlVae
@@ -14,9 +14,11 @@ __all__ = [
     "FEATURE_MODELS",
     "Description",
     "Encoded",
+    "FormUsed",
     "KlVae",
     "Model",
     "TextEncoder",
+    "Usage",
     "Workload",
     "declared_vae",
     "find_feature_model",

@@ -1,57 +1,74 @@
-"""`torch.compile`, with its results kept between runs and one graph for all batches."""
+"""`torch.compile`: whether it pays, one graph for batches of all sizes, and a lasting cache."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import Module
 
-from latent_assets.models.memory import BatchLimit, is_out_of_memory
+from latent_assets.models.device import Device, Seconds
 from latent_assets.models.substitution import sharing_weights
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
+# docs/speed.md says how these three were measured.
+SHARE_SAVED = 0.4
+"""The compiler saves this share of the time that a model spends outside its products."""
+SECONDS_TO_START = 15.0
+SECONDS_PER_PRODUCT = 0.3
 
-def compiled(body: Module, part: str, batches: BatchLimit) -> Module:
-    """`part` names the submodule to compile, or is empty for the whole."""
+
+def seconds_gained(
+    body: Module, run: Callable[[Module], object], batches: float, device: Device
+) -> float:
+    """Estimate how much sooner that many batches would end if the body were compiled first.
+
+    The compiler fuses what lies between convolutions and matrix products, and leaves those as
+    they are. So the gain follows from the time between them, and the cost from their number.
+    `run` calls a network on one batch.
+    """
+    running: list[Callable[[], Seconds]] = []
+    products: list[Seconds] = []
+    watched = sharing_weights(body)
+    for layer in watched.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            layer.register_forward_pre_hook(lambda *_: running.append(device.stopwatch()))
+            layer.register_forward_hook(lambda *_: products.append(running.pop()()))
+    run(body)  # The first call also picks and loads kernels.
+    stop = device.stopwatch()
+    run(watched)
+    whole = stop()
+    between = whole() - sum(seconds() for seconds in products)
+    return SHARE_SAVED * between * batches - SECONDS_TO_START - SECONDS_PER_PRODUCT * len(products)
+
+
+def compiled(body: Module, part: str, batch_size: int | None) -> Module:
+    """`part` names the submodule to compile, or is empty for the whole.
+
+    `batch_size` is that of a full batch, or None if samples seldom share one.
+    """
     _keep_cache()
     variant = sharing_weights(body)
     variant.get_submodule(part).compile()
-    return InFullBatches(variant, batches)
+    return _ForAnyBatchSize(variant, body) if batch_size and batch_size > 1 else variant
 
 
-def _filled(batch: Tensor, size: int) -> Tensor:
-    """With copies of its last sample. A full one is copied too, or it might get its own graph."""
-    is_channels_last = batch.ndim == 4 and batch.stride(1) == 1
-    full = torch.empty(
-        (max(size, len(batch)), *batch.shape[1:]),
-        dtype=batch.dtype,
-        device=batch.device,
-        memory_format=torch.channels_last if is_channels_last else torch.contiguous_format,
-    )
-    full[: len(batch)], full[len(batch) :] = batch, batch[-1]
-    return full
+class _ForAnyBatchSize(Module):
+    """A lone sample would need a graph of its own, so the plain body takes it."""
 
-
-class InFullBatches(Module):
-    def __init__(self, body: Module, batches: BatchLimit) -> None:
+    def __init__(self, compiled: Module, plain: Module) -> None:
         super().__init__()
-        self.body = body
-        self._batches = batches
+        self.compiled, self.plain = compiled, plain
 
     def forward(self, batch: Tensor) -> Tensor:
-        while True:
-            size = self._batches.size or 1
-            try:
-                output: Tensor = self.body(_filled(batch, size))
-            except RuntimeError as error:
-                if size <= len(batch) or not is_out_of_memory(error):
-                    raise
-                self._batches.halve(size)
-            else:
-                return output[: len(batch)]
+        if len(batch) > 1:
+            batch = batch.clone()  # A view of another tensor would get its own graph.
+            torch._dynamo.maybe_mark_dynamic(batch, 0)
+        output: Tensor = (self.compiled if len(batch) > 1 else self.plain)(batch)
+        return output
 
 
 def _keep_cache() -> None:

@@ -1,8 +1,9 @@
 """What every model offers the pipeline."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from latent_assets.recipe import Compile
 from latent_assets.statistics import ChannelStats
 
 if TYPE_CHECKING:
+    import torch
     from torch.nn import Module
 
     from latent_assets.models.substitution import Substitute
@@ -66,6 +68,10 @@ class Network(NamedTuple):
     """Faster layers for float32 on a CPU. They are checked before they are used."""
     too_large_for_float16: Sequence[str] = ()
     """The body's submodules that stay in float32 then. They must convert their own inputs."""
+    gpu_substitutes: Sequence["Substitute"] = ()
+    """These are faster layers for a GPU, in any precision. They too are checked before use."""
+    rescalable: Mapping[str, "torch.dtype"] = MappingProxyType({})
+    """If float16 fails, these layers alone run in it, rescaled. Each hands on the type given."""
 
 
 class Workload(NamedTuple):
@@ -77,22 +83,61 @@ class Workload(NamedTuple):
     compile: Compile = False
 
 
+class FormUsed(NamedTuple):
+    """This says how a model ran, and how far that was from plain float32 on the samples checked."""
+
+    model: str
+    precision: str
+    is_rescaled: bool = False
+    fast_path: str | None = None
+    error: float | None = 0.0
+    """This is None if the form overflowed on those samples."""
+
+    def describe(self) -> str:
+        form = f"{'rescaled ' * self.is_rescaled}{self.precision}"
+        if self.fast_path:
+            form += f" with {self.fast_path}"
+        if self.error is None:
+            return f"{self.model} in {form} (overflows)"
+        return f"{self.model} in {form}" + (f" (error {self.error:.1e})" if self.error else "")
+
+
+class Usage(NamedTuple):
+    """This says how some rows were computed. The default describes no rows."""
+
+    precisions: frozenset[str] = frozenset()
+    forms: tuple[FormUsed, ...] = ()
+    redone: int = 0
+    """This many rows overflowed, and were computed again in float32."""
+
+    def merge(self, other: "Usage") -> "Usage":
+        forms = tuple(dict.fromkeys(self.forms + other.forms))
+        return Usage(self.precisions | other.precisions, forms, self.redone + other.redone)
+
+    @property
+    def precision(self) -> str:
+        return ", ".join(sorted(self.precisions))
+
+
 class Encoded(NamedTuple):
     values: NDArray[Any]
     """(B, *dimensions), finite, in the stored type."""
     stats: ChannelStats
-    precision: str
+    usage: Usage
     seconds: float = 0.0
     """How long the device took."""
+
+    @property
+    def precision(self) -> str:
+        return self.usage.precision
 
     @staticmethod
     def joined(parts: Sequence["Encoded"]) -> "Encoded":
         if len(parts) == 1:
             return parts[0]
-        values, stats, precisions, seconds = zip(*parts, strict=True)
-        precision = ", ".join(sorted(set(precisions)))
-        merged = reduce(ChannelStats.merge, stats)
-        return Encoded(np.concatenate(values), merged, precision, sum(seconds))
+        values, stats, usages, seconds = zip(*parts, strict=True)
+        merged = reduce(ChannelStats.merge, stats), reduce(Usage.merge, usages)
+        return Encoded(np.concatenate(values), *merged, sum(seconds))
 
 
 class Model(Protocol):

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from latent_assets.models.cpu.allocator import keep_freed_memory
+from latent_assets.models.gpu.arithmetic import arithmetic
 
 # A generous bound on the SD VAE's working memory in float32.
 _GPU_BYTES_PER_PIXEL = 6000
@@ -57,9 +59,16 @@ class Device:
     def __init__(self) -> None:
         keep_freed_memory()
 
-    def half_types(self) -> list[torch.dtype]:
-        """The 16-bit types that are faster here than float32, the more exact first."""
+    def fast_precisions(self) -> list[str]:
+        """Return the precisions that are faster here than float32, the most wanted first."""
         return []
+
+    def arithmetic(self, precision: str, is_recurring: bool) -> AbstractContextManager[None]:
+        """A model is called in this context. `is_recurring` says that the shape will come again."""
+        return nullcontext()
+
+    def return_unused_memory(self) -> None:
+        """Give back to the system what torch has kept of freed tensors."""
 
     def batch_size(self, pixels_per_sample: int) -> int:
         return max(_CPU_BATCH_PIXELS // pixels_per_sample, 1)
@@ -102,12 +111,17 @@ class CudaDevice(Device):
     def __init__(self) -> None:
         self.name = f"cuda ({torch.cuda.get_device_name()})"
         self._inward, self._outward = torch.cuda.Stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
-        # TF32 is 1e-3 off. Convolutions use it by default, and in NVIDIA's images products do.
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
-    def half_types(self) -> list[torch.dtype]:
-        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        return [torch.float16, *([torch.bfloat16] if has_bfloat16 else [])]
+    def fast_precisions(self) -> list[str]:
+        # The same generation of GPUs, Ampere, brought both bfloat16 and TF32.
+        has_both = torch.cuda.is_bf16_supported(including_emulation=False)
+        return ["float16", "bfloat16", "tf32"] if has_both else ["float16"]
+
+    def arithmetic(self, precision: str, is_recurring: bool) -> AbstractContextManager[None]:
+        return arithmetic(allows_tf32=precision == "tf32", times_algorithms=is_recurring)
+
+    def return_unused_memory(self) -> None:
+        torch.cuda.empty_cache()
 
     def batch_size(self, pixels_per_sample: int) -> int:
         """A power of two, so that it divides a shard."""

@@ -1,98 +1,134 @@
-"""Chooses the form in which a model runs, holding each to plain float32 on real samples."""
+"""Keeps a model in the fastest form that holds up, and replaces a form that stops doing so."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
-from latent_assets.errors import ModelError
-from latent_assets.models.compiling import InFullBatches, compiled
-from latent_assets.models.contract import Model, Workload
-from latent_assets.models.device import Device
-from latent_assets.models.memory import BatchLimit, is_out_of_memory
-from latent_assets.models.substitution import in_type, substituted
+from latent_assets.models import precisions
+from latent_assets.models.compiling import compiled, seconds_gained
+from latent_assets.models.contract import FormUsed, Workload
+from latent_assets.models.loaded import HALF_TYPES, Check, Form, LoadedModel
+from latent_assets.models.memory import is_out_of_memory
+from latent_assets.models.substitution import substituted
 from latent_assets.recipe import Precision
 
 logger = logging.getLogger(__name__)
 
-AUTO_TOLERANCE = 1e-2
 FLOAT32_TOLERANCE = 5e-5
 """Half of what is promised, since only a few samples are compared."""
-SECONDS_WORTH_COMPILING = 300
+
+# A row takes many times as long in float32, so a small share of redone rows outweighs a step down.
+_OVERFLOWS_TO_STEP_DOWN = 3
+_SHARE_TO_STEP_DOWN = 0.02
+# Timing cuDNN's algorithms for a shape takes about as long as they save over this many batches.
+_BATCHES_WORTH_TIMING = 100
 
 _COMPILED = "torch.compile"
 
 
-class Form(NamedTuple):
-    body: Module
-    dtype: torch.dtype = torch.float32
-    fast_path: str | None = None
+@dataclass
+class _Record:
+    """This counts what has happened since the current precision was chosen."""
+
+    rows: int = 0
+    rows_redone: int = 0
+    overflows: int = 0
+    reason_to_step_down: Tensor | None = None
+    """These are the inputs of the overflow that was one too many."""
 
 
 class Forms:
-    """`exact` stays loaded, to redo a batch on which another form overflows."""
+    """One thread computes, and another may report overflows."""
 
-    def __init__(self, model: Model, device: Device, precision: Precision) -> None:
-        self._precision = precision
-        self._name = model.description.conventions["model"]
-        self._description = model.description
-        self._device = device
-        self._network = network = model.load()
+    def __init__(self, model: LoadedModel, precision: Precision) -> None:
+        self._model = model
+        self._rungs = precisions.ladder(model, precision)
+        self._is_fixed = precision != "auto"
+        self._plain = self.chosen = model.exact()
+        self._workload = Workload()
+        self._record = _Record()
+        self._graphs_checked: set[tuple[object, ...]] = set()
+
+    def choose(self, inputs: Tensor, workload: Workload) -> None:
+        """Choose the precision and the fast path on the first samples of a batch."""
+        self._workload = workload
+        self._choose_among(self._rungs, inputs)
+
+    def compute(self, inputs: Tensor) -> tuple[Form, Tensor]:
+        if self._record.reason_to_step_down is not None:
+            self._step_down(self._record.reason_to_step_down)
+        self._record.rows += len(inputs)
+        form, is_recurring = self.chosen, self._is_recurring(inputs)
         try:
-            network.prepare.to(device.torch_device)
-            network.body.to(device.torch_device, memory_format=device.memory_format)  # type: ignore[call-overload]
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            raise ModelError(
-                f"the weights of {self._name} do not fit in the free memory of {device.name}. "
-                "End what else uses it, or encode one asset at a time."
-            ) from None
-        self.exact = self._plain = self.chosen = Form(network.body)
-        self._shapes_checked: set[torch.Size] = set()
-
-    def compute(self, form: Form, inputs: Tensor) -> Tensor:
-        fed = self._network.prepare(inputs)
-        output: Tensor = form.body(fed.to(form.dtype) if fed.is_floating_point() else fed)
-        return output
-
-    def compute_fastest(self, inputs: Tensor) -> tuple[Form, Tensor]:
-        form = self.chosen
-        try:
-            if not self._is_new_graph(form, inputs) or self._is_close(
-                form, self._check(inputs), is_type_settled=True
-            ):
-                self._shapes_checked.add(inputs.shape[1:])
-                return form, self.compute(form, inputs)
+            if self._holds_for(form, inputs):
+                return form, self._model.compute(form, inputs, is_recurring)
         except Exception as error:
             if not form.fast_path or is_out_of_memory(error):
                 raise
             self._report_failure(form.fast_path, error)
         self.chosen = self._plain
-        return self._plain, self.compute(self._plain, inputs)
+        return self._plain, self._model.compute(self._plain, inputs, is_recurring)
 
-    def report_overflow(self, form: Form) -> None:
-        """It gave values that are not finite, where `exact` has given finite ones."""
-        if form.dtype != torch.float32:
-            logger.warning(
-                "%s overflowed in %s; a batch is redone in float32.", self._name, form.dtype
-            )
-        elif form.fast_path:
+    def describe(self, form: Form) -> FormUsed:
+        error = None if math.isnan(form.error) else form.error
+        return FormUsed(self._model.name, form.precision, form.is_rescaled, form.fast_path, error)
+
+    def report_overflow(self, form: Form, inputs: Tensor) -> None:
+        """The form gave values that are not finite for these inputs, and float32 did not."""
+        record = self._record
+        if form is not self.chosen or form.is_exact:
+            return
+        if form.precision not in HALF_TYPES and form.fast_path:
             self._report_failure(form.fast_path, ValueError("a value is not finite"))
             self.chosen = self._plain
+            return
+        if not record.overflows:
+            logger.warning(
+                "%s overflowed in %s, so the rows concerned are redone in float32.",
+                self._model.name,
+                form.precision,
+            )
+        record.overflows += 1
+        record.rows_redone += len(inputs)
+        is_costly = (
+            record.rows_redone > _SHARE_TO_STEP_DOWN * record.rows or not self._model.has_float32
+        )
+        if record.overflows >= _OVERFLOWS_TO_STEP_DOWN and is_costly:
+            record.reason_to_step_down = inputs
 
-    def choose(self, inputs: Tensor, workload: Workload) -> None:
-        check, self._shapes_checked = self._check(inputs), {inputs.shape[1:]}
-        self.chosen = self._plain = self._in_precision(check)
-        for name, build in self._fast_paths(inputs, workload):
+    def _step_down(self, inputs: Tensor) -> None:
+        failed = precisions.Rung(self._plain.precision, self._plain.is_rescaled)
+        self._is_fixed = False
+        self._choose_among(self._rungs[self._rungs.index(failed) + 1 :], inputs)
+        self._record = _Record()
+        logger.warning(
+            "%s keeps overflowing in %s, so the rest of the run has %s.",
+            self._model.name,
+            failed,
+            self.describe(self.chosen).describe(),
+        )
+
+    def _choose_among(self, rungs: list[precisions.Rung], inputs: Tensor) -> None:
+        self._try_forms(rungs, inputs)
+        if self._plain.precision in HALF_TYPES:
+            self._model.release_float32_if_large()
+        self._model.device.return_unused_memory()
+
+    def _try_forms(self, rungs: list[precisions.Rung], inputs: Tensor) -> None:
+        check = Check(self._model, inputs)
+        pick = precisions.as_requested if self._is_fixed else precisions.fastest_within_tolerance
+        self.chosen = self._plain = pick(rungs, check)
+        self._graphs_checked = {self._graph_of(inputs)}
+        for name, build in self._fast_paths(inputs):
             try:
                 if body := build(self._plain.body):
-                    form = self._plain._replace(body=body, fast_path=name)
-                    if self._is_close(form, check, is_type_settled=self._precision != "auto"):
+                    form = check.measured(self._plain._replace(body=body, fast_path=name))
+                    if self._is_close(form, self._plain.error if self._is_fixed else 0):
                         self.chosen = form
                         return
             except Exception as error:  # compilers and private operators raise nearly every type
@@ -100,93 +136,76 @@ class Forms:
                     raise
                 self._report_failure(name, error)
 
-    def _check(self, inputs: Tensor) -> "_Check":
-        return _Check(self, inputs[: self._device.samples_checked], self._description.is_posterior)
-
-    def _is_new_graph(self, form: Form, inputs: Tensor) -> bool:
-        """Another bucket may be compiled anew. Clips are too many to check each length."""
-        is_image = self._description.sequence_axis is None
-        is_new = inputs.shape[1:] not in self._shapes_checked
-        return form.fast_path == _COMPILED and is_image and is_new
-
-    def _in_precision(self, check: "_Check") -> Form:
-        if self._precision != "auto":
-            return self._cast(getattr(torch, self._precision))
-        for dtype in self._device.half_types():
-            error = check.error_of(form := self._cast(dtype))
-            logger.info("%s in %s is %.1e from float32.", self._name, dtype, error)
-            if error <= AUTO_TOLERANCE:
-                return form
-            del form  # the next one may need its memory
-        return self.exact
-
-    def _cast(self, dtype: torch.dtype) -> Form:
-        if dtype == torch.float32:
-            return self.exact
-        kept = self._network.too_large_for_float16 if dtype == torch.float16 else ()
-        return Form(in_type(self.exact.body, dtype, kept), dtype)
-
     def _fast_paths(
-        self, inputs: Tensor, workload: Workload
+        self, inputs: Tensor
     ) -> Iterator[tuple[str, Callable[[Module], Module | None]]]:
         """Those worth a try, the most wanted first."""
-        # Clips differ in length, so they would be compiled again, and seldom share a batch.
-        is_uniform = self._description.sequence_axis is None
-        batches = (workload.batches if is_uniform else None) or BatchLimit()
-        if workload.compile is True or (
-            workload.compile == "auto"
-            and is_uniform
-            and self._device.gains_by_compiling
-            and self._is_long(inputs, batches, workload.samples)
-        ):
-            logger.info("Compiling %s, which takes minutes unless it is cached.", self._name)
-            part = self._network.compiled_part
-            yield _COMPILED, partial(compiled, part=part, batches=batches)
-        if not self._device.is_cuda and self._plain is self.exact:
-            yield "CPU kernels", partial(substituted, substitutes=self._network.cpu_substitutes)
+        network, device, setting = self._model.network, self._model.device, self._workload.compile
+        if setting is True:
+            yield _COMPILED, self._compiled
+        if device.is_cuda:
+            yield "fused kernels", partial(substituted, substitutes=network.gpu_substitutes)
+        elif self._plain.is_exact:
+            yield "CPU kernels", partial(substituted, substitutes=network.cpu_substitutes)
+        if setting == "auto" and device.gains_by_compiling and self._is_worth_compiling(inputs):
+            yield _COMPILED, self._compiled
 
-    def _is_long(self, inputs: Tensor, batches: BatchLimit, samples: int) -> bool:
-        form = self._plain._replace(body=InFullBatches(self._plain.body, batches))
-        self.compute(form, inputs)  # the first call also picks and loads kernels
-        stop = self._device.stopwatch()
-        self.compute(form, inputs)
-        seconds = stop()
-        return seconds() * samples / max(batches.size or 1, len(inputs)) >= SECONDS_WORTH_COMPILING
+    def _compiled(self, body: Module) -> Module:
+        logger.info("Compiling %s, which can take minutes unless it is cached.", self._model.name)
+        return compiled(body, self._model.network.compiled_part, self._full_batch)
 
-    def _is_close(self, form: Form, check: "_Check", is_type_settled: bool) -> bool:
-        """The error of a type that is settled, as by the user, is not held against a path."""
-        tolerance = FLOAT32_TOLERANCE if form.dtype == torch.float32 else AUTO_TOLERANCE
-        if form.dtype != torch.float32 and is_type_settled:
-            tolerance = max(tolerance, 2 * check.error_of(self._plain))
-        error = check.error_of(form)
-        found = f"{self._name} with {form.fast_path} is {error:.1e} from plain float32"
-        if is_close := error <= tolerance:
-            logger.info("%s.", found)
-        else:
-            logger.warning("%s, over the limit of %.0e, so it runs without.", found, tolerance)
+    def _is_worth_compiling(self, inputs: Tensor) -> bool:
+        def run(body: Module) -> None:
+            self._model.compute(self._plain._replace(body=body), inputs)
+
+        batches = self._workload.samples / len(inputs)
+        return (
+            self._full_batch is not None
+            and seconds_gained(self._plain.body, run, batches, self._model.device) > 0
+        )
+
+    @property
+    def _full_batch(self) -> int | None:
+        """Clips and texts differ in length, so their batches have no shape that comes again."""
+        batches = self._workload.batches
+        return batches.size if batches and self._model.description.sequence_axis is None else None
+
+    def _is_recurring(self, inputs: Tensor) -> bool:
+        is_long = self._workload.samples >= _BATCHES_WORTH_TIMING * len(inputs)
+        return is_long and len(inputs) == self._full_batch
+
+    def _graph_of(self, inputs: Tensor) -> tuple[object, ...]:
+        """Each bucket may be compiled anew. Clips have too many lengths to check each."""
+        return () if self._full_batch is None else (len(inputs) == 1, *inputs.shape[1:])
+
+    def _holds_for(self, form: Form, inputs: Tensor) -> bool:
+        graph = self._graph_of(inputs)
+        if form.fast_path != _COMPILED or graph in self._graphs_checked:
+            return True
+        check = Check(self._model, inputs)
+        is_close = self._is_close(check.measured(form), check.measured(self._plain).error)
+        self._graphs_checked.add(graph)
+        return is_close
+
+    def _is_close(self, form: Form, settled_error: float) -> bool:
+        """The error of a precision that is settled, as by the user, is not held against a path."""
+        tolerance = FLOAT32_TOLERANCE
+        if form.precision != "float32":
+            tolerance = max(precisions.TOLERANCE, 2 * settled_error)
+        if not (is_close := form.error <= tolerance):
+            logger.warning(
+                "%s with %s is %.1e from plain float32, over the limit of %.0e, "
+                "so it runs without.",
+                self._model.name,
+                form.fast_path,
+                form.error,
+                tolerance,
+            )
         return is_close
 
     def _report_failure(self, fast_path: str, error: Exception) -> None:
         error = getattr(error, "inner_exception", error)  # the compiler's own says less
         cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
-        logger.warning("%s fails with %s (%s), so it runs without.", self._name, fast_path, cause)
-
-
-class _Check:
-    def __init__(self, forms: Forms, samples: Tensor, is_posterior: bool) -> None:
-        self._forms = forms
-        self._samples = samples
-        # Log-variances are large and nearly constant, and would hide an error in the means.
-        self._parts = 2 if is_posterior else 1
-        self._exact: Tensor | None = None
-
-    def error_of(self, form: Form) -> float:
-        """The worst sample's relative L2 error. NaN if a value is not finite."""
-        if self._exact is None:
-            self._exact = self._computed(self._forms.exact)
-        distances = (self._computed(form) - self._exact).norm(dim=-1)
-        return float((distances / self._exact.norm(dim=-1)).max())
-
-    def _computed(self, form: Form) -> Tensor:
-        values = self._forms.compute(form, self._samples)
-        return values.float().reshape(len(values), self._parts, -1)
+        logger.warning(
+            "%s fails with %s (%s), so it runs without.", self._model.name, fast_path, cause
+        )

@@ -2,40 +2,37 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from latent_assets.errors import ModelError, abridge
-from latent_assets.models.contract import Encoded, Model, Workload
-from latent_assets.models.device import Device
-from latent_assets.models.forms import Form, Forms
+from latent_assets.models.contract import Encoded, Model, Usage, Workload
+from latent_assets.models.device import Device, Seconds
+from latent_assets.models.forms import Forms
+from latent_assets.models.loaded import Form, LoadedModel
 from latent_assets.models.memory import BatchLimit
 from latent_assets.models.storing import to_stored
 from latent_assets.models.summaries import summarize
 from latent_assets.recipe import Precision, StoredType
 from latent_assets.statistics import ChannelStats
 
-
-class _Launched(NamedTuple):
-    form: Form
-    computed: torch.Tensor
-    as_stored: torch.Tensor
-    wait: Callable[[], Encoded | None]
-    """None if a value is not finite."""
+_Download = Callable[[], tuple[Encoded, NDArray[np.intp]]]
+"""This waits for a batch, and returns it with the numbers of the rows that are not finite."""
 
 
 class Runner:
     def __init__(
         self, model: Model, device: Device, precision: Precision, storage: StoredType
     ) -> None:
-        self._description = model.description
-        self._name = model.description.conventions["model"]
+        self._model = LoadedModel(model, device)
         self._device = device
         self._storage = storage
-        self._forms = Forms(model, device, precision)
+        self._forms = Forms(self._model, precision)
         self._has_chosen = False
-        # float32 takes twice the memory, so a batch that fitted may not when it is redone.
+        # float32 takes twice the memory, so rows that fitted may not when they are redone.
         self._redo_limit = BatchLimit()
         self.workload = Workload()
         """Set it before the first batch, on which the model's form is chosen."""
@@ -48,59 +45,73 @@ class Runner:
             started = time.perf_counter()
             self._forms.choose(inputs, self.workload)
             self._has_chosen, self.seconds_choosing = True, time.perf_counter() - started
-        launched = self._launch(inputs, is_exact=False)
-
-        def redo(part: slice) -> Encoded:
-            again = self._launch(inputs[part], is_exact=True)
-            return again.wait() or self._refuse(again, keys[part])
-
-        def finish() -> Encoded:
-            if encoded := launched.wait():
-                return encoded
-            if launched.form is self._forms.exact:
-                self._refuse(launched, keys)
-            redone = Encoded.joined(self._redo_limit.in_parts(redo, keys))
-            self._forms.report_overflow(launched.form)
-            return redone
-
-        return finish
+        stop = self._device.stopwatch()
+        form, computed = self._forms.compute(inputs)
+        return partial(self._finish, self._download(form, computed, stop), form, inputs, keys)
 
     @torch.inference_mode()
     def output_shape(self, inputs: torch.Tensor) -> tuple[int, ...]:
         """Of one sample. Unlike `start`, it bases no choice on these inputs."""
-        return tuple(self._forms.compute(self._forms.exact, inputs).shape[1:])
+        return tuple(self._model.compute(self._model.exact(), inputs).shape[1:])
 
-    @torch.inference_mode()
-    def _launch(self, inputs: torch.Tensor, is_exact: bool) -> _Launched:
-        forms, stop = self._forms, self._device.stopwatch()
-        if is_exact:
-            form, computed = forms.exact, forms.compute(forms.exact, inputs)
-        else:
-            form, computed = forms.compute_fastest(inputs)
+    def _download(
+        self, form: Form, computed: torch.Tensor, stop: Callable[[], Seconds]
+    ) -> _Download:
         stored, values = to_stored(computed, self._storage)
-        count, *summary = summarize(values, self._description)
-        seconds = stop()
+        count, *summary = summarize(values, self._model.description)
+        seconds, usage = stop(), Usage(frozenset([form.precision]), (self._forms.describe(form),))
         download = self._device.download(stored, *summary)
 
-        def wait() -> Encoded | None:
+        def wait() -> tuple[Encoded, NDArray[np.intp]]:
             rows, mean, deviations, is_finite = download()
             stats = ChannelStats(count, mean, deviations)
-            precision = str(form.dtype).removeprefix("torch.")
-            return Encoded(rows, stats, precision, seconds()) if is_finite else None
+            return Encoded(rows, stats, usage, seconds()), np.flatnonzero(~is_finite)
 
-        return _Launched(form, computed, values, wait)
+        return wait
 
-    def _refuse(self, launched: _Launched, keys: Sequence[str]) -> NoReturn:
-        def failing(values: torch.Tensor) -> str:
-            finite = values.isfinite().flatten(1).all(1).tolist()
-            return abridge(key for key, fine in zip(keys, finite, strict=True) if not fine)
+    @torch.inference_mode()
+    def _finish(
+        self, wait: _Download, form: Form, inputs: torch.Tensor, keys: Sequence[str]
+    ) -> Encoded:
+        encoded, failed = wait()
+        if not len(failed):
+            return encoded
+        overflowed = inputs[failed.tolist()]
+        redone = self._redo(overflowed, [keys[row] for row in failed])
+        self._forms.report_overflow(form, overflowed)
+        if not self._model.has_float32:
+            self._device.return_unused_memory()
+        encoded.values[failed] = redone.values
+        precisions = {"float32", form.precision} if len(failed) < len(keys) else {"float32"}
+        return Encoded(
+            encoded.values,
+            self._model.description.statistics_of(encoded.values),
+            Usage(frozenset(precisions), encoded.usage.forms, redone=len(failed)),
+            encoded.seconds + redone.seconds,
+        )
 
-        if not launched.computed.isfinite().all():
-            raise ModelError(
-                f"{self._name} gives NaN or infinity even in float32, for "
-                f"{failing(launched.computed)}. Check its weights."
+    def _redo(self, inputs: torch.Tensor, keys: Sequence[str]) -> Encoded:
+        exact = self._model.exact()
+
+        def redo_part(part: slice) -> Encoded:
+            stop = self._device.stopwatch()
+            computed = self._model.compute(exact, inputs[part])
+            encoded, failed = self._download(exact, computed, stop)()
+            if len(failed):
+                raise self._refusal(computed, failed, keys[part])
+            return encoded
+
+        return Encoded.joined(self._redo_limit.in_parts(redo_part, keys))
+
+    def _refusal(
+        self, computed: torch.Tensor, failed: NDArray[np.intp], keys: Sequence[str]
+    ) -> ModelError:
+        if broken := [keys[row] for row in failed if not computed[row].isfinite().all()]:
+            return ModelError(
+                f"{self._model.name} gives NaN or infinity even in float32, for "
+                f"{abridge(broken)}. Check its weights."
             )
-        raise ModelError(
-            f"{self._name} gives values too large for {self._storage}, for "
-            f"{failing(launched.as_stored)}. Set `storage: float32`."
+        return ModelError(
+            f"{self._model.name} gives values too large for {self._storage}, for "
+            f"{abridge(keys[row] for row in failed)}. Set `storage: float32`."
         )

@@ -22,7 +22,7 @@ class Summary(NamedTuple):
     mean: Tensor
     squared_deviations: Tensor
     is_finite: Tensor
-    """Whether all values are."""
+    """This says for each sample whether all its values are."""
 
 
 def summarize(values: Tensor, description: Description) -> Summary:
@@ -34,7 +34,7 @@ def in_torch(values: Tensor, description: Description) -> Summary:
     """Nothing here waits for a GPU."""
     table = values.movedim(description.channel_axis, -1).flatten(end_dim=-2).double()
     mean = table.mean(0)
-    is_finite = mean.isfinite().all()  # no sum of float32 values overflows in float64
+    is_finite = values.isfinite().flatten(1).all(1)
     noise: Tensor | float = 0.0
     if description.is_posterior:
         table, log_variance = table.chunk(2, dim=1)
@@ -50,5 +50,9 @@ def in_numpy(values: Tensor, description: Description) -> Summary:
     parts = (batch[start : start + step] for start in range(0, len(batch), step))
     with np.errstate(invalid="ignore"):
         stats = reduce(ChannelStats.merge, map(description.statistics_of, parts))
-    found = stats.mean, stats.squared_deviations, np.isfinite(batch).all()
+    found = (
+        stats.mean,
+        stats.squared_deviations,
+        np.isfinite(batch).all(tuple(range(1, batch.ndim))),
+    )
     return Summary(stats.count, *map(torch.as_tensor, found))

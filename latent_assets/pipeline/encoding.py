@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from latent_assets.errors import DamagedStoreError, SourceUnavailableError
+from latent_assets.models import Usage
 from latent_assets.pipeline.columns import Output, Stage
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.passes import Advanced, Finished
@@ -61,7 +62,7 @@ class _Run:
         self._wanted = wanted
         self._placement = placement
         self._observer = observer
-        self._computed: dict[str, Counter[str]] = defaultdict(Counter)
+        self._committed: dict[str, list[Finished]] = defaultdict(list)
         self._passes: Counter[str] = Counter()
         self._faults: Counter[str] = Counter()
         self._not_before = 0.0
@@ -74,12 +75,7 @@ class _Run:
                 tasks.append(step)
                 continue
             if isinstance(step, ShardReport):
-                computed = self._computed.pop(step.shard, Counter())
-                columns = [
-                    c._replace(encoded=computed[c.output.column.name] if c.output.model else 0)
-                    for c in step.columns
-                ]
-                step = replace(step, columns=columns)
+                step = self._with_work_done(step)
                 self._observer.shard_finished(step)
             yield step
         return tasks
@@ -95,10 +91,25 @@ class _Run:
                 else:
                     yield self._next_step(by_shard[event.shard], event)
 
+    def _with_work_done(self, report: ShardReport) -> ShardReport:
+        """Add to the report what the models have computed for its shard, in all passes."""
+        computed: Counter[str] = Counter()
+        usage: dict[str, Usage] = {}
+        for finished in self._committed.pop(report.shard, []):
+            computed.update(finished.computed)
+            for name, more in finished.usage.items():
+                if more.forms:
+                    usage[name] = usage.get(name, Usage()).merge(more)
+        columns = [
+            c._replace(encoded=computed[c.output.column.name] if c.output.model else 0)
+            for c in report.columns
+        ]
+        return replace(report, columns=columns, usage=usage)
+
     def _next_step(self, task: Task, finished: Finished) -> Task | _Result:
-        shard, outcome, computed = finished
+        shard, outcome = finished.shard, finished.outcome
         if isinstance(outcome, SampleTable):
-            self._computed[shard].update(computed)
+            self._committed[shard].append(finished)
             step = conclude(self._job, shard, task.source_bytes, outcome, self._wanted)
             self._passes[shard] += 1
             if isinstance(step, Task) and self._passes[shard] == _MAX_PASSES:

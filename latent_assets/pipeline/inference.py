@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from latent_assets.errors import ModelError, abridge
 from latent_assets.media import INPUT
-from latent_assets.models import Encoded, Model, TextEncoder, Workload
+from latent_assets.models import Encoded, Model, TextEncoder, Usage, Workload
 from latent_assets.models.memory import BatchLimit
 from latent_assets.pipeline.batching import Batch
 from latent_assets.pipeline.columns import Output
 from latent_assets.pipeline.reading import ShardEnd
+from latent_assets.pipeline.tasks import Task
 from latent_assets.pipeline.worker import Loaded
 from latent_assets.recipe import Recipe
 
@@ -42,6 +43,10 @@ class StartedBatch(NamedTuple):
     batch: Batch
     results: dict[Output, list[Wait]] | ModelError
     """The rows that each column lacks, in parts. Each waits for the device."""
+
+    @property
+    def task(self) -> Task:
+        return self.batch.task
 
 
 class Engine:
@@ -94,7 +99,7 @@ class Engine:
         assert isinstance(output.model, TextEncoder)
         if output.model not in self._text_runners:
             self._text_runners[output.model] = TextRunner(
-                output.model, self.device, self._recipe.precision, output.storage
+                output.model, self.device, output.precision, output.storage
             )
         return self._text_runners[output.model]
 
@@ -120,7 +125,7 @@ class Engine:
         assert output.model
         if output.model not in self._runners:
             self._runners[output.model] = Runner(
-                output.model, self.device, self._recipe.precision, output.storage
+                output.model, self.device, output.precision, output.storage
             )
         return self._runners[output.model]
 
@@ -167,4 +172,5 @@ def _take_over(samples: Sequence[Loaded], output: Output) -> Encoded:
         raise ModelError(
             f"{abridge(large)} hold values too large for {output.storage}. Set `storage: float32`."
         )
-    return Encoded(values, output.description.statistics_of(values), "as imported")
+    usage = Usage(precisions=frozenset(["as imported"]))
+    return Encoded(values, output.description.statistics_of(values), usage)

@@ -1,9 +1,10 @@
 """What the pipeline tells its callers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from latent_assets.errors import abridge
+from latent_assets.models import Usage
 from latent_assets.pipeline.columns import Output, Stage
 from latent_assets.statistics import ChannelStats
 from latent_assets.store import Receipt, SampleTable
@@ -22,6 +23,8 @@ class ShardReport:
     table: SampleTable
     source_bytes: int
     columns: list[ColumnReport]
+    usage: dict[str, Usage] = field(default_factory=dict)
+    """This says for each column that a model wrote to in this call how the model ran."""
 
     def of_stage(self, stage: Stage) -> list[ColumnReport]:
         return [column for column in self.columns if column.output.stage == stage]

@@ -1,73 +1,101 @@
-"""Writes a shard's columns of text embeddings, once its captions are known."""
+"""Encodes a shard's captions once they are known, and appends their embeddings to its columns.
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+A sample without a caption gets the empty one's embedding, which is also each column's extra row.
+"""
 
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, NamedTuple
+
+from latent_assets.errors import ModelError
 from latent_assets.pipeline.columns import Output
-from latent_assets.pipeline.inference import Engine
+from latent_assets.pipeline.inference import Engine, StartedBatch
 from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.reading import ShardEnd
+from latent_assets.pipeline.tasks import Task
 from latent_assets.store import ColumnWriter, EarlierRows, SampleTable, caption_hash
 
 if TYPE_CHECKING:
-    from latent_assets.models.text.runner import Embedding
+    from latent_assets.models.text.runner import Embedding, EncodedTexts
 
-# Enough to batch those of similar length, and few enough for T5-XXL's to stay under a gigabyte.
-_CAPTIONS_AT_ONCE = 256
+# This many can be batched by length, and T5-XXL's embeddings of them take half a gigabyte at most.
+_CAPTIONS_AT_ONCE = 128
 
 
-class TextRows:
-    """A sample without a caption gets the empty one's, which is also each column's extra row."""
+class StartedTexts(NamedTuple):
+    """Consecutive captions of a shard are on their way through one text encoder."""
 
-    def __init__(
-        self, job: Job, engine: Engine, shard: str, writers: Mapping[Output, ColumnWriter]
-    ) -> None:
-        self._job = job
-        self._engine = engine
-        self._writers = writers
-        self.earlier = {o: EarlierRows(job.ledger, o.column, shard) for o in writers}
-        self.computed: Counter[Output] = Counter()
-        self.precisions: dict[Output, set[str]] = defaultdict(set)
+    task: Task
+    earlier: dict[Output, EarlierRows]
+    """The keys are that encoder's columns."""
+    texts: list[str]
+    ends_with_extra_row: bool
+    wait: "Callable[[], EncodedTexts] | ModelError | None"
+    """This is None if every embedding can be carried over."""
 
-    def write(self, table: SampleTable) -> None:
-        texts = [caption or "" for caption in table.all_captions] + [""] * bool(table.keys)
-        keys = [*table.keys, "the empty caption"]
-        by_model = defaultdict(list)
-        for output in self._writers:
-            by_model[output.model].append(output)
-        for outputs in by_model.values():
-            for start in range(0, len(texts), _CAPTIONS_AT_ONCE):
-                rows = range(len(texts))[start : start + _CAPTIONS_AT_ONCE]
-                new = self._encode(outputs, {texts[row]: keys[row] for row in rows})
-                with self._job.timings.timing("write"):
-                    for output, row in ((output, row) for output in outputs for row in rows):
-                        self._append(output, texts[row], new, is_extra=row == len(table.keys))
 
-    def _encode(self, outputs: Sequence[Output], keys: dict[str, str]) -> dict[str, "Embedding"]:
-        lacking = {
-            text: key
-            for text, key in keys.items()
-            if not all(caption_hash(text) in self.earlier[output] for output in outputs)
-        }
-        new = self._engine.text_runner(outputs[0]).encode(lacking) if lacking else {}
-        self._job.timings.add("model", sum(embedding.seconds for embedding in new.values()))
-        return new
+def with_texts(
+    job: Job, engine: Engine, events: Generator[StartedBatch | ShardEnd, None, None]
+) -> Generator[StartedBatch | StartedTexts | ShardEnd, None, None]:
+    """Start each shard's captions before its end is passed on, so that writing overlaps them."""
+    with closing(events):
+        for event in events:
+            if isinstance(event, ShardEnd) and isinstance(event.outcome, SampleTable):
+                yield from _start_captions(job, engine, event.task, event.outcome)
+            yield event
 
-    def _append(
-        self, output: Output, text: str, new: Mapping[str, "Embedding"], is_extra: bool
-    ) -> None:
+
+def append_texts(
+    started: StartedTexts, output: Output, new: Mapping[str, "Embedding"], writer: ColumnWriter
+) -> int:
+    """Append these captions' rows to one column, and return how many were not carried over."""
+    earlier, computed = started.earlier[output], 0
+    for number, text in enumerate(started.texts, 1):
         if embedding := new.get(text):
             is_pooled = output.column.sequence_axis is None
             values = embedding.pooled if is_pooled else embedding.states
             is_truncated = embedding.is_truncated
-            self.computed[output] += not is_extra
-            self.precisions[output].add(embedding.precision)
         else:
-            earlier, content = self.earlier[output], caption_hash(text)
+            content = caption_hash(text)
             values, is_truncated = earlier.read(content), earlier.is_truncated(content)
         assert values is not None
-        if is_extra:
-            self._writers[output].append_extra(values)
+        if started.ends_with_extra_row and number == len(started.texts):
+            writer.append_extra(values)
         else:
             stats = output.description.statistics_of(values[None])
-            self._writers[output].append(values[None], stats, is_truncated=is_truncated)
+            writer.append(values[None], stats, is_truncated=is_truncated)
+            computed += embedding is not None
+    return computed
+
+
+def _start_captions(
+    job: Job, engine: Engine, task: Task, table: SampleTable
+) -> Iterator[StartedTexts]:
+    texts = [caption or "" for caption in table.all_captions] + [""] * bool(table.keys)
+    keys = [*table.keys, "the empty caption"]
+    by_model: dict[object, dict[Output, EarlierRows]] = defaultdict(dict)
+    for output in task.outputs:
+        if output.column.is_of_captions:
+            by_model[output.model][output] = EarlierRows(job.ledger, output.column, task.shard)
+    for earlier in by_model.values():
+        for start in range(0, len(texts), _CAPTIONS_AT_ONCE):
+            if task.failed.is_set():
+                return
+            part = slice(start, start + _CAPTIONS_AT_ONCE)
+            wait = _start_lacking(engine, earlier, dict(zip(texts[part], keys[part], strict=True)))
+            yield StartedTexts(task, earlier, texts[part], part.stop >= len(texts), wait)
+
+
+def _start_lacking(
+    engine: Engine, earlier: Mapping[Output, EarlierRows], keys_by_text: Mapping[str, str]
+) -> "Callable[[], EncodedTexts] | ModelError | None":
+    lacking = {
+        text: key
+        for text, key in keys_by_text.items()
+        if not all(caption_hash(text) in rows for rows in earlier.values())
+    }
+    try:
+        return engine.text_runner(next(iter(earlier))).start(lacking) if lacking else None
+    except ModelError as error:
+        return error

@@ -7,13 +7,13 @@ from itertools import groupby
 from typing import Any, Self
 
 from latent_assets.errors import DamagedStoreError, LatentAssetsError, ModelError
-from latent_assets.models import Encoded
+from latent_assets.models import Encoded, Usage
 from latent_assets.pipeline.batching import Batch
 from latent_assets.pipeline.columns import Output
 from latent_assets.pipeline.inference import Engine, StartedBatch
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.tasks import Task
-from latent_assets.pipeline.texts import TextRows
+from latent_assets.pipeline.texts import StartedTexts, append_texts
 from latent_assets.store import ColumnWriter, EarlierRows, SampleTable
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,6 @@ class ShardWriter:
         self._task = task
         self._engine = engine
         self._started = started
-        self._precisions: dict[Output, set[str]] = defaultdict(set)
         self._earlier: dict[Output, EarlierRows] = {}
         self._failure: LatentAssetsError | None = None
         self._writers = {
@@ -36,6 +35,7 @@ class ShardWriter:
         }
         self.computed: Counter[Output] = Counter()
         """The rows that were not carried over."""
+        self.usage: dict[Output, Usage] = defaultdict(Usage)
 
     def __enter__(self) -> Self:
         return self
@@ -44,18 +44,14 @@ class ShardWriter:
         for writer in self._writers.values():
             writer.close()
 
-    def write(self, started: StartedBatch) -> None:
+    def write(self, started: StartedBatch | StartedTexts) -> None:
         if self._failure:
             return
-        self._earlier |= started.batch.earlier
         try:
-            if isinstance(started.results, ModelError):
-                raise started.results
-            for output in started.batch.earlier:
-                parts = [wait() for wait in started.results.get(output, [])]
-                self._job.timings.add("model", sum(part.seconds for part in parts))
-                with self._job.timings.timing("write"):
-                    self._write_column(output, started.batch, parts)
+            if isinstance(started, StartedBatch):
+                self._write_batch(started)
+            else:
+                self._write_texts(started)
         except (ModelError, DamagedStoreError) as error:
             self._failure = error
             self._task.failed.set()
@@ -63,10 +59,6 @@ class ShardWriter:
     def commit(self, read: SampleTable | LatentAssetsError) -> SampleTable | LatentAssetsError:
         if self._failure or isinstance(read, LatentAssetsError):
             return self._failure or read
-        try:
-            self._write_texts(read)
-        except (ModelError, DamagedStoreError) as error:
-            return error
         self._job.lease.renew()
         with self._job.timings.timing("write" if self._writers else "read"):
             committed = self._job.ledger.tables(self._task.shard).commit(read)
@@ -80,14 +72,27 @@ class ShardWriter:
             logger.warning("%s holds no samples, so shard %s is empty.", files[0], self._task.shard)
         return read
 
-    def _write_texts(self, table: SampleTable) -> None:
-        writers = {o: writer for o, writer in self._writers.items() if o.column.is_of_captions}
-        if writers:
-            texts = TextRows(self._job, self._engine, self._task.shard, writers)
-            texts.write(table)
-            self._earlier |= texts.earlier
-            self._precisions |= texts.precisions
-            self.computed += texts.computed
+    def _write_batch(self, started: StartedBatch) -> None:
+        self._earlier |= started.batch.earlier
+        if isinstance(started.results, ModelError):
+            raise started.results
+        for output in started.batch.earlier:
+            parts = [wait() for wait in started.results.get(output, [])]
+            self._job.timings.add("model", sum(part.seconds for part in parts))
+            with self._job.timings.timing("write"):
+                self._write_column(output, started.batch, parts)
+
+    def _write_texts(self, started: StartedTexts) -> None:
+        self._earlier |= started.earlier
+        if isinstance(started.wait, ModelError):
+            raise started.wait
+        embeddings, usage, seconds = started.wait() if started.wait else ({}, Usage(), 0.0)
+        self._job.timings.add("model", seconds)
+        with self._job.timings.timing("write"):
+            for output in started.earlier:
+                writer = self._writers[output]
+                self.computed[output] += append_texts(started, output, embeddings, writer)
+                self.usage[output] = self.usage[output].merge(usage)
 
     def _write_column(self, output: Output, batch: Batch, parts: list[Encoded]) -> None:
         """A bucket's rows go in the table's order, whether they are carried over or new."""
@@ -103,16 +108,17 @@ class ShardWriter:
                 assert new
                 stop = start + len(places := [place for place, _ in run])
                 writer.append(new.values[start:stop], None if start else new.stats, places)
-                self._precisions[output].add(new.precision)
                 start = stop
         self.computed[output] += start
+        if new:
+            self.usage[output] = self.usage[output].merge(new.usage)
 
     def _provenance(self, output: Output, rows: int, seconds: float) -> dict[str, Any]:
         inherited = self._earlier[output].provenances if output in self._earlier else []
         devices = [provenance["device"] for provenance in inherited]
         if output.model and self.computed[output]:
             devices.append(self._engine.device.name)
-        precisions = [*self._precisions[output], *(p["precision"] for p in inherited)]
+        precisions = [self.usage[output].precision, *(p["precision"] for p in inherited)]
         return {
             "device": _joined(devices) or "none",
             "precision": _joined(precisions),

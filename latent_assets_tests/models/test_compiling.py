@@ -1,32 +1,20 @@
 """When a model is compiled, and how often. A CPU stands in for the GPU."""
 
 import os
+import time
 
 import pytest
 import torch
 
-from latent_assets.models import forms
+from latent_assets.models import compiling
 from latent_assets.models.device import Device
 from latent_assets.models.forms import Forms
 from latent_assets_tests import reference
 from latent_assets_tests.datasets import spy
+from latent_assets_tests.models.gpu_stand_ins import LikeAGpu
 from latent_assets_tests.models.running import crops, encoder, vae
 
 IMAGES = crops(32, 4)
-
-
-class LikeAGpu(Device):
-    memory_format = torch.channels_last
-    gains_by_compiling = True
-
-    def half_types(self):
-        return [torch.float16]
-
-    def upload(self, samples):
-        return super().upload(samples).contiguous(memory_format=self.memory_format)
-
-    def stopwatch(self):
-        return lambda: lambda: 1.0
 
 
 def test_pixels_that_need_no_stretching_take_one_graph_too(vae_folder, graphs):
@@ -43,7 +31,7 @@ def test_each_bucket_is_checked_once(vae_folder, monkeypatch, caplog):
         return lambda batch: calls.append(batch.shape[-1]) or body(batch) + (batch.shape[-1] > 32)
 
     monkeypatch.setattr(torch, "compile", wrong_for_wide_images)
-    encode = encoder(vae(vae_folder), compile=True)
+    encode = encoder(vae(vae_folder), batch_size=4, compile=True)
     for images in (IMAGES, crops(24), crops(24), crops(40), crops(40)):
         expected = reference.moments(vae_folder, images)
         assert reference.worst_error(encode(images).values, expected) < 1e-4
@@ -55,7 +43,7 @@ def test_each_bucket_is_checked_once(vae_folder, monkeypatch, caplog):
 def test_one_graph_serves_batches_of_every_size(vae_folder, graphs, caplog, precision, bound):
     encode = encoder(vae(vae_folder), precision, device=LikeAGpu(), batch_size=4, compile=True)
     expected = reference.moments(vae_folder, IMAGES)
-    for size in (1, 4, 3):
+    for size in (1, 4, 3, 2):
         encoded = encode(IMAGES[:size])
         assert reference.worst_error(encoded.values, expected[:size]) < bound
         assert encoded.stats.count == size * 4 * 4
@@ -63,19 +51,47 @@ def test_one_graph_serves_batches_of_every_size(vae_folder, graphs, caplog, prec
     assert "runs without" not in caplog.text
 
 
+def test_a_short_batch_costs_no_more_than_its_samples(vae_folder, graphs, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(torch, "compile", lambda f: lambda x: sizes.append(len(x)) or f(x))
+    encode = encoder(vae(vae_folder), batch_size=64, compile=True)
+    encode(IMAGES), sizes.clear(), encode(IMAGES[:3])
+    assert sizes == [3]
+
+
 @pytest.mark.parametrize(
-    ("device", "setting", "batches", "count"),
+    ("device", "setting", "samples", "count"),
     [
-        (LikeAGpu, "auto", forms.SECONDS_WORTH_COMPILING, 1),
-        (LikeAGpu, "auto", forms.SECONDS_WORTH_COMPILING - 1, 0),
-        (LikeAGpu, False, 10**9, 0),
-        (Device, "auto", 10**9, 0),
+        (LikeAGpu, "auto", 10**12, 1),
+        (LikeAGpu, "auto", 4, 0),
+        (LikeAGpu, False, 10**12, 0),
+        (Device, "auto", 10**12, 0),
     ],
 )
-def test_only_a_long_job_on_a_gpu_is_compiled(vae_folder, graphs, device, setting, batches, count):
-    workload = {"samples": 4 * batches, "batch_size": 4, "compile": setting}
-    encoder(vae(vae_folder), device=device(), **workload)(IMAGES[:1])
+def test_only_a_long_job_on_a_gpu_is_compiled(vae_folder, graphs, device, setting, samples, count):
+    workload = {"samples": samples, "batch_size": 4, "compile": setting}
+    encoder(vae(vae_folder), device=device(), **workload)(IMAGES)
     assert len(graphs) == count
+
+
+@pytest.mark.parametrize(("in_products", "between"), [(9.0, 1.0), (1.0, 9.0)])
+def test_the_gain_follows_from_the_time_between_products(monkeypatch, in_products, between):
+    now = [0.0]
+
+    def taking(seconds, base):
+        class Layer(base):
+            def forward(self, batch):
+                now[0] += seconds
+                return batch
+
+        return Layer
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    product, activation = taking(in_products, torch.nn.Linear), taking(between, torch.nn.ReLU)
+    body = torch.nn.Sequential(product(1, 1), activation(), product(1, 1))
+    gained = compiling.seconds_gained(body, lambda body: body(None), 100, Device())
+    cost = compiling.SECONDS_TO_START + 2 * compiling.SECONDS_PER_PRODUCT
+    assert gained == pytest.approx(100 * between * compiling.SHARE_SAVED - cost)
 
 
 def test_the_job_is_as_long_as_what_is_lacking_in_both_orientations(project):
@@ -99,7 +115,7 @@ def test_without_a_compiler_the_model_runs_as_it_is(vae_folder, monkeypatch, cap
     assert "g++" in caplog.text
 
 
-def test_a_filled_batch_halves_when_memory_runs_out(project, graphs, monkeypatch):
+def test_a_compiled_batch_halves_when_memory_runs_out(project, graphs, monkeypatch):
     tried = []
 
     def with_room_for_two(body):
@@ -113,26 +129,8 @@ def test_a_filled_batch_halves_when_memory_runs_out(project, graphs, monkeypatch
 
     monkeypatch.setattr(torch, "compile", with_room_for_two)
     assert project.run(compile=True, batch_size=8, shard_size=9) == (10, 0)
-    while_checking, first_batch = [8, 4, 2], [8]
-    assert tried == [*while_checking, *first_batch, *[2] * 6]
-
-
-def test_every_model_fills_its_batches_only_to_the_size_that_fits_all(project, graphs, monkeypatch):
-    tried = []
-
-    def with_a_large_vae(body):
-        def call(batch):
-            is_vae = batch.shape[-1] == 32
-            if is_vae and len(batch) > 2:
-                raise torch.OutOfMemoryError
-            tried.append(len(batch))
-            return body(batch)
-
-        return call
-
-    monkeypatch.setattr(torch, "compile", with_a_large_vae)
-    assert project.run(compile=True, batch_size=8, features="dinov2-vit-s") == (10, 10)
-    assert set(tried) == {2}
+    while_checking = [2]
+    assert tried == [*while_checking, 8, 4, *[2] * 4]
 
 
 @pytest.mark.parametrize("chosen", [None, "mine"])

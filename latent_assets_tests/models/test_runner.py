@@ -2,11 +2,8 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 
 from latent_assets.errors import ModelError
-from latent_assets.models import forms
-from latent_assets.models.device import Device
 from latent_assets_tests import reference
 from latent_assets_tests.models.running import crops, run_model, vae
 from latent_assets_tests.seeded import edit_weights
@@ -23,43 +20,6 @@ def scaled(tmp_path, vae_folder):
         return edit_weights(folder, lambda tensors: tensors[name].mul_(factor))
 
     return scale
-
-
-@pytest.fixture
-def device_with_halves(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(Device, "half_types", lambda _: [torch.float16, torch.bfloat16])
-
-
-@pytest.mark.parametrize(("precision", "bound"), [("float16", 1e-2), ("bfloat16", 1e-1)])
-def test_half_precision_is_used_when_asked_for(vae_folder, precision, bound):
-    encoded = run_model(vae(vae_folder), IMAGES, precision)
-    assert encoded.precision == precision
-    assert (
-        1e-4 < reference.worst_error(encoded.values, reference.moments(vae_folder, IMAGES)) < bound
-    )
-
-
-def test_auto_is_float32_without_a_gpu(vae_folder, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert run_model(vae(vae_folder), IMAGES, "auto").precision == "float32"
-
-
-@pytest.mark.usefixtures("device_with_halves")
-def test_auto_takes_the_first_type_that_is_close_enough(vae_folder, scaled, monkeypatch):
-    assert run_model(vae(vae_folder), IMAGES, "auto").precision == "float16"
-    monkeypatch.setattr(forms, "AUTO_TOLERANCE", 1e-5)
-    assert run_model(vae(vae_folder), IMAGES, "auto").precision == "float32"
-    monkeypatch.setattr(forms, "AUTO_TOLERANCE", 1e-1)
-    overflowing = scaled("encoder.conv_in.weight", 1e6)
-    assert run_model(vae(overflowing), IMAGES, "auto").precision == "bfloat16"
-
-
-def test_a_batch_that_overflows_is_redone_in_float32(scaled):
-    folder = scaled("encoder.conv_in.weight", 1e6)
-    encoded = run_model(vae(folder), IMAGES, "float16")
-    assert encoded.precision == "float32"
-    assert reference.worst_error(encoded.values, reference.moments(folder, IMAGES)) < 1e-4
 
 
 @pytest.mark.parametrize(

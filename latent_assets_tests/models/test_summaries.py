@@ -23,11 +23,12 @@ def test_parts_of_any_size_give_the_statistics_of_the_whole(moments):
     count, mean, deviations, is_finite = summaries.summarize(moments, MOMENTS)
     expected = reference.latent_statistics(moments.numpy())
     np.testing.assert_allclose((mean, (deviations / count).sqrt()), expected, rtol=1e-9)
-    assert is_finite
+    assert is_finite.tolist() == [True] * 3
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("place", [(0, 0, 0, 0), (2, 7, 4, 4)], ids=["mean", "log-variance"])
 def test_one_value_that_is_not_finite_shows(moments, place, value):
     moments[place] = value
-    assert not summaries.summarize(moments, MOMENTS).is_finite
+    is_finite = summaries.summarize(moments, MOMENTS).is_finite
+    assert is_finite.tolist() == [row != place[0] for row in range(3)]

@@ -1,6 +1,4 @@
-import json
 import shutil
-import string
 
 import numpy as np
 import pytest
@@ -13,7 +11,7 @@ from latent_assets import LatentDataset
 from latent_assets.errors import LatentAssetsError
 from latent_assets.models.text.runner import TextRunner
 from latent_assets.store import Ledger, collect_garbage, verify_store
-from latent_assets_tests import reference
+from latent_assets_tests import reference, seeded
 from latent_assets_tests.cli.calling import as_json, invoke
 from latent_assets_tests.datasets import spy, write_files
 
@@ -33,25 +31,7 @@ CAPTIONS += [f"a dog{' and a dog' * n}" for n in range(3)] + [None]
 
 @pytest.fixture(scope="module")
 def clip(tmp_path_factory):
-    """A pipeline's folder with a text encoder as SDXL's second is, and a letter for each token."""
-    folder = tmp_path_factory.mktemp("clip")
-    letters = [*string.printable[:94], *(f"{c}</w>" for c in string.printable[:94])]
-    vocabulary = {t: n for n, t in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
-    write_files(
-        folder / "tokenizer_2",
-        {
-            "vocab.json": json.dumps(vocabulary).encode(),
-            "merges.txt": b"#version: 0.2\n",
-            "tokenizer_config.json": b'{"pad_token": "!"}',
-        },
-    )
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "projection_dim": 24, "vocab_size": 190}
-    config = transformers.CLIPTextConfig(
-        **sizes, num_hidden_layers=3, num_attention_heads=2, bos_token_id=188, eos_token_id=189
-    )
-    transformers.CLIPTextModelWithProjection(config).save_pretrained(folder / "text_encoder_2")
-    return {"name": "clip", "model": str(folder), "subfolder": "text_encoder_2"}
+    return seeded.save_clip(tmp_path_factory.mktemp("clip"))
 
 
 @pytest.fixture
@@ -156,7 +136,7 @@ def test_editing_one_caption_encodes_one_text_and_no_image(captioned, clip):
     write_files(captioned.source, {"cat/4.txt": b"edited"})
     plan = as_json("plan", captioned.recipe_file())
     assert (plan["changes"], plan["to_encode"]["text_embeddings"]) == (["1 file recaptioned"], 1)
-    with spy(TextRunner, "encode") as encode:
+    with spy(TextRunner, "start") as encode:
         result = as_json("run", captioned.recipe_file())
     assert [list(call.args[1]) for call in encode.call_args_list] == [["edited"]]
     assert result["encoded"] == {"vae_moments": 0, "encoder_features": 0, "text_embeddings": 1}

@@ -1,13 +1,13 @@
 """Runs a loaded text encoder on captions, in batches of similar lengths."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from latent_assets.models.contract import NO_TOKEN
+from latent_assets.models.contract import NO_TOKEN, Encoded, Usage
 from latent_assets.models.device import Device
 from latent_assets.models.memory import BatchLimit
 from latent_assets.models.runner import Runner
@@ -23,7 +23,12 @@ class Embedding(NamedTuple):
     """(tokens, channels)."""
     pooled: NDArray[Any] | None
     is_truncated: bool
-    precision: str
+
+
+class EncodedTexts(NamedTuple):
+    embeddings: dict[str, Embedding]
+    """The keys are the texts."""
+    usage: Usage
     seconds: float
 
 
@@ -37,29 +42,38 @@ class TextRunner:
         self._runner = Runner(encoder, device, precision, storage)
         self._limit = BatchLimit(_BATCH_SIZE)
 
-    def encode(self, keys_by_text: Mapping[str, str]) -> dict[str, Embedding]:
-        """By text. A sample's key names it in an error."""
+    def start(self, keys_by_text: Mapping[str, str]) -> Callable[[], EncodedTexts]:
+        """Queue these texts, and return a function that waits for them.
+
+        A sample's key names it in an error.
+        """
         tokens = dict(zip(keys_by_text, self._tokenize(list(keys_by_text)), strict=True))
         texts = sorted(tokens, key=lambda text: -len(tokens[text].ids))
         # The model's form is chosen on the first few, and its error varies with the length.
         texts.insert(1, texts.pop())
         keys = [keys_by_text[text] for text in texts]
-        encode_part = partial(self._encode_part, [tokens[text] for text in texts], keys)
-        embeddings = (each for part in self._limit.in_parts(encode_part, keys) for each in part)
-        return dict(zip(texts, embeddings, strict=True))
+        start_part = partial(self._start_part, [tokens[text] for text in texts], keys)
+        waits = self._limit.in_parts(start_part, keys)
 
-    def _encode_part(self, tokens: list[Tokens], keys: list[str], part: slice) -> list[Embedding]:
-        batch, (width, *_, pooled_width) = tokens[part], self._shape
-        longest = max(len(each.ids) for each in batch)
-        ids = [np.array(each.ids + [NO_TOKEN] * (longest - len(each.ids))) for each in batch]
-        encoded = self._runner.start(self._device.upload(ids), keys[part])()
-        return [
-            Embedding(
-                rows[: len(each.ids), :width],
-                rows[-1, :pooled_width] if pooled_width else None,
-                each.is_truncated,
-                encoded.precision,
-                encoded.seconds / len(batch),
+        def finish() -> EncodedTexts:
+            parts = [wait() for wait in waits]
+            rows = zip(texts, (row for part in parts for row in part.values), strict=True)
+            return EncodedTexts(
+                {text: self._embedding(tokens[text], row) for text, row in rows},
+                reduce(Usage.merge, (part.usage for part in parts)),
+                sum(part.seconds for part in parts),
             )
-            for each, rows in zip(batch, encoded.values, strict=True)
-        ]
+
+        return finish
+
+    def _start_part(
+        self, tokens: list[Tokens], keys: list[str], part: slice
+    ) -> Callable[[], Encoded]:
+        longest = max(len(each.ids) for each in tokens[part])
+        ids = [np.array(each.ids + [NO_TOKEN] * (longest - len(each.ids))) for each in tokens[part]]
+        return self._runner.start(self._device.upload(ids), keys[part])
+
+    def _embedding(self, tokens: Tokens, row: NDArray[Any]) -> Embedding:
+        width, *_, pooled_width = self._shape
+        pooled = row[-1, :pooled_width] if pooled_width else None
+        return Embedding(row[: len(tokens.ids), :width], pooled, tokens.is_truncated)

@@ -1,5 +1,6 @@
 """Cheaper stand-ins for a VAE's attention over all positions. Both change the latents."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ def set_attention(body: torch.nn.Module, attention: Attention) -> None:
         return
     for block in body.modules():
         if isinstance(block, AttentionBlock):
-            block.set_processor(_Processor(attends=attention == "neighborhood"))  # type: ignore[arg-type]
+            block.set_processor(_Processor(attention))  # type: ignore[arg-type]
 
 
 def neighborhood_attention(
@@ -33,13 +34,13 @@ def neighborhood_attention(
     bands = []
     for query_rows, key_rows, row_mask in zip(*rows, strict=True):
         mask = row_mask[None, :, None, :, None] & columns.mask[:, None, :, None, :]
-        attended = functional.scaled_dot_product_attention(
+        band = functional.scaled_dot_product_attention(
             _gather(queries, query_rows, columns.queries),
             _gather(keys, key_rows, columns.keys),
             _gather(values, key_rows, columns.keys),
             mask.flatten(3).flatten(1, 2).unsqueeze(0),
         )
-        bands.append(torch.unflatten(attended, 2, (_TILE, _TILE)).transpose(1, 2).flatten(2, 3))
+        bands.append(torch.unflatten(band, 2, (_TILE, _TILE)).transpose(1, 2).flatten(2, 3))
     return torch.cat(bands, dim=1)[:, :height, :width]
 
 
@@ -69,19 +70,36 @@ def _gather(grid: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> to
     return grid[:, rows[None, :, None], columns[:, None, :]].flatten(2, 3)
 
 
+def attended(block: Any, project: Callable[[torch.nn.Module], torch.Tensor]) -> torch.Tensor:
+    """Mix the values of an attention block that has one head, in the way that is set for it.
+
+    `project` applies one of the block's layers to its normalised input, and returns (B, H, W, C).
+    """
+    values = project(block.to_v)
+    attention = block.processor.attention if isinstance(block.processor, _Processor) else "full"
+    if attention == "none":
+        return values
+    mix = neighborhood_attention if attention == "neighborhood" else full_attention
+    return mix(project(block.to_q), project(block.to_k), values)
+
+
+def full_attention(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Each position of (B, H, W, C) attends to all positions."""
+    q, k, v = (grid.flatten(1, 2).unsqueeze(1) for grid in (queries, keys, values))
+    return functional.scaled_dot_product_attention(q, k, v).reshape(values.shape)
+
+
 class _Processor:
     """A VAE's attention block, which has one head, with another way to mix its values."""
 
-    def __init__(self, attends: bool) -> None:
-        self._attends = attends
+    def __init__(self, attention: Attention) -> None:
+        self.attention = attention
 
     def __call__(
         self, block: Any, features: torch.Tensor, temb: None = None, **_: object
     ) -> torch.Tensor:
         # diffusers logs a warning on every call unless `temb` is taken by name.
         normalized = block.group_norm(features).permute(0, 2, 3, 1).contiguous()
-        values = block.to_v(normalized)
-        if self._attends:
-            values = neighborhood_attention(block.to_q(normalized), block.to_k(normalized), values)
+        values = attended(block, lambda layer: layer(normalized))
         output: torch.Tensor = features + block.to_out[0](values).permute(0, 3, 1, 2)
         return output / float(block.rescale_output_factor)

@@ -27,7 +27,11 @@ def load_encoder(files: ModelFiles, config: dict[str, Any], settings: VaeSetting
     load_strictly(body, with_linear_attention(read_weights(files, KL_KEYS)), files.name)
     set_attention(body, settings.attention)
     network = fed_with_pixels(body, settings)
-    return network._replace(cpu_substitutes=[faster_residual, exact_norm, faster_linear])
+    return network._replace(
+        cpu_substitutes=[faster_residual, exact_norm, faster_linear],
+        gpu_substitutes=[_fused_encoder],
+        rescalable=_rescalable_layers(network.body),
+    )
 
 
 def fed_with_pixels(body: torch.nn.Module, settings: VaeSettings) -> Network:
@@ -42,6 +46,26 @@ def with_linear_attention(tensors: Tensors) -> Tensors:
     return {
         name: tensor.squeeze((2, 3)) if ".attentions." in name and tensor.ndim == 4 else tensor
         for name, tensor in tensors.items()
+    }
+
+
+def _fused_encoder(layer: torch.nn.Module) -> torch.nn.Module | None:
+    # Triton is imported late, since torch brings it along only on Linux with CUDA.
+    from latent_assets.models.gpu.kl_encoder import fused_encoder
+
+    return fused_encoder(layer)
+
+
+def _rescalable_layers(body: torch.nn.Module) -> dict[str, torch.dtype]:
+    """The first convolution is left out: it costs little, and its rounding would matter most.
+
+    Queries, keys and values stay in float16, so that the attention runs in that type too.
+    """
+    return {
+        name: torch.float16 if name.endswith(("to_q", "to_k", "to_v")) else torch.float32
+        for name, layer in body.named_modules()
+        if isinstance(layer, torch.nn.Conv2d | torch.nn.Linear)
+        and not name.endswith(("conv_in", "quant_conv"))
     }
 
 

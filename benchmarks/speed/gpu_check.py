@@ -1,0 +1,189 @@
+"""Runs the CUDA tests, and then times the plain loop, the scripts' settings and ours on one GPU.
+
+It uses seeded weights and generated photos, so it needs no network, and it does not use Dagster.
+Without a GPU it runs the same steps on a few small images.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import baselines
+import numpy as np
+import ours
+import photos
+import torch
+from measuring import CORES, Result, in_new_process
+from networks import Dinov2, Vae
+
+from latent_assets.models.gpu.arithmetic import arithmetic
+
+REPOSITORY = Path(__file__).parents[2]
+ON_GPU = baselines.DEVICE == "cuda"
+PLAIN_LOOP = "plain loop"
+# The numbers of images below suit a GPU with this rate in float16. A slower one gets fewer.
+FULL_MATRIX_RATE = 600e12
+BYTES_NEEDED = 24 * 2**30
+
+
+class Case(NamedTuple):
+    network: type[Vae | Dinov2]
+    overflows: bool
+    size: int
+    kind: photos.Kind
+    batch_size: int
+    """The loops have batches of this size."""
+    images: int
+    """Our default gets this many images. The slower contenders get a quarter of them."""
+    script_storage: str
+    """The script that we replace stores this type, and computes with torch's default TF32."""
+
+
+CASES = {
+    "sd-vae-256": Case(Vae, False, 256, photos.IMAGENET, 64, 16_384, "float32"),
+    "sdxl-vae-1024": Case(Vae, True, 1024, photos.LARGE, 4, 768, "float16"),
+    "dinov2-b": Case(Dinov2, False, 256, photos.IMAGENET, 64, 32_768, "float32"),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, default=Path("gpu-check.json"), help="the results")
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
+    parser.add_argument("--no-tests", action="store_true", help="leave out the CUDA tests")
+    arguments, started = parser.parse_args(), time.monotonic()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    device = torch.cuda.get_device_name() if ON_GPU else "CPU"
+    report: dict[str, Any] = {"device": device, "cores": CORES, "torch": torch.__version__}
+    print(f"This is torch {torch.__version__} on {device}, with {CORES} cores.", flush=True)
+    if not arguments.no_tests:
+        report["tests_passed"] = _run_cuda_tests()
+    report["results"] = []
+    with tempfile.TemporaryDirectory(dir=_folder_in_memory()) as folder:
+        print(f"The images and the results are in {folder}.", flush=True)
+        for name in arguments.cases:
+            for row in _measure(_fitted(CASES[name]), Path(folder, name)):
+                report["results"].append({"case": name, **row})
+                report["seconds"] = round(time.monotonic() - started)
+                arguments.json.write_text(json.dumps(report, indent=2))
+                print(f"{name}, {_describe(row)}", flush=True)
+    print(f"It took {time.monotonic() - started:.0f} s. The results are in {arguments.json}.")
+    is_right = all(row["error"] <= 1e-2 for row in report["results"])
+    return 0 if is_right and report.get("tests_passed", True) else 1
+
+
+def _run_cuda_tests() -> bool:
+    """The files are named, since the other tests import packages that a GPU machine may lack."""
+    files = sorted(REPOSITORY.glob("latent_assets_tests/*/test_cuda.py"))
+    command = [sys.executable, "-m", "pytest", "-m", "cuda", "-q", "--tb=short", *files]
+    return subprocess.run(command, cwd=REPOSITORY).returncode == 0
+
+
+def _folder_in_memory() -> str | None:
+    """On a disk, the features' gigabytes a second would measure the disk."""
+    has_room = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > BYTES_NEEDED
+    return "/dev/shm" if has_room else None
+
+
+def _fitted(case: Case) -> Case:
+    """Return the case with as much work as this machine does in some seconds."""
+    if not ON_GPU:
+        size = case.size if case.network is Dinov2 else 32
+        return case._replace(size=size, batch_size=2, images=32)
+    share = min(_matrix_rate() / FULL_MATRIX_RATE, 1)
+    step = 16 * case.batch_size
+    return case._replace(images=max(round(case.images * share / step), 1) * step)
+
+
+def _matrix_rate() -> float:
+    from torch.utils.benchmark import Timer
+
+    matrix = torch.randn(8192, 8192, dtype=torch.float16, device="cuda")
+    return 2 * len(matrix) ** 3 / Timer("m @ m", globals={"m": matrix}).timeit(10).mean
+
+
+def _measure(case: Case, folder: Path) -> Iterator[dict[str, Any]]:
+    paths = photos.write_jpegs(folder / "images", case.images, case.kind)
+    case.network.save_seeded(folder / "weights")
+    if case.overflows:
+        Vae.scale_to_overflow(folder / "weights")
+    rates = {}
+    for name, images, contender in _contenders(case, folder, paths):
+        (out := folder / "out").mkdir()
+        result: Result = in_new_process(contender, out)[0]
+        shutil.rmtree(out)
+        rates[name] = result.rate
+        yield {
+            "contender": name,
+            "images": images,
+            "images_per_second": result.rate,
+            "ratio": result.rate / rates[PLAIN_LOOP],
+            "error": _error(case, folder, paths[:images], result.checked),
+            "gpu_megabytes": round(result.gpu_megabytes),
+            "note": result.note,
+        }
+    shutil.rmtree(folder)
+
+
+def _contenders(
+    case: Case, folder: Path, paths: list[Path]
+) -> Iterator[tuple[str, int, Callable[[Path], Result]]]:
+    """Yield each with its number of images. The first quarter of those is not timed."""
+    few, load = len(paths) // 4, partial(case.network, folder / "weights")
+    loop = partial(baselines.loop, load, baselines.eager, size=case.size)
+    yield PLAIN_LOOP, few, partial(loop, case.batch_size, paths[:few], few // 4)
+    if case.overflows:
+        yield "the script's loop, one image at a time", few, partial(loop, 1, paths[:few], few // 4)
+
+    weights = str(folder / "weights")
+    settings = {"source": str(folder / "images"), "image": {"size": case.size}}
+    if case.network is Vae:
+        settings |= {"vae": {"model": weights}}
+    else:
+        feature = {"name": "dinov2-vit-b", "weights": f"{weights}/model.safetensors"}
+        settings |= {"vae": {"model": "builtin:tiny"}, "features": [feature]}
+    if not ON_GPU:
+        settings |= {"batch_size": case.batch_size}
+    (fewer := folder / "fewer").mkdir()
+    for path in paths[:few]:
+        (fewer / path.name).hardlink_to(path)
+    as_script = {"precision": "tf32", "storage": case.script_storage, "source": str(fewer)}
+    yield "ours at the script's setting", few, partial(ours.run, settings | as_script, few // 4)
+    yield "ours", len(paths), partial(ours.run, settings, few)
+    if ON_GPU and case.network is Dinov2:
+        compiled = settings | {"compile": True}
+        yield "ours, compiled as a long job is", len(paths), partial(ours.run, compiled, few)
+
+
+def _error(case: Case, folder: Path, paths: list[Path], values: np.ndarray) -> float:
+    """Compare the last images with diffusers or timm in true float32."""
+    network = case.network(folder / "weights").eval().to(baselines.DEVICE)
+    errors = []
+    with torch.inference_mode(), arithmetic(allows_tf32=False, times_algorithms=False):
+        for found, crop in zip(
+            values, baselines.Crops(paths[-len(values) :], case.size), strict=True
+        ):
+            exact = network(crop[None].to(baselines.DEVICE) / 255)[0].cpu().numpy()
+            errors.append(np.linalg.norm(found - exact) / np.linalg.norm(exact))
+    torch.cuda.empty_cache()
+    return float(np.max(errors))
+
+
+def _describe(row: dict[str, Any]) -> str:
+    return (
+        f"{row['contender']}: {row['images_per_second']:,.1f} images a second, "
+        f"{row['ratio']:.2f}x the plain loop, error {row['error']:.0e}. {row['note']}"
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

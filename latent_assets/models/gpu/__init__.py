@@ -1,0 +1,1 @@
+"""What only a GPU needs: fused layers, and the switches of its libraries."""

@@ -1,0 +1,161 @@
+"""Triton kernels for group normalisation of features whose channels come last.
+
+Each program takes a run of pixels and a run of neighbouring channels, so it reads whole rows of
+memory. It computes in float32, whatever the types of its tensors. An argument that is None
+removes its part of a kernel when Triton compiles it.
+"""
+
+# mypy: allow-untyped-decorators
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _place(channels: int, lanes: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return this program's image, the number of its run of pixels, and its channels."""
+    runs_of_channels = tl.cdiv(channels, lanes)
+    channel = tl.program_id(0) % runs_of_channels * lanes + tl.arange(0, lanes)
+    return tl.program_id(1).to(tl.int64), tl.program_id(0) // runs_of_channels, channel
+
+
+@triton.jit
+def _load_term(
+    values: tl.tensor,
+    gain: float,
+    bias: tl.tensor,
+    offsets: tl.tensor,
+    is_inside: tl.tensor,
+    channel: tl.tensor,
+    channels: int,
+) -> tl.tensor:
+    term = tl.load(values + offsets, is_inside, other=0).to(tl.float32) * gain
+    if bias is not None:
+        term += tl.load(bias + channel, channel < channels, other=0).to(tl.float32)[None, :]
+    return term
+
+
+@triton.jit(do_not_specialize=["pixels", "width", "out_width", "out_pixels"])
+def add_and_measure(
+    first: tl.tensor,
+    first_gain: float,
+    first_bias: tl.tensor,
+    second: tl.tensor,
+    second_gain: float,
+    second_bias: tl.tensor,
+    out: tl.tensor,
+    out_gain: float,
+    moments: tl.tensor,
+    pixels: int,
+    width: int,
+    out_pixels: int,
+    out_width: int,
+    channels: int,
+    chunk_size: tl.constexpr,
+    rows: tl.constexpr,
+    lanes: tl.constexpr,
+) -> None:
+    """Add two terms, write the sum to `out`, and write its moments to `moments`.
+
+    `moments` is (images, chunks, 2, channels). For each chunk of pixels it gets the mean and the
+    sum of squared deviations, by Welford's method. `out` may be wider and higher than the terms.
+    """
+    image, chunk, channel = _place(channels, lanes)
+    count = tl.zeros((rows, 1), tl.float32)
+    mean = tl.zeros((rows, lanes), tl.float32)
+    deviations = tl.zeros((rows, lanes), tl.float32)
+    for start in range(0, chunk_size, rows):
+        pixel = (chunk * chunk_size + start + tl.arange(0, rows))[:, None]
+        is_inside = (pixel < pixels) & (channel < channels)[None, :]
+        offsets = (image * pixels + pixel) * channels + channel[None, :]
+        total = _load_term(first, first_gain, first_bias, offsets, is_inside, channel, channels)
+        if second is not None:
+            total += _load_term(
+                second, second_gain, second_bias, offsets, is_inside, channel, channels
+            )
+        if out is not None:
+            out_pixel = image * out_pixels + (pixel + pixel // width * (out_width - width))
+            tl.store(out + out_pixel * channels + channel[None, :], total * out_gain, is_inside)
+        if moments is not None:
+            count += (pixel < pixels).to(tl.float32)
+            step = tl.where(pixel < pixels, total - mean, 0)
+            mean += step * (1 / tl.maximum(count, 1))
+            deviations += step * (total - mean)
+    if moments is not None:
+        chunk_mean = tl.sum(mean * count, 0) / tl.sum(count)
+        spread = mean - chunk_mean[None, :]
+        place = moments + (image * tl.cdiv(pixels, chunk_size) + chunk) * 2 * channels + channel
+        tl.store(place, chunk_mean, channel < channels)
+        chunk_deviations = tl.sum(deviations + count * spread * spread, 0)
+        tl.store(place + channels, chunk_deviations, channel < channels)
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def fold_into_groups(
+    moments: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    epsilon: float,
+    affine: tl.tensor,
+    pixels: int,
+    channels: int,
+    group_size: int,
+    chunk_size: tl.constexpr,
+    rows: tl.constexpr,
+    lanes: tl.constexpr,
+) -> None:
+    """Turn one group's moments into the scale and shift that normalise each of its channels.
+
+    `affine` is (images, 2, channels). The sums are in float64, where they do not cancel.
+    """
+    image, chunks = tl.program_id(1).to(tl.int64), tl.cdiv(pixels, chunk_size)
+    channel = tl.program_id(0) * group_size + tl.arange(0, lanes)
+    is_in_group = tl.arange(0, lanes) < group_size
+    sums = tl.zeros((rows, lanes), tl.float64)
+    squares = tl.zeros((rows, lanes), tl.float64)
+    start = 0
+    while start < chunks:
+        chunk = (start + tl.arange(0, rows))[:, None]
+        is_inside = (chunk < chunks) & is_in_group[None, :]
+        place = moments + (image * chunks + chunk) * 2 * channels + channel[None, :]
+        means = tl.load(place, is_inside, other=0).to(tl.float64)
+        count = tl.minimum(pixels - chunk * chunk_size, chunk_size).to(tl.float64)
+        sums += count * means
+        squares += count * means * means + tl.load(place + channels, is_inside, other=0)
+        start += rows
+    mean = tl.sum(sums) / pixels / group_size
+    variance = tl.maximum(tl.sum(squares) / pixels / group_size - mean * mean, 0)
+    scale = tl.load(weight + channel, is_in_group).to(tl.float64) / tl.sqrt(variance + epsilon)
+    shift = tl.load(bias + channel, is_in_group).to(tl.float64) - mean * scale
+    # A variance that has overflowed would give a scale of zero, and so hide the overflow.
+    scale += variance * 0
+    tl.store(affine + image * 2 * channels + channel, scale, is_in_group)
+    tl.store(affine + (image * 2 + 1) * channels + channel, shift, is_in_group)
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def normalize(
+    values: tl.tensor,
+    gain: float,
+    bias: tl.tensor,
+    affine: tl.tensor,
+    out: tl.tensor,
+    out_gain: float,
+    pixels: int,
+    channels: int,
+    applies_silu: tl.constexpr,
+    rows: tl.constexpr,
+    lanes: tl.constexpr,
+) -> None:
+    """Apply the scale and shift of `fold_into_groups` to a term."""
+    image, run, channel = _place(channels, lanes)
+    pixel = (run * rows + tl.arange(0, rows))[:, None]
+    is_inside = (pixel < pixels) & (channel < channels)[None, :]
+    offsets = (image * pixels + pixel) * channels + channel[None, :]
+    scale = tl.load(affine + image * 2 * channels + channel, channel < channels, other=0)
+    shift = tl.load(affine + (image * 2 + 1) * channels + channel, channel < channels, other=0)
+    term = _load_term(values, gain, bias, offsets, is_inside, channel, channels)
+    result = term * scale[None, :] + shift[None, :]
+    if applies_silu:
+        result *= tl.sigmoid(result)
+    tl.store(out + offsets, result * out_gain, is_inside)
