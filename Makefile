@@ -3,15 +3,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SERVERS_INSTALLED := $(VENV)/.servers-installed
+EXTRAS := dev,heif,mp4,text
+SERVER_EXTRAS := ray,s3,servers
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 # Their idle threads must not spin on each other's cores.
 TWO_PYTESTS := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2
+PIP_LOG := $(VENV)/pip.log
+
+# pip prints hundreds of lines, so they go to a log. If pip fails, the end of the log says why.
+pip_install = $(BIN)/pip install --constraint constraints.txt $(1) >$(PIP_LOG) 2>&1 || \
+	{ tail -n 25 $(PIP_LOG); echo "pip failed. Its whole output is in $(PIP_LOG)."; exit 1; } >&2
 
 export DAGSTER_DISABLE_TELEMETRY := 1
 # The tests start hundreds of interpreters, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui test test-slow test-servers test-published gpu-check lint install
+.PHONY: demo ui test test-slow test-servers test-published gpu-check lint install constraints
 
 demo: $(INSTALLED)
 	$(BIN)/latent-assets demo
@@ -43,13 +50,21 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# This target does not install the project, because the old pins may no longer fit pyproject.toml.
+constraints:
+	@$(PYTHON) -m venv $(VENV)
+	@$(call pip_install,uv)
+	$(BIN)/python scripts/renew_constraints.py $(ARGS)
+
 $(INSTALLED): pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,heif,mp4,text]'
-	touch $@
+	@echo "pip is setting up $(VENV), which takes a few minutes. Its output goes to $(PIP_LOG)."
+	@$(PYTHON) -m venv $(VENV)
+	@$(call pip_install,--editable '.[$(EXTRAS)]')
+	@touch $@
 
 $(SERVERS_INSTALLED): $(INSTALLED)
-	$(BIN)/pip install --constraint constraints.txt --editable '.[ray,s3,servers]'
+	@echo "pip is adding the test servers to $(VENV). Its output goes to $(PIP_LOG)."
+	@$(call pip_install,--editable '.[$(SERVER_EXTRAS)]')
 	command -v chromium || command -v chromium-browser || \
 		{ $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install --yes chromium; }
 	touch $@
