@@ -55,10 +55,16 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> tuple[Any, 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         call, peak = pool.submit(function, *arguments), 0
         while wait([call], timeout=1).not_done:
-            with suppress(psutil.Error):
-                family = psutil.Process().children(recursive=True)
-                peak = max(peak, sum(process.memory_full_info().pss for process in family))
+            peak = max(peak, _bytes_of_descendants())
         return call.result(), peak / 1e6
+
+
+def _bytes_of_descendants() -> int:
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # A worker that has ended must not hide the others.
+            total += process.memory_full_info().pss
+    return total
 
 
 def take_turns(
