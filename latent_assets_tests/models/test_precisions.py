@@ -72,10 +72,9 @@ def test_weights_that_overflow_run_rescaled(overflowing, precision, caplog):
     encode(IMAGES)
     encoded = encode(later)
     assert (encoded.precision, encoded.usage.forms[0].is_rescaled) == ("float16", True)
-    assert (
-        1e-5 < reference.worst_error(encoded.values, reference.moments(overflowing, later)) < 1e-2
-    )
     assert not caplog.text
+    expected = reference.moments(overflowing, later)
+    assert 1e-5 < reference.worst_error(encoded.values, expected) < 1e-2
 
 
 def test_only_the_rows_that_overflow_are_redone(fears_white):
