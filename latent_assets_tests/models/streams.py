@@ -34,8 +34,15 @@ class Machine:
             "current_stream": lambda: self.current,
             "get_device_name": lambda: "stand-in",
         }
+
+        def record_stream(tensor, stream):
+            direction = "upload" if stream is self.default else "download"
+            if self.ignored != f"record in {direction}":
+                self.memory_of(tensor).announced.add(stream)
+
         with ExitStack() as stack:
             stack.enter_context(mock.patch.multiple(torch.cuda, **stand_ins))
+            stack.enter_context(mock.patch.object(torch.Tensor, "record_stream", record_stream))
             stack.enter_context(_Transfers(self))
             stack.enter_context(_Kernels(self))
             yield self
@@ -114,11 +121,6 @@ class _Transfers(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         machine, kwargs = self.machine, dict(kwargs or {})
-        if function is torch.Tensor.record_stream:
-            direction = "upload" if args[1] is machine.default else "download"
-            if machine.ignored != f"record in {direction}":
-                machine.memory_of(args[0]).announced.add(args[1])
-            return None
         if function is torch.Tensor.numpy:
             machine.check_read(args[0], machine.host, "the host")
         if function is torch.Tensor.to and kwargs.get("non_blocking"):

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from latent_assets.models import FEATURE_MODELS, TextEncoder, precisions
 from latent_assets.models.device import CudaDevice
 from latent_assets.models.loaded import Check, LoadedModel
-from latent_assets.models.rescaling import Rescaled
+from latent_assets.models.rescaling import Peaks, Rescaled
 from latent_assets.models.storing import to_stored
 from latent_assets.models.substitution import substituted
 from latent_assets.models.summaries import summarize
@@ -125,11 +125,12 @@ def test_the_fused_encoder_launches_kernels_that_compile_for_an_h100(
     for name, launches in public.items():
         monkeypatch.setattr(kernels, name, launches)
     preloaded = Preloaded(vae(vae_folder))
+    body = preloaded.load().body
+    for name, output_type in preloaded.load().rescalable.items():
+        body.set_submodule(name, Rescaled(body.get_submodule(name), Peaks(1, 1e5), output_type))
     with fake_cuda:
         model = LoadedModel(preloaded, AbsentGpu())
         form = model.exact()
-        for name, output_type in model.network.rescalable.items():
-            form.body.set_submodule(name, Rescaled(form.body.get_submodule(name), 0.5, output_type))
         fused = substituted(form.body, model.network.gpu_substitutes)
         assert model.compute(form._replace(body=fused), pixels(32)).shape == (2, 8, 4, 4)
     for launches in public.values():

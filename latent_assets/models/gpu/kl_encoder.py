@@ -100,17 +100,17 @@ def _after_norm(layer: Any, norm: nn.GroupNorm, features: Measured, silu: bool =
 
 def _feed_of(layer: Any) -> Feed:
     if isinstance(layer, Rescaled):
-        return Feed(torch.float16, layer.scale)
+        return Feed(torch.float16, layer.input_gain)
     return Feed(layer.weight.dtype)
 
 
 def _apply(layer: Any, fed: Tensor) -> Term:
     """Run a convolution or a linear layer on what it is to be fed, and leave its bias for later."""
-    core = layer.core if isinstance(layer, Rescaled) else layer
+    core, gain = (layer.core, layer.output_gain) if isinstance(layer, Rescaled) else (layer, 1.0)
     if isinstance(core, nn.Linear):
         values = functional.linear(fed, core.weight)
     else:
         image = fed.permute(0, 3, 1, 2)
         image = functional.conv2d(image, core.weight, None, core.stride, core.padding)
         values = image.permute(0, 2, 3, 1).contiguous()
-    return Term(values, 1 / _feed_of(layer).gain, layer.bias)
+    return Term(values, gain, layer.bias)
