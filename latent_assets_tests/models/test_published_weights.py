@@ -49,6 +49,7 @@ def assert_gives(model, expected, inputs=IMAGES):
     ("name", "subfolder"),
     [
         ("stabilityai/sd-vae-ft-mse", None),
+        ("stabilityai/sdxl-vae", None),
         ("stabilityai/stable-diffusion-xl-base-1.0", "vae"),
         ("stabilityai/stable-diffusion-xl-base-0.9", "vae"),
         ("black-forest-labs/FLUX.1-schnell", "vae"),
