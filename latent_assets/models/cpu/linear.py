@@ -1,5 +1,7 @@
 """Linear layers whose weights are laid out for oneDNN once, and not on every call."""
 
+from functools import cached_property
+
 import torch
 
 _MIN_WEIGHTS = 2**16  # a call to oneDNN costs more than a small product
@@ -11,12 +13,21 @@ def faster_linear(layer: torch.nn.Module) -> torch.nn.Module | None:
     return _PackedLinear(layer) if suits else None
 
 
+def packed(weight: torch.Tensor) -> torch.Tensor:
+    laid_out: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    return laid_out
+
+
 class _PackedLinear(torch.nn.Linear):
     """Still a `Linear`, since some models use a layer's weights without calling it."""
 
     def __init__(self, plain: torch.nn.Module) -> None:
         vars(self).update(vars(plain))
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, _TYPICAL_ROWS)
+
+    @cached_property
+    def _packed(self) -> torch.Tensor:
+        """It is made on the first call, since a fused block may take over this layer's work."""
+        return packed(self.weight)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         linear = torch.ops.mkldnn._linear_pointwise

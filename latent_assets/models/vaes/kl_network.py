@@ -7,6 +7,7 @@ import torch
 from diffusers.models.autoencoders.vae import Encoder
 
 from latent_assets.models.contract import Network
+from latent_assets.models.cpu.depth_first import depth_first
 from latent_assets.models.cpu.linear import faster_linear
 from latent_assets.models.cpu.residual import exact_norm, faster_residual
 from latent_assets.models.repository import ModelFiles
@@ -28,7 +29,7 @@ def load_encoder(files: ModelFiles, config: dict[str, Any], settings: VaeSetting
     set_attention(body, settings.attention)
     network = fed_with_pixels(body, settings)
     return network._replace(
-        cpu_substitutes=[faster_residual, exact_norm, faster_linear],
+        cpu_substitutes=[depth_first, faster_residual, exact_norm, faster_linear],
         gpu_substitutes=[_fused_encoder],
         rescalable=_rescalable_layers(network.body),
     )

@@ -1,0 +1,49 @@
+"""timm's transformer block, with GELU, layer scale and residual sums inside oneDNN's products."""
+
+from typing import Any
+
+import torch
+from timm.layers import Attention, LayerScale, Mlp
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+
+from latent_assets.models.cpu.linear import packed
+
+
+def faster_block(layer: Any) -> nn.Module | None:
+    suits = (
+        type(layer) is Block
+        and type(layer.attn) is Attention
+        and type(layer.mlp) is Mlp
+        and type(layer.mlp.act) is nn.GELU
+        and all(type(scale) in (LayerScale, nn.Identity) for scale in (layer.ls1, layer.ls2))
+    )
+    return _FusedBlock(layer) if suits else None
+
+
+class _FusedBlock(nn.Module):
+    """It takes the plain block apart, so that block must be a copy."""
+
+    def __init__(self, plain: Any) -> None:
+        super().__init__()
+        self.norm1, self.attention, self.norm2 = plain.norm1, plain.attn, plain.norm2
+        self.hidden_norm = plain.mlp.norm
+        self._after_attention = _scaled(plain.attn.proj, plain.ls1)
+        self._widening = packed(plain.mlp.fc1.weight), plain.mlp.fc1.bias
+        self._gelu = "gelu", (), plain.mlp.act.approximate
+        self._narrowing = _scaled(plain.mlp.fc2, plain.ls2)
+        self.attention.proj = nn.Identity()
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        linear = torch.ops.mkldnn._linear_pointwise
+        mixed = self.attention(self.norm1(tokens))
+        tokens = linear.binary(mixed, tokens, *self._after_attention, "add")
+        hidden = self.hidden_norm(linear(self.norm2(tokens), *self._widening, *self._gelu))
+        output: Tensor = linear.binary(hidden, tokens, *self._narrowing, "add")
+        return output
+
+
+def _scaled(layer: Any, scale: nn.Module) -> tuple[Tensor, Tensor | None]:
+    """Return the weight and bias of a linear layer, with the layer scale after it folded in."""
+    gains = scale(torch.ones(layer.out_features))
+    return packed(layer.weight * gains[:, None]), None if layer.bias is None else layer.bias * gains
