@@ -91,8 +91,8 @@ def graphs(monkeypatch, tmp_path):
 @pytest.fixture
 def blind_quick_check(monkeypatch):
     """As on a mount whose sizes and times say nothing."""
-    status = stamps._status(__file__)
-    monkeypatch.setattr(stamps, "_status", lambda _: status)
+    status = stamps.file_status(__file__)
+    monkeypatch.setattr(stamps, "packed_status", lambda _: status)
 
 
 @pytest.fixture(scope="session")

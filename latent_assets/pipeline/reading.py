@@ -34,7 +34,7 @@ def _read_shard(
     job: Job, task: Task, decoders: Decoders, batch_size: int
 ) -> Generator[Batch, None, SampleTable | LatentAssetsError]:
     source = job.source(task.shard)
-    stamp = source.stamp()
+    stamp = task.stamp or source.stamp()
     of_samples = [output for output in task.outputs if not output.column.is_of_captions]
     # The captions are in the sample table, so their columns alone need no second reading.
     if task.outputs and not of_samples and (current := job.current_table(task.shard, stamp)):
@@ -43,14 +43,16 @@ def _read_shard(
     earlier = {o: EarlierRows(job.ledger, o.column, task.shard) for o in of_samples}
     rows: list[Loaded] = []
     rejects: dict[str, str] = {}
+    seen: dict[str, str] = {}
     batcher = Batcher(task, earlier, batch_size)
-    samples, sharing = job.timings.timing_each("read", source.samples()), decoders.workers or 1
+    samples, sharing = job.timings.timing_each("read", source.samples(stamp)), decoders.workers or 1
 
     for loaded in decoders.load(known.request(sample, earlier.values()) for sample in samples):
         job.timings.add("read", loaded.seconds_reading / sharing)
         job.timings.add("decode", loaded.seconds_decoding / sharing)
         if task.failed.is_set():
             return RunError("a later stage failed")
+        seen[loaded.key] = loaded.stamp
         if loaded.rejection:
             rejects[loaded.key] = loaded.rejection
             continue
@@ -60,15 +62,15 @@ def _read_shard(
     yield from batcher.rest()
 
     # A file that changed meanwhile could get its old stamp back, which must then vouch for nothing.
-    is_steady = source.stamp() == stamp
+    steady = source.stamp_as_read(seen)
     captions = [source.caption(row.key) for row in rows]
     return SampleTable(
         keys=[row.key for row in rows],
         labels=[source.label(row.key) for row in rows],
         hashes=[row.hash for row in rows],
         rejects=rejects,
-        stamp=stamp.digest if is_steady else "",
-        file_stamps=[row.stamp for row in rows] if is_steady else [],
+        stamp=steady.digest if steady else "",
+        file_stamps=[row.stamp for row in rows] if steady else [],
         decode=job.loader.criteria,
         decoders=job.decoders,
         would_differ={row.key: row.would_differ for row in rows if row.would_differ},

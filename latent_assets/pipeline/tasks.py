@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from latent_assets.pipeline.columns import Output
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.reports import ColumnReport, ShardReport
-from latent_assets.sources import KINDS
+from latent_assets.sources import KINDS, Stamp
 from latent_assets.store import EarlierRows, SampleTable
 
 
@@ -26,6 +26,8 @@ class Task:
     """How many of those each column has already."""
     rehash: bool = False
     """Whether to hash even the files that pass the quick check."""
+    stamp: Stamp | None = None
+    """The quick check that led to this task, which the reading starts from."""
     failed: threading.Event = field(default_factory=threading.Event)
     """Set by the stage that finds out, so that the earlier stages stop too."""
 
@@ -42,6 +44,13 @@ def assess_all(
 def assess(job: Job, shard: str, wanted: Sequence[Output], rehash: bool) -> Task | ShardReport:
     """What the shard needs next, or its report if it needs nothing."""
     stamp = job.fresh_stamps[shard] = job.source(shard).stamp()
+    step = _assess_stamped(job, shard, stamp, wanted, rehash)
+    return replace(step, stamp=stamp) if isinstance(step, Task) else step
+
+
+def _assess_stamped(
+    job: Job, shard: str, stamp: Stamp, wanted: Sequence[Output], rehash: bool
+) -> Task | ShardReport:
     current = None if rehash else job.current_table(shard, stamp)
     if current and (not current.record.rejects or current.record.decoders == job.decoders):
         return conclude(job, shard, stamp.source_bytes, current.record, wanted)

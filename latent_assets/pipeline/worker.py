@@ -13,7 +13,7 @@ from latent_assets.hashing import digest_bytes
 from latent_assets.media import Arrays, Frame, Loader
 from latent_assets.pipeline.processes import Channel, DiedError
 from latent_assets.remote import concurrently
-from latent_assets.sources import Sample
+from latent_assets.sources import Sample, stamp_as_read
 
 MEMORY_FIX = "Run again with a lower `num_workers`, or remove the file."
 
@@ -38,7 +38,7 @@ class Loaded(NamedTuple):
 
     @staticmethod
     def of(sample: Sample, **findings: Any) -> "Loaded":
-        return Loaded(sample.key, sample.share, sample.stamp, **findings)
+        return Loaded(sample.key, sample.share, stamp_as_read(sample), **findings)
 
 
 def load_samples(requests: Sequence[Request], loader: Loader) -> list[Loaded]:

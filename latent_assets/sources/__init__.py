@@ -10,6 +10,7 @@ from latent_assets.sources.listing import Listing, list_source
 from latent_assets.sources.names import AUDIO, IMAGES, NPY_FILES, NPZ_FILES
 from latent_assets.sources.origin import Origin, Rules
 from latent_assets.sources.remote_paths import Place
+from latent_assets.sources.source_file import stamp_as_read
 from latent_assets.sources.stamps import Stamp
 
 __all__ = [
@@ -32,5 +33,6 @@ __all__ = [
     "archive_kind",
     "limits_in_use",
     "list_source",
+    "stamp_as_read",
     "still_arriving",
 ]

@@ -1,14 +1,14 @@
 """What shards share whose files each hold many samples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple
 from typing import IO
 
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.sources.contract import Sample, read_failure
 from latent_assets.sources.origin import Origin
-from latent_assets.sources.stamps import Stamp, stamp_files
+from latent_assets.sources.stamps import Stamp, split_statuses, stamp_files, statuses_of
 
 _READ_BUFFER = 2**20
 
@@ -22,6 +22,7 @@ class ArchiveFiles(ABC):
         self._root = origin.root
         self._rules = origin.rules
         self._archives = archives
+        self._at_start: Stamp | None = None
 
     def stamp(self) -> Stamp:
         label_map = self._rules.label_map
@@ -32,14 +33,17 @@ class ArchiveFiles(ABC):
             self._rules.columns.model_dump(),
             astuple(self._rules.captions),
         ]
-        return stamp_files(self._root, self._archives, labelling)
+        return stamp_files(self._archives, statuses_of(self._root, self._archives), labelling)
 
-    def samples(self) -> Iterator[Sample]:
-        for archive in self._archives:
+    def samples(self, stamp: Stamp | None = None) -> Iterator[Sample]:
+        """A shard has one archive, so a new stamp costs too little to make do with an old one."""
+        self._at_start = self.stamp()
+        statuses = split_statuses(self._at_start.statuses)
+        for archive, status in zip(self._archives, statuses, strict=True):
             path = self._root / archive
             try:
                 with path.open("rb", buffering=_READ_BUFFER) as file:
-                    yield from self._read(archive, file)
+                    yield from self._read(archive, status, file)
             except BrokenArchiveError as error:
                 raise SourceError(
                     f"{path} is cut short or damaged ({error}). Replace it or remove it."
@@ -47,8 +51,11 @@ class ArchiveFiles(ABC):
             except OSError as error:
                 raise read_failure(path, error) from error
 
+    def stamp_as_read(self, seen: Mapping[str, str]) -> Stamp | None:
+        return self._at_start if self.stamp() == self._at_start else None
+
     @abstractmethod
-    def _read(self, archive: str, file: IO[bytes]) -> Iterator[Sample]: ...
+    def _read(self, archive: str, status: bytes, file: IO[bytes]) -> Iterator[Sample]: ...
 
 
 def deliver(content: bytes | UnreadableError) -> bytes:

@@ -12,7 +12,7 @@ from latent_assets.sources.labels import DATASET_JSON, listed_labels, member_lab
 from latent_assets.sources.member_captions import MemberCaptions
 from latent_assets.sources.names import NUMBERED, Skipped, is_clutter_file, is_clutter_folder
 from latent_assets.sources.origin import Origin
-from latent_assets.sources.stamps import stamp_sample
+from latent_assets.sources.stamps import stamp_sample, total_size
 
 logger = logging.getLogger(__name__)
 
@@ -54,10 +54,10 @@ class Archives(ArchiveFiles):
     def caption(self, key: str) -> str | None:
         return self._captions.by_key.get(key)
 
-    def _read(self, archive: str, file: IO[bytes]) -> Iterator[Sample]:
+    def _read(self, archive: str, status: bytes, file: IO[bytes]) -> Iterator[Sample]:
         keys: dict[str, None] = {}
         skipped, position = Skipped(), 0
-        stamp, size = stamp_sample(self._root, archive)
+        stamp, size = stamp_sample(status), total_size(status)
         for member in self._members_of(file):
             *folders, name = member.name.split("/")
             folders = [folder for folder in folders if folder != "."]

@@ -1,7 +1,7 @@
 """What every kind of shard offers the pipeline."""
 
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -33,8 +33,17 @@ class ShardSource(Protocol):
     def stamp(self) -> Stamp:
         """The quick check: it opens no file."""
 
-    def samples(self) -> Iterator[Sample]:
-        """Every sample once, in a fixed order. Raises `SourceError` if the shard is broken."""
+    def samples(self, stamp: Stamp | None = None) -> Iterator[Sample]:
+        """Every sample once, in a fixed order. Raises `SourceError` if the shard is broken.
+
+        An earlier `stamp` of this shard, however old, saves asking about each file again.
+        """
+
+    def stamp_as_read(self, seen: Mapping[str, str]) -> Stamp | None:
+        """Return the stamp that vouches for what `samples` gave, or None if there is none.
+
+        `seen` has the stamp of each sample, by key, as the process that read it found it.
+        """
 
     def label(self, key: str) -> int:
         """A sample's label. Valid once `samples` is exhausted, as labels may come last."""

@@ -41,11 +41,11 @@ class ParquetFiles(ArchiveFiles):
     def caption(self, key: str) -> str | None:
         return self._captions.get(key)
 
-    def _read(self, archive: str, file: IO[bytes]) -> Iterator[Sample]:
+    def _read(self, archive: str, status: bytes, file: IO[bytes]) -> Iterator[Sample]:
         import pyarrow
         from pyarrow.parquet import ParquetFile
 
-        stamp = stamp_sample(self._root, archive).digest
+        stamp = stamp_sample(status)
         try:
             # With a buffer, not even one row group has to fit in memory.
             table = ParquetFile(

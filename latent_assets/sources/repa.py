@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
 
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.remote import is_url
 from latent_assets.sources.contract import Sample
 from latent_assets.sources.locations import Location
-from latent_assets.sources.loose import read_file
 from latent_assets.sources.names import IMAGES, NPY_FILES, Content
 from latent_assets.sources.origin import Origin
-from latent_assets.sources.stamps import Stamp, stamp_files, stamp_sample
+from latent_assets.sources.separate_files import SeparateFiles
+from latent_assets.sources.stamps import Stamp, stamp_files
 
 CROPS = "images"
 MOMENTS = "vae-sd"
@@ -19,32 +18,32 @@ REPA_VAES = ("sd-vae-ft-mse", "sd-vae-ft-ema")
 CONTENT = Content("images or moments", IMAGES.suffixes + NPY_FILES.suffixes)
 
 
-class PairedFiles:
+class PairedFiles(SeparateFiles):
     def __init__(self, origin: Origin, keys: Sequence[str]) -> None:
+        super().__init__(origin.root, [*keys, *filter(None, map(origin.partners.get, keys))])
         self._origin = origin
         self._keys = keys
-
-    def stamp(self) -> Stamp:
-        partners = filter(None, map(self._origin.partners.get, self._keys))
-        labels = self._origin.classes.labels(self._keys)
-        return stamp_files(self._origin.root, [*self._keys, *partners], labels)
-
-    def samples(self) -> Iterator[Sample]:
-        root, share = self._origin.root, 1 / max(len(self._keys), 1)
-        for key in self._keys:
-            if partner := self._origin.partners.get(key):
-                paths = f"{root}/{key}", f"{root}/{partner}"
-                read_image, read_moments = (partial(read_file, path) for path in paths)
-                stamp = stamp_sample(root, key, partner).digest
-                yield Sample(key, read_image, share, read_moments, stamp, is_url(paths[0]))
-            else:
-                yield Sample(key, _refuse_alone, share)
 
     def label(self, key: str) -> int:
         return self._origin.classes.label(key)
 
     def caption(self, key: str) -> str | None:
         return None
+
+    def _stamp_of(self, statuses: bytes) -> Stamp:
+        return stamp_files(self._names, statuses, self._origin.classes.labels(self._keys))
+
+    def _samples(self) -> Iterator[Sample]:
+        share, is_remote = 1 / max(len(self._keys), 1), is_url(self._folder)
+        for key in self._keys:
+            stamp = self._sample_stamp(key, self._statuses)
+            if partner := self._origin.partners.get(key):
+                yield Sample(key, self._file(key), share, self._file(partner), stamp, is_remote)
+            else:
+                yield Sample(key, _refuse_alone, share, stamp=stamp)
+
+    def _files_of(self, key: str) -> Sequence[str]:
+        return [key, partner] if (partner := self._origin.partners.get(key)) else [key]
 
 
 def are_datasets(locations: Sequence[Location], content: Content) -> bool:

@@ -2,60 +2,92 @@
 
 import os
 import struct
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from latent_assets.hashing import digest_bytes, digest_json
+from latent_assets.remote import concurrently
 from latent_assets.sources.remote_paths import Place, RemotePath
 
 _FILE_STAMP_DIGITS = 16
 _STATUS = struct.Struct("<QQQ")
+_FILES_PER_GROUP = 16
+# A group takes a tenth of this on a local disk whose metadata is cached.
+_SECONDS_OF_A_SLOW_GROUP = 1e-3
+_SLOW_GROUPS_IN_A_ROW = 2
+
+NO_STATUS = bytes(_STATUS.size)
+"""The status of a file that cannot be found, or that changed while it was read."""
 
 
 class Stamp(NamedTuple):
     digest: str
     """Changes whenever the samples or their labels may have."""
     source_bytes: int
+    statuses: bytes
+    """The size and times of each file, kept so that reading the shard need not ask again."""
 
 
-def stamp_files(root: Place, names: Sequence[str], labelling: object) -> Stamp:
+def stamp_files(names: Sequence[str], statuses: bytes, labelling: object) -> Stamp:
     """`labelling` is JSON for whatever else decides the samples or their labels."""
-    statuses = _statuses(root, names)
     listed = "\0".join(names).encode(errors="surrogatepass")
     digest = digest_json([digest_bytes(listed), labelling, digest_bytes(statuses)])
-    return Stamp(digest, _total_size(statuses))
+    return Stamp(digest, total_size(statuses), statuses)
 
 
-def stamp_sample(root: Place, *names: str) -> Stamp:
-    """Of the files that hold it. Short, since a table has one for every row."""
-    statuses = _statuses(root, names)
-    return Stamp(digest_bytes(statuses)[:_FILE_STAMP_DIGITS], _total_size(statuses))
+def stamp_sample(statuses: bytes) -> str:
+    """Digest the statuses of a sample's files. It is short, since a table has one for every row."""
+    return digest_bytes(statuses)[:_FILE_STAMP_DIGITS]
 
 
-def _statuses(root: Place, names: Sequence[str]) -> bytes:
+def statuses_of(root: Place, names: Sequence[str]) -> bytes:
+    """Ask for the size and times of each file once, and return the answers one after another."""
     if isinstance(root, RemotePath):
         return b"".join([_object_status(root, name) for name in names])
     folder = str(root)
-    return b"".join([_status(f"{folder}/{name}") for name in names])
+
+    def of_group(start: int) -> bytes:
+        group = names[start : start + _FILES_PER_GROUP]
+        return b"".join([file_status(f"{folder}/{name}") for name in group])
+
+    # Threads hide the latency of a network mount or a cold disk. Where answers come at once, they
+    # would only queue for the interpreter's lock, so they start when the answers prove slow.
+    starts, found, slow_groups = iter(range(0, len(names), _FILES_PER_GROUP)), [], 0
+    for start in starts:
+        started = time.monotonic()
+        found.append(of_group(start))
+        is_slow = time.monotonic() - started > _SECONDS_OF_A_SLOW_GROUP
+        slow_groups = slow_groups + 1 if is_slow else 0
+        if slow_groups == _SLOW_GROUPS_IN_A_ROW:
+            found += concurrently(of_group, starts)
+    return b"".join(found)
+
+
+def split_statuses(statuses: bytes) -> list[bytes]:
+    return [statuses[n : n + _STATUS.size] for n in range(0, len(statuses), _STATUS.size)]
+
+
+def total_size(statuses: bytes) -> int:
+    return sum(status[0] for status in _STATUS.iter_unpack(statuses))
+
+
+def file_status(path: str) -> bytes:
+    try:
+        return packed_status(os.stat(path))
+    except OSError:
+        return NO_STATUS
+
+
+def packed_status(status: os.stat_result) -> bytes:
+    """Unpacked files often share a size and a modification time, and may then be renamed to each
+    other. The change time tells them apart, and also makes `chmod` retry an unreadable file.
+    """
+    return _STATUS.pack(status.st_size, status.st_mtime_ns % 2**64, status.st_ctime_ns % 2**64)
 
 
 def _object_status(root: RemotePath, name: str) -> bytes:
     if not (entry := root.entry(name)):
-        return bytes(_STATUS.size)
+        return NO_STATUS
     tag = int(digest_bytes(entry.tag.encode()), 16) % 2**64
     return _STATUS.pack(entry.size, int(entry.modified), tag)
-
-
-def _total_size(statuses: bytes) -> int:
-    return sum(status[0] for status in _STATUS.iter_unpack(statuses))
-
-
-def _status(path: str) -> bytes:
-    """Unpacked files often share a size and a modification time, and may then be renamed to each
-    other. The change time tells them apart, and also makes `chmod` retry an unreadable file.
-    """
-    try:
-        status = os.stat(path)
-    except OSError:
-        return bytes(_STATUS.size)
-    return _STATUS.pack(status.st_size, status.st_mtime_ns % 2**64, status.st_ctime_ns % 2**64)

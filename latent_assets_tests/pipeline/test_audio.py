@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from latent_assets import LatentDataset
-from latent_assets.sources import loose
+from latent_assets.sources.source_file import SourceFile
 from latent_assets_tests import reference
 from latent_assets_tests.cli.calling import invoke
 from latent_assets_tests.datasets import spy, write_files, write_tar
@@ -46,9 +46,9 @@ def test_clips_of_different_lengths_equal_each_encoded_alone(project, oobleck_fo
 def test_the_limit_on_duration_is_applied_again_when_it_changes(project):
     project.run(audio={"max_seconds": 1})
     assert "audio.max_seconds" in project.open().rejects["meow/3.wav"]
-    with spy(loose, "read_file") as read:
+    with spy(SourceFile, "__call__") as read:
         assert project.run() == (1, 0)
-    assert not any("bark" in call.args[0] for call in read.call_args_list)
+    assert not any("bark" in call.args[0].path for call in read.call_args_list)
     for seconds, rows in [(1, 4), (0.1, 1)]:
         assert project.run(audio={"max_seconds": seconds}, max_rejected=1) == (0, 0)
         assert len(project.open()) == rows

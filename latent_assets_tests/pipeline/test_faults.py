@@ -18,7 +18,6 @@ from latent_assets.pipeline import (
     encoding,
     publish,
 )
-from latent_assets.sources import loose
 from latent_assets_tests.datasets import contents, jpeg, write_files, write_tar
 from latent_assets_tests.seeded import edit_weights
 
@@ -181,14 +180,14 @@ def test_an_older_run_cannot_publish_over_a_newer_one(project):
 
 @pytest.mark.parametrize(("faults", "waits"), [(2, [1, 5]), (4, [1, 5, 25])])
 def test_a_fault_of_the_disk_is_retried_ever_later(project, monkeypatch, faults, waits):
-    real, left = open, iter(range(faults))
+    real, left = os.open, iter(range(faults))
 
     def failing(path, *arguments):
-        if path.endswith("cat/5.jpg") and next(left, None) is not None:
+        if str(path).endswith("cat/5.jpg") and next(left, None) is not None:
             raise OSError(errno.EIO, "Input/output error")
         return real(path, *arguments)
 
-    monkeypatch.setattr(loose, "open", failing, raising=False)
+    monkeypatch.setattr(os, "open", failing)
     monkeypatch.setattr(encoding, "SECONDS_BEFORE_RETRIES", (1, 5, 25))
     monkeypatch.setattr(encoding, "time", clock := mock.Mock(monotonic=lambda: 0))
     results, coverage = project.encode()

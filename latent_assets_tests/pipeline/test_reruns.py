@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 
 from latent_assets.media import decoding, loaders
-from latent_assets.sources import contract, loose
+from latent_assets.sources import contract
+from latent_assets.sources.source_file import SourceFile
 from latent_assets_tests import reference
 from latent_assets_tests.datasets import contents, encoded, jpeg, spy, write_files, write_tar
 from latent_assets_tests.seeded import edit_weights
@@ -58,9 +59,9 @@ def test_a_new_file_shifts_no_finished_work(done):
 def test_an_overwritten_file_is_the_only_one_read_and_encoded(done):
     before = done.by_key()
     write_files(done.source, {"cat/1.jpg": jpeg(50)})
-    with spy(loose, "read_file") as read:
+    with spy(SourceFile, "__call__") as read:
         assert done.run() == (1, 0)
-    assert {call.args[0] for call in read.call_args_list} == {str(done.source / "cat/1.jpg")}
+    assert {call.args[0].path for call in read.call_args_list} == {str(done.source / "cat/1.jpg")}
     assert [k for k, row in done.by_key().items() if (row != before[k]).any()] == ["cat/1.jpg"]
     assert_equals_a_fresh_build(done)
 
@@ -227,9 +228,9 @@ def test_rejects_are_tried_again_with_another_decoder_or_limit(project, monkeypa
         patch.setattr(*limit)
         project.run()
     assert list(project.open().rejects) == ["cat/large.ppm"]
-    with spy(loose, "read_file") as read:
+    with spy(SourceFile, "__call__") as read:
         assert project.run() == (1, 0)
-    assert len({call.args[0] for call in read.call_args_list}) == 1
+    assert len({call.args[0].path for call in read.call_args_list}) == 1
     assert (len(project.open()), project.open().rejects) == (11, {})
 
 

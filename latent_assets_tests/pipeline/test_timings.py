@@ -11,6 +11,7 @@ from latent_assets.models.forms import Forms
 from latent_assets.pipeline.timings import Timings
 from latent_assets.recipe import load_recipe
 from latent_assets.sources import loose
+from latent_assets.sources.source_file import SourceFile
 from latent_assets.store import ColumnWriter
 from latent_assets_tests.cli.calling import as_json, invoke
 
@@ -20,7 +21,7 @@ from latent_assets_tests.cli.calling import as_json, invoke
     [
         (Forms, "__init__", "start_up", 1),
         (Forms, "choose", "start_up", 1),
-        (loose, "read_file", "read", 10),
+        (SourceFile, "__call__", "read", 10),
         (loose, "stamp_sample", "read", 10),
         (loaders, "decode_image", "decode", 10),
         (Forms, "compute_fastest", "model", 5),

@@ -1,0 +1,59 @@
+"""What shards share whose samples each have files of their own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+
+from latent_assets.sources.contract import Sample
+from latent_assets.sources.remote_paths import Place
+from latent_assets.sources.source_file import SourceFile
+from latent_assets.sources.stamps import Stamp, split_statuses, stamp_sample, statuses_of
+
+
+class SeparateFiles(ABC):
+    """The quick check asks for each file's status once. Reading it then confirms that status."""
+
+    def __init__(self, root: Place, names: Sequence[str]) -> None:
+        """`names` are all the files that decide the shard, including those beside the samples."""
+        self._root = root
+        self._folder = str(root)
+        self._names = names
+        self._at_start: Stamp | None = None
+        self._statuses: dict[str, bytes] = {}
+
+    def stamp(self) -> Stamp:
+        return self._stamp_of(statuses_of(self._root, self._names))
+
+    def samples(self, stamp: Stamp | None = None) -> Iterator[Sample]:
+        self._at_start = stamp or self.stamp()
+        self._statuses = self._by_name(self._at_start)
+        yield from self._samples()
+
+    def stamp_as_read(self, seen: Mapping[str, str]) -> Stamp | None:
+        if self._at_start and self._agrees(self._at_start, seen):
+            return self._at_start
+        # A file may have changed long ago, between the quick check and the shard's turn.
+        now = self.stamp()
+        return now if self._agrees(now, seen) else None
+
+    @abstractmethod
+    def _stamp_of(self, statuses: bytes) -> Stamp:
+        """`statuses` are in the order of the names."""
+
+    @abstractmethod
+    def _samples(self) -> Iterator[Sample]: ...
+
+    def _files_of(self, key: str) -> Sequence[str]:
+        return [key]
+
+    def _file(self, name: str) -> SourceFile:
+        return SourceFile(f"{self._folder}/{name}", self._statuses[name])
+
+    def _sample_stamp(self, key: str, statuses: Mapping[str, bytes]) -> str:
+        return stamp_sample(b"".join([statuses[name] for name in self._files_of(key)]))
+
+    def _agrees(self, stamp: Stamp, seen: Mapping[str, str]) -> bool:
+        statuses = self._by_name(stamp)
+        return all(self._sample_stamp(key, statuses) == found for key, found in seen.items())
+
+    def _by_name(self, stamp: Stamp) -> dict[str, bytes]:
+        return dict(zip(self._names, split_statuses(stamp.statuses), strict=True))
