@@ -1,6 +1,7 @@
 """Stops this process's writes as a crash would: at one operation, and for good."""
 
 import os
+import threading
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
@@ -15,21 +16,26 @@ class Crash(BaseException):
 @contextmanager
 def crashing_at(operation):
     """Yields a list that is filled if the crash came. No clean-up gets through after it."""
-    count, crashed = 0, []
+    count, crashed, counting = 0, [], threading.RLock()
 
     def guarded(function, applies=lambda *_, **__: True, torn=lambda *_: None):
         def call(*arguments, **options):
             nonlocal count
-            if applies(*arguments, **options):
-                count += 1
-                if count == operation:
-                    torn(*arguments)
-                    crashed.append(function.__name__)
-                if count >= operation:
-                    raise Crash
-            return function(*arguments, **options)
+            with counting:  # The threads that write the arrays crash at the same moment.
+                if applies(*arguments, **options):
+                    count += 1
+                    if count == operation:
+                        torn(*arguments)
+                        crashed.append(function.__name__)
+                    if count >= operation:
+                        raise Crash
+                return function(*arguments, **options)
 
         return call
+
+    def write_half(file, pieces):
+        data = b"".join(pieces)
+        write(file, [data[: len(data) // 2]])
 
     write = NewLocalFile.write
     patches = [
@@ -38,11 +44,7 @@ def crashing_at(operation):
             for name in ("mkdir", "link", "fsync", "unlink", "rmdir", "utime")
         ),
         (Path, "open", guarded(Path.open, lambda _, mode="r", *__, **___: "x" in mode)),
-        (
-            NewLocalFile,
-            "write",
-            guarded(write, torn=lambda f, data: write(f, data[: len(data) // 2])),
-        ),
+        (NewLocalFile, "write", guarded(write, torn=write_half)),
     ]
     with ExitStack() as stack:
         for patch in patches:

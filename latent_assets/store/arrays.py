@@ -7,7 +7,7 @@ tests hold this module to zarr-python's and TensorStore's reading of the same fi
 import math
 import struct
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from latent_assets import quantization
 from latent_assets.recipe import Compression
 from latent_assets.store.files import Files, NewFile
+from latent_assets.store.lanes import Lane, Lanes
 from latent_assets.store.nodes import encode_node, metadata_path
 from latent_assets.store.records import ArrayRecord
 
@@ -34,6 +35,7 @@ class ArrayWriter:
     def __init__(
         self,
         files: Files,
+        lanes: Lanes,
         path: str,
         *,
         entry_shape: tuple[int, ...],
@@ -43,6 +45,7 @@ class ArrayWriter:
         compression: Compression,
     ) -> None:
         self._files = files
+        self._lanes = lanes
         self._path = path
         self._dimensions = dimensions
         self._chunk_length = chunk_length
@@ -51,19 +54,17 @@ class ArrayWriter:
         chunk_bytes = chunk_length * math.prod(entry_shape) * self._held.itemsize
         self._chunks_per_file = min(max(FILE_BYTES // chunk_bytes, 1), _MAX_CHUNKS_PER_FILE)
         self._length = 0
-        self._file: NewFile | None = None
-        self._chunk_sizes: list[int] = []
-        self._file_sizes: list[int] = []
-        self._waits: list[Callable[[], object]] = []
+        self._chunks = 0
+        self._begun: list[tuple[_ArrayFile, Lane]] = []
 
     def append(self, entries: NDArray[Any]) -> None:
+        """Other threads write the entries later, so the caller must not change them."""
         self._length += len(entries)
         entries = entries.astype(self._held.dtype, casting="equiv", copy=False)
         if len(self._held):
             entries = np.concatenate([self._held, entries])
         whole = len(entries) - len(entries) % self._chunk_length
-        for start in range(0, whole, self._chunk_length):
-            self._write_chunk(entries[start : start + self._chunk_length])
+        self._queue(entries[:whole].reshape(-1, self._chunk_length, *entries.shape[1:]))
         self._held = entries[whole:].copy()
 
     def finish(self) -> ArrayRecord:
@@ -71,12 +72,15 @@ class ArrayWriter:
         if len(self._held):
             last = np.zeros((self._chunk_length, *self._held.shape[1:]), self._held.dtype)
             last[: len(self._held)] = self._held
-            self._write_chunk(last)
-        if not self._file_sizes:  # a lone file needs no index entries beyond its own chunks
-            self._chunks_per_file = len(self._chunk_sizes)
-        self._finish_file()
-        for wait_until_durable in self._waits:
-            wait_until_durable()
+            self._queue(last[None])
+        is_last_file_open = self._chunks % self._chunks_per_file != 0
+        # A lone file needs no index entries beyond its own chunks.
+        self._chunks_per_file = min(self._chunks_per_file, self._chunks)
+        if is_last_file_open:
+            self._end_file()
+        self._lanes.wait()
+        for file, _ in self._begun:
+            file.wait_until_durable()
         array = ArrayRecord(
             path=self._path,
             shape=[self._length, *self._held.shape[1:]],
@@ -85,39 +89,69 @@ class ArrayWriter:
             chunk_length=self._chunk_length,
             chunks_per_file=self._chunks_per_file,
             compression=self._compression,
-            file_sizes=self._file_sizes,
+            file_sizes=[file.size for file, _ in self._begun],
         )
         self._files.create(metadata_path(self._path), array_metadata(array))
         return array
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        """Abandon the unfinished files. The lanes must be closed first."""
+        for file, _ in self._begun:
+            file.close()
 
-    def _write_chunk(self, chunk: NDArray[Any]) -> None:
-        if self._file is None:
-            name = file_name(self._path, len(self._file_sizes), chunk.ndim)
-            self._file = self._files.open_new(name)
-        data: bytes | memoryview = chunk.ravel().view(np.uint8).data
-        if self._compression == "zstd":
-            data = blosc_codec(chunk.itemsize).encode(data)
-        self._file.write(data)
-        self._file.write(CHECKSUM.pack(crc32c(data)))
-        self._chunk_sizes.append(len(data) + CHECKSUM.size)
-        if len(self._chunk_sizes) == self._chunks_per_file:
-            self._finish_file()
+    def _queue(self, chunks: NDArray[Any]) -> None:
+        while len(chunks):
+            room = self._chunks_per_file - self._chunks % self._chunks_per_file
+            if room == self._chunks_per_file:
+                name = file_name(self._path, len(self._begun), self._held.ndim)
+                new = _ArrayFile(self._files, name, self._compression)
+                self._begun.append((new, self._lanes.next_lane()))
+            (file, lane), part, chunks = self._begun[-1], chunks[:room], chunks[room:]
+            self._lanes.submit(lane, partial(file.write, part), part.nbytes)
+            self._chunks += len(part)
+            if len(part) == room:
+                self._end_file()
 
-    def _finish_file(self) -> None:
-        if self._file is None:
-            return
+    def _end_file(self) -> None:
+        file, lane = self._begun[-1]
+        self._lanes.submit(lane, partial(file.finish, self._chunks_per_file))
+
+
+class _ArrayFile:
+    """One file of an array holds its chunks, each with a checksum, and then their index."""
+
+    def __init__(self, files: Files, name: str, compression: Compression) -> None:
+        self._open = partial(files.open_new, name)
+        self._compression = compression
+        self._file: NewFile | None = None
+        self._chunk_sizes: list[int] = []
+        self.size = 0
+        self.wait_until_durable: Callable[[], object] = lambda: None
+
+    def write(self, chunks: NDArray[Any]) -> None:
+        self._file = self._file or self._open()
+        pieces: list[bytes | memoryview] = []
+        for chunk in np.ascontiguousarray(chunks).reshape(len(chunks), -1).view(np.uint8):
+            data = chunk.data
+            if self._compression == "zstd":
+                data = blosc_codec(chunks.itemsize).encode(data)
+            pieces += data, CHECKSUM.pack(crc32c(data))
+            self._chunk_sizes.append(len(data) + CHECKSUM.size)
+        self._file.write(pieces)
+
+    def finish(self, index_length: int) -> None:
+        assert self._file
         sizes = np.array(self._chunk_sizes)
-        index = np.full((self._chunks_per_file, 2), _ABSENT, "<u8")
+        index = np.full((index_length, 2), _ABSENT, "<u8")
         index[: len(sizes)] = np.stack([np.cumsum(sizes) - sizes, sizes], axis=1)
         trailer = _with_checksum(index.tobytes())
-        self._file.write(trailer)
-        self._waits.append(self._file.finish())
-        self._file_sizes.append(sum(self._chunk_sizes) + len(trailer))
-        self._file, self._chunk_sizes = None, []
+        self._file.write([trailer])
+        self.wait_until_durable = self._file.finish()
+        self._file, self.size = None, sum(self._chunk_sizes) + len(trailer)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
 
 
 def _with_checksum(data: bytes) -> bytes:

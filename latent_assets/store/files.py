@@ -1,6 +1,6 @@
 """The few file operations that the store is built on. None writes into a committed file."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
@@ -15,7 +15,8 @@ TEMPORARY_PREFIX = ".partial-"
 class NewFile(Protocol):
     """A file that only this writer knows of."""
 
-    def write(self, data: bytes | memoryview) -> None: ...
+    def write(self, pieces: Sequence[bytes | memoryview]) -> None:
+        """Append the pieces one after another."""
 
     def finish(self) -> Callable[[], object]:
         """It is durable once the function returned has returned."""

@@ -6,8 +6,10 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -15,6 +17,7 @@ from latent_assets.errors import DamagedStoreError, StoreError
 from latent_assets.store.files import TEMPORARY_PREFIX, R, T
 
 _BYTES_BETWEEN_FLUSHES = 8 * 2**20
+_PIECES_PER_CALL = 1024  # This is IOV_MAX on Linux and macOS.
 # Unlike a lack of permission or of descriptors, these say that the file itself is bad.
 _DAMAGE = (errno.EIO, errno.EBADMSG, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
 
@@ -27,12 +30,16 @@ class NewLocalFile:
             _make_folder(path.parent)
             self._file = path.open("xb", buffering=0)
 
-    def write(self, data: bytes | memoryview) -> None:
-        rest = memoryview(data)
+    def write(self, pieces: Sequence[bytes | memoryview]) -> None:
+        rest = deque(pieces)
         with _writing(self._path):
             while rest:
-                rest = rest[self._file.write(rest) :]
-            self._unflushed += len(data)
+                written = os.writev(self._file.fileno(), list(islice(rest, _PIECES_PER_CALL)))
+                self._unflushed += written
+                while rest and written >= len(rest[0]):
+                    written -= len(rest.popleft())
+                if written:
+                    rest[0] = memoryview(rest[0])[written:]
             if self._unflushed >= _BYTES_BETWEEN_FLUSHES:
                 self._start_flushing()
 

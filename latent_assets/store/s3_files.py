@@ -2,7 +2,7 @@
 
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
@@ -24,8 +24,9 @@ class _Upload:
         self._url = url
         self._spool = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
 
-    def write(self, data: bytes | memoryview) -> None:
-        self._spool.write(data)
+    def write(self, pieces: Sequence[bytes | memoryview]) -> None:
+        for piece in pieces:
+            self._spool.write(piece)
 
     def finish(self) -> Callable[[], object]:
         _UPLOADS.acquire()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from latent_assets.recipe import Compression
 from latent_assets.statistics import ChannelStats
 from latent_assets.store.arrays import ArrayWriter
+from latent_assets.store.lanes import Lanes
 from latent_assets.store.leases import Lease
 from latent_assets.store.ledger import Ledger, column_node
 from latent_assets.store.nodes import create_group
@@ -30,6 +31,7 @@ class ColumnWriter:
         self._compression = compression
         # A random name gives every file one writer, however many runs work on this shard.
         self._attempt = secrets.token_hex(8)
+        self._lanes = Lanes()
         self._arrays: dict[tuple[int, ...], ArrayWriter] = {}
         self._array_of_row: dict[int, int] = {}
         self._extra_rows = 0
@@ -49,7 +51,8 @@ class ColumnWriter:
     ) -> None:
         """Add rows of one shape, (N, *dimensions). `stats` is None if they are counted already.
 
-        `at` is their places in the sample table, if not the next ones.
+        `at` is their places in the sample table, if not the next ones. Other threads write the
+        rows later, so the caller must not change them, and a later call may raise their error.
         """
         at = at or range(len(self._array_of_row), len(self._array_of_row) + len(rows))
         self._truncated += at if is_truncated else ()
@@ -90,11 +93,13 @@ class ColumnWriter:
             extra_rows=self._extra_rows,
             truncated=self._truncated,
         )
+        self._lanes.close()
         if lease:  # only now, since syncing the arrays is where a writer would stall
             lease.renew()
         return self._ledger.commit_receipt(self._column, self._shard, receipt)
 
     def close(self) -> None:
+        self._lanes.close()
         for array in self._arrays.values():
             array.close()
 
@@ -104,6 +109,7 @@ class ColumnWriter:
         first = "sample" if axis is None else others.pop(axis)
         return ArrayWriter(
             self._ledger.files,
+            self._lanes,
             f"{column_node(self._column)}/{self._shard}/{self._attempt}-{len(self._arrays)}",
             entry_shape=entry_shape,
             dtype=self._column.dtype,
