@@ -9,16 +9,20 @@ from latent_assets.cli.terminal import say, show_buckets, show_table, stdout
 
 def show_forecast(forecast: dict[str, Any]) -> None:
     say(stdout, forecast["store"], "bold")
+    if limit := forecast.get("limit"):
+        say(stdout, f"This is a trial on the first {limit:,} samples.")
+    if withheld := forecast.get("withheld"):
+        say(stdout, withheld, "yellow")
     if changes := forecast["changes"]:
         say(stdout, f"In the source: {', '.join(changes)}.")
-    if dropped := forecast["dropped_columns"]:
+    if (dropped := forecast["dropped_columns"]) and not withheld:
         say(stdout, f"The next snapshot would not have {', '.join(dropped)}.")
     reasons = {why: None for column in forecast["columns"].values() for why in column["why"]}
     if forecast["shards_to_write"]:
         _show_work(forecast)
     elif not forecast["failures"]:
         publishes = f" A run would publish what the store has ({'; '.join(reasons)})."
-        say(stdout, f"Nothing to encode.{publishes if reasons else ''}")
+        say(stdout, f"Nothing to encode.{publishes if reasons and not withheld else ''}")
     heading = "samples, about" if forecast.get("buckets_are_estimate") else "samples"
     show_buckets(forecast.get("buckets", {}), heading)
     for failure in forecast["failures"]:

@@ -54,6 +54,10 @@ def _taking_a_recipe(
         ] = None,
         split: Split = None,
         store: Annotated[str | None, typer.Option(help="The store to create or update.")] = None,
+        limit: Annotated[
+            int | None,
+            typer.Option("--limit", "--max-images", help="Make a trial on the first N samples."),
+        ] = None,
         resolution: Annotated[
             int | None, typer.Option("--resolution", "--side-length", help="The crop's side.")
         ] = None,
@@ -105,6 +109,7 @@ def _taking_a_recipe(
                 "source": source and [from_here(location) for location in source],
                 "split": split,
                 "store": store and from_here(store),
+                "limit": limit,
                 "image": {"size": resolution},
                 "vae": {
                     "model": model if vae_path is None else model_from_here(vae_path),

@@ -5,7 +5,7 @@ from typing import Any
 from latent_assets.cli.progress import RunProgress
 from latent_assets.cli.terminal import say, stderr
 from latent_assets.errors import RunError, abridge
-from latent_assets.pipeline import Job, Part, one_sample, stages_shown
+from latent_assets.pipeline import Job, Part, Withheld, one_sample, stages_shown
 
 
 def nothing_done() -> dict[str, Any]:
@@ -21,24 +21,41 @@ def bring_up_to_date(
     totals["encoded"] = dict.fromkeys(stages_shown(job.recipe), 0)
     with RunProgress(totals, one_sample(job.recipe)) as progress:
         materialize_all(job, progress, rehash, part)
-    assert progress.coverage
-    missing = progress.coverage.missing
+    coverage = progress.coverage
+    assert coverage
+    missing = coverage.missing
     own = [s for s in missing if s in job.shards and part.has(s)] if part else missing
     if own:
-        raise RunError(f"{progress.coverage.describe()} The source changed meanwhile; run again.")
+        raise RunError(f"{coverage.describe()} The source changed meanwhile; run again.")
     if time_spent := job.timings.describe(job.recipe):
         totals |= {"seconds": job.timings.seconds, "bottleneck": job.timings.bottleneck}
         say(stderr, time_spent)
     encoded = ", ".join(
         f"{count:,} for {stage}" for stage, count in totals["encoded"].items() if count
     )
-    state = f"Part {part} is done" if missing else f"{job.recipe.store} is up to date"
+    state = f"{job.recipe.store} is up to date"
+    if job.is_trial:
+        totals["limit"] = job.recipe.limit
+        state = f"{job.recipe.store} holds a trial on the first {job.recipe.limit:,} samples"
+    if isinstance(coverage, Withheld):
+        totals |= _published_counts(job) | {"withheld": coverage.reason}
+        say(stderr, f"warning: {coverage.reason}", "yellow")
+        state = f"{job.recipe.store} stays as it was published"
+    if missing:
+        state = f"Part {part} is done"
     say(
         stderr,
         f"{state}: {totals['samples']:,} samples, {totals['rejected']:,} rejected. "
         f"Encoded {encoded or 'nothing'}."
         + (_left_to_others(missing, part) if missing and part else ""),
     )
+
+
+def _published_counts(job: Job) -> dict[str, int]:
+    newest = job.ledger.snapshots.newest()
+    assert newest
+    rejected = sum(shard.rejected for shard in newest.record.shards)
+    return {"samples": newest.record.rows, "rejected": rejected}
 
 
 def _left_to_others(shards: list[str], part: Part) -> str:

@@ -30,6 +30,8 @@ def show_status(status: dict[str, Any]) -> None:
         f"{status['samples']:,} samples, {status['labelled']:,} labelled, "
         f"{status['rejected']:,} rejected",
     )
+    if limit := status["limit"]:
+        say(stdout, f"This snapshot is a trial: `limit` leaves out all but the first {limit:,}.")
     if not status["complete"]:
         say(stdout, "A run has planned newer shards, and has not published them yet.")
     if captioned := status["captioned"]:

@@ -11,7 +11,7 @@ import dagster as dg
 from PIL import Image
 
 from latent_assets.errors import abridge, printable
-from latent_assets.pipeline import Coverage, Job, ShardReport, Stage
+from latent_assets.pipeline import Coverage, Job, ShardReport, Stage, Withheld
 from latent_assets.previews import (
     Example,
     contact_sheet,
@@ -77,6 +77,10 @@ def of_coverage(coverage: Coverage, job: Job) -> Metadata:
     if coverage.would_differ:
         rows = [{"reason": why, "images": n} for why, n in coverage.would_differ.items()]
         values["would_differ_if_corrected"] = _table(rows)
+    if job.is_trial:
+        values["limit"] = job.recipe.limit
+    if isinstance(coverage, Withheld):
+        return values | {"withheld": coverage.reason}
     if not coverage.complete:
         return values | {"missing_shards": abridge(coverage.missing, 20)}
     conventions = job.outputs[0].column.conventions

@@ -9,7 +9,7 @@ from latent_assets.pipeline.intake import list_recipe_source
 from latent_assets.pipeline.job import Job, open_job, planned_job, preview_job
 from latent_assets.pipeline.parts import Part, recognize_other_shares
 from latent_assets.pipeline.planning import plan_shards
-from latent_assets.pipeline.publishing import publish, published_coverage
+from latent_assets.pipeline.publishing import Withheld, publish, published_coverage
 from latent_assets.pipeline.rates import describe_rate, one_sample
 from latent_assets.pipeline.recropping import stored_crops
 from latent_assets.pipeline.reports import Coverage, Observer, ShardFailure, ShardReport
@@ -27,6 +27,7 @@ __all__ = [
     "ShardFailure",
     "ShardReport",
     "Stage",
+    "Withheld",
     "assess_all",
     "cached_image_size",
     "describe_rate",

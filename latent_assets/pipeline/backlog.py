@@ -35,7 +35,8 @@ class Backlog:
             self.arriving, inputs = self.arriving | tables, {}
         self.shards = [shard for shard, files in inputs.items() if self.arriving.isdisjoint(files)]
         """Those that are missing, stale or marked as damaged, and whose files are at rest."""
-        self.awaits_publishing = bool(job.shards) and not lacking and not published_coverage(job)
+        may_publish = bool(job.shards) and not lacking and not job.why_withheld()
+        self.awaits_publishing = may_publish and not published_coverage(job)
 
     def _inputs_of(self, shard: str) -> set[str]:
         """Its files, and those beside them that hold their captions."""

@@ -17,6 +17,7 @@ from latent_assets.pipeline.reading import read_shards
 from latent_assets.pipeline.reasons import file_changes, setting_changes
 from latent_assets.pipeline.rejects import RejectTally
 from latent_assets.pipeline.reports import Observer, ShardReport
+from latent_assets.pipeline.selection import CutShard
 from latent_assets.pipeline.sizing import ColumnSize, size_of
 from latent_assets.pipeline.tasks import Task, assess, conclude
 from latent_assets.store import SampleTable
@@ -87,7 +88,9 @@ class _Outlook:
                 before = table  # if the published one is lost, nothing is known to differ
                 with suppress(DamagedStoreError):
                     before = self._job.ledger.tables(step.shard).read(published.table)
-            self._changes[step.shard] = file_changes(before, table)
+            changes = self._changes[step.shard] = file_changes(before, table)
+            if isinstance(self._job.shards[step.shard], CutShard) and changes["removed"]:
+                changes["left out by the limit"] = changes.pop("removed")
         elif isinstance(step, Task) and not published:
             self._changes[step.shard] = Counter({"added": step.rows or 0})
             if step.rows is None:
@@ -107,7 +110,8 @@ class _Outlook:
             probed, is_exact = probe_buckets(job, self._unread, decoders)
             found = dict((self._buckets + probed).most_common())
             buckets = {"buckets": found, "buckets_are_estimate": not is_exact}
-        return buckets | {
+        trial = {"limit": job.recipe.limit, "withheld": job.why_withheld()} if job.is_trial else {}
+        return buckets | trial | {
             "store": job.recipe.store,
             "shards": len(job.shards),
             "shards_to_write": len(self._tasks),

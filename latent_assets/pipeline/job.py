@@ -1,7 +1,7 @@
 """A recipe, joined to its source, its models and its store."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, takewhile
 
@@ -10,6 +10,7 @@ from latent_assets.pipeline.caches import as_reusing_repa, check_cache
 from latent_assets.pipeline.columns import Output, resolve_outputs
 from latent_assets.pipeline.intake import choose_loader, list_recipe_source
 from latent_assets.pipeline.planning import commit_plan, existing_plan, preview_plan
+from latent_assets.pipeline.selection import CutShard, Selection, open_shard
 from latent_assets.pipeline.substitutes import with_stored_substitutes
 from latent_assets.pipeline.timings import Timings
 from latent_assets.recipe import Recipe
@@ -33,6 +34,8 @@ class Job:
     origin: Origin
     loader: Loader
     shards: dict[str, PlannedShard]
+    is_trial: bool = False
+    """Whether the recipe's `limit` was reached, so that `shards` holds only the plan's start."""
     fresh_stamps: dict[str, Stamp] = field(default_factory=dict)
     """Taken with no work done since, so that publishing need not stat every file again."""
 
@@ -51,8 +54,20 @@ class Job:
         return f"{self.loader.decoders()}; {limits_in_use()}"
 
     def source(self, shard: str) -> ShardSource:
-        planned = self.shards[shard]
-        return KINDS[planned.kind].open(self.origin, planned.files)
+        return open_shard(self.origin, self.shards[shard])
+
+    def why_withheld(self) -> str | None:
+        """Say why this job must not publish, if it is a trial that would shrink the store."""
+        limit = self.recipe.limit
+        if not (self.is_trial and limit and (newest := self.ledger.snapshots.newest())):
+            return None
+        if sum(shard.rows + shard.rejected for shard in newest.record.shards) <= limit:
+            return None
+        return (
+            f"The trial publishes nothing, because its limit of {limit:,} would shrink snapshot "
+            f"{newest.version}, which has {newest.record.rows:,} samples. A run without `limit` "
+            "keeps what the trial encodes. To read a trial's results, give it a store of its own."
+        )
 
     def receipt(self, output: Output, shard: str, table: SampleTable) -> Versioned[Receipt] | None:
         """The one that holds this column for the rows of this table."""
@@ -87,7 +102,7 @@ def preview_job(recipe: Recipe, listing: Listing | None = None) -> Job:
 def _job(
     recipe: Recipe,
     listing: Listing | None,
-    plan: Callable[[Ledger, Listing, int], dict[str, PlannedShard]],
+    plan: Callable[[Ledger, Listing, Recipe], Selection],
 ) -> Job:
     ledger = Ledger(recipe.store)
     listing = listing or list_recipe_source(recipe)
@@ -100,5 +115,19 @@ def _job(
     vae = outputs[0].column.conventions
     if recipe.cache_format:
         check_cache(recipe, listing, vae)
-    shards = plan(ledger, listing, recipe.shard_size)
-    return Job(recipe, ledger, outputs, listing.origin, choose_loader(recipe, listing, vae), shards)
+    shards, is_trial = plan(ledger, listing, recipe)
+    loader = choose_loader(recipe, listing, vae)
+    return _without_needless_cut(
+        Job(recipe, ledger, outputs, listing.origin, loader, shards, is_trial)
+    )
+
+
+def _without_needless_cut(job: Job) -> Job:
+    """Leave a finished shard whole for a trial that publishes nothing, as no one needs a copy."""
+    for name, shard in job.shards.items():
+        if isinstance(shard, CutShard) and job.why_withheld():
+            uncut = replace(job, shards=job.shards | {name: shard.whole})
+            table = uncut.current_table(name, uncut.source(name).stamp())
+            if table and all(job.receipt(output, name, table.record) for output in job.outputs):
+                return uncut
+    return job

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from latent_assets.errors import SourceError, abridge
 from latent_assets.pipeline.intake import list_recipe_source
+from latent_assets.pipeline.selection import Selection, select
 from latent_assets.recipe import Recipe
 from latent_assets.sources import KINDS, Listing
 from latent_assets.store import Ledger, PlannedShard
@@ -16,38 +17,52 @@ logger = logging.getLogger(__name__)
 
 def plan_shards(recipe: Recipe, listing: Listing | None = None) -> list[str]:
     """The names of the shards that a run would work on. Nothing is written."""
-    planned = Ledger(recipe.store).planned_shards()
-    added = _new_shards(planned, listing or list_recipe_source(recipe), recipe.shard_size)
-    return sorted(planned | added, key=int)
+    ledger, listing = Ledger(recipe.store), listing or list_recipe_source(recipe)
+    planned = ledger.planned_shards()
+    added = _new_shards(planned, listing, recipe.shard_size)
+    return list(_selection(ledger, listing, recipe, planned | added).shards)
 
 
-def preview_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str, PlannedShard]:
+def preview_plan(ledger: Ledger, listing: Listing, recipe: Recipe) -> Selection:
     """What `commit_plan` would return. Nothing is written."""
     planned = ledger.planned_shards()
     _refuse_accidents(ledger, planned, listing)
-    return present_shards(planned | _new_shards(planned, listing, shard_size), listing)
+    added = _new_shards(planned, listing, recipe.shard_size)
+    return _selection(ledger, listing, recipe, planned | added)
 
 
-def existing_plan(ledger: Ledger, listing: Listing, _: int) -> dict[str, PlannedShard]:
+def existing_plan(ledger: Ledger, listing: Listing, recipe: Recipe) -> Selection:
     """As `commit_plan`, but new files are left out."""
     ledger.require()
     planned = ledger.planned_shards()
     _refuse_accidents(ledger, planned, listing)
-    return present_shards(planned, listing)
+    return _selection(ledger, listing, recipe, planned)
 
 
-def commit_plan(ledger: Ledger, listing: Listing, shard_size: int) -> dict[str, PlannedShard]:
-    """Give every new file a shard. Returns all shards, each with the files that still exist."""
+def commit_plan(ledger: Ledger, listing: Listing, recipe: Recipe) -> Selection:
+    """Give every new file a shard. Returns the shards, each with the files that still exist.
+
+    A trial plans only the shards that it reaches. It plans them whole, so that the full run
+    ends with the same shards as it would have without the trial.
+    """
     ledger.create()
     while True:
         version = ledger.plans.next_version()
         planned = ledger.planned_shards()
         _refuse_accidents(ledger, planned, listing)
-        added = _new_shards(planned, listing, shard_size)
+        new = _new_shards(planned, listing, recipe.shard_size)
+        present = present_shards(planned | new, listing)
+        selection = select(present, recipe.limit, listing.origin, ledger)
+        added = {name: shard for name, shard in new.items() if name in selection.shards}
         if not added or ledger.extend_plan(version, added):
-            present = present_shards(planned | added, listing)
             _warn_of_unread(ledger, planned, present)
-            return present
+            return selection
+
+
+def _selection(
+    ledger: Ledger, listing: Listing, recipe: Recipe, planned: Mapping[str, PlannedShard]
+) -> Selection:
+    return select(present_shards(planned, listing), recipe.limit, listing.origin, ledger)
 
 
 def present_shards(

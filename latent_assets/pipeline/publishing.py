@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from dataclasses import dataclass
 
 from latent_assets.errors import RunError, abridge
 from latent_assets.pipeline.job import Job
@@ -22,6 +23,20 @@ from latent_assets.store import (
 logger = logging.getLogger(__name__)
 
 _Receipts = list[tuple[Column, Versioned[Receipt]]]
+
+
+@dataclass(frozen=True)
+class Withheld(Coverage):
+    """The coverage of a finished trial that was not published, as the store holds more."""
+
+    reason: str
+
+    @property
+    def complete(self) -> bool:
+        return False
+
+    def describe(self) -> str:
+        return self.reason
 
 
 def publish(job: Job) -> Coverage:
@@ -58,6 +73,8 @@ def _try_to_publish(job: Job) -> Coverage | None:
     survey = _Survey(job)
     if survey.missing:
         return survey.coverage(snapshot=None)
+    if reason := job.why_withheld():
+        return Withheld(**vars(survey.coverage(snapshot=None)), reason=reason)
     survey.check_rejects()
     snapshot = survey.snapshot()
     previous = job.ledger.snapshots.newest()
@@ -91,8 +108,9 @@ class _Survey:
                 self._add(shard, *records)
             else:
                 self.missing.append(shard)
-        # A later run may have planned files that this one never saw.
-        self.missing += sorted(job.ledger.planned_shards().keys() - job.shards.keys())
+        # A later run may have planned files that this one never saw. A trial leaves them out.
+        if not job.is_trial:
+            self.missing += sorted(job.ledger.planned_shards().keys() - job.shards.keys())
         self._samples = sum(shard.rows for shard in self._shards)
 
     def check_rejects(self) -> None:

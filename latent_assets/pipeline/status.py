@@ -29,6 +29,7 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
         "store": str(path),
         "snapshot": None,
         "complete": False,
+        "limit": None,
         "shards": {
             "planned": len(planned),
             "read": sum(map(bool, ledger.files.map(Series.versions, series))),
@@ -57,8 +58,10 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
         buckets += table.buckets
         would_differ |= table.would_differ
         captioned += sum(map(bool, table.captions))
+    limit = store.snapshot.recipe.get("limit")
     return unpublished | {
         "snapshot": store.version,
+        "limit": limit if limit == len(store) + len(store.rejects) else None,
         "complete": published == len(planned),
         "shards": unpublished["shards"] | {"published": published},
         "samples": len(store),

@@ -56,6 +56,8 @@ class Recipe(Section):
     """Set if the source holds another tool's moments, which are then taken over."""
     store: StoreLocation
     shard_size: Count = 4096
+    limit: Count | None = None
+    """Set for a trial, which takes only that many samples from the start of the plan."""
     image: ImageSettings = ImageSettings()
     audio: AudioSettings | None = None
     vae: VaeSettings = VaeSettings()
@@ -116,5 +118,7 @@ class Recipe(Section):
 
     def recorded(self) -> dict[str, Any]:
         """As JSON that validates again, without the settings that only change how a run goes."""
-        unused = "image" if self.audio else "audio"
-        return self.model_dump(mode="json", exclude={unused, *_ABOUT_THE_RUN})
+        unused = {"image" if self.audio else "audio"}
+        if self.limit is None:  # Snapshots from before this key existed must still compare equal.
+            unused.add("limit")
+        return self.model_dump(mode="json", exclude={*unused, *_ABOUT_THE_RUN})
