@@ -20,6 +20,8 @@ def show_forecast(forecast: dict[str, Any]) -> None:
     reasons = {why: None for column in forecast["columns"].values() for why in column["why"]}
     if forecast["shards_to_write"]:
         _show_work(forecast)
+        if timing := forecast.get("timing"):
+            _show_duration(forecast["seconds"], timing)
     elif not forecast["failures"]:
         publishes = f" A run would publish what the store has ({'; '.join(reasons)})."
         say(stdout, f"Nothing to encode.{publishes if reasons and not withheld else ''}")
@@ -27,6 +29,25 @@ def show_forecast(forecast: dict[str, Any]) -> None:
     show_buckets(forecast.get("buckets", {}), heading)
     for failure in forecast["failures"]:
         say(stdout, failure, "red")
+
+
+def _show_duration(seconds: float, timing: dict[str, Any]) -> None:
+    text = (
+        f"It would take about {_span(seconds)}, of which {_span(timing['start_up'])} is start-up."
+    )
+    if samples := timing["samples_timed"]:
+        place = f" on {timing['device']}" if timing["device"] else ""
+        text += f" That is judged by {samples:,} sample{'s' * (samples > 1)}{place}."
+    if timing["devices"] > 1:
+        text += f" It assumes that all {timing['devices']} devices are as fast."
+    say(stdout, text)
+
+
+def _span(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if hours:
+        return f"{hours:,} h {minutes} min"
+    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.1f} min"
 
 
 def _show_work(forecast: dict[str, Any]) -> None:

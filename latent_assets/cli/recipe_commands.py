@@ -32,12 +32,14 @@ class _Call(NamedTuple):
 
     rehash: bool
     part: Part | None
+    timed: bool
     as_json: bool
 
 
 def _taking_a_recipe(
     act: Callable[[Recipe, _Call, dict[str, Any]], None],
     at_first: Callable[[], dict[str, Any]] = dict,
+    can_time: bool = False,
 ) -> Callable[..., None]:
     """A command whose options make a recipe. `act` fills in the result for `--json`."""
 
@@ -95,6 +97,14 @@ def _taking_a_recipe(
             bool,
             typer.Option("--rehash", help="Hash every file, whatever its size and time stamp."),
         ] = False,
+        timed: Annotated[
+            bool,
+            typer.Option(
+                "--time",
+                help="Time a few real batches, and give the duration.",
+                hidden=not can_time,
+            ),
+        ] = False,
         check_room: Annotated[
             bool | None, typer.Option(help="Refuse a run that would not fit on the disk.")
         ] = None,
@@ -122,7 +132,7 @@ def _taking_a_recipe(
                 "num_workers": num_workers,
                 "check_room": check_room,
             }
-            call = _Call(rehash, None if part is None else Part.parse(part), as_json)
+            call = _Call(rehash, None if part is None else Part.parse(part), timed, as_json)
             settings = given(overrides)
             # Either replaces the recipe's choice of both.
             if devices is not None or ray is not None:
@@ -135,6 +145,8 @@ def _taking_a_recipe(
 
 def _run(recipe: Recipe, call: _Call, result: dict[str, Any]) -> None:
     """Bring a store up to date."""
+    if call.timed:
+        raise RecipeError("--time belongs to `plan`. A run always says where its time went.")
     bring_up_to_date(open_job(recipe), result, call.rehash, call.part)
 
 
@@ -143,13 +155,13 @@ def _plan(recipe: Recipe, call: _Call, result: dict[str, Any]) -> None:
     if call.part:
         raise RecipeError("`plan` shows the work of all parts together. Leave --part out.")
     with SourceProgress() as progress:
-        result |= forecast(preview_job(recipe), progress, rehash=call.rehash)
+        result |= forecast(preview_job(recipe), progress, rehash=call.rehash, timed=call.timed)
     if not call.as_json:
         show_forecast(result)
 
 
 run = _taking_a_recipe(_run, nothing_done)
-plan = _taking_a_recipe(_plan)
+plan = _taking_a_recipe(_plan, can_time=True)
 
 
 def _attention(name: str) -> str:

@@ -1,15 +1,17 @@
 """What a run would do and why. It hashes the files that look changed, and writes nothing."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from latent_assets.errors import DamagedStoreError, LatentAssetsError
+from latent_assets.errors import DamagedStoreError, LatentAssetsError, ModelError, SourceError
 from latent_assets.pipeline.batching import Batch
 from latent_assets.pipeline.columns import Output, stages_shown
 from latent_assets.pipeline.decoders import Decoders
+from latent_assets.pipeline.duration import require_timeable, time_batches
 from latent_assets.pipeline.histogram import probe_buckets
 from latent_assets.pipeline.inference import Engine
 from latent_assets.pipeline.job import Job
@@ -18,14 +20,18 @@ from latent_assets.pipeline.reasons import file_changes, setting_changes
 from latent_assets.pipeline.rejects import RejectTally
 from latent_assets.pipeline.reports import Observer, ShardReport
 from latent_assets.pipeline.selection import CutShard
-from latent_assets.pipeline.sizing import ColumnSize, size_of
+from latent_assets.pipeline.sizing import ColumnSize, Size, size_of
 from latent_assets.pipeline.tasks import Task, assess, conclude
 from latent_assets.store import SampleTable
 
 
-def forecast(job: Job, observer: Observer | None = None, *, rehash: bool = False) -> dict[str, Any]:
-    """As plain data. docs/upkeep.md describes it."""
-    outlook = _Outlook(job)
+def forecast(
+    job: Job, observer: Observer | None = None, *, rehash: bool = False, timed: bool = False
+) -> dict[str, Any]:
+    """As plain data. docs/upkeep.md describes it. With `timed`, a few real batches are timed."""
+    if timed:
+        require_timeable(job)
+    started, outlook = time.perf_counter(), _Outlook(job)
     with Decoders(job.loader, job.recipe.num_workers) as decoders:
         rechecks = []
         for shard in job.shards:
@@ -40,7 +46,24 @@ def forecast(job: Job, observer: Observer | None = None, *, rehash: bool = False
                 outlook.add(conclude(job, task.shard, task.source_bytes, found, job.outputs), found)
             else:
                 outlook.broken[task.shard] = found
-        return outlook.summary(decoders)
+        size = size_of(job, outlook.tasks, Engine(job.recipe), decoders)
+        # A run begins by looking at the source and the store in just this way.
+        looking = job.seconds_opening + time.perf_counter() - started
+        summary = outlook.summary(size, decoders)
+    if timed:
+        try:
+            summary |= _timing(job, outlook.tasks, size, looking)
+        except (ModelError, SourceError) as error:
+            failures = [*summary["failures"], f"the timed batches failed: {error}"]
+            summary |= {"seconds": None, "timing": None, "failures": failures}
+    return summary
+
+
+def _timing(job: Job, tasks: Sequence[Task], size: Size, looking: float) -> dict[str, Any]:
+    shards = [task.shard for task in tasks if task.outputs and task.shard not in size.broken]
+    duration = time_batches(job, shards, size.columns)
+    duration = duration._replace(start_up=looking + duration.start_up)
+    return {"seconds": duration.start_up + duration.encoding, "timing": duration._asdict()}
 
 
 def _recheck(
@@ -62,7 +85,7 @@ class _Outlook:
         newest = job.ledger.snapshots.newest()
         self._published = newest.record if newest else None
         self._published_shards = {s.name: s for s in newest.record.shards} if newest else {}
-        self._tasks: list[Task] = []
+        self.tasks: list[Task] = []
         self._changes: dict[str, Counter[str]] = {}
         self._new_archives: set[str] = set()
         self._rejects = RejectTally()
@@ -74,7 +97,7 @@ class _Outlook:
     def add(self, step: Task | ShardReport, table: SampleTable | None) -> None:
         """`table` is what the shard holds now, unless only encoding it will tell."""
         if isinstance(step, Task):
-            self._tasks.append(step)
+            self.tasks.append(step)
         if table:
             self._rejects.add(table.rejects)
             self._samples += len(table.keys)
@@ -96,9 +119,8 @@ class _Outlook:
             if step.rows is None:
                 self._new_archives.add(step.shard)
 
-    def summary(self, decoders: Decoders) -> dict[str, Any]:
+    def summary(self, size: Size, decoders: Decoders) -> dict[str, Any]:
         job = self._job
-        size = size_of(job, self._tasks, Engine(job.recipe), decoders)
         sizes = {output: size.columns.get(output, ColumnSize()) for output in job.outputs}
         published = [column.name for column in self._published.columns] if self._published else []
         columns = {
@@ -111,35 +133,40 @@ class _Outlook:
             found = dict((self._buckets + probed).most_common())
             buckets = {"buckets": found, "buckets_are_estimate": not is_exact}
         trial = {"limit": job.recipe.limit, "withheld": job.why_withheld()} if job.is_trial else {}
-        return buckets | trial | {
-            "store": job.recipe.store,
-            "shards": len(job.shards),
-            "shards_to_write": len(self._tasks),
-            "changes": self._describe(list(job.shards)),
-            "columns": columns,
-            "dropped_columns": [name for name in published if name not in columns],
-            "to_encode": {
-                stage: max(
-                    (s.encoded for o, s in sizes.items() if o.stage == stage and o.model), default=0
-                )
-                for stage in stages_shown(job.recipe)
-            },
-            "bytes": size.bytes,
-            "is_estimate": size.is_estimate,
-            "free_bytes": size.free_bytes,
-            "fits": size.fits,
-            "failures": self._failures(self.broken | size.broken),
-        }
+        return (
+            buckets
+            | trial
+            | {
+                "store": job.recipe.store,
+                "shards": len(job.shards),
+                "shards_to_write": len(self.tasks),
+                "changes": self._describe(list(job.shards)),
+                "columns": columns,
+                "dropped_columns": [name for name in published if name not in columns],
+                "to_encode": {
+                    stage: max(
+                        (s.encoded for o, s in sizes.items() if o.stage == stage and o.model),
+                        default=0,
+                    )
+                    for stage in stages_shown(job.recipe)
+                },
+                "bytes": size.bytes,
+                "is_estimate": size.is_estimate,
+                "free_bytes": size.free_bytes,
+                "fits": size.fits,
+                "failures": self._failures(self.broken | size.broken),
+            }
+        )
 
     def _failures(self, broken: Mapping[str, LatentAssetsError]) -> list[str]:
-        if broken or any(task.rows is None for task in self._tasks):  # the total is unknown
+        if broken or any(task.rows is None for task in self.tasks):  # the total is unknown
             return [f"shard {shard} would fail: {error}" for shard, error in broken.items()]
         objection = self._rejects.objection(self._samples, self._job.recipe.max_rejected)
         return [f"the run would fail: {objection}"] if objection else []
 
     def _why(self, output: Output) -> list[str]:
         column = output.column
-        shards = [task.shard for task in self._tasks if output in task.outputs]
+        shards = [task.shard for task in self.tasks if output in task.outputs]
         published = self._published.columns if self._published else []
         before = next((other for other in published if other.name == column.name), None)
         if before is None:

@@ -1,5 +1,6 @@
 """A recipe, joined to its source, its models and its store."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -36,6 +37,8 @@ class Job:
     shards: dict[str, PlannedShard]
     is_trial: bool = False
     """Whether the recipe's `limit` was reached, so that `shards` holds only the plan's start."""
+    seconds_opening: float = 0.0
+    """How long it took to list the source, find the weights and make the plan."""
     fresh_stamps: dict[str, Stamp] = field(default_factory=dict)
     """Taken with no work done since, so that publishing need not stat every file again."""
 
@@ -104,7 +107,7 @@ def _job(
     listing: Listing | None,
     plan: Callable[[Ledger, Listing, Recipe], Selection],
 ) -> Job:
-    ledger = Ledger(recipe.store)
+    started, ledger = time.perf_counter(), Ledger(recipe.store)
     listing = listing or list_recipe_source(recipe)
     if listing.is_paired and not recipe.cache_format:
         recipe = as_reusing_repa(recipe, listing.origin.root)
@@ -116,9 +119,9 @@ def _job(
     if recipe.cache_format:
         check_cache(recipe, listing, vae)
     shards, is_trial = plan(ledger, listing, recipe)
-    loader = choose_loader(recipe, listing, vae)
+    loader, seconds = choose_loader(recipe, listing, vae), time.perf_counter() - started
     return _without_needless_cut(
-        Job(recipe, ledger, outputs, listing.origin, loader, shards, is_trial)
+        Job(recipe, ledger, outputs, listing.origin, loader, shards, is_trial, seconds)
     )
 
 

@@ -47,7 +47,8 @@ def pack(project, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "limit"), [("loose", 4), ("loose", 7), ("tar", 4), ("tar", 7), ("zip", 1), ("parquet", 6)]
+    ("kind", "limit"),
+    [("loose", 4), ("loose", 7), ("tar", 4), ("tar", 7), ("zip", 1), ("parquet", 6)],
 )
 def test_a_full_run_keeps_the_trial_and_ends_as_it_would_without(project, vae_folder, kind, limit):
     if kind != "loose":

@@ -1,0 +1,146 @@
+"""Sends real samples through a real pass, into a temporary store that is then thrown away."""
+
+import math
+import random
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from latent_assets.errors import LatentAssetsError, SourceError
+from latent_assets.pipeline.columns import Output
+from latent_assets.pipeline.decoders import Decoders
+from latent_assets.pipeline.inference import Engine, Pace
+from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.passes import Finished, run_pass
+from latent_assets.pipeline.tasks import Task
+from latent_assets.sources import KINDS, NO_LABEL, Sample, ShardSource, Stamp
+from latent_assets.store import Ledger
+
+_FILES_OPENED_AT_ONCE = 64
+
+
+class Take(NamedTuple):
+    """What one pass of a rehearsal cost."""
+
+    samples: int
+    seconds: float
+    """How long it took, without the time in which models chose their forms."""
+    bytes: dict[Output, int]
+    """How much it wrote to each column, before compression."""
+
+
+class Rehearsal:
+    """Each take draws new samples of these shards, so that no cache makes it look faster."""
+
+    def __init__(
+        self, job: Job, shards: Sequence[str], engine: Engine, decoders: Decoders, pace: Pace
+    ) -> None:
+        self._job = job
+        self._shard = shards[0]
+        self._engine = engine
+        self._decoders = decoders
+        self._pace = pace
+        self._stamp = job.source(self._shard).stamp()
+        self._samples = _endless_samples(job, shards)
+        self._captions = _captions_of(job.source(shards[0])) if job.recipe.text else []
+
+    def take(self, outputs: Sequence[Output], count: int) -> Take:
+        """Compute these columns for that many samples. An error of the pass is raised."""
+        source = _DrawnSamples(self._samples, count, self._captions, self._stamp)
+        with tempfile.TemporaryDirectory(prefix="latent-assets-") as folder:
+            (ledger := Ledger(folder)).create()
+            job = self._job
+            job = _JobOfDrawnSamples(
+                job.recipe, ledger, job.outputs, job.origin, job.loader, job.shards, drawn=source
+            )
+            with job.lease:
+                if all(output.column.is_of_captions for output in outputs):
+                    # A run would find these captions in a sample table, and decode nothing.
+                    self._run(job, [])
+                started, choosing = time.perf_counter(), self._engine.seconds_choosing
+                self._run(job, outputs)
+                seconds = time.perf_counter() - started - (self._engine.seconds_choosing - choosing)
+            return Take(count, seconds, {o: self._bytes_written(ledger, o) for o in outputs})
+
+    def _run(self, job: Job, outputs: Sequence[Output]) -> None:
+        tasks = [Task(self._shard, 0, list(outputs))]
+        for event in list(run_pass(job, tasks, self._engine, self._decoders, self._pace)):
+            if isinstance(event, Finished) and isinstance(event.outcome, LatentAssetsError):
+                raise event.outcome
+
+    def _bytes_written(self, ledger: Ledger, output: Output) -> int:
+        receipt = ledger.receipts(output.column, self._shard).newest()
+        assert receipt
+        return sum(math.prod(a.shape) * np.dtype(a.dtype).itemsize for a in receipt.record.arrays)
+
+
+class _DrawnSamples:
+    """A shard of the next `count` samples. Real captions are dealt out to them in turn."""
+
+    def __init__(
+        self, samples: Iterator[Sample], count: int, captions: list[str | None], stamp: Stamp
+    ) -> None:
+        self._stamp = stamp
+        self._samples = samples
+        self._count = count
+        self._captions = captions or [None]
+        self._places: dict[str, int] = {}
+
+    def stamp(self) -> Stamp:
+        return self._stamp
+
+    def samples(self, stamp: Stamp | None = None) -> Iterator[Sample]:
+        for sample in islice(self._samples, self._count):
+            self._places.setdefault(sample.key, len(self._places))
+            yield replace(sample, share=1 / self._count)
+
+    def stamp_as_read(self, seen: Mapping[str, str]) -> Stamp | None:
+        return self._stamp
+
+    def label(self, key: str) -> int:
+        return NO_LABEL
+
+    def caption(self, key: str) -> str | None:
+        return self._captions[self._places[key] % len(self._captions)]
+
+
+@dataclass(frozen=True)
+class _JobOfDrawnSamples(Job):
+    drawn: ShardSource = field(kw_only=True)
+
+    def source(self, shard: str) -> ShardSource:
+        return self.drawn
+
+
+def _endless_samples(job: Job, shards: Sequence[str]) -> Iterator[Sample]:
+    """Yield the shards' samples again and again, unless none can be read."""
+    has_samples = True
+    while has_samples:
+        has_samples = False
+        for source in _sources(job, shards):
+            with suppress(SourceError):  # The run would go on with the other shards too.
+                for sample in source.samples():
+                    has_samples = True
+                    yield sample
+
+
+def _sources(job: Job, shards: Sequence[str]) -> Iterator[ShardSource]:
+    """Draw loose files from everywhere, as a folder's are often alike. Archives come in order."""
+    archives = [shard for shard in shards if KINDS[job.shards[shard].kind].is_archive]
+    loose = [job.shards[shard] for shard in sorted({*shards} - {*archives})]
+    files = [file for planned in loose for file in planned.files]
+    random.Random(0).shuffle(files)
+    for start in range(0, len(files), _FILES_OPENED_AT_ONCE):
+        yield KINDS[loose[0].kind].open(job.origin, files[start : start + _FILES_OPENED_AT_ONCE])
+    yield from map(job.source, archives)
+
+
+def _captions_of(source: ShardSource) -> list[str | None]:
+    keys = [sample.key for sample in source.samples()]
+    return list(map(source.caption, keys))
