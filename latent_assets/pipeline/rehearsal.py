@@ -23,6 +23,8 @@ from latent_assets.sources import KINDS, NO_LABEL, Sample, ShardSource, Stamp
 from latent_assets.store import Ledger
 
 _FILES_OPENED_AT_ONCE = 64
+# A caption that soon comes again is encoded only once, so fewer would make a take look faster.
+_ENOUGH_CAPTIONS = 512
 
 
 class Take(NamedTuple):
@@ -48,7 +50,7 @@ class Rehearsal:
         self._pace = pace
         self._stamp = job.source(self._shard).stamp()
         self._samples = _endless_samples(job, shards)
-        self._captions = _captions_of(job.source(shards[0])) if job.recipe.text else []
+        self._captions = _some_captions(job, shards) if job.recipe.text else []
 
     def take(self, outputs: Sequence[Output], count: int) -> Take:
         """Compute these columns for that many samples. An error of the pass is raised."""
@@ -141,6 +143,13 @@ def _sources(job: Job, shards: Sequence[str]) -> Iterator[ShardSource]:
     yield from map(job.source, archives)
 
 
-def _captions_of(source: ShardSource) -> list[str | None]:
-    keys = [sample.key for sample in source.samples()]
-    return list(map(source.caption, keys))
+def _some_captions(job: Job, shards: Sequence[str]) -> list[str | None]:
+    """Read whole shards beforehand, since an archive's captions are known only at its end."""
+    captions: list[str | None] = []
+    for source in map(job.source, shards):
+        with suppress(SourceError):
+            keys = [sample.key for sample in source.samples()]
+            captions += map(source.caption, keys)
+        if len(captions) >= _ENOUGH_CAPTIONS:
+            break
+    return captions

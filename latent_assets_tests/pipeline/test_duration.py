@@ -95,8 +95,8 @@ def test_captions_are_timed_when_only_their_column_is_lacking(project, clock):
     project.run()
     text = [{"name": "t5", "model": "google-t5/t5-small"}]
     seconds, _, taken = foretell_and_run(project, clock, text=text)
-    assert seconds == pytest.approx(taken, rel=0.25)
-    assert seconds > SECONDS_CHOOSING + 10
+    assert seconds - SECONDS_CHOOSING == pytest.approx(taken - SECONDS_CHOOSING, rel=0.25)
+    assert taken > SECONDS_CHOOSING + 10
 
 
 def test_several_gpus_share_the_encoding_but_not_more_than_there_are_shards(

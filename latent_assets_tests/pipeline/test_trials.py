@@ -160,7 +160,7 @@ def test_a_trial_of_a_new_column_on_a_larger_store_is_kept_but_not_published(pro
 
 def test_the_assets_have_only_the_trials_partitions(project, monkeypatch):
     pack(project, "tar")
-    recipe = project.recipe_file(limit=5)
+    recipe = project.recipe_file(limit=5, min_psnr=0)  # The test's VAE is not trained.
     assert plan_shards(load_recipe(recipe)) == ["00000", "00001"]
     monkeypatch.setenv("LATENT_ASSETS_RECIPE", str(recipe))
     result = materialize(definitions_from_environment(dg.BackfillPolicy.single_run()), last="00001")
