@@ -6,12 +6,12 @@ from latent_assets.recipe import PRESETS, Recipe, load_recipe
 PLACES = {"source": "in", "store": "out"}
 SD, SDXL = "sd-vae-ft-mse", "stable-diffusion-xl-base-"
 SCRIPTS = {
-    "repa-256": (SD, "float32", "float32"),
-    "repa-512": (SD, "float32", "float32"),
-    "edm2-512": (SD, "float32", "float32"),
-    "mar-256": ("kl16.ckpt", "float32", "float32"),
-    "stable-audio": ("stable-audio-open-1.0", "float32", "float16"),
-    "sdxl-1024": (f"{SDXL}1.0", "float32", "float16"),
+    "repa-256": (SD, "tf32", "float32"),
+    "repa-512": (SD, "tf32", "float32"),
+    "edm2-512": (SD, "tf32", "float32"),
+    "mar-256": ("kl16.ckpt", "tf32", "float32"),
+    "stable-audio": ("stable-audio-open-1.0", "tf32", "float16"),
+    "sdxl-1024": (f"{SDXL}1.0", "tf32", "float16"),
     "kdiffusion-512": (f"{SDXL}0.9", "bfloat16", "float16"),
     "sdxl-buckets": (f"{SDXL}1.0", "auto", "float16"),
     "flux-buckets": ("FLUX.1-schnell", "auto", "float16"),

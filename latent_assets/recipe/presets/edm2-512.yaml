@@ -6,5 +6,5 @@ vae:
   latents_mean: [5.81, 3.25, 0.12, -2.15]
   latents_std: [4.17, 4.62, 3.71, 3.28]
   scaling_factor: 0.5
-precision: float32
+precision: tf32
 storage: float32

@@ -1,5 +1,5 @@
 # MAR's and EVA's main_cache.py for images. The checkpoint is the user's to download.
 image: {size: 256, crop: adm, flip: true, decode: plain}
 vae: {model: kl16.ckpt}
-precision: float32
+precision: tf32
 storage: float32

@@ -2,5 +2,5 @@
 image: {size: 256, crop: adm, decode: plain}
 vae: {model: stabilityai/sd-vae-ft-mse}
 features: [dinov2-vit-b]
-precision: float32
+precision: tf32
 storage: float32
