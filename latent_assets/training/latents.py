@@ -34,7 +34,7 @@ class LatentMaker:
         if self._fold > 1:
             latents = torch.pixel_unshuffle(latents, self._fold)
         shift, scale = _placed_like(latents, self._shift_and_scale)
-        return (latents - shift) * scale
+        return torch.mul(latents - shift, scale)
 
     def denormalize(self, latents: torch.Tensor) -> torch.Tensor:
         shift, scale = _placed_like(latents, self._shift_and_scale)
