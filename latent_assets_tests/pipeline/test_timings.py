@@ -24,7 +24,7 @@ from latent_assets_tests.cli.calling import as_json, invoke
         (SourceFile, "__call__", "read", 10),
         (loose, "stamp_sample", "read", 10),
         (loaders, "decode_image", "decode", 10),
-        (Forms, "compute_fastest", "model", 5),
+        (Forms, "compute", "model", 5),
         (ColumnWriter, "append", "write", 5),
         (ColumnWriter, "commit", "write", 3),
     ],
