@@ -3,20 +3,25 @@
 import math
 import multiprocessing
 import os
+import re
+import shutil
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median
 
+import host
 import numpy as np
 import ours
 import photos
 import torch
 from baselines import SIZE, crop_of
-from measuring import CORES, Result, SteadyClock, print_table, rate_cells, take_turns
+from host import TOKENS
+from measuring import CORES, Result, SteadyClock, in_new_process, print_table, rate_cells, take_turns
 from synthetic import column_for, table_for
 
 from latent_assets.media import INPUT, ImageLoader
-from latent_assets.models import Description
 from latent_assets.models.device import find_device
 from latent_assets.models.summaries import summarize
 from latent_assets.recipe import ImageSettings
@@ -26,8 +31,15 @@ from latent_assets.store import ColumnWriter, Ledger
 ROUNDS = 5
 IMAGES_PER_CORE, WARM_UP_PER_CORE = 2048, 128
 CROP_ROUNDS = 25
-TOKENS = Description({}, {}, ("token", "channel"), (256, 768))
+THREAD_ROUNDS, THREAD_IMAGES = 3, min(IMAGES_PER_CORE * CORES, 16384)
 WRITTEN_ROWS, WRITTEN_BATCH = 4096, 16
+THREADS = {
+    "the main thread": "main",
+    "the thread that reads shards": "read_shards",
+    "the thread that feeds the model": "(?!main|read_shards|decoding|writing)",
+    "the busiest that tends a decoder": "decoding",
+    "the busiest that writes": "writing",
+}
 
 
 def compare_pipelines(folder: Path) -> None:
@@ -41,6 +53,7 @@ def compare_pipelines(folder: Path) -> None:
         "with `crop: fast`": partial(run, fast, WARM_UP_PER_CORE * CORES),
     }
     _print_rates("with a model that costs nothing", "images", contenders, folder)
+    compare_threads(folder)
 
 
 def _bare_pillow(paths: list[Path], _: Path) -> Result:
@@ -54,6 +67,42 @@ def _bare_pillow(paths: list[Path], _: Path) -> Result:
 def _crop_and_drop(path: Path) -> int:
     crop_of(path)
     return 1
+
+
+def compare_threads(folder: Path) -> None:
+    """No thread may need more than a tenth of Pillow's CPU seconds, or cores would go unused."""
+    source, warm_up, out = folder / "measured", folder / "warm-up", folder / "out"
+    paths = photos.write_jpegs(source, THREAD_IMAGES)
+    photos.write_jpegs(warm_up, host.BATCH)
+    runs, pillow = {"float16": [], "float32": []}, []
+    for _ in range(THREAD_ROUNDS):
+        with multiprocessing.get_context("fork").Pool(CORES) as pool:
+            pillow.append(sum(pool.imap_unordered(_cpu_seconds_to_crop, paths, chunksize=16)))
+        for storage, found in runs.items():
+            found.append(in_new_process(host.run, source, warm_up, storage, out)[0])
+            shutil.rmtree(out)
+
+    def row(title: str, seconds_of: Callable[[host.Spent], float]) -> list[str]:
+        medians = (median(map(seconds_of, found)) for found in runs.values())
+        return [title, *(f"{s:.2f} s, {s / median(pillow):.3f}x" for s in medians)]
+
+    rows = [row("Pillow alone: decode and crop", lambda _: median(pillow))]
+    rows += [row(title, partial(_busiest, pattern)) for title, pattern in THREADS.items()]
+    rows.append(row("all threads together", lambda spent: spent.by_process))
+    rates = (len(paths) / median(spent.elapsed for spent in found) for found in runs.values())
+    rows.append(["images a second, with start-up", *(f"{rate:,.0f}" for rate in rates)])
+    device = "a GPU" if host.HAS_GPU else "a stand-in for a GPU"
+    print_table([f"CPU seconds for {len(paths):,} images, on {device}", *runs], rows)
+
+
+def _cpu_seconds_to_crop(path: Path) -> float:
+    started = time.thread_time()
+    crop_of(path)
+    return time.thread_time() - started
+
+
+def _busiest(pattern: str, spent: host.Spent) -> float:
+    return max(seconds for name, seconds in spent.by_thread.items() if re.match(pattern, name))
 
 
 def compare_crops(_: Path) -> None:

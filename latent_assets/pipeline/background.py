@@ -35,7 +35,8 @@ def in_background(
             error = raised
         queue.put(_Ended(error))
 
-    thread = threading.Thread(target=produce, daemon=True)
+    # Profilers show the thread under the name of the generator.
+    thread = threading.Thread(target=produce, name=getattr(items, "__name__", None), daemon=True)
     thread.start()
     try:
         while not isinstance(item := queue.get(), _Ended):

@@ -30,7 +30,7 @@ class Decoders:
         self._loader = loader
         automatic = min(cores or usable_cores(), _MAX_AUTOMATIC_WORKERS)
         self.workers = automatic if workers is None else workers
-        self._threads = ThreadPoolExecutor(max(self.workers, 1))
+        self._threads = ThreadPoolExecutor(max(self.workers, 1), "decoding")
         self._processes: dict[int, Process] = {}
         self._is_closing = False
         self._starting = threading.Lock()
