@@ -18,7 +18,15 @@ import photos
 import torch
 from baselines import SIZE, crop_of
 from host import TOKENS
-from measuring import CORES, Result, SteadyClock, in_new_process, print_table, rate_cells, take_turns
+from measuring import (
+    CORES,
+    Result,
+    SteadyClock,
+    in_new_process,
+    print_table,
+    rate_cells,
+    take_turns,
+)
 from synthetic import column_for, table_for
 
 from latent_assets.media import INPUT, ImageLoader
