@@ -85,7 +85,8 @@ class Timings:
                 "more cores": True,
             },
             "model": {
-                f"`precision: auto` {_ANEW}": self.is_on_gpu and recipe.precision == "float32",
+                f"`precision: auto` {_ANEW}": self.is_on_gpu
+                and recipe.precision in ("float32", "tf32"),
                 "`compile: auto`": self.is_on_gpu and not recipe.compile,
                 "`compile: false`": not self.is_on_gpu and recipe.compile is True,
                 f"`precision: float32` {_ANEW}": not self.is_on_gpu and "16" in recipe.precision,

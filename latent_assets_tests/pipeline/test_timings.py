@@ -59,6 +59,7 @@ def test_only_a_run_that_writes_reports_its_time(project):
     [
         ("decode", "image.crop: fast", {}, {"image": {"crop": "fast"}}),
         ("model", "precision: auto", {"precision": "float32"}, {}),
+        ("model", "precision: auto", {"precision": "tf32"}, {}),
         ("model", "compile: auto", {"compile": False}, {}),
         ("start_up", "compile: auto", {"compile": True}, {}),
         ("write", "compression: none", {"compression": "zstd"}, {}),
