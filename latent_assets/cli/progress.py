@@ -12,7 +12,7 @@ from rich.progress import (
 )
 
 from latent_assets.cli.terminal import stderr
-from latent_assets.pipeline import Coverage, Observer, ShardReport, describe_rate
+from latent_assets.pipeline import Coverage, Observer, ShardReport, UsageTally, describe_rate
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -79,6 +79,7 @@ class RunProgress(SourceProgress):
     def __init__(self, totals: dict[str, Any], one: str) -> None:
         super().__init__(one)
         self.coverage: Coverage | None = None
+        self.usage = UsageTally()
         self._totals = totals
 
     def shard_finished(self, report: ShardReport) -> None:
@@ -86,6 +87,9 @@ class RunProgress(SourceProgress):
         self._totals["rejected"] += len(report.table.rejects)
         for stage in self._totals["encoded"]:
             self._totals["encoded"][stage] += report.encoded(stage)
+        if report.usage:
+            self.usage.add(report)
+            self._totals |= self.usage.as_data()
 
     def surveyed(self, coverage: Coverage) -> None:
         self.coverage = coverage

@@ -5,12 +5,13 @@ from typing import Any
 from latent_assets.cli.progress import RunProgress
 from latent_assets.cli.terminal import say, stderr
 from latent_assets.errors import RunError, abridge
-from latent_assets.pipeline import Job, Part, Withheld, one_sample, stages_shown
+from latent_assets.pipeline import Job, Part, UsageTally, Withheld, one_sample, stages_shown
 
 
 def nothing_done() -> dict[str, Any]:
     encoded = {"vae_moments": 0, "encoder_features": 0}
-    return {"samples": 0, "rejected": 0, "complete": False, "snapshot": None, "encoded": encoded}
+    counts = {"samples": 0, "rejected": 0, "complete": False, "snapshot": None, "encoded": encoded}
+    return counts | UsageTally().as_data()
 
 
 def bring_up_to_date(
@@ -27,6 +28,8 @@ def bring_up_to_date(
     own = [s for s in missing if s in job.shards and part.has(s)] if part else missing
     if own:
         raise RunError(f"{coverage.describe()} The source changed meanwhile; run again.")
+    if forms := progress.usage.describe():
+        say(stderr, forms)
     if time_spent := job.timings.describe(job.recipe):
         totals |= {"seconds": job.timings.seconds, "bottleneck": job.timings.bottleneck}
         say(stderr, time_spent)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -20,6 +21,8 @@ stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 FAILED = 1
 WRONG_CALL = 2
+
+_MEASURED_ERROR = re.compile(r"(?<= )\d\.\de[-+]\d+\b")
 
 
 def say(console: Console, text: str, style: str = "") -> None:
@@ -49,16 +52,20 @@ def print_json(value: dict[str, Any]) -> None:
 
 
 class _LogLines(logging.Handler):
-    """Says each thing once, although a run may read a shard more than once."""
+    """Says each thing once, although a run may read a shard more than once.
+
+    Each device measures a model on its own samples, so their warnings differ only in the error.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) in self._said:
+        message = record.getMessage()
+        if (gist := _MEASURED_ERROR.sub("", message)) in self._said:
             return
-        self._said.add(message)
+        self._said.add(gist)
         if record.levelno >= logging.WARNING:
             say(stderr, f"warning: {message}", "yellow")
         else:

@@ -12,12 +12,13 @@ from latent_assets.defs.checks import PSNR
 from latent_assets.defs.names import Names
 from latent_assets.defs.progress import LoggedProgress
 from latent_assets.defs.verdicts import RunChecks
-from latent_assets.errors import RunError, abridge
+from latent_assets.errors import RunError, abridge, printable
 from latent_assets.pipeline import (
     STAGES,
     Job,
     ShardFailure,
     ShardReport,
+    UsageTally,
     encode_shards,
     finished_shards,
     one_sample,
@@ -54,7 +55,7 @@ def encode_and_report(
 
     checks = RunChecks(context, job, names, draws)
     held_back: dict[tuple[str, str], metadata.Metadata] = {}
-    failures = []
+    failures, usage = [], UsageTally()
 
     def record(asset: str, shard: str, values: metadata.Metadata) -> None:
         event = dg.AssetMaterialization(names.key(asset), partition=shard, metadata=values)
@@ -71,6 +72,7 @@ def encode_and_report(
                     continue
                 if encoded := max(result.encoded(stage) for stage in STAGES):
                     context.log.info(_describe(result, encoded))
+                usage.add(result)
                 shown = checks.inspection.inspect(result, is_last=not left)
                 for asset in assets:
                     values = shown.get(asset, {}) | metadata.of_shard(asset, result)
@@ -78,6 +80,8 @@ def encode_and_report(
                         held_back[asset, result.shard] = values
                     else:
                         record(asset, result.shard, values)
+        if forms := usage.describe():
+            context.log.info(printable(forms))
         if time_spent := job.timings.describe(job.recipe):
             context.log.info(time_spent)
         verdicts = checks.conclude()

@@ -11,7 +11,7 @@ import dagster as dg
 from PIL import Image
 
 from latent_assets.errors import abridge, printable
-from latent_assets.pipeline import Coverage, Job, ShardReport, Stage, Withheld
+from latent_assets.pipeline import Coverage, Job, ShardReport, Stage, UsageTally, Withheld
 from latent_assets.previews import (
     Example,
     contact_sheet,
@@ -40,7 +40,8 @@ def of_shard(asset: str, report: ShardReport) -> Metadata:
     counts = {"samples": len(report.table.keys), "rejected": len(report.table.rejects)}
     if asset == "raw_shards":
         return counts | _of_source(report)
-    return counts | _of_stage(cast(Stage, asset), report)
+    stage = cast(Stage, asset)
+    return counts | _of_stage(stage, report) | _of_usage(stage, report)
 
 
 def of_examples(shard: str, examples: Sequence[Example]) -> dict[str, Metadata]:
@@ -129,6 +130,9 @@ def _of_stage(stage: Stage, report: ShardReport) -> Metadata:
         spread = {"mean": mean, "std": std}
     if stage == "text_embeddings":
         spread["truncated"] = max(len(column.receipt.truncated) for column in columns)
+    precisions = {
+        name for column in columns for name in column.receipt.provenance["precision"].split(", ")
+    }
     return spread | {
         "encoded": report.encoded(stage),
         "shape": _by_column(
@@ -142,11 +146,21 @@ def _of_stage(stage: Stage, report: ShardReport) -> Metadata:
         "bytes": sum(column.receipt.stored_bytes for column in columns),
         "images_per_second": float(provenance["images_per_second"]),
         "device": provenance["device"],
-        "precision": provenance["precision"],
+        "precision": ", ".join(sorted(precisions)),
         "fingerprint": _by_column(
             {column.output.column.name: column.output.column.fingerprint for column in columns}
         ),
     }
+
+
+def _of_usage(stage: Stage, report: ShardReport) -> Metadata:
+    """Only the call in which a model ran knows its form."""
+    (usage := UsageTally()).add(report, [stage])
+    if not usage.forms:
+        return {}
+    values: Metadata = {"forms": printable(usage.describe_forms()), "redone": usage.redone}
+    errors = [form.error for form in usage.forms if form.error is not None]
+    return values | {"error": max(errors)} if len(errors) == len(usage.forms) else values
 
 
 def _by_column(texts: dict[str, str]) -> str:

@@ -15,6 +15,7 @@ from latent_assets.pipeline.recropping import stored_crops
 from latent_assets.pipeline.reports import Coverage, Observer, ShardFailure, ShardReport
 from latent_assets.pipeline.status import store_status
 from latent_assets.pipeline.tasks import assess_all, finished_shards
+from latent_assets.pipeline.usage import UsageTally
 
 __all__ = [
     "MANIFEST",
@@ -27,6 +28,7 @@ __all__ = [
     "ShardFailure",
     "ShardReport",
     "Stage",
+    "UsageTally",
     "Withheld",
     "assess_all",
     "cached_image_size",

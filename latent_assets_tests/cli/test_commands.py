@@ -40,12 +40,15 @@ def test_run_reports_counts_and_progress(project):
     result = invoke("run", project.recipe_file(), "--json")
     totals = json.loads(result.stdout)
     assert totals.pop("bottleneck") in totals.pop("seconds")
+    assert [form["columns"] for form in totals.pop("forms")] == [["moments"]]
     assert totals == {
         "samples": 10,
         "rejected": 1,
         "complete": True,
         "snapshot": 1,
         "encoded": {"vae_moments": 10, "encoder_features": 0},
+        "precision": {"moments": "float32"},
+        "redone": 0,
     }
     assert "100% 10 samples" in result.stderr
     assert "left" in result.stderr
