@@ -33,7 +33,8 @@ def show_forecast(forecast: dict[str, Any]) -> None:
 
 def _show_duration(seconds: float, timing: dict[str, Any]) -> None:
     text = (
-        f"It would take about {_span(seconds)}, of which {_span(timing['start_up'])} is start-up."
+        f"It would take about {_span(seconds)}, of which {_span(timing['start_up'])} go to "
+        "start-up and the first batch."
     )
     if samples := timing["samples_timed"]:
         place = f" on {timing['device']}" if timing["device"] else ""

@@ -26,7 +26,7 @@ _MAX_GROWTH = 16
 
 class Duration(NamedTuple):
     start_up: float = 0.0
-    """The seconds that it takes to load the models, choose their forms and warm them up."""
+    """The seconds that it takes to load the models, choose their forms and do a first batch."""
     encoding: float = 0.0
     """The seconds that it takes to read, decode, encode and write the samples."""
     samples_timed: int = 0
