@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import shutil
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -72,11 +73,17 @@ def take_turns(
 ) -> dict[str, list[Result]]:
     """Each contender is given an empty folder to write to."""
     results = {name: [] for name in contenders}
-    for _ in range(rounds):
+    for number in range(1, rounds + 1):
         for name, contender in contenders.items():
             out.mkdir()
             os.sync()
+            started = time.perf_counter()
             result, megabytes = in_new_process(contender, out)
+            print(
+                f"In round {number} of {rounds}, {name} took {time.perf_counter() - started:.0f} s "
+                f"in all, and its steady rate was {result.rate:,.3f} a second.",
+                file=sys.stderr,
+            )
             results[name].append(result._replace(megabytes=megabytes))
             shutil.rmtree(out)
     return results
