@@ -4,6 +4,9 @@ A convolution is linear. So its weights and its input can be multiplied by power
 them and the output fit, and the output divided by those again in float32, which rounds nothing.
 Everything between these layers stays in float32: the norms, the activation functions and the
 residual sums.
+
+Networks that overflow also tend to magnify rounding errors. Much of a channel is one constant for
+the whole image, so a convolution takes that constant out, and adds its share back in float32.
 """
 
 import math
@@ -13,12 +16,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Conv2d, Module, Parameter, functional
 
 from latent_assets.models.substitution import sharing_weights
 
 # float16 ends at 65,504, so later samples may reach 16 times the activations that were measured.
 _LARGEST_SCALED = 2.0**12
+_SAMPLES_PER_SIDE = 8
 
 
 class Peaks(NamedTuple):
@@ -29,22 +33,55 @@ class Peaks(NamedTuple):
 
 
 class Rescaled(Module):
-    """This stands in for a convolution or a linear layer, and computes its product in float16."""
+    """This stands in for a linear layer, and computes its product in float16."""
 
     def __init__(self, plain: Any, peaks: Peaks, output_type: torch.dtype) -> None:
         super().__init__()
         weight_scale = _scale_for(float(plain.weight.norm(math.inf)), limit=1)
         self.core: Any = sharing_weights(plain)
         self.core.weight = Parameter((plain.weight * weight_scale).half(), requires_grad=False)
-        self.core.bias, self.bias = None, plain.bias
+        self.core.bias = None
+        self.bias = plain.bias
         self.input_gain = _scale_for(max(peaks.input, peaks.output * weight_scale), _LARGEST_SCALED)
         self.output_gain = 1 / (self.input_gain * weight_scale)
         self._output_type = output_type
 
+    @staticmethod
+    def of(plain: Module, peaks: Peaks, output_type: torch.dtype) -> "Rescaled":
+        kind = RescaledConvolution if isinstance(plain, Conv2d) else Rescaled
+        return kind(plain, peaks, output_type)
+
     def forward(self, features: Tensor) -> Tensor:
+        return self._product(features, self.bias)
+
+    def _product(self, features: Tensor, bias: Tensor) -> Tensor:
         product = self.core((features * self.input_gain).half())
-        bias = self.bias.view(-1, *[1] * (self.core.weight.ndim - 2))
         return torch.add(bias, product, alpha=self.output_gain).to(self._output_type)
+
+
+class RescaledConvolution(Rescaled):
+    """Its core gets an input that is already padded, and from which a centre is subtracted."""
+
+    def __init__(self, plain: Any, peaks: Peaks, output_type: torch.dtype) -> None:
+        super().__init__(plain, peaks, output_type)
+        self.padding: int = plain.padding[0]
+        self.core.padding = (0, 0)
+        self.kernel_sums = Parameter(plain.weight.sum((2, 3)), requires_grad=False)
+
+    def bias_for(self, centre: Tensor) -> Tensor:
+        """Return the output for an image that is `centre` everywhere. Both are (B, channels)."""
+        return functional.linear(centre, self.kernel_sums, self.bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        centre = sample_pixels(features.permute(0, 2, 3, 1)).mean((1, 2))
+        centred = functional.pad(features, [self.padding] * 4) - centre[..., None, None]
+        return self._product(centred, self.bias_for(centre)[..., None, None])
+
+
+def sample_pixels(grid: Tensor) -> Tensor:
+    """Return a coarse grid of (B, H, W, C). Its steps are odd, so that it misses no fine stripe."""
+    down, across = (side // _SAMPLES_PER_SIDE | 1 for side in grid.shape[1:3])
+    return grid[:, down // 2 :: down, across // 2 :: across]
 
 
 def rescaled(
@@ -57,7 +94,7 @@ def rescaled(
     """
     variant = sharing_weights(body)
     for name, peaks in _measure_peaks(body, layers, run).items():
-        variant.set_submodule(name, Rescaled(body.get_submodule(name), peaks, layers[name]))
+        variant.set_submodule(name, Rescaled.of(body.get_submodule(name), peaks, layers[name]))
     return variant
 
 

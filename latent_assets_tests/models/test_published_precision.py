@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from latent_assets_tests import reference
 from latent_assets_tests.datasets import REPOSITORY
@@ -19,6 +20,12 @@ pytestmark = pytest.mark.published_weights
 
 SD, SDXL = "stabilityai/sd-vae-ft-mse", "stabilityai/sdxl-vae"
 FLAT = [(0, 0, 0), (128, 128, 128), (255, 255, 255), (255, 0, 0), (0, 255, 0), (40, 90, 200)]
+
+
+class WithExactNorms(LikeAGpu):
+    """With the channels last, a CPU's group norm has an error that a GPU's does not have."""
+
+    memory_format = torch.contiguous_format
 
 
 def photos(size, count):
@@ -61,7 +68,7 @@ def error_of_means(name, kind, images, encoded):
     ("name", "precision", "size"), [(SD, "auto", 128), (SDXL, "auto", 256), (SDXL, "float16", 128)]
 )
 def test_varied_pictures_hold_in_float16(name, precision, size):
-    encode, errors = encoder(found(vae, name, size), precision, device=LikeAGpu()), []
+    encode, errors = encoder(found(vae, name, size), precision, device=WithExactNorms()), []
     for kind, images in varied(size).items():
         with float16_by_rounding():
             encoded = [encode(images[start : start + 2]) for start in range(0, len(images), 2)]
@@ -73,7 +80,7 @@ def test_varied_pictures_hold_in_float16(name, precision, size):
 def test_sdxl_holds_in_float16_at_1024_px():
     first, second = photos(1024, 2)
     images = [first, 255 - (255 - second) // 8, np.full_like(first, 128)]
-    encode = encoder(found(vae, SDXL, 1024), "auto", device=LikeAGpu())
+    encode = encoder(found(vae, SDXL, 1024), "auto", device=WithExactNorms())
     with float16_by_rounding():
         encoded = [encode([image]) for image in images]
     assert {batch.precision for batch in encoded} == {"float16"}

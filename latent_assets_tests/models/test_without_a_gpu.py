@@ -1,10 +1,12 @@
 """Checks that a GPU's code would work there: the devices of its tensors, and its kernels."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map_only
 
 from latent_assets.models import FEATURE_MODELS, TextEncoder, precisions
 from latent_assets.models.device import CudaDevice
@@ -19,8 +21,6 @@ from latent_assets_tests.datasets import REPOSITORY, call
 from latent_assets_tests.models.running import vae
 
 triton = pytest.importorskip("triton")
-
-TRITON_TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", int: "i32", float: "fp32"}
 
 
 class AbsentGpu(CudaDevice):
@@ -81,32 +81,29 @@ def test_a_tensor_left_on_the_cpu_is_noticed(fake_cuda):
     vars(prepare)["mean"] = prepare._buffers.pop("mean")
     with fake_cuda:
         model = LoadedModel(preloaded, AbsentGpu())
-        with pytest.raises(RuntimeError, match="different devices|same device"):
+        with pytest.raises(RuntimeError, match=r"different devices|same device"):
             model.compute(model.exact(), pixels(256))
 
 
-class Launches:
-    """This stands in for a kernel, and notes the types and constants of each launch."""
+class CompiledOnly:
+    """This stands in for a kernel. It has Triton compile what a launch would, and runs nothing."""
 
     def __init__(self, kernel):
-        self.kernel, self.variants = kernel, {}
+        self.kernel, self.binaries = (
+            triton.jit(kernel.fn, do_not_specialize=kernel.do_not_specialize),
+            [],
+        )
 
     def __getitem__(self, grid):
-        return self._launch
+        def as_pointer(tensor):
+            assert tensor.is_cuda
+            return triton.MockTensor(tensor.dtype)
 
-    def _launch(self, *arguments, num_warps=4, **named):
-        values = dict(zip(self.kernel.arg_names, arguments, strict=False)) | named
-        assert all(value.is_cuda for value in values.values() if torch.is_tensor(value))
-        fixed = {parameter.name for parameter in self.kernel.params if parameter.is_constexpr}
-        constants = {n: value for n, value in values.items() if n in fixed or value is None}
-        types = {
-            name: "constexpr"
-            if name in constants
-            else TRITON_TYPES[getattr(values[name], "dtype", type(values[name]))]
-            for name in self.kernel.arg_names
-        }
-        source = triton.compiler.ASTSource(self.kernel, types, constants)
-        self.variants[tuple(name for name in constants if values[name] is None)] = source, num_warps
+        def launch(*arguments, **options):
+            arguments = tree_map_only(torch.Tensor, as_pointer, arguments)
+            self.binaries.append(self.kernel.warmup(*arguments, grid=grid, **options))
+
+        return launch
 
 
 def test_the_fused_encoder_launches_kernels_that_compile_for_an_h100(
@@ -117,27 +114,31 @@ def test_the_fused_encoder_launches_kernels_that_compile_for_an_h100(
     from latent_assets.models.gpu import kernels
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    h100 = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", h100)
     public = {
-        name: Launches(kernel)
+        name: CompiledOnly(kernel)
         for name, kernel in vars(kernels).items()
         if isinstance(kernel, triton.JITFunction) and not name.startswith("_")
     }
-    for name, launches in public.items():
-        monkeypatch.setattr(kernels, name, launches)
+    for name, kernel in public.items():
+        monkeypatch.setattr(kernels, name, kernel)
     preloaded = Preloaded(vae(vae_folder))
     body = preloaded.load().body
     for name, output_type in preloaded.load().rescalable.items():
-        body.set_submodule(name, Rescaled(body.get_submodule(name), Peaks(1, 1e5), output_type))
+        body.set_submodule(name, Rescaled.of(body.get_submodule(name), Peaks(1, 1e5), output_type))
     with fake_cuda:
         model = LoadedModel(preloaded, AbsentGpu())
         form = model.exact()
         fused = substituted(form.body, model.network.gpu_substitutes)
         assert model.compute(form._replace(body=fused), pixels(32)).shape == (2, 8, 4, 4)
-    for launches in public.values():
-        assert launches.variants
-        for source, warps in launches.variants.values():
-            binary = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": warps})
-            assert "sm_90" in binary.asm["ptx"]
+    for kernel in public.values():
+        assert kernel.binaries
+        assert all("sm_90" in binary.asm["ptx"] for binary in kernel.binaries)
 
 
 def test_the_kernels_give_the_right_values_under_tritons_interpreter():

@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
-from timm.layers import Attention, LayerScale, Mlp
+from timm.layers.attention import Attention
+from timm.layers.layer_scale import LayerScale
+from timm.layers.mlp import Mlp
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 

@@ -25,13 +25,7 @@ class Term(NamedTuple):
     values: Tensor
     gain: float = 1.0
     bias: Tensor | None = None
-
-
-class Feed(NamedTuple):
-    """A layer wants its input in this type, and multiplied by this gain."""
-
-    dtype: torch.dtype
-    gain: float = 1.0
+    """This is (C,), or (B, C) if each image has its own."""
 
 
 class Measured(NamedTuple):
@@ -41,50 +35,74 @@ class Measured(NamedTuple):
     moments: Tensor
 
 
+class Deferred(NamedTuple):
+    """These features are a sum of terms, perhaps normalised, that has not been written out."""
+
+    terms: Sequence[Term]
+    affine: Tensor | None = None
+    silu: bool = False
+
+
+class Feed(NamedTuple):
+    """A layer wants its input padded with zeros, less a centre, times a gain, and in this type."""
+
+    dtype: torch.dtype
+    gain: float = 1.0
+    padding: tuple[int, int] = (0, 0)
+    """This many rows and columns come before the features, and this many after them."""
+    centre: Tensor | None = None
+    """This is (B, C)."""
+
+
 def measured(terms: Sequence[Term], dtype: torch.dtype) -> Measured:
-    """Measure the sum of one or two terms. A sum of two is also written out, in `dtype`."""
+    """Measure the sum of the terms. A sum of several is also written out, in `dtype`."""
     values = terms[0].values
     images, height, width, channels = values.shape
     chunks = triton.cdiv(height * width, _CHUNK_SIZE)
     moments = values.new_empty((images, chunks, 2, channels), dtype=torch.float32)
     out = torch.empty_like(values, dtype=dtype) if len(terms) > 1 else None
-    _add(terms, out, 1.0, moments)
+    kernels.add_and_measure[chunks * triton.cdiv(channels, _SUM_TILE["lanes"]), images](
+        _arguments(terms), out, moments, height * width, channels, _CHUNK_SIZE, **_SUM_TILE
+    )
     return Measured(terms[0] if out is None else Term(out), moments)
 
 
-def summed(terms: Sequence[Term], feed: Feed, padding: int = 0) -> Tensor:
-    """Write out the sum of one or two terms, with rows and columns of zeros after it."""
-    values = terms[0].values
-    images, height, width, channels = values.shape
-    out = values.new_empty((images, height + padding, width + padding, channels), dtype=feed.dtype)
-    out[:, height:].zero_()
-    out[:, :, width:].zero_()
-    _add(terms, out, feed.gain, None)
-    return out
+def normalized(features: Measured, norm: torch.nn.GroupNorm, silu: bool = True) -> Deferred:
+    _, height, width, _ = features.term.values.shape
+    return Deferred([features.term], _scale_and_shift(features.moments, norm, height * width), silu)
 
 
-def normalized(features: Measured, norm: torch.nn.GroupNorm, feed: Feed, silu: bool) -> Tensor:
-    values = features.term.values
+def written(features: Deferred, feed: Feed) -> Tensor:
+    values, tile = features.terms[0].values, _NORMALIZE_TILE
     images, height, width, channels = values.shape
-    out, pixels = torch.empty_like(values, dtype=feed.dtype), height * width
-    programs = triton.cdiv(pixels, _NORMALIZE_TILE["rows"]) * triton.cdiv(
-        channels, _NORMALIZE_TILE["lanes"]
-    )
-    affine = _scale_and_shift(features.moments, norm, pixels)
-    kernels.normalize[programs, images](
-        *features.term, affine, out, feed.gain, pixels, channels, silu, **_NORMALIZE_TILE
+    out, before = _with_padding_filled(values, feed), feed.padding[0]
+    _, out_height, out_width, _ = out.shape
+    programs = triton.cdiv(height * width, tile["rows"]) * triton.cdiv(channels, tile["lanes"])
+    inputs = _arguments(features.terms), features.affine, feed.centre
+    sizes = height * width, width, out_height * out_width, out_width, channels
+    kernels.add_and_normalize[programs, images](
+        *inputs, out[:, before:, before:], feed.gain, *sizes, features.silu, **tile
     )
     return out
 
 
-def _add(terms: Sequence[Term], out: Tensor | None, gain: float, moments: Tensor | None) -> None:
-    first, second = terms if len(terms) > 1 else (terms[0], (None, 1.0, None))
-    images, height, width, channels = first.values.shape
-    _, out_height, out_width, _ = (first.values if out is None else out).shape
-    programs = triton.cdiv(height * width, _CHUNK_SIZE) * triton.cdiv(channels, _SUM_TILE["lanes"])
-    sizes = height * width, width, out_height * out_width, out_width, channels, _CHUNK_SIZE
-    kernels.add_and_measure[programs, images](
-        *first, *second, out, gain, moments, *sizes, **_SUM_TILE
+def _with_padding_filled(values: Tensor, feed: Feed) -> Tensor:
+    images, height, width, channels = values.shape
+    before, after = feed.padding
+    shape = images, before + height + after, before + width + after, channels
+    out = values.new_empty(shape, dtype=feed.dtype)
+    if before or after:
+        zero = 0 if feed.centre is None else (feed.centre * -feed.gain)[:, None, None]
+        out[:, :before] = out[:, before + height :] = zero
+        out[:, :, :before] = out[:, :, before + width :] = zero
+    return out
+
+
+def _arguments(terms: Sequence[Term]) -> tuple[tuple[object, ...], ...]:
+    """A missing bias is left out, since Triton cannot pass on a tuple that holds None."""
+    return tuple(
+        (values, gain, *(() if bias is None else (bias, bias.expand(len(values), -1).stride(0))))
+        for values, gain, bias in terms
     )
 
 

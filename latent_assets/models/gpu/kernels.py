@@ -20,45 +20,44 @@ def _place(channels: int, lanes: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl
 
 
 @triton.jit
-def _load_term(
-    values: tl.tensor,
-    gain: float,
-    bias: tl.tensor,
+def _load_channels(row: tl.tensor, channel: tl.tensor, channels: int) -> tl.tensor:
+    return tl.load(row + channel, channel < channels, other=0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def _load_sum(
+    terms: tl.tuple,
+    image: tl.tensor,
     offsets: tl.tensor,
     is_inside: tl.tensor,
     channel: tl.tensor,
     channels: int,
 ) -> tl.tensor:
-    term = tl.load(values + offsets, is_inside, other=0).to(tl.float32) * gain
-    if bias is not None:
-        term += tl.load(bias + channel, channel < channels, other=0).to(tl.float32)[None, :]
-    return term
+    """A term has its values and its gain. A bias and its stride from image to image may follow."""
+    total = tl.zeros(offsets.shape, tl.float32)
+    for number in tl.static_range(len(terms)):
+        term = terms[number]
+        total += tl.load(term[0] + offsets, is_inside, other=0).to(tl.float32) * term[1]
+        if len(term) > 2:
+            total += _load_channels(term[2] + image * term[3], channel, channels)
+    return total
 
 
-@triton.jit(do_not_specialize=["pixels", "width", "out_width", "out_pixels"])
+@triton.jit(do_not_specialize=["pixels"])
 def add_and_measure(
-    first: tl.tensor,
-    first_gain: float,
-    first_bias: tl.tensor,
-    second: tl.tensor,
-    second_gain: float,
-    second_bias: tl.tensor,
+    terms: tl.tuple,
     out: tl.tensor,
-    out_gain: float,
     moments: tl.tensor,
     pixels: int,
-    width: int,
-    out_pixels: int,
-    out_width: int,
     channels: int,
     chunk_size: tl.constexpr,
     rows: tl.constexpr,
     lanes: tl.constexpr,
 ) -> None:
-    """Add two terms, write the sum to `out`, and write its moments to `moments`.
+    """Add the terms, write the sum to `out`, and write its moments to `moments`.
 
     `moments` is (images, chunks, 2, channels). For each chunk of pixels it gets the mean and the
-    sum of squared deviations, by Welford's method. `out` may be wider and higher than the terms.
+    sum of squared deviations, by Welford's method.
     """
     image, chunk, channel = _place(channels, lanes)
     count = tl.zeros((rows, 1), tl.float32)
@@ -68,26 +67,18 @@ def add_and_measure(
         pixel = (chunk * chunk_size + start + tl.arange(0, rows))[:, None]
         is_inside = (pixel < pixels) & (channel < channels)[None, :]
         offsets = (image * pixels + pixel) * channels + channel[None, :]
-        total = _load_term(first, first_gain, first_bias, offsets, is_inside, channel, channels)
-        if second is not None:
-            total += _load_term(
-                second, second_gain, second_bias, offsets, is_inside, channel, channels
-            )
+        total = _load_sum(terms, image, offsets, is_inside, channel, channels)
         if out is not None:
-            out_pixel = image * out_pixels + (pixel + pixel // width * (out_width - width))
-            tl.store(out + out_pixel * channels + channel[None, :], total * out_gain, is_inside)
-        if moments is not None:
-            count += (pixel < pixels).to(tl.float32)
-            step = tl.where(pixel < pixels, total - mean, 0)
-            mean += step * (1 / tl.maximum(count, 1))
-            deviations += step * (total - mean)
-    if moments is not None:
-        chunk_mean = tl.sum(mean * count, 0) / tl.sum(count)
-        spread = mean - chunk_mean[None, :]
-        place = moments + (image * tl.cdiv(pixels, chunk_size) + chunk) * 2 * channels + channel
-        tl.store(place, chunk_mean, channel < channels)
-        chunk_deviations = tl.sum(deviations + count * spread * spread, 0)
-        tl.store(place + channels, chunk_deviations, channel < channels)
+            tl.store(out + offsets, total, is_inside)
+        count += (pixel < pixels).to(tl.float32)
+        step = tl.where(pixel < pixels, total - mean, 0)
+        mean += step * (1 / tl.maximum(count, 1))
+        deviations += step * (total - mean)
+    chunk_mean = tl.sum(mean * count, 0) / tl.sum(count)
+    spread = mean - chunk_mean[None, :]
+    place = moments + (image * tl.cdiv(pixels, chunk_size) + chunk) * 2 * channels + channel
+    tl.store(place, chunk_mean, channel < channels)
+    tl.store(place + channels, tl.sum(deviations + count * spread * spread, 0), channel < channels)
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -133,29 +124,37 @@ def fold_into_groups(
     tl.store(affine + (image * 2 + 1) * channels + channel, shift, is_in_group)
 
 
-@triton.jit(do_not_specialize=["pixels"])
-def normalize(
-    values: tl.tensor,
-    gain: float,
-    bias: tl.tensor,
+@triton.jit(do_not_specialize=["pixels", "width", "out_pixels", "out_width"])
+def add_and_normalize(
+    terms: tl.tuple,
     affine: tl.tensor,
+    centre: tl.tensor,
     out: tl.tensor,
     out_gain: float,
     pixels: int,
+    width: int,
+    out_pixels: int,
+    out_width: int,
     channels: int,
     applies_silu: tl.constexpr,
     rows: tl.constexpr,
     lanes: tl.constexpr,
 ) -> None:
-    """Apply the scale and shift of `fold_into_groups` to a term."""
+    """Add the terms, apply `affine` and SiLU, subtract `centre`, and write the result to `out`.
+
+    `out` may lie within a tensor that is wider and higher than the terms.
+    """
     image, run, channel = _place(channels, lanes)
     pixel = (run * rows + tl.arange(0, rows))[:, None]
     is_inside = (pixel < pixels) & (channel < channels)[None, :]
     offsets = (image * pixels + pixel) * channels + channel[None, :]
-    scale = tl.load(affine + image * 2 * channels + channel, channel < channels, other=0)
-    shift = tl.load(affine + (image * 2 + 1) * channels + channel, channel < channels, other=0)
-    term = _load_term(values, gain, bias, offsets, is_inside, channel, channels)
-    result = term * scale[None, :] + shift[None, :]
+    result = _load_sum(terms, image, offsets, is_inside, channel, channels)
+    if affine is not None:
+        result *= _load_channels(affine + image * 2 * channels, channel, channels)
+        result += _load_channels(affine + (image * 2 + 1) * channels, channel, channels)
     if applies_silu:
         result *= tl.sigmoid(result)
-    tl.store(out + offsets, result * out_gain, is_inside)
+    if centre is not None:
+        result -= _load_channels(centre + image * channels, channel, channels)
+    out_pixel = image * out_pixels + (pixel + pixel // width * (out_width - width))
+    tl.store(out + out_pixel * channels + channel[None, :], result * out_gain, is_inside)

@@ -15,8 +15,8 @@ from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 from torch.nn import functional
 
-from latent_assets.models.gpu.group_norm import Feed, Measured, Term, measured, normalized, summed
-from latent_assets.models.rescaling import Rescaled
+from latent_assets.models.gpu.group_norm import Deferred, Feed, Term, measured, normalized, written
+from latent_assets.models.rescaling import Rescaled, RescaledConvolution, sample_pixels
 from latent_assets.models.vaes.attention import attended
 
 _BLOCK_TYPES = {"DownEncoderBlock2D", "AttnDownEncoderBlock2D"}
@@ -61,56 +61,58 @@ class _FusedEncoder(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         plain = self.plain
-        terms = [_apply(plain.conv_in, pixels.permute(0, 2, 3, 1))]
+        terms = [Term(_product(plain.conv_in, pixels.permute(0, 2, 3, 1)), bias=plain.conv_in.bias)]
         for step in self._steps:
             if isinstance(step, ResnetBlock2D):
                 terms = self._residual(step, terms)
             elif isinstance(step, Attention):
                 terms = self._attention(step, terms)
             else:
-                terms = [_apply(step.conv, summed(terms, _feed_of(step.conv), padding=1))]
-        last = _after_norm(plain.conv_out, plain.conv_norm_out, self._measured(terms))
-        return summed([last], Feed(self._stream_type)).permute(0, 3, 1, 2)
+                terms = [_apply(step.conv, Deferred(terms), padding_after=1)]
+        stream = measured(terms, self._stream_type)
+        last = _apply(plain.conv_out, normalized(stream, plain.conv_norm_out))
+        return written(Deferred([last]), Feed(self._stream_type)).permute(0, 3, 1, 2)
 
     def _residual(self, block: Any, terms: Terms) -> Terms:
-        stream = self._measured(terms)
-        hidden = self._measured([_after_norm(block.conv1, block.norm1, stream)])
-        branch = _after_norm(block.conv2, block.norm2, hidden)
-        if shortcut := block.conv_shortcut:
-            return [branch, _apply(shortcut, summed([stream.term], _feed_of(shortcut)))]
+        stream = measured(terms, self._stream_type)
+        hidden = _apply(block.conv1, normalized(stream, block.norm1))
+        branch = _apply(block.conv2, normalized(measured([hidden], self._stream_type), block.norm2))
+        if block.conv_shortcut:
+            return [branch, _apply(block.conv_shortcut, Deferred([stream.term]))]
         return [branch, stream.term]
 
     def _attention(self, block: Any, terms: Terms) -> Terms:
-        stream, last = self._measured(terms), block.to_out[0]
+        stream = measured(terms, self._stream_type)
+        features = normalized(stream, block.group_norm, silu=False)
 
         def project(layer: nn.Module) -> Tensor:
-            projected = _after_norm(layer, block.group_norm, stream, silu=False)
-            return summed([projected], Feed(projected.values.dtype))
+            projected = _apply(layer, features)
+            return written(Deferred([projected]), Feed(projected.values.dtype))
 
-        mixed = attended(block, project).contiguous()
-        return [_apply(last, summed([Term(mixed)], _feed_of(last))), stream.term]
-
-    def _measured(self, terms: Terms) -> Measured:
-        return measured(terms, self._stream_type)
+        mixed = Term(attended(block, project).contiguous())
+        return [_apply(block.to_out[0], Deferred([mixed])), stream.term]
 
 
-def _after_norm(layer: Any, norm: nn.GroupNorm, features: Measured, silu: bool = True) -> Term:
-    return _apply(layer, normalized(features, norm, _feed_of(layer), silu))
+def _apply(layer: Any, features: Deferred, padding_after: int = 0) -> Term:
+    """Run a convolution or a linear layer, and leave its bias for the next kernel."""
+    if not isinstance(layer, Rescaled):
+        fed = written(features, Feed(layer.weight.dtype, padding=(0, padding_after)))
+        return Term(_product(layer, fed), bias=layer.bias)
+    feed, bias = Feed(torch.float16, layer.input_gain), layer.bias
+    if isinstance(layer, RescaledConvolution):
+        centre, padding = _centre_of(features), (layer.padding, layer.padding + padding_after)
+        feed, bias = feed._replace(centre=centre, padding=padding), layer.bias_for(centre)
+    return Term(_product(layer.core, written(features, feed)), layer.output_gain, bias)
 
 
-def _feed_of(layer: Any) -> Feed:
-    if isinstance(layer, Rescaled):
-        return Feed(torch.float16, layer.input_gain)
-    return Feed(layer.weight.dtype)
+def _centre_of(features: Deferred) -> Tensor:
+    few = [term._replace(values=sample_pixels(term.values).contiguous()) for term in features.terms]
+    return written(features._replace(terms=few), Feed(torch.float32)).mean((1, 2))
 
 
-def _apply(layer: Any, fed: Tensor) -> Term:
-    """Run a convolution or a linear layer on what it is to be fed, and leave its bias for later."""
-    core, gain = (layer.core, layer.output_gain) if isinstance(layer, Rescaled) else (layer, 1.0)
-    if isinstance(core, nn.Linear):
-        values = functional.linear(fed, core.weight)
-    else:
-        image = fed.permute(0, 3, 1, 2)
-        image = functional.conv2d(image, core.weight, None, core.stride, core.padding)
-        values = image.permute(0, 2, 3, 1).contiguous()
-    return Term(values, gain, layer.bias)
+def _product(layer: Any, fed: Tensor) -> Tensor:
+    if isinstance(layer, nn.Linear):
+        return functional.linear(fed, layer.weight)
+    image = fed.permute(0, 3, 1, 2)
+    image = functional.conv2d(image, layer.weight, None, layer.stride, layer.padding)
+    return image.permute(0, 2, 3, 1).contiguous()
