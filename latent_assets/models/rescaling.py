@@ -40,7 +40,7 @@ class Rescaled(Module):
         weight_scale = _scale_for(float(plain.weight.norm(math.inf)), limit=1)
         self.core: Any = sharing_weights(plain)
         self.core.weight = Parameter((plain.weight * weight_scale).half(), requires_grad=False)
-        self.core.bias = None
+        self.core.register_parameter("bias", None)
         self.bias = plain.bias
         self.input_gain = _scale_for(max(peaks.input, peaks.output * weight_scale), _LARGEST_SCALED)
         self.output_gain = 1 / (self.input_gain * weight_scale)
