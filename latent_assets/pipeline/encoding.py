@@ -114,7 +114,7 @@ class _Run:
             self._passes[shard] += 1
             if isinstance(step, Task) and self._passes[shard] == _MAX_PASSES:
                 return ShardFailure(shard, "its files keep changing. Run again when they rest.")
-            return step
+            return replace(step, stamp=task.stamp) if isinstance(step, Task) else step
         if isinstance(outcome, DamagedStoreError):
             logger.warning("%s, so shard %s cannot carry those rows over.", outcome, shard)
             return assess(self._job, shard, self._wanted, rehash=False)

@@ -51,6 +51,15 @@ def test_a_run_with_nothing_to_do_asks_once_in_all(project, asked):
     assert asked == dict.fromkeys(project.files, 1)
 
 
+def test_both_passes_of_an_update_share_one_answer(project, asked):
+    project.run()
+    write_files(project.source, {"cat/1.jpg": jpeg(50)})
+    job = project.job()
+    asked.clear()
+    list(encode_shards(job, job.shards, STAGES))
+    assert asked == dict.fromkeys(project.files, 1)
+
+
 def test_slow_answers_are_waited_for_side_by_side(tmp_path, monkeypatch):
     names = [f"{n}.jpg" for n in range(96)]
     write_files(tmp_path, {name: bytes(n) for n, name in enumerate(names)})
