@@ -29,6 +29,7 @@ MODEL_SECTIONS = {"vae": models.compare_vaes, "features": models.compare_encoder
 OTHER_SECTIONS = {
     "buckets": buckets.compare_buckets,
     "pipeline": stages.compare_pipelines,
+    "threads": stages.compare_threads,
     "crops": stages.compare_crops,
     "writer": stages.compare_writers,
 }
