@@ -44,7 +44,7 @@ WRITTEN_ROWS, WRITTEN_BATCH = 4096, 16
 THREADS = {
     "the main thread": "main",
     "the thread that reads shards": "read_shards",
-    "the thread that feeds the model": "(?!main|read_shards|decoding|writing)",
+    "the busiest that feeds or drains the model": "(?!main|read_shards|decoding|writing)",
     "the busiest that tends a decoder": "decoding",
     "the busiest that writes": "writing",
 }

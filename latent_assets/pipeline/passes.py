@@ -13,9 +13,12 @@ from latent_assets.pipeline.inference import Engine, Pace, StartedBatch
 from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.reading import ShardEnd, read_shards
 from latent_assets.pipeline.tasks import Task
-from latent_assets.pipeline.texts import with_texts
+from latent_assets.pipeline.texts import StartedTexts, with_texts
 from latent_assets.pipeline.writing import ShardWriter
 from latent_assets.store import SampleTable
+
+# These last a quarter of a second at 8,000 images a second.
+_BATCHES_DURING_A_COMMIT = 32
 
 
 class Advanced(NamedTuple):
@@ -43,7 +46,7 @@ def run_pass(
     pace: Pace,
     end_tasks: Callable[[], None] = lambda: None,
 ) -> Events:
-    """Reading has a thread, as has feeding a GPU. They go on from shard to shard.
+    """Reading has a thread, as have feeding a GPU and taking its rows, which go on during a commit.
 
     If asking for the next task can block, `end_tasks` must end that wait.
     """
@@ -60,22 +63,46 @@ def run_pass(
     # and torch would start a second pool of threads, which makes both sleep between calls.
     if engine.is_on_gpu:
         events = in_background(events, pace.batches_ahead, unblock)
+    unfinished: set[ShardWriter] = set()
+    written = _write_shards(job, engine, events, unfinished)
+    if engine.is_on_gpu:
+        written = in_background(written, _BATCHES_DURING_A_COMMIT, unblock)
+    try:
+        with closing(written):
+            for step in written:
+                if isinstance(step, Advanced):
+                    yield step
+                    continue
+                writer, end = step
+                with writer:
+                    outcome = writer.commit(end.outcome)
+                unfinished.remove(writer)
+                computed = {output.column.name: rows for output, rows in writer.computed.items()}
+                usage = {output.column.name: usage for output, usage in writer.usage.items()}
+                yield Finished(end.task.shard, outcome, computed, usage)
+    finally:
+        for writer in unfinished:
+            writer.close()
+
+
+def _write_shards(
+    job: Job,
+    engine: Engine,
+    events: Generator[StartedBatch | StartedTexts | ShardEnd, None, None],
+    unfinished: set[ShardWriter],
+) -> Generator[Advanced | tuple[ShardWriter, ShardEnd], None, None]:
+    """Hand each shard's rows to a new writer. The caller commits it, and closes all of them."""
     with closing(events):
         started = time.perf_counter()
         for event in events:
-            task = event.task
-            with ShardWriter(job, task, engine, started) as writer:
-                share_left = 1.0
-                while not isinstance(event, ShardEnd):
-                    writer.write(event)
-                    if isinstance(event, StartedBatch):
-                        batch = event.batch
-                        yield Advanced(len(batch.hashes), batch.share * task.source_bytes)
-                        share_left -= batch.share
-                    event = next(events)
-                yield Advanced(0, share_left * task.source_bytes)
-                outcome = writer.commit(event.outcome)
-            computed = {output.column.name: rows for output, rows in writer.computed.items()}
-            usage = {output.column.name: usage for output, usage in writer.usage.items()}
-            yield Finished(task.shard, outcome, computed, usage)
+            task, share_left = event.task, 1.0
+            unfinished.add(writer := ShardWriter(job, task, engine, started))
+            while not isinstance(event, ShardEnd):
+                writer.write(event)
+                if isinstance(event, StartedBatch):
+                    yield Advanced(len(event.batch.hashes), event.batch.share * task.source_bytes)
+                    share_left -= event.batch.share
+                event = next(events)
+            yield Advanced(0, share_left * task.source_bytes)
+            yield writer, event
             started = time.perf_counter()

@@ -41,6 +41,9 @@ class ShardWriter:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for writer in self._writers.values():
             writer.close()
 

@@ -10,6 +10,7 @@ from latent_assets.models import KlVae
 from latent_assets.pipeline import STAGES, Observer, encode_shards, open_job, publish
 from latent_assets.pipeline.inference import Engine
 from latent_assets.recipe import load_recipe
+from latent_assets.store import ColumnWriter
 from latent_assets_tests.datasets import jpeg, spy, write_files
 from latent_assets_tests.views import same, view
 
@@ -51,6 +52,26 @@ def test_only_a_gpu_is_fed_from_a_thread_of_its_own(project, monkeypatch, is_on_
     project.run()
     assert (threads != {threading.main_thread()}) == is_on_gpu
     assert same(view(project.store), view(project.folder / "usual.zarr"))
+
+
+def test_a_gpu_goes_on_with_the_next_shard_during_a_commit(project, monkeypatch):
+    append, commit, writers = ColumnWriter.append, ColumnWriter.commit, set()
+    second_has_rows = threading.Event()
+
+    def noting_the_writer(writer, *arguments):
+        writers.add(writer)
+        if len(writers) == 2:
+            second_has_rows.set()
+        append(writer, *arguments)
+
+    def held_up(*arguments):
+        assert second_has_rows.wait(60)
+        return commit(*arguments)
+
+    monkeypatch.setattr(Engine, "is_on_gpu", True)
+    monkeypatch.setattr(ColumnWriter, "append", noting_the_writer)
+    monkeypatch.setattr(ColumnWriter, "commit", held_up)
+    assert project.run() == (10, 0)
 
 
 def test_runs_that_start_together_leave_one_result(project):
