@@ -7,12 +7,15 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from timm.models.vision_transformer import Block
 from torch.nn import Conv2d
 
-from latent_assets.models.cpu import residual, winograd
+from latent_assets.models.cpu import depth_first, residual, winograd
 from latent_assets.models.cpu.linear import faster_linear
+from latent_assets.models.cpu.transformer import faster_block
 from latent_assets.models.cpu.winograd import WinogradConvolution
 from latent_assets.models.device import Device
+from latent_assets.models.substitution import substituted
 from latent_assets_tests import reference, seeded
 from latent_assets_tests.datasets import call, spy
 from latent_assets_tests.models.running import crops, encoder, vae
@@ -145,6 +148,35 @@ def test_the_linear_layer_takes_any_layout(has_bias):
     layer = torch.nn.Linear(300, 400, has_bias)
     for tokens in torch.randn(1, 300), torch.randn(2, 300, 7).mT, torch.randn(2, 3, 5, 300)[:, 1:]:
         torch.testing.assert_close(faster_linear(layer)(tokens), layer(tokens))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"init_values": 1.0}, {"proj_bias": False, "qk_norm": True, "scale_mlp_norm": True}],
+)
+@torch.inference_mode()
+def test_the_fused_transformer_block_gives_timms_values_and_leaves_its_block_alone(options):
+    torch.manual_seed(0)
+    plain, tokens = torch.nn.Sequential(Block(64, 4, **options)), torch.randn(2, 17, 64)
+    for weight in plain.parameters():
+        weight += 0.1 * torch.randn_like(weight)
+    fused = substituted(plain, [faster_block])
+    assert reference.worst_error(fused(tokens), plain(tokens)) < 1e-6
+
+
+def test_a_block_with_another_activation_is_left_alone():
+    assert faster_block(Block(64, 4, act_layer=torch.nn.SiLU)) is None
+
+
+def test_large_images_pass_the_large_levels_one_by_one(wide_vae, monkeypatch):
+    monkeypatch.setattr(depth_first, "_PIXELS_AT_ONCE", 32**2)
+    encode = on_the_cpu(wide_vae)
+    encode(IMAGES)
+    with spy(WinogradConvolution, "__call__") as calls:
+        values = encode(IMAGES).values
+    batches = {call.args[2].shape[:2] for call in calls.call_args_list}
+    assert batches == {(1, 32), (1, 16), (1, 8), (3, 4)}
+    assert reference.worst_error(values, reference.moments(wide_vae, IMAGES)) < 1e-4
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
