@@ -19,7 +19,9 @@ MIN_CHANNELS = 128
 _PATCH = TILE + 2
 # Besides infinity. They round less than the usual 0, 1, -1, 2 and -2.
 _POINTS = (0, 1, -1, 1 / 2, -2)
-_TILES_PER_THREAD = 128
+_TILES_PER_THREAD = 256
+_WIDEST_AT_FULL_BANDS = 256
+"""A layer with more channels than this gets fewer tiles, so that a band still fits the cache."""
 _POINTWISE = [0, 0], [1, 1], [1, 1], _PATCH**2  # padding, stride, dilation, groups
 
 Fill = Callable[[slice, slice, Tensor], object]
@@ -70,16 +72,28 @@ class WinogradConvolution:
 
     def _tiles(self, padded: Tensor) -> Tensor:
         """(B, H + 2, W + 2, C) to (B, H / 4, 4, W / 4, 4, C)."""
-        images, _, width, channels = padded.shape
-        # One axis at a time takes a third of the arithmetic. On the way back, copies eat that gain.
-        strips = padded.flatten(2).unfold(1, _PATCH, TILE).mT.flatten(0, 1)
-        strips = self._transform(self._from_patch, strips).view(-1, _PATCH, width, channels)
-        patches = strips.unfold(2, _PATCH, TILE).permute(0, 2, 4, 1, 3)
-        values = self._transform(self._from_patch, patches.reshape(-1, _PATCH, _PATCH * channels))
-        products = self._products(values.view(len(values), -1)).view(len(values), _PATCH**2, -1)
+        images, _, width, _ = padded.shape
+        values = self._transformed_patches(padded)
+        products = self._products(values).view(len(values), _PATCH**2, -1)
         tiles = self._transform(self._to_tile, products)
         tiles = tiles.view(images, -1, width // TILE, TILE, TILE, tiles.shape[-1])
         return tiles.permute(0, 1, 4, 2, 3, 5)
+
+    def _transformed_patches(self, padded: Tensor) -> Tensor:
+        """Return (tiles, 36 C). Each strip of six rows is transformed down, and then across.
+
+        One axis at a time takes a third of the arithmetic. On the way back, copies eat that gain.
+        """
+        images, height, width, channels = padded.shape
+        values = padded.new_empty(images, height // TILE, width // TILE, _PATCH, _PATCH * channels)
+        # This buffer stays in the cache, and its layout lets patches overlap without a copy.
+        columns = padded.new_empty(width, _PATCH, channels)
+        patches = columns.flatten(1).unfold(0, _PATCH, TILE).mT
+        for strips, rows_of_tiles in zip(padded.unfold(1, _PATCH, TILE).mT, values, strict=True):
+            for strip, row_of_tiles in zip(strips, rows_of_tiles, strict=True):
+                self._transform(self._from_patch, strip, out=columns)
+                self._transform(self._from_patch, patches, out=row_of_tiles)
+        return values.view(-1, _PATCH**2 * channels)
 
     def _products(self, values: Tensor) -> Tensor:
         """(tiles, 36 C), as one grouped 1x1 convolution, which is a third faster than `bmm`."""
@@ -106,8 +120,8 @@ class WinogradConvolution:
         self._tiles_packed_for = tiles
 
     @staticmethod
-    def _transform(matrix: Tensor, batch: Tensor) -> Tensor:
-        return torch.bmm(matrix.expand(len(batch), -1, -1), batch)
+    def _transform(matrix: Tensor, batch: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.bmm(matrix.expand(len(batch), -1, -1), batch, out=out)
 
 
 def _evaluation(terms: int) -> Tensor:
@@ -120,7 +134,8 @@ def _bands(batch: Tensor) -> Iterator[tuple[slice, slice]]:
     """Some rows of a large image, or several small images."""
     count, height = batch.shape[:2]
     down, width = map(_whole_tiles, batch.shape[1:3])
-    pixels = _TILES_PER_THREAD * torch.get_num_threads() * TILE**2
+    tiles = _TILES_PER_THREAD // math.ceil(batch.shape[3] / _WIDEST_AT_FULL_BANDS)
+    pixels = tiles * torch.get_num_threads() * TILE**2
     images = _even_step(count, pixels // (down * width))
     rows = _even_step(down // TILE, pixels // (width * TILE)) * TILE
     for image, row in product(range(0, count, images), range(0, height, rows)):
