@@ -1,7 +1,8 @@
 """Rows a second from our store and from other caches of the same rows. It needs 25 GB of disk.
 
-pip install '.[dev,benchmarks]'; python benchmarks/reading.py [moments|features]
+python benchmarks/reading.py [moments|features]
 
+It needs the `benchmarks` extra, which docs/development.md says how to install.
 Each measurement runs in a new process, so that none inherits another's heap or mapped files.
 """
 

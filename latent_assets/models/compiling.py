@@ -14,7 +14,7 @@ from latent_assets.models.substitution import sharing_weights
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
-# docs/speed.md says how these three were measured.
+# These three are estimates. `make gpu-check` shows the gain and the start-up time on a real GPU.
 SHARE_SAVED = 0.4
 """The compiler saves this share of the time that a model spends outside its products."""
 SECONDS_TO_START = 15.0
