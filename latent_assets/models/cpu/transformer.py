@@ -10,6 +10,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from latent_assets.models.cpu.linear import packed
+from latent_assets.models.cpu.side_by_side import SideBySide
 
 
 def faster_block(layer: Any) -> nn.Module | None:
@@ -21,6 +22,11 @@ def faster_block(layer: Any) -> nn.Module | None:
         and all(type(scale) in (LayerScale, nn.Identity) for scale in (layer.ls1, layer.ls2))
     )
     return _FusedBlock(layer) if suits else None
+
+
+def blocks_side_by_side(layer: nn.Module) -> nn.Module | None:
+    suits = type(layer) is nn.Sequential and {type(block) for block in layer} == {_FusedBlock}
+    return SideBySide(*layer) if suits else None
 
 
 class _FusedBlock(nn.Module):

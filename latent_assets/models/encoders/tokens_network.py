@@ -7,12 +7,16 @@ from torch.nn import functional
 
 from latent_assets.models.contract import Network
 from latent_assets.models.cpu.linear import faster_linear
-from latent_assets.models.cpu.transformer import faster_block
+from latent_assets.models.cpu.transformer import blocks_side_by_side, faster_block
 from latent_assets.models.encoders.tokens import Pixels
 
 
 def as_network(fed: Pixels, tokens: "PatchTokens") -> Network:
-    return Network(NormalizeAndResize(fed), tokens, cpu_substitutes=[faster_block, faster_linear])
+    return Network(
+        NormalizeAndResize(fed),
+        tokens,
+        cpu_substitutes=[blocks_side_by_side, faster_block, faster_linear],
+    )
 
 
 class NormalizeAndResize(torch.nn.Module):
