@@ -39,8 +39,9 @@ test-servers: $(SERVERS_INSTALLED)
 test-published: $(INSTALLED)
 	$(BIN)/pytest -m published_weights -rs
 
-gpu-check: $(INSTALLED)
-	$(BIN)/python benchmarks/speed/gpu_check.py $(ARGS)
+# It installs nothing, since a GPU machine may be offline and have a torch of its own.
+gpu-check:
+	PYTHONPATH=$(CURDIR):$$PYTHONPATH $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/speed/gpu_check.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -91,6 +91,6 @@ def loop(
             clock.count(len(pixels))
             # The clock stops before the loader ends its workers.
             rate = clock.rate() if clock.timed else 0.0
-    busy = utilization.describe(clock.started, clock.started + clock.timed / rate)
+    busy = utilization.percent(clock.started, clock.started + clock.timed / rate)
     checked = [np.load(out / f"{n}.npy") for n in range(saved - CHECKED, saved)]
-    return Result(rate, checked, busy, gpu_megabytes=peak_gpu_megabytes())
+    return Result(rate, checked, gpu_megabytes=peak_gpu_megabytes(), busy_percent=busy)

@@ -5,7 +5,9 @@ Without a GPU it runs the same steps on a few small images.
 """
 
 import argparse
+import importlib.util
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -33,6 +35,8 @@ PLAIN_LOOP = "plain loop"
 # The numbers of images below suit a GPU with this rate in float16. A slower one gets fewer.
 FULL_MATRIX_RATE = 600e12
 BYTES_NEEDED = 24 * 2**30
+SECONDS_IN_ALL, SECONDS_FOR_TESTS = 530, 180
+RATIO_BAR, BUSY_BAR = 3, 90
 
 
 class Case(NamedTuple):
@@ -65,19 +69,21 @@ def main() -> int:
     device = torch.cuda.get_device_name() if ON_GPU else "CPU"
     report: dict[str, Any] = {"device": device, "cores": CORES, "torch": torch.__version__}
     print(f"This is torch {torch.__version__} on {device}, with {CORES} cores.", flush=True)
+    report["results"] = []
+    deadline = started + SECONDS_IN_ALL
     if not arguments.no_tests:
         report["tests_passed"] = _run_cuda_tests()
-    report["results"] = []
+    arguments.json.write_text(json.dumps(report, indent=2))
     with tempfile.TemporaryDirectory(dir=_folder_in_memory()) as folder:
         print(f"The images and the results are in {folder}.", flush=True)
         for name in arguments.cases:
-            for row in _measure(_fitted(CASES[name]), Path(folder, name)):
+            for row in _measure(_fitted(CASES[name]), Path(folder, name), deadline):
                 report["results"].append({"case": name, **row})
                 report["seconds"] = round(time.monotonic() - started)
                 arguments.json.write_text(json.dumps(report, indent=2))
                 print(f"{name}, {_describe(row)}", flush=True)
     print(f"It took {time.monotonic() - started:.0f} s. The results are in {arguments.json}.")
-    is_right = all(row["error"] <= 1e-2 for row in report["results"])
+    is_right = all(row.get("error", math.inf) <= 1e-2 for row in report["results"])
     return 0 if is_right and report.get("tests_passed", True) else 1
 
 
@@ -85,13 +91,22 @@ def _run_cuda_tests() -> bool:
     """The files are named, since the other tests import packages that a GPU machine may lack."""
     files = sorted(REPOSITORY.glob("latent_assets_tests/*/test_cuda.py"))
     command = [sys.executable, "-m", "pytest", "-m", "cuda", "-q", "--tb=short", *files]
-    return subprocess.run(command, cwd=REPOSITORY).returncode == 0
+    if ON_GPU and not importlib.util.find_spec("triton"):
+        print("Triton is missing, so the models' tests cannot run.", flush=True)
+        return False
+    try:
+        return subprocess.run(command, cwd=REPOSITORY, timeout=SECONDS_FOR_TESTS).returncode == 0
+    except subprocess.TimeoutExpired:
+        print(f"The tests did not end within {SECONDS_FOR_TESTS} s.", flush=True)
+        return False
 
 
 def _folder_in_memory() -> str | None:
-    """On a disk, the features' gigabytes a second would measure the disk."""
-    has_room = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > BYTES_NEEDED
-    return "/dev/shm" if has_room else None
+    if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > BYTES_NEEDED:
+        return "/dev/shm"
+    if ON_GPU:
+        print("/dev/shm is too small, so a disk may limit the features. TMPDIR chooses the disk.")
+    return None
 
 
 def _fitted(case: Case) -> Case:
@@ -111,7 +126,11 @@ def _matrix_rate() -> float:
     return 2 * len(matrix) ** 3 / Timer("m @ m", globals={"m": matrix}).timeit(10).mean
 
 
-def _measure(case: Case, folder: Path) -> Iterator[dict[str, Any]]:
+def _measure(case: Case, folder: Path, deadline: float) -> Iterator[dict[str, Any]]:
+    """Yield a row for each contender. One that fails gets a `failure`, and the others go on."""
+    if time.monotonic() > deadline:
+        yield {"contender": "all", "failure": "No time was left."}
+        return
     paths = photos.write_jpegs(folder / "images", case.images, case.kind)
     case.network.save_seeded(folder / "weights")
     if case.overflows:
@@ -119,18 +138,28 @@ def _measure(case: Case, folder: Path) -> Iterator[dict[str, Any]]:
     rates = {}
     for name, images, contender in _contenders(case, folder, paths):
         (out := folder / "out").mkdir()
-        result: Result = in_new_process(contender, out)[0]
-        shutil.rmtree(out)
+        try:
+            result: Result = in_new_process(contender, out, deadline=deadline)[0]
+        except Exception as error:
+            yield {"contender": name, "failure": f"{type(error).__name__}: {error}"}
+            continue
+        finally:
+            shutil.rmtree(out)
         rates[name] = result.rate
-        yield {
+        ratio = result.rate / rates[PLAIN_LOOP] if PLAIN_LOOP in rates else None
+        row = {
             "contender": name,
             "images": images,
             "images_per_second": result.rate,
-            "ratio": result.rate / rates[PLAIN_LOOP],
+            "ratio": ratio,
+            "busy_percent": result.busy_percent,
             "error": _error(case, folder, paths[:images], result.checked),
             "gpu_megabytes": round(result.gpu_megabytes),
             "note": result.note,
         }
+        if name == "ours" and ratio and result.busy_percent is not None:
+            row["meets_bar"] = ratio >= RATIO_BAR and result.busy_percent >= BUSY_BAR
+        yield row
     shutil.rmtree(folder)
 
 
@@ -179,10 +208,17 @@ def _error(case: Case, folder: Path, paths: list[Path], values: np.ndarray) -> f
 
 
 def _describe(row: dict[str, Any]) -> str:
-    return (
-        f"{row['contender']}: {row['images_per_second']:,.1f} images a second, "
-        f"{row['ratio']:.2f}x the plain loop, error {row['error']:.0e}. {row['note']}"
-    )
+    if "failure" in row:
+        return f"{row['contender']}: failed. {row['failure']}"
+    figures = [f"{row['images_per_second']:,.1f} images a second", f"error {row['error']:.0e}"]
+    if row["ratio"]:
+        figures.append(f"{row['ratio']:.2f}x the plain loop")
+    if row["busy_percent"] is not None:
+        figures.append(f"{row['busy_percent']:.0f}% busy")
+    if "meets_bar" in row:
+        verdict = "meets" if row["meets_bar"] else "misses"
+        figures.append(f"which {verdict} the bar of {RATIO_BAR}x at {BUSY_BAR}% busy")
+    return f"{row['contender']}: {', '.join(figures)}. {row['note']}"
 
 
 if __name__ == "__main__":

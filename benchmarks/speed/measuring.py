@@ -1,5 +1,6 @@
 """Runs contenders in turn, each time in a new process, so that none inherits another's heap."""
 
+import math
 import multiprocessing
 import os
 import shutil
@@ -27,6 +28,7 @@ class Result(NamedTuple):
     note: str = ""
     megabytes: float = 0.0
     gpu_megabytes: float = 0.0
+    busy_percent: float | None = None
 
 
 class SteadyClock:
@@ -51,11 +53,16 @@ def peak_gpu_megabytes() -> float:
     return torch.cuda.max_memory_reserved() / 1e6 if torch.cuda.is_initialized() else 0.0
 
 
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+def in_new_process(
+    function: Callable[..., Any], *arguments: Any, deadline: float = math.inf
+) -> tuple[Any, float]:
     """Its result, and the peak megabytes of it and its workers, with shared pages counted once."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         call, peak = pool.submit(function, *arguments), 0
         while wait([call], timeout=1).not_done:
+            if time.monotonic() > deadline:
+                _kill_workers()
+                raise TimeoutError("No time was left.")
             peak = max(peak, _bytes_of_descendants())
         return call.result(), peak / 1e6
 
@@ -66,6 +73,15 @@ def _bytes_of_descendants() -> int:
         with suppress(psutil.NoSuchProcess):  # A worker that has ended must not hide the others.
             total += process.memory_full_info().pss
     return total
+
+
+def _kill_workers() -> None:
+    """Kill the processes that multiprocessing has started here, and their own workers."""
+    for child in multiprocessing.active_children():
+        with suppress(psutil.Error):
+            worker = psutil.Process(child.pid)
+            for process in [worker, *worker.children(recursive=True)]:
+                process.kill()
 
 
 def take_turns(

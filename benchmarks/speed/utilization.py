@@ -18,10 +18,10 @@ class Utilization:
         if torch.cuda.is_available():
             threading.Thread(target=self._read, daemon=True).start()
 
-    def describe(self, since: float, until: float) -> str:
-        """The times are those of `time.perf_counter`. Without a reading, the text is empty."""
+    def percent(self, since: float, until: float) -> float | None:
+        """The times are those of `time.perf_counter`. Without a reading, the result is None."""
         percents = [percent for at, percent in self._readings if since <= at <= until]
-        return f"The GPU was {mean(percents):.0f}% busy." if percents else ""
+        return mean(percents) if percents else None
 
     def _read(self) -> None:
         with suppress(ModuleNotFoundError):  # torch needs nvidia-ml-py for this.
