@@ -81,6 +81,8 @@ class Workload(NamedTuple):
     batches: BatchLimit | None = None
     """The size of a full batch, which all models of a pass share."""
     compile: Compile = False
+    batches_per_shape: float = 0
+    """About this many full batches of each shape will come in one pass."""
 
 
 class FormUsed(NamedTuple):

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
+from latent_assets.errors import ModelError
 from latent_assets.models import precisions
 from latent_assets.models.compiling import compiled, seconds_gained
 from latent_assets.models.contract import FormUsed, Workload
@@ -25,7 +27,7 @@ FLOAT32_TOLERANCE = 5e-5
 # A row takes many times as long in float32, so a small share of redone rows outweighs a step down.
 _OVERFLOWS_TO_STEP_DOWN = 3
 _SHARE_TO_STEP_DOWN = 0.02
-# Timing cuDNN's algorithms for a shape takes about as long as they save over this many batches.
+# By estimate, timing cuDNN's algorithms for a shape takes as long as they save over this many batches.
 _BATCHES_WORTH_TIMING = 100
 
 _COMPILED = "torch.compile"
@@ -52,6 +54,7 @@ class Forms:
         self._plain = self.chosen = model.exact()
         self._workload = Workload()
         self._record = _Record()
+        self._can_step_down = True
         self._graphs_checked: set[tuple[object, ...]] = set()
 
     def choose(self, inputs: Tensor, workload: Workload) -> None:
@@ -61,7 +64,7 @@ class Forms:
 
     def compute(self, inputs: Tensor) -> tuple[Form, Tensor]:
         if self._record.reason_to_step_down is not None:
-            self._step_down(self._record.reason_to_step_down)
+            self._step_down(self._record.reason_to_step_down, inputs)
         self._record.rows += len(inputs)
         form, is_recurring = self.chosen, self._is_recurring(inputs)
         try:
@@ -98,14 +101,31 @@ class Forms:
         is_costly = (
             record.rows_redone > _SHARE_TO_STEP_DOWN * record.rows or not self._model.has_float32
         )
-        if record.overflows >= _OVERFLOWS_TO_STEP_DOWN and is_costly:
+        if record.overflows >= _OVERFLOWS_TO_STEP_DOWN and is_costly and self._can_step_down:
             record.reason_to_step_down = inputs
 
-    def _step_down(self, inputs: Tensor) -> None:
+    def _step_down(self, overflowed: Tensor, batch: Tensor) -> None:
+        """The next form must hold on the rows that overflowed, and on ordinary ones too."""
+        if overflowed.shape[1:] == batch.shape[1:]:
+            overflowed = torch.cat([overflowed[: self._model.device.samples_checked // 2], batch])
+        before = self.chosen, self._plain
         failed = precisions.Rung(self._plain.precision, self._plain.is_rescaled)
-        self._is_fixed = False
-        self._choose_among(self._rungs[self._rungs.index(failed) + 1 :], inputs)
-        self._record = _Record()
+        self._is_fixed, self._record = False, _Record()
+        try:
+            samples = overflowed[: self._model.device.samples_checked]
+            self._choose_among(self._rungs[self._rungs.index(failed) + 1 :], samples)
+        except (RuntimeError, MemoryError, ModelError) as error:
+            if not (isinstance(error, ModelError) or is_out_of_memory(error)):
+                raise
+            self.chosen, self._plain = before
+            self._can_step_down = False
+            logger.warning(
+                "%s keeps overflowing in %s, but there is too little memory to try another form. "
+                "The rows concerned are still redone in float32.",
+                self._model.name,
+                failed,
+            )
+            return
         logger.warning(
             "%s keeps overflowing in %s, so the rest of the run has %s.",
             self._model.name,
@@ -120,7 +140,7 @@ class Forms:
         self._model.device.return_unused_memory()
 
     def _try_forms(self, rungs: list[precisions.Rung], inputs: Tensor) -> None:
-        check = Check(self._model, inputs)
+        check = Check(self._model, inputs, self._is_recurring(inputs))
         pick = precisions.as_requested if self._is_fixed else precisions.fastest_within_tolerance
         self.chosen = self._plain = pick(rungs, check)
         self._graphs_checked = {self._graph_of(inputs)}
@@ -156,13 +176,13 @@ class Forms:
 
     def _is_worth_compiling(self, inputs: Tensor) -> bool:
         def run(body: Module) -> None:
-            self._model.compute(self._plain._replace(body=body), inputs)
+            self._model.compute(self._plain._replace(body=body), inputs, self._is_recurring(inputs))
 
-        batches = self._workload.samples / len(inputs)
-        return (
-            self._full_batch is not None
-            and seconds_gained(self._plain.body, run, batches, self._model.device) > 0
-        )
+        if self._full_batch is None:
+            return False
+        # A short batch leaves the device partly idle, so it counts as no less than a full one.
+        batches = self._workload.samples / max(len(inputs), self._full_batch)
+        return seconds_gained(self._plain.body, run, batches, self._model.device) > 0
 
     @property
     def _full_batch(self) -> int | None:
@@ -171,7 +191,7 @@ class Forms:
         return batches.size if batches and self._model.description.sequence_axis is None else None
 
     def _is_recurring(self, inputs: Tensor) -> bool:
-        is_long = self._workload.samples >= _BATCHES_WORTH_TIMING * len(inputs)
+        is_long = self._workload.batches_per_shape >= _BATCHES_WORTH_TIMING
         return is_long and len(inputs) == self._full_batch
 
     def _graph_of(self, inputs: Tensor) -> tuple[object, ...]:
@@ -192,6 +212,9 @@ class Forms:
         tolerance = FLOAT32_TOLERANCE
         if form.precision != "float32":
             tolerance = max(precisions.TOLERANCE, 2 * settled_error)
+        if math.isnan(form.error):
+            self._report_failure(str(form.fast_path), ValueError("a value is not finite"))
+            return False
         if not (is_close := form.error <= tolerance):
             logger.warning(
                 "%s with %s is %.1e from plain float32, over the limit of %.0e, "

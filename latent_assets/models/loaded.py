@@ -1,5 +1,8 @@
 """A model on its device, the forms that it can run in, and their distance from plain float32."""
 
+import threading
+import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -44,10 +47,16 @@ class LoadedModel:
         self._model = model
         self.network = self._load()
         self.has_float32 = True
+        self._float32: Callable[[], Module | None] = weakref.ref(self.network.body)
+        self._loading = threading.Lock()
 
     def exact(self) -> Form:
-        """Return plain float32. If its weights were released, they are loaded for the caller."""
-        return Form((self.network if self.has_float32 else self._load()).body)
+        """Return plain float32. Released weights are loaded again, and stay while they are used."""
+        with self._loading:
+            if (body := self._float32()) is None:
+                body = self._load().body
+                self._float32 = weakref.ref(body)
+        return Form(body)
 
     def release_float32_if_large(self) -> None:
         if sum(weight.nbytes for weight in self.network.body.parameters()) >= LARGE_BYTES:
@@ -80,14 +89,16 @@ class LoadedModel:
 class Check:
     """A check compares forms with plain float32 on the first samples of a batch."""
 
-    def __init__(self, model: LoadedModel, inputs: Tensor) -> None:
+    def __init__(self, model: LoadedModel, inputs: Tensor, is_recurring: bool = False) -> None:
         self.model = model
         self.exact = model.exact()
         self._samples = inputs[: model.device.samples_checked]
+        # cuDNN keeps the algorithm that it first takes for a shape, whether it timed it or not.
+        self._is_recurring = is_recurring and len(self._samples) == len(inputs)
         self._expected: Tensor | None = None
 
     def run(self, form: Form) -> Tensor:
-        values = self.model.compute(form, self._samples)
+        values = self.model.compute(form, self._samples, self._is_recurring and not form.is_exact)
         # Log-variances are large and nearly constant, and would hide an error in the means.
         parts = 2 if self.model.description.is_posterior else 1
         return values.float().reshape(len(values), parts, -1)

@@ -48,7 +48,9 @@ def time_batches(job: Job, shards: Sequence[str], sizes: Mapping[Output, ColumnS
     with _claimed(seat), Decoders(job.loader, job.recipe.num_workers, cores) as decoders:
         started, engine = time.perf_counter(), Engine(job.recipe, seat.name)
         # The real counts are given, since they decide whether a model is compiled.
-        pace = engine.prepare({output: count // devices for output, count in rows.items()})
+        pace = engine.prepare(
+            {output: count // devices for output, count in rows.items()}, is_rehearsal=True
+        )
         start_up += time.perf_counter() - started
         rehearsal = Rehearsal(job, shards, engine, decoders, pace)
         first = rehearsal.take(list(rows), min(pace.batch_size, *rows.values()))

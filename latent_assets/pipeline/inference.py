@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 # A window of audio takes about the memory of an image with this many pixels.
 _PIXELS_PER_CLIP = 512**2
+# A dataset of mixed shapes fills about this many buckets.
+_USUAL_BUCKETS = 50
 
 Wait = Callable[[], Encoded]
 
@@ -74,8 +76,12 @@ class Engine:
     def seconds_choosing(self) -> float:
         return sum(runner.seconds_choosing for runner in self._runners.values())
 
-    def prepare(self, rows: Mapping[Output, int]) -> Pace:
-        """Load the models of these columns, each of which lacks about that many rows."""
+    def prepare(self, rows: Mapping[Output, int], is_rehearsal: bool = False) -> Pace:
+        """Load the models of these columns, each of which lacks about that many rows.
+
+        A rehearsal's passes are short, and each would pay again for tuning cuDNN to its shapes.
+        """
+        shapes = _USUAL_BUCKETS if self._recipe.image.crop == "bucket" else 1
         samples: Counter[Runner] = Counter()
         for output, count in rows.items():
             if isinstance(output.model, TextEncoder):
@@ -84,7 +90,8 @@ class Engine:
                 samples[self._runner(output)] += count
         for runner, count in samples.items():
             self._limit.size = self._limit.size or self._batch_size
-            runner.workload = Workload(count, self._limit, self._recipe.compile)
+            repeats = 0 if is_rehearsal else count / self._limit.size / shapes
+            runner.workload = Workload(count, self._limit, self._recipe.compile, repeats)
         return Pace(self._batch_size, self.device.batches_ahead) if samples else Pace()
 
     def sample_shape(self, output: Output) -> tuple[int | None, ...]:

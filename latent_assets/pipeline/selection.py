@@ -47,7 +47,7 @@ def select(
             files = shard.files[:wanted]  # An archive is one file, so it stays.
             taken[name] = CutShard(kind=shard.kind, files=files, whole=shard, samples=wanted)
         if held >= wanted:
-            return Selection(taken, is_trial=True)
+            return Selection(taken, is_trial=held > wanted or len(taken) < len(shards))
         wanted -= held
     return Selection(taken)
 

@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.nn import Conv2d
 
 from latent_assets.models.cpu import depth_first, residual, winograd
 from latent_assets.models.cpu.linear import faster_linear
+from latent_assets.models.cpu.side_by_side import SideBySide
 from latent_assets.models.cpu.transformer import faster_block
 from latent_assets.models.cpu.winograd import WinogradConvolution
 from latent_assets.models.device import Device
@@ -123,7 +125,7 @@ def test_half_precision_and_narrow_models_run_as_they_are(wide_vae, vae_folder):
     ("fault", "from_batch", "reason"),
     [
         (lambda tiles: tiles * 1.001, 0, "over the limit of 5e-05"),
-        (lambda tiles: tiles * torch.nan, 0, "is nan from plain float32"),
+        (lambda tiles: tiles * torch.nan, 0, "a value is not finite"),
         (lambda tiles: tiles.no_such_operator, 0, "fails with CPU kernels (AttributeError"),
         (lambda tiles: tiles.no_such_operator, 1, "fails with CPU kernels (AttributeError"),
         (lambda tiles: tiles * torch.inf, 1, "a value is not finite"),
@@ -162,6 +164,22 @@ def test_the_fused_transformer_block_gives_timms_values_and_leaves_its_block_alo
         weight += 0.1 * torch.randn_like(weight)
     fused = substituted(plain, [faster_block])
     assert reference.worst_error(fused(tokens), plain(tokens)) < 1e-6
+
+
+def test_parts_of_a_batch_get_a_thread_each_and_leave_the_number_of_threads_as_it_was():
+    class AddThreads(torch.nn.Module):
+        def forward(self, part):
+            return part + 100 * len(part) + 10 * torch.get_num_threads()
+
+    layers, before = SideBySide(AddThreads()), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert layers(torch.arange(4)).tolist() == [210, 211, 212, 213]
+        assert layers(torch.arange(3)).tolist() == [320, 321, 322]
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_a_block_with_another_activation_is_left_alone():

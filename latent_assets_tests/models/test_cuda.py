@@ -1,5 +1,6 @@
 """These tests need a GPU, and neither the network nor Dagster."""
 
+import gc
 import shutil
 from functools import partial
 
@@ -48,6 +49,8 @@ def test_pixels_arrive_channels_last():
     ],
 )
 def test_moments_match_the_cpu(wide_vae, precision, used, least, most):
+    if used != "float32" and used not in find_device().fast_precisions():
+        pytest.skip(f"This GPU has no {used}.")
     images = [image[:104] for image in crops(128, 3)]
     encoded = run_model(vae(wide_vae), images, precision)
     assert [(f.precision, f.fast_path) for f in encoded.usage.forms] == [(used, "fused kernels")]
@@ -93,11 +96,15 @@ def test_only_the_rows_that_overflow_are_redone_with_weights_loaded_again(tmp_pa
 
 
 def test_large_float32_weights_leave_the_device(wide_vae, monkeypatch):
+    def bytes_in_use():
+        gc.collect()
+        return torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
+
     def bytes_held():
-        before = torch.cuda.memory_allocated()
+        before = bytes_in_use()
         encode = encoder(vae(wide_vae), "float16")
         encode(crops(32))
-        return torch.cuda.memory_allocated() - before
+        return bytes_in_use() - before
 
     bytes_held()  # The libraries allocate their workspaces on the first call.
     with_both = bytes_held()

@@ -3,6 +3,7 @@
 import gc
 import shutil
 import weakref
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -100,6 +101,29 @@ def test_a_model_that_keeps_overflowing_steps_down(fears_white, caplog):
     assert batches[-1].usage.forms[0].is_rescaled
     assert reference.worst_error(batches[-1].values, expected) < 1e-2
     assert [caplog.text.count(words) for words in ("are redone", "keeps overflowing")] == [1, 1]
+
+
+def test_without_memory_to_step_down_the_rows_are_still_redone(fears_white, monkeypatch, caplog):
+    model, dark, bright, expected = fears_white
+    encode = encoder(model, "float16")
+    encode([dark])
+    monkeypatch.setattr(precisions, "rescaled", Mock(side_effect=torch.OutOfMemoryError))
+    batches = [encode([dark, bright]) for _ in range(8)]
+    assert [batch.usage.redone for batch in batches] == [1] * 8
+    assert reference.worst_error(batches[-1].values, expected) < 1e-2
+    assert caplog.text.count("too little memory to try another form") == 1
+
+
+@pytest.mark.parametrize(("repeats", "is_timed"), [(99, False), (100, True)])
+def test_cudnn_is_tuned_from_the_first_call_on_a_shape_that_comes_often(
+    vae_folder, repeats, is_timed
+):
+    encode = encoder(vae(vae_folder), "auto", "float32", LikeAGpu(), 2, batches_per_shape=repeats)
+    with spy(LikeAGpu, "arithmetic") as calls:
+        encode(IMAGES)
+        encode(IMAGES[:1])
+    in_float16 = [call.args[2] for call in calls.call_args_list if call.args[1] == "float16"]
+    assert in_float16 == [is_timed, is_timed, False]
 
 
 def test_a_rare_overflow_is_no_reason_to_step_down(fears_white):
