@@ -27,7 +27,7 @@ FLOAT32_TOLERANCE = 5e-5
 # A row takes many times as long in float32, so a small share of redone rows outweighs a step down.
 _OVERFLOWS_TO_STEP_DOWN = 3
 _SHARE_TO_STEP_DOWN = 0.02
-# By estimate, timing cuDNN's algorithms for a shape takes as long as they save over this many batches.
+# We estimate that timing cuDNN's algorithms for a shape pays off after this many batches.
 _BATCHES_WORTH_TIMING = 100
 
 _COMPILED = "torch.compile"
