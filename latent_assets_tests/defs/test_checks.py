@@ -61,7 +61,7 @@ def test_a_sound_run_passes_every_check_and_shows_its_pictures(define, project):
 
 def test_a_sample_that_goes_missing(define, project):
     samples = LooseFiles.samples
-    with mock.patch.object(LooseFiles, "samples", lambda self: iter(list(samples(self))[1:])):
+    with mock.patch.object(LooseFiles, "samples", lambda *given: iter([*samples(*given)][1:])):
         found = failed(materialize(define(), last="00000", selection=["raw_shards"]))
     assert found == {
         "samples_accounted_for": ["shard 00000: cat/0.jpg in only one of the source and the store"]

@@ -99,8 +99,8 @@ def test_the_job_is_as_long_as_what_is_lacking_in_both_orientations(project):
     (project.source / "cat/1.jpg").write_bytes(project.files["cat/1.jpg"] + b"new")
     with spy(Forms, "choose") as choose:
         project.run(image={"size": 32, "flip": True})
-    samples, batches, setting = choose.call_args.args[-1]
-    assert (samples, batches.size, setting) == (11, 3, "auto")
+    samples, batches, setting, batches_per_shape = choose.call_args.args[-1]
+    assert (samples, batches.size, setting, batches_per_shape) == (11, 3, "auto", 11 / 3)
 
 
 @pytest.mark.usefixtures("graphs")

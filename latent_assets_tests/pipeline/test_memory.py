@@ -36,7 +36,7 @@ def room_for(monkeypatch):
         def load_with_hook(model):
             network = load(model)
             network.body.register_forward_pre_hook(hook)
-            return network
+            return network._replace(rescalable={})  # An overflow is then redone, not avoided.
 
         monkeypatch.setattr(KlVae, "load", load_with_hook)
         return tried
@@ -61,7 +61,7 @@ def test_a_batch_that_is_redone_in_float32_halves_too(project, room_for, vae_fol
     project.run(store="exact.zarr")
     tried = room_for(5)
     project.run(precision="float16")
-    assert tried == [10, 10, 5, 5]
+    assert tried == [2, 2, 10, 10, 5, 5]  # The first two calls measure the error.
     assert same(view(project.store), view(project.folder / "exact.zarr"))
 
 

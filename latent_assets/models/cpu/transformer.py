@@ -24,7 +24,7 @@ def faster_block(layer: Any) -> nn.Module | None:
     return _FusedBlock(layer) if suits else None
 
 
-def blocks_side_by_side(layer: nn.Module) -> nn.Module | None:
+def blocks_side_by_side(layer: Any) -> nn.Module | None:
     suits = type(layer) is nn.Sequential and {type(block) for block in layer} == {_FusedBlock}
     return SideBySide(*layer) if suits else None
 
