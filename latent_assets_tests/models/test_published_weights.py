@@ -91,7 +91,9 @@ def test_dinov2():
 @torch.no_grad()
 def test_encoders_that_timm_publishes(name, in_timm, side, has_final_norm):
     model = found(FEATURE_MODELS[name], None, 256)
-    vit = timm.create_model(in_timm, pretrained=True, img_size=side).eval()
+    # CLIP's repository has its weights in several files. This one has just been downloaded.
+    source = {"hf_hub_filename": "open_clip_model.safetensors"} if "clip" in name else {}
+    vit = timm.create_model(in_timm, True, pretrained_cfg_overlay=source, img_size=side).eval()
     vit.norm = vit.norm if has_final_norm else torch.nn.Identity()
     pixels = interpolate(torch.cat([*map(reference.as_tensor, IMAGES)]), side, mode="bicubic")
     normalize = Normalize(vit.pretrained_cfg["mean"], vit.pretrained_cfg["std"])
