@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 FLOAT32_TOLERANCE = 5e-5
 """Half of what is promised, since only a few samples are compared."""
 
-# A row takes many times as long in float32, so a small share of redone rows outweighs a step down.
+# A row takes many times as long in float32, so redoing even a few costs more than a slower form.
 _OVERFLOWS_TO_STEP_DOWN = 3
 _SHARE_TO_STEP_DOWN = 0.02
 # We estimate that timing cuDNN's algorithms for a shape pays off after this many batches.
@@ -159,7 +159,7 @@ class Forms:
     def _fast_paths(
         self, inputs: Tensor
     ) -> Iterator[tuple[str, Callable[[Module], Module | None]]]:
-        """Those worth a try, the most wanted first."""
+        """Yield the fast paths that are worth a try, with the most wanted first."""
         network, device, setting = self._model.network, self._model.device, self._workload.compile
         if setting is True:
             yield _COMPILED, self._compiled
@@ -208,7 +208,7 @@ class Forms:
         return is_close
 
     def _is_close(self, form: Form, settled_error: float) -> bool:
-        """The error of a precision that is settled, as by the user, is not held against a path."""
+        """Judge a fast path. It may be twice as far off as a precision that is already settled."""
         tolerance = FLOAT32_TOLERANCE
         if form.precision != "float32":
             tolerance = max(precisions.TOLERANCE, 2 * settled_error)

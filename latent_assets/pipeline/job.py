@@ -36,7 +36,7 @@ class Job:
     loader: Loader
     shards: dict[str, PlannedShard]
     is_trial: bool = False
-    """Whether the recipe's `limit` was reached, so that `shards` holds only the plan's start."""
+    """This is true if the recipe's `limit` leaves `shards` with only the plan's start."""
     seconds_opening: float = 0.0
     """How long it took to list the source, find the weights and make the plan."""
     fresh_stamps: dict[str, Stamp] = field(default_factory=dict)

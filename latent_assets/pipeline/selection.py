@@ -21,7 +21,7 @@ class CutShard(PlannedShard):
 class Selection(NamedTuple):
     shards: dict[str, PlannedShard]
     is_trial: bool = False
-    """Whether the limit was reached, so that any later sample is left out."""
+    """This is true if the limit leaves out some of the plan."""
 
 
 def open_shard(origin: Origin, shard: PlannedShard) -> ShardSource:

@@ -30,7 +30,7 @@ def blocks_side_by_side(layer: Any) -> nn.Module | None:
 
 
 class _FusedBlock(nn.Module):
-    """It takes the plain block apart, so that block must be a copy."""
+    """This block takes over the plain block's layers and changes them, so it needs a copy."""
 
     def __init__(self, plain: Any) -> None:
         super().__init__()
