@@ -86,7 +86,9 @@ class BucketLoader(Loader):
     @property
     def criteria(self) -> str:
         """The frames in a sample table depend on the buckets, too."""
-        return f"{_DECODING_CRITERIA[self.decode]}, {self.buckets}"
+        # Released sample tables hold this very text, so it must not follow the names in the code.
+        buckets = "Buckets(size={}, step={}, max_aspect={}, enlarges={})".format(*self.buckets)
+        return f"{_DECODING_CRITERIA[self.decode]}, {buckets}"
 
     def decoders(self) -> str:
         return decoders_in_use()
@@ -132,7 +134,8 @@ class CacheLoader(Loader):
 
     @property
     def criteria(self) -> str:
-        return repr(self)
+        # Released sample tables hold this very text, so it must not follow the names in the code.
+        return f"CacheLoader(format={self.format!r}, shape={self.shape})"
 
     def decoders(self) -> str:
         return ""

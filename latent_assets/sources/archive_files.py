@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple
 from typing import IO
 
 from latent_assets.errors import SourceError, UnreadableError
@@ -25,15 +24,8 @@ class ArchiveFiles(ABC):
         self._at_start: Stamp | None = None
 
     def stamp(self) -> Stamp:
-        label_map = self._rules.label_map
-        labelling = [
-            self._rules.content,
-            self._rules.members.model_dump(),
-            label_map and label_map.digest,
-            self._rules.columns.model_dump(),
-            astuple(self._rules.captions),
-        ]
-        return stamp_files(self._archives, statuses_of(self._root, self._archives), labelling)
+        statuses = statuses_of(self._root, self._archives)
+        return stamp_files(self._archives, statuses, self._rules.as_stamped())
 
     def samples(self, stamp: Stamp | None = None) -> Iterator[Sample]:
         """A shard has one archive, so a new stamp costs too little to make do with an old one."""

@@ -20,6 +20,10 @@ class CaptionRules:
     ending: str | None = None
     field: str | None = None
 
+    def as_stamped(self) -> list[object]:
+        """Return the rules as released stamps digest them. The order is part of the format."""
+        return [self.are_read, self.are_needed, self.ending, self.field]
+
     def endings(self, in_archive: bool) -> tuple[str, ...]:
         """Of the files beside a sample. The first outranks the second, which is often older."""
         if self.ending or self.field:

@@ -1,7 +1,6 @@
 """A shard of loose files."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple
 
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.remote import concurrently, is_url
@@ -47,7 +46,7 @@ class LooseFiles(SeparateFiles):
         labelling: object = self._classes.labels(self._keys)
         if self._sidecars or listed:
             sidecars = stamp_files(self._sidecars, statuses[boundary:], "")
-            labelling = [labelling, listed, astuple(self._rules), sidecars.digest]
+            labelling = [labelling, listed, self._rules.as_stamped(), sidecars.digest]
         of_samples = stamp_files(self._keys, statuses[:boundary], labelling)
         return of_samples._replace(statuses=statuses, inodes=digest_inodes(statuses))
 

@@ -24,6 +24,21 @@ class Rules:
     strict: bool = False
     """If this is set, a doubt about the layout is an error."""
 
+    def as_stamped(self) -> list[object]:
+        """Return the options as an archive's stamp digests them.
+
+        The order and the keys are part of the format. If they changed, a run on a released store
+        would read every archive again.
+        """
+        members, columns = self.members, self.columns
+        return [
+            [self.content.plural, self.content.suffixes],
+            {"sample": members.sample, "label": members.label, "caption": members.caption},
+            self.label_map and self.label_map.digest,
+            {key: getattr(columns, key) for key in ("image", "caption", "label", "key")},
+            self.captions.as_stamped(),
+        ]
+
 
 @dataclass(frozen=True)
 class Origin:
