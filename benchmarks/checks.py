@@ -14,14 +14,16 @@ from speed.photos import write_jpegs
 
 from latent_assets.defs import materialize_all
 from latent_assets.defs.checks import Inspection
-from latent_assets.pipeline import Observer, open_job
+from latent_assets.pipeline import Observer, prepare_run
 from latent_assets.recipe import load_recipe
 
 
 def measure(title: str, folder: Path, model: str, images: int) -> None:
     write_jpegs(folder / "images", images)
     settings = {"source": str(folder / "images"), "store": str(folder / "store.zarr")}
-    job = open_job(load_recipe(None, settings | {"vae": {"model": model}, "shard_size": 64}))
+    prepared = prepare_run(
+        load_recipe(None, settings | {"vae": {"model": model}, "shard_size": 64})
+    )
     inspect, spent = Inspection.inspect, []
 
     def inspect_timed(*arguments, **options):
@@ -34,7 +36,7 @@ def measure(title: str, folder: Path, model: str, images: int) -> None:
     (folder / "dagster.yaml").write_text("telemetry: {enabled: false}")
     with mock.patch.object(Inspection, "inspect", inspect_timed):
         started = time.perf_counter()
-        materialize_all(job, Observer())
+        materialize_all(prepared, Observer())
         whole = time.perf_counter() - started
     print(f"| {title} | {whole:.0f} s | {sum(spent):.2f} s | {sum(spent) / whole:.1%} |")
 

@@ -16,7 +16,7 @@ import dagster as dg
 from synthetic import table_for
 
 from latent_assets.defs import definitions_from_environment, live_definitions, materialize_all
-from latent_assets.pipeline import Backlog, Job, Observer, open_job, publish
+from latent_assets.pipeline import Backlog, Observer, PreparedRecipe, prepare_run, publish
 from latent_assets.recipe import load_recipe
 from latent_assets.sources.arrivals import SECONDS_AT_REST
 from latent_assets.store import Receipt, Sums
@@ -31,12 +31,15 @@ def timed(title: str, work):
     return result
 
 
-def pretend_to_encode(job: Job, rows: int) -> None:
+def pretend_to_encode(prepared: PreparedRecipe, rows: int) -> None:
     template = table_for(range(rows))
     sums = Sums(count=rows, mean=[0.0] * 4, squared_deviations=[1.0] * 4)
-    for shard in job.shards:
-        current = {"stamp": job.source(shard).stamp().digest, "decode": job.loader.criteria}
-        version, table = job.ledger.tables(shard).commit(template.model_copy(update=current))
+    for shard in prepared.shards:
+        current = {
+            "stamp": prepared.source(shard).stamp().digest,
+            "decode": prepared.loader.criteria,
+        }
+        version, table = prepared.ledger.tables(shard).commit(template.model_copy(update=current))
         receipt = Receipt(
             content=table.content,
             table=version,
@@ -47,7 +50,7 @@ def pretend_to_encode(job: Job, rows: int) -> None:
             sums=sums,
             provenance={},
         )
-        job.ledger.commit_receipt(job.outputs[0].column, shard, receipt)
+        prepared.ledger.commit_receipt(prepared.outputs[0].column, shard, receipt)
 
 
 def main(shards: int = 10_000, rows: int = 1_000) -> None:
@@ -60,7 +63,7 @@ def main(shards: int = 10_000, rows: int = 1_000) -> None:
         recipe, whole_range = load_recipe(file), dg.BackfillPolicy.single_run()
 
         print(f"| {shards:,} shards of {rows:,} samples | time |\n|---|---|")
-        job = timed("planning a new store", lambda: open_job(recipe))
+        prepared = timed("planning a new store", lambda: prepare_run(recipe))
         timed("loading the UI's definitions", lambda: live_definitions([file]).get_repository_def())
         timed(
             "loading the definitions for Dagster's CLI",
@@ -68,12 +71,12 @@ def main(shards: int = 10_000, rows: int = 1_000) -> None:
         )
         time.sleep(SECONDS_AT_REST)
         timed("a schedule's look at it, with all to do", lambda: Backlog(recipe))
-        pretend_to_encode(job, rows)
-        assert timed("publishing", lambda: publish(job)).samples == shards * rows
+        pretend_to_encode(prepared, rows)
+        assert timed("publishing", lambda: publish(prepared)).samples == shards * rows
         assert not timed(
             "a schedule's look at it, with nothing to do", lambda: Backlog(recipe)
         ).shards
-        timed("a run with nothing to do", lambda: materialize_all(open_job(recipe), Observer()))
+        timed("a run with nothing to do", lambda: materialize_all(prepare_run(recipe), Observer()))
         records = sum(path.stat().st_size for path in Path(recipe.store).rglob("zarr.json"))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     print(f"\nThe records take {records / 1e6:,.0f} MB. The peak memory was {peak:,.0f} MB.")

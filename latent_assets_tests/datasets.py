@@ -20,7 +20,7 @@ from latent_assets.pipeline import (
     STAGES,
     ShardFailure,
     encode_shards,
-    open_job,
+    prepare_run,
     publish,
     stages_shown,
 )
@@ -142,14 +142,14 @@ class Project:
         path.write_text(yaml.safe_dump(settings))
         return path
 
-    def job(self, **changes):
-        return open_job(load_recipe(self.recipe_file(**changes)))
+    def prepared(self, **changes):
+        return prepare_run(load_recipe(self.recipe_file(**changes)))
 
     def encode(self, rehash=False, **changes):
         """Each shard's result by name, and the coverage."""
-        job = self.job(**changes)
-        results = encode_shards(job, job.shards, STAGES, rehash=rehash)
-        return {result.shard: result for result in results}, publish(job)
+        prepared = self.prepared(**changes)
+        results = encode_shards(prepared, prepared.shards, STAGES, rehash=rehash)
+        return {result.shard: result for result in results}, publish(prepared)
 
     def run(self, **changes):
         """A run that must succeed. Returns how many samples each stage encoded."""

@@ -9,7 +9,7 @@ import torch
 from latent_assets import cores
 from latent_assets.media import ImageLoader
 from latent_assets.models.device import find_device
-from latent_assets.pipeline.decoders import Decoders
+from latent_assets.pipeline.decoders import DecodePool
 from latent_assets.recipe import ImageSettings
 from latent_assets_tests.datasets import write_files
 
@@ -73,7 +73,7 @@ def test_a_quota_of_version_1_counts_however_it_is_mounted(contain, root, folder
 
 def test_a_small_pod_gets_few_decoders(contain):
     contain("0::/\n", VERSION_2, {"cpu.max": "200000 100000"})
-    with Decoders(ImageLoader(ImageSettings(size=32)), None) as decoders:
+    with DecodePool(ImageLoader(ImageSettings(size=32)), None) as decoders:
         assert decoders.workers == 2
 
 

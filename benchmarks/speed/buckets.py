@@ -11,7 +11,7 @@ from networks import Vae
 from ours import ONE_DEVICE
 
 from latent_assets import open_store
-from latent_assets.pipeline import STAGES, Observer, encode_shards, open_job, publish
+from latent_assets.pipeline import STAGES, Observer, encode_shards, prepare_run, publish
 from latent_assets.recipe import load_recipe
 
 MIXED = photos.Kind(
@@ -56,9 +56,12 @@ def compare_buckets(folder: Path) -> None:
 
 
 def _megapixels_a_second(settings: dict, out: Path) -> Result:
-    job, start = open_job(load_recipe(None, settings | {"store": str(out / "store")})), _Start()
-    list(encode_shards(job, job.shards, STAGES, start))
-    publish(job)
+    prepared, start = (
+        prepare_run(load_recipe(None, settings | {"store": str(out / "store")})),
+        _Start(),
+    )
+    list(encode_shards(prepared, prepared.shards, STAGES, start))
+    publish(prepared)
     seconds, store = time.perf_counter() - start.time, open_store(out / "store")
     latents = sum(math.prod(store.stored_shape("moments", row)[1:]) for row in range(len(store)))
     pixels = latents * store.column("moments").conventions["downsampling"] ** 2

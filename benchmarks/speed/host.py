@@ -14,11 +14,11 @@ import numpy as np
 import ours
 from synthetic import column_for
 
-from latent_assets.models import Description, Encoded, Usage
+from latent_assets.models import Description, EncodedBatch, Usage
 from latent_assets.models.device import CudaDevice, Device
 from latent_assets.models.runner import Runner
-from latent_assets.pipeline import encode_shards, open_job, publish
-from latent_assets.pipeline.inference import Engine
+from latent_assets.pipeline import encode_shards, prepare_run, publish
+from latent_assets.pipeline.inference import ModelPool
 from latent_assets.recipe import load_recipe
 
 TOKENS = Description({}, {"model": "free"}, ("token", "channel"), (256, 768))
@@ -54,13 +54,13 @@ def _encode(source: Path, storage: str, store: Path) -> None:
         "batch_size": BATCH,
         "devices": ours.ONE_DEVICE,
     }
-    job = open_job(load_recipe(None, settings))
+    prepared = prepare_run(load_recipe(None, settings))
     column = column_for("features/vit", np.empty((0, *TOKENS.shape), storage))
     model = ours.FreeModel(TOKENS)
-    output = replace(job.outputs[0], column=column, description=TOKENS, model=model)
-    job = replace(job, outputs=[output])
-    list(encode_shards(job, job.shards, [output.stage]))
-    assert publish(job).complete
+    output = replace(prepared.outputs[0], column=column, description=TOKENS, model=model)
+    prepared = replace(prepared, outputs=[output])
+    list(encode_shards(prepared, prepared.shards, [output.stage]))
+    assert publish(prepared).complete
 
 
 @contextmanager
@@ -74,10 +74,10 @@ def _stand_in_for_a_gpu(storage: str) -> Iterator[None]:
     stats = TOKENS.statistics_of(rows)
 
     def start(_runner: Runner, _inputs: np.ndarray, keys: list[str]) -> object:
-        return lambda: Encoded(rows[: len(keys)], stats, Usage())
+        return lambda: EncodedBatch(rows[: len(keys)], stats, Usage())
 
     with (
-        mock.patch.object(Engine, "is_on_gpu", True),
+        mock.patch.object(ModelPool, "is_on_gpu", True),
         mock.patch.object(Device, "batches_ahead", CudaDevice.batches_ahead),
         mock.patch.object(Device, "upload", staticmethod(np.stack)),
         mock.patch.object(Runner, "start", start),

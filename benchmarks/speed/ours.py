@@ -12,7 +12,7 @@ from utilization import Utilization
 from latent_assets import open_store
 from latent_assets.models import Description
 from latent_assets.models.contract import Network
-from latent_assets.pipeline import Observer, encode_shards, open_job, publish
+from latent_assets.pipeline import Observer, encode_shards, prepare_run, publish
 from latent_assets.recipe import load_recipe
 
 CHECKED = 4
@@ -50,17 +50,19 @@ class FreeModel:
 def run(settings: dict[str, Any], warm_up: int, out: Path, model_is_free: bool = False) -> Result:
     """Only the recipe's last column is timed, on one device as the baselines are."""
     settings = settings | {"devices": ONE_DEVICE}
-    job = open_job(load_recipe(None, settings | {"store": str(out / "store.zarr")}))
-    output = job.outputs[-1]
+    prepared = prepare_run(load_recipe(None, settings | {"store": str(out / "store.zarr")}))
+    output = prepared.outputs[-1]
     if model_is_free:
         output = replace(output, model=FreeModel(output.description))
-    job, clock = replace(job, outputs=[output]), SteadyClock(warm_up)
+    prepared, clock = replace(prepared, outputs=[output]), SteadyClock(warm_up)
     utilization = Utilization()
-    reports = list(encode_shards(job, job.shards, [output.stage], _Counter(clock)))
-    publish(job)
+    reports = list(encode_shards(prepared, prepared.shards, [output.stage], _Counter(clock)))
+    publish(prepared)
     rate, busy = clock.rate(), utilization.percent(clock.started, time.perf_counter())
-    store = open_store(job.ledger.path)
+    store = open_store(prepared.ledger.path)
     form = reports[-1].usage[output.column.name].forms[-1]._replace(model="The model ran")
-    note = " ".join(filter(None, [f"{form.describe()}.", job.timings.describe(job.recipe)]))
+    note = " ".join(
+        filter(None, [f"{form.describe()}.", prepared.timings.describe(prepared.recipe)])
+    )
     checked = store.read(output.column.name, range(-CHECKED, 0))
     return Result(rate, checked, note, gpu_megabytes=peak_gpu_megabytes(), busy_percent=busy)

@@ -19,7 +19,7 @@ from latent_assets.cli.terminal import reporting, say, stdout
 from latent_assets.cli.viewing_commands import preview, ui
 from latent_assets.demo import DEFAULT_FOLDER, prepare_demo
 from latent_assets.errors import Lines
-from latent_assets.pipeline import open_job, store_status
+from latent_assets.pipeline import prepare_run, store_status
 from latent_assets.recipe import load_recipe
 
 app = typer.Typer(
@@ -41,7 +41,7 @@ def demo(
     with reporting(as_json, **nothing_done()) as totals:
         path = prepare_demo(folder)
         recipe = load_recipe(path)
-        bring_up_to_date(open_job(recipe), totals)
+        bring_up_to_date(prepare_run(recipe), totals)
         if not as_json:
             show_status(store_status(recipe.store))
             steps = _next_steps(path, folder / Path(recipe.store).name)

@@ -24,7 +24,7 @@ from latent_assets.cli.terminal import reporting, say, stderr
 from latent_assets.errors import ExportError
 from latent_assets.formats import FORMATS, ExportOptions, export_store, open_import
 from latent_assets.recipe import CacheFormat
-from latent_assets.remote import address_of
+from latent_assets.remote import as_path_or_url
 from latent_assets.store import open_store
 
 
@@ -48,7 +48,7 @@ def export(
 ) -> None:
     """Write a store in the format of another tool's trainer."""
     with reporting(as_json) as result:
-        moved = source and [str(address_of(location)) for location in source]
+        moved = source and [str(as_path_or_url(location)) for location in source]
         options = ExportOptions(seed, default_label, moved, split)
         opened = open_store(store)
         with _cleaning_up_when_stopped(), ProgressBar() as bar:
@@ -103,5 +103,5 @@ def import_cache(
             "split": split,
             "num_workers": num_workers,
         }
-        job = open_import(local_path(cache, "DIR"), format_name, given(declared))
-        bring_up_to_date(job, totals)
+        prepared = open_import(local_path(cache, "DIR"), format_name, given(declared))
+        bring_up_to_date(prepared, totals)

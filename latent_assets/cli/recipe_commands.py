@@ -20,7 +20,7 @@ from latent_assets.cli.progress import SourceProgress
 from latent_assets.cli.running import bring_up_to_date, nothing_done
 from latent_assets.cli.terminal import reporting
 from latent_assets.errors import RecipeError, suggest
-from latent_assets.pipeline import Part, forecast, open_job, preview_job
+from latent_assets.pipeline import Part, forecast, prepare_dry_run, prepare_run
 from latent_assets.recipe import PRESETS, Precision, Recipe, load_recipe
 
 _ATTENTION_NAMES = {"original": "full", "natten": "neighborhood", "null": "none"}
@@ -152,7 +152,7 @@ def _run(recipe: Recipe, call: _Call, result: dict[str, Any]) -> None:
     """Bring a store up to date."""
     if call.timed:
         raise RecipeError("--time belongs to `plan`. A run always says where its time went.")
-    bring_up_to_date(open_job(recipe), result, call.rehash, call.part)
+    bring_up_to_date(prepare_run(recipe), result, call.rehash, call.part)
 
 
 def _plan(recipe: Recipe, call: _Call, result: dict[str, Any]) -> None:
@@ -160,7 +160,7 @@ def _plan(recipe: Recipe, call: _Call, result: dict[str, Any]) -> None:
     if call.part:
         raise RecipeError("`plan` shows the work of all parts together. Leave --part out.")
     with SourceProgress() as progress:
-        result |= forecast(preview_job(recipe), progress, rehash=call.rehash, timed=call.timed)
+        result |= forecast(prepare_dry_run(recipe), progress, rehash=call.rehash, timed=call.timed)
     if not call.as_json:
         show_forecast(result)
 

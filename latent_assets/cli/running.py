@@ -7,8 +7,8 @@ from latent_assets.cli.terminal import say, stderr
 from latent_assets.errors import RunError, abridge
 from latent_assets.pipeline import (
     Coverage,
-    Job,
     Part,
+    PreparedRecipe,
     UsageTally,
     Withheld,
     one_sample,
@@ -24,17 +24,17 @@ def nothing_done() -> dict[str, Any]:
 
 
 def bring_up_to_date(
-    job: Job, totals: dict[str, Any], rehash: bool = False, part: Part | None = None
+    prepared: PreparedRecipe, totals: dict[str, Any], rehash: bool = False, part: Part | None = None
 ) -> None:
     from latent_assets.defs import materialize_all  # Dagster takes a second or two to import
 
-    totals["encoded"] = dict.fromkeys(stages_shown(job.recipe), 0)
-    with RunProgress(totals, one_sample(job.recipe)) as progress:
-        materialize_all(job, progress, rehash, part)
+    totals["encoded"] = dict.fromkeys(stages_shown(prepared.recipe), 0)
+    with RunProgress(totals, one_sample(prepared.recipe)) as progress:
+        materialize_all(prepared, progress, rehash, part)
     coverage = progress.coverage
     assert coverage
     missing = coverage.missing
-    own = [s for s in missing if s in job.shards and part.has(s)] if part else missing
+    own = [s for s in missing if s in prepared.shards and part.has(s)] if part else missing
     if own:
         raise RunError(
             f"{coverage.describe()} The source changed meanwhile, or rows were found to be "
@@ -42,20 +42,22 @@ def bring_up_to_date(
         )
     if forms := progress.usage.describe():
         say(stderr, forms)
-    if time_spent := job.timings.describe(job.recipe):
-        totals |= {"seconds": job.timings.seconds, "bottleneck": job.timings.bottleneck}
+    if time_spent := prepared.timings.describe(prepared.recipe):
+        totals |= {"seconds": prepared.timings.seconds, "bottleneck": prepared.timings.bottleneck}
         say(stderr, time_spent)
     encoded = ", ".join(
         f"{count:,} for {stage}" for stage, count in totals["encoded"].items() if count
     )
-    state = f"{job.recipe.store} is up to date"
-    if job.is_trial:
-        totals["limit"] = job.recipe.limit
-        state = f"{job.recipe.store} holds a trial on the first {job.recipe.limit:,} samples"
+    state = f"{prepared.recipe.store} is up to date"
+    if prepared.is_trial:
+        totals["limit"] = prepared.recipe.limit
+        state = (
+            f"{prepared.recipe.store} holds a trial on the first {prepared.recipe.limit:,} samples"
+        )
     if isinstance(coverage, Withheld):
-        totals |= _published_counts(job) | {"withheld": coverage.reason}
+        totals |= _published_counts(prepared) | {"withheld": coverage.reason}
         say(stderr, f"warning: {coverage.reason}", "yellow")
-        state = f"{job.recipe.store} stays as it was published"
+        state = f"{prepared.recipe.store} stays as it was published"
     if missing:
         state = f"Part {part} is done"
     say(
@@ -71,8 +73,8 @@ def _added_and_removed(coverage: Coverage) -> str:
     return f"Added {coverage.added:,} and removed {coverage.removed:,}. " if is_news else ""
 
 
-def _published_counts(job: Job) -> dict[str, int]:
-    newest = job.ledger.snapshots.newest()
+def _published_counts(prepared: PreparedRecipe) -> dict[str, int]:
+    newest = prepared.ledger.snapshots.newest()
     assert newest
     rejected = sum(shard.rejected for shard in newest.record.shards)
     return {"samples": newest.record.rows, "rejected": rejected}

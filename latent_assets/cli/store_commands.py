@@ -11,8 +11,8 @@ from latent_assets.cli.progress import ProgressBar
 from latent_assets.cli.status_view import list_rejects, show_status
 from latent_assets.cli.terminal import FAILED, reporting, say, stderr
 from latent_assets.pipeline import store_status
-from latent_assets.remote import address_of
-from latent_assets.store import Collection, Ledger, collect_garbage, verify_store
+from latent_assets.remote import as_path_or_url
+from latent_assets.store import GcReport, Ledger, collect_garbage, verify_store
 
 
 def status(
@@ -24,7 +24,7 @@ def status(
 ) -> None:
     """Show a store's coverage, columns, rejects and statistics."""
     with reporting(as_json) as result:
-        result |= store_status(address_of(store))
+        result |= store_status(as_path_or_url(store))
         if not as_json:
             (list_rejects if rejects else show_status)(result)
 
@@ -75,7 +75,7 @@ def gc(
         _describe(collection, "Would remove" if dry_run else "Removed")
 
 
-def _describe(collection: Collection, verb: str) -> None:
+def _describe(collection: GcReport, verb: str) -> None:
     snapshots = ", ".join(map(str, sorted(collection.kept_snapshots))) or "none"
     say(
         stderr,

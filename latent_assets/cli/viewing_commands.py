@@ -11,7 +11,7 @@ from latent_assets.errors import RecipeError
 from latent_assets.formats import require_outside
 from latent_assets.previews import median_psnr, preview_store
 from latent_assets.recipe.file_names import with_paths_as_system_names
-from latent_assets.remote import address_of
+from latent_assets.remote import as_path_or_url
 from latent_assets.store import open_store
 
 
@@ -41,7 +41,7 @@ def preview(
     """Draw inputs beside their reconstructions and feature maps, and the channels' statistics."""
     with reporting(as_json) as result:
         path, opened = local_path(out, "--out"), open_store(store)
-        moved = source and [str(address_of(location)) for location in source]
+        moved = source and [str(as_path_or_url(location)) for location in source]
         if path.suffix.lower() != ".png":
             raise RecipeError(f"--out is {path}, but the picture is a PNG. End its name in .png.")
         recorded = with_paths_as_system_names(opened.snapshot.recipe)["source"]

@@ -15,7 +15,7 @@ from latent_assets.defs.encoding import (
 )
 from latent_assets.defs.failures import explained
 from latent_assets.defs.names import Names, shard_assets
-from latent_assets.pipeline import Job, publish
+from latent_assets.pipeline import PreparedRecipe, publish
 from latent_assets.recipe import Recipe
 
 _DESCRIPTIONS = {
@@ -86,12 +86,12 @@ def _shard_assets(
     )
     def encode(context: dg.AssetExecutionContext, config: EncodeConfig) -> Results:
         selected = [name for name in chain if names.key(name) in context.selected_asset_keys]
-        job: Job = getattr(context.resources, names.of("job"))
+        prepared: PreparedRecipe = getattr(context.resources, names.of("job"))
         with explained():
             if selected:
-                yield from encode_and_report(context, config, job, names, selected)
+                yield from encode_and_report(context, config, prepared, names, selected)
             else:
-                yield from check_finished_shards(context, config, job, names)
+                yield from check_finished_shards(context, config, prepared, names)
 
     return encode
 
@@ -108,13 +108,13 @@ def _statistics_asset(upstream: Sequence[str], names: Names) -> dg.AssetsDefinit
         check_specs=check_specs(["channel_stats"], names),
     )
     def channel_stats(context: dg.AssetExecutionContext) -> Results:
-        job: Job = getattr(context.resources, names.of("job"))
+        prepared: PreparedRecipe = getattr(context.resources, names.of("job"))
         with explained():
-            coverage = publish(job)
+            coverage = publish(prepared)
         context.resources.observer.surveyed(coverage)
         check = dg.AssetCheckResult(passed=coverage.complete, description=coverage.describe())
         yield dg.MaterializeResult(
-            metadata=metadata.of_coverage(coverage, job), check_results=[check]
+            metadata=metadata.of_coverage(coverage, prepared), check_results=[check]
         )
 
     return channel_stats

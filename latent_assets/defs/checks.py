@@ -11,8 +11,8 @@ import dagster as dg
 from latent_assets.defs import metadata
 from latent_assets.defs.names import Names
 from latent_assets.errors import DamagedStoreError, abridge
-from latent_assets.pipeline import STAGES, Job, ShardFailure, ShardReport, checks
-from latent_assets.previews import Examiner, Example, early_rows, median_psnr
+from latent_assets.pipeline import STAGES, PreparedRecipe, ShardFailure, ShardReport, checks
+from latent_assets.previews import Example, PreviewBuilder, early_rows, median_psnr
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Inspection:
 
     def __init__(
         self,
-        job: Job,
+        prepared: PreparedRecipe,
         selected: Collection[Check],
         draws: Callable[[ShardReport], bool],
         suspects: Collection[str] = (),
@@ -73,10 +73,12 @@ class Inspection:
         self.failed: set[tuple[str, Check]] = set()
         """Each shard with each check that it fails."""
         self._suspects = suspects
-        self._job = job
+        self._job = prepared
         self._selected = selected
         self._draws = draws
-        self._examiner = Examiner(job.recipe, job.ledger, job.outputs[0].column)
+        self._examiner = PreviewBuilder(
+            prepared.recipe, prepared.ledger, prepared.outputs[0].column
+        )
         self._faults: dict[Check, list[str]] = defaultdict(list)
         self._psnrs: dict[str, float] = {}
         self._pictures: dict[str, metadata.Metadata] = {}
@@ -106,12 +108,12 @@ class Inspection:
 
     def judge(self, report: ShardReport, reads: bool) -> None:
         """By the checks that hold for each shard alone."""
-        job, shard = self._job, report.shard
+        prepared, shard = self._job, report.shard
         self.judged.add(shard)
-        self.note(_ACCOUNTED, shard, checks.unaccounted_samples(job, report))
-        self.note(_ALIGNED, shard, checks.misaligned_columns(job, report))
+        self.note(_ACCOUNTED, shard, checks.unaccounted_samples(prepared, report))
+        self.note(_ALIGNED, shard, checks.misaligned_columns(prepared, report))
         for stage, check in _FINITE.items():
-            self.note(check, shard, checks.values_not_finite(job, report, stage, reads))
+            self.note(check, shard, checks.values_not_finite(prepared, report, stage, reads))
 
     def note_failure(self, failure: ShardFailure) -> None:
         self.note(_ACCOUNTED, failure.shard, ["it could not be stored; the run's error says why"])
@@ -150,19 +152,21 @@ class Inspection:
             logger.warning("Shard %s fails %s: %s.", shard, check.name, abridge(found, 3))
 
     def _examine(self, report: ShardReport) -> list[Example]:
-        job = self._job
-        pixels = _PIXELS_PREVIEWED // 2 if job.recipe.audio else job.recipe.image.size**2
+        prepared = self._job
+        pixels = _PIXELS_PREVIEWED // 2 if prepared.recipe.audio else prepared.recipe.image.size**2
         count = min(max(_PIXELS_PREVIEWED // pixels, 1), _MAX_SAMPLES_PREVIEWED)
         rows = early_rows(len(report.table.keys), count)
         columns = [(column.output.column, column.receipt) for column in report.columns]
         try:
-            source = job.source(report.shard), job.loader
+            source = prepared.source(report.shard), prepared.loader
             examples = self._examiner.examine(report.table, rows, columns, source)
         except (DamagedStoreError, OSError, RuntimeError, MemoryError) as error:
             logger.warning("Shard %s has no preview: %s", report.shard, error)
             return []
         if (psnr := median_psnr(examples)) is not None:
             self._psnrs[report.shard] = psnr
-            if psnr < job.recipe.min_psnr:
-                self.note(PSNR, report.shard, [f"{psnr:.1f} dB is below {job.recipe.min_psnr:g}"])
+            if psnr < prepared.recipe.min_psnr:
+                self.note(
+                    PSNR, report.shard, [f"{psnr:.1f} dB is below {prepared.recipe.min_psnr:g}"]
+                )
         return examples

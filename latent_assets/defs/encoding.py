@@ -15,7 +15,7 @@ from latent_assets.defs.verdicts import RunChecks
 from latent_assets.errors import RunError, abridge, printable
 from latent_assets.pipeline import (
     STAGES,
-    Job,
+    PreparedRecipe,
     ShardFailure,
     ShardReport,
     UsageTally,
@@ -38,14 +38,14 @@ class EncodeConfig(dg.Config):
 def encode_and_report(
     context: dg.AssetExecutionContext,
     config: EncodeConfig,
-    job: Job,
+    prepared: PreparedRecipe,
     names: Names,
     assets: Sequence[str],
 ) -> Results:
     """Dagster records the run's own partitions when the step ends. Others show at once."""
-    shards, own = _shards(context, config, job), set(context.partition_keys)
+    shards, own = _shards(context, config, prepared), set(context.partition_keys)
     stages = [stage for stage in STAGES if stage in assets]
-    observer = LoggedProgress(context, context.resources.observer, one_sample(job.recipe))
+    observer = LoggedProgress(context, context.resources.observer, one_sample(prepared.recipe))
     # Outside the UI, a run without new rows must not import torch.
     is_in_ui = isinstance(context.assets_def.partitions_def, dg.DynamicPartitionsDefinition)
 
@@ -53,7 +53,7 @@ def encode_and_report(
         is_new = any(column.encoded for column in report.columns)
         return config.previews and bool(report.columns) and (is_new or is_in_ui)
 
-    checks = RunChecks(context, job, names, draws)
+    checks = RunChecks(context, prepared, names, draws)
     held_back: dict[tuple[str, str], metadata.Metadata] = {}
     failures, usage = [], UsageTally()
 
@@ -62,7 +62,7 @@ def encode_and_report(
         context.log_event(event)
 
     try:
-        results = encode_shards(job, shards, stages, observer, rehash=config.rehash)
+        results = encode_shards(prepared, shards, stages, observer, rehash=config.rehash)
         with closing(results):
             for left, result in zip(reversed(range(len(shards))), results, strict=True):
                 if isinstance(result, ShardFailure):
@@ -82,7 +82,7 @@ def encode_and_report(
                         record(asset, result.shard, values)
         if forms := usage.describe():
             context.log.info(printable(forms))
-        if time_spent := job.timings.describe(job.recipe):
+        if time_spent := prepared.timings.describe(prepared.recipe):
             context.log.info(time_spent)
         verdicts = checks.conclude()
         if failures:
@@ -100,26 +100,30 @@ def encode_and_report(
 
 
 def check_finished_shards(
-    context: dg.AssetExecutionContext, config: EncodeConfig, job: Job, names: Names
+    context: dg.AssetExecutionContext, config: EncodeConfig, prepared: PreparedRecipe, names: Names
 ) -> Results:
     """For a run of checks alone, which encodes nothing."""
     is_partitioned = context.has_partition_key or context.has_partition_key_range
     draws = PSNR.key(names) in context.selected_asset_check_keys
-    checks = RunChecks(context, job, names, lambda _: draws)
-    reports = finished_shards(job, _shards(context, config, job) if is_partitioned else job.shards)
+    checks = RunChecks(context, prepared, names, lambda _: draws)
+    reports = finished_shards(
+        prepared, _shards(context, config, prepared) if is_partitioned else prepared.shards
+    )
     if not [checks.inspection.inspect(report, is_last=False) for report in reports]:
         raise RunError("no shard is up to date, so there is nothing to check. Materialize some.")
     yield from checks.conclude()
 
 
-def _shards(context: dg.AssetExecutionContext, config: EncodeConfig, job: Job) -> list[str]:
+def _shards(
+    context: dg.AssetExecutionContext, config: EncodeConfig, prepared: PreparedRecipe
+) -> list[str]:
     if not (context.has_partition_key or context.has_partition_key_range):
         raise RunError("these assets are partitioned. Give a partition or a range of them.")
     if not context.partition_keys:
         first, last = context.partition_key_range
         raise RunError(f"the range {first}...{last} holds no shard. Give the lower one first.")
     shards = list(dict.fromkeys([*config.shards, *context.partition_keys]))
-    if unknown := [shard for shard in shards if shard not in job.shards]:
+    if unknown := [shard for shard in shards if shard not in prepared.shards]:
         raise RunError(f"the source has no shard {abridge(unknown)}.")
     return shards
 

@@ -11,7 +11,14 @@ import dagster as dg
 from PIL import Image
 
 from latent_assets.errors import abridge, printable
-from latent_assets.pipeline import Coverage, Job, ShardReport, Stage, UsageTally, Withheld
+from latent_assets.pipeline import (
+    Coverage,
+    PreparedRecipe,
+    ShardReport,
+    Stage,
+    UsageTally,
+    Withheld,
+)
 from latent_assets.previews import (
     Example,
     contact_sheet,
@@ -63,7 +70,7 @@ def of_faults(faults: Sequence[str]) -> Metadata:
     return {"faults": len(faults), "first_faults": _table(rows)} if faults else {}
 
 
-def of_coverage(coverage: Coverage, job: Job) -> Metadata:
+def of_coverage(coverage: Coverage, prepared: PreparedRecipe) -> Metadata:
     values: Metadata = {
         "published": coverage.complete,
         "coverage": 1 - len(coverage.missing) / coverage.shards,
@@ -71,7 +78,7 @@ def of_coverage(coverage: Coverage, job: Job) -> Metadata:
         "samples": coverage.samples,
         "rejected": coverage.rejected,
     }
-    if coverage.captioned or job.recipe.text:
+    if coverage.captioned or prepared.recipe.text:
         values["missing_captions"] = coverage.samples - coverage.captioned
     values |= {f"{name}_truncated": count for name, count in coverage.truncated.items()}
     values |= {f"{name}_unknown_tokens": n for name, n in coverage.unknown_tokens.items()}
@@ -79,8 +86,8 @@ def of_coverage(coverage: Coverage, job: Job) -> Metadata:
     if coverage.would_differ:
         rows = [{"reason": why, "images": n} for why, n in coverage.would_differ.items()]
         values["would_differ_if_corrected"] = _table(rows)
-    if job.is_trial:
-        values["limit"] = job.recipe.limit
+    if prepared.is_trial:
+        values["limit"] = prepared.recipe.limit
     if isinstance(coverage, Withheld):
         return values | {"withheld": coverage.reason}
     if not coverage.complete:
@@ -88,7 +95,7 @@ def of_coverage(coverage: Coverage, job: Job) -> Metadata:
     values |= {"added": coverage.added, "removed": coverage.removed}
     if coverage.dropped_columns:
         values["dropped_columns"] = abridge(coverage.dropped_columns, 20)
-    conventions = job.outputs[0].column.conventions
+    conventions = prepared.outputs[0].column.conventions
     scaling = suggested_scaling(coverage.statistics["latents"], conventions)._asdict()
     values |= {name: float(number) for name, number in scaling.items() if number is not None}
     for name, stats in coverage.statistics.items():
@@ -100,7 +107,7 @@ def of_coverage(coverage: Coverage, job: Job) -> Metadata:
         ]
         values[name] = _table(rows)
     assert coverage.snapshot
-    digest = job.ledger.read_snapshot(coverage.snapshot).digest
+    digest = prepared.ledger.read_snapshot(coverage.snapshot).digest
     return values | {"snapshot": coverage.snapshot, "fingerprint": digest}
 
 

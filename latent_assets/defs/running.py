@@ -12,9 +12,9 @@ from latent_assets.defs.instances import enrolled_names, instance_for, passing_i
 from latent_assets.defs.names import shard_assets
 from latent_assets.defs.progress import pulse
 from latent_assets.pipeline import (
-    Job,
     Observer,
     Part,
+    PreparedRecipe,
     ShardReport,
     assess_all,
     recognize_other_shares,
@@ -24,21 +24,24 @@ _QUIET: dict[str, Any] = {"loggers": {"console": {"config": {"log_level": "CRITI
 
 
 def materialize_all(
-    job: Job, observer: Observer, rehash: bool = False, part: Part | None = None
+    prepared: PreparedRecipe, observer: Observer, rehash: bool = False, part: Part | None = None
 ) -> None:
     """One run, of the shards that need work or that the instance has not heard of."""
     try:
         # One lease for all steps, so that `gc` cannot come between them.
-        with job.lease, passing_instance() if part else instance_for(job.recipe) as instance:
-            run = _Run(job, observer, instance)
-            shards = [shard for shard in job.shards if not part or part.has(shard)]
+        with (
+            prepared.lease,
+            passing_instance() if part else instance_for(prepared.recipe) as instance,
+        ):
+            run = _Run(prepared, observer, instance)
+            shards = [shard for shard in prepared.shards if not part or part.has(shard)]
             shards = shards if rehash else run.outstanding(shards)
             if not part:
                 run.materialize(shards, rehash, publishes=True)
                 return
             if shards:
                 run.materialize(shards, rehash, publishes=False)
-            recognize_other_shares(job, part)
+            recognize_other_shares(prepared, part)
             run.materialize([], rehash, publishes=True)
     except ExplainedFailure as failure:
         raise failure.error from None
@@ -47,20 +50,22 @@ def materialize_all(
 
 
 class _Run:
-    def __init__(self, job: Job, observer: Observer, instance: dg.DagsterInstance) -> None:
-        self._job = job
+    def __init__(
+        self, prepared: PreparedRecipe, observer: Observer, instance: dg.DagsterInstance
+    ) -> None:
+        self._job = prepared
         self._observer = observer
         self._instance = instance
-        self._names = enrolled_names(instance, job.recipe)
+        self._names = enrolled_names(instance, prepared.recipe)
 
     def outstanding(self, shards: Sequence[str]) -> list[str]:
         """The observer hears of the others, each of which would cost Dagster milliseconds."""
-        job, unheard_of = self._job, set[str]()
+        prepared, unheard_of = self._job, set[str]()
         if not self._instance.is_ephemeral:
-            history = History(self._instance, self._names, job.recipe)
-            unheard_of.update(*history.unrecorded(shard_assets(job.recipe), shards).values())
+            history = History(self._instance, self._names, prepared.recipe)
+            unheard_of.update(*history.unrecorded(shard_assets(prepared.recipe), shards).values())
         outstanding = []
-        for step in assess_all(job, shards, job.outputs):
+        for step in assess_all(prepared, shards, prepared.outputs):
             if isinstance(step, ShardReport) and step.shard not in unheard_of:
                 self._observer.shard_finished(step)
             else:
@@ -68,15 +73,15 @@ class _Run:
         return outstanding
 
     def materialize(self, shards: Sequence[str], rehash: bool, publishes: bool) -> None:
-        job, names = self._job, self._names
+        prepared, names = self._job, self._names
 
         @dg.resource(required_resource_keys={"pulse"})
-        def given_job() -> Job:
-            return job
+        def given_recipe() -> PreparedRecipe:
+            return prepared
 
         partitions = dg.StaticPartitionsDefinition(shards[-1:])
-        assets = build_assets(job.recipe, names, partitions, dg.BackfillPolicy.single_run())
-        selected = shard_assets(job.recipe) * bool(shards) + ["channel_stats"] * publishes
+        assets = build_assets(prepared.recipe, names, partitions, dg.BackfillPolicy.single_run())
+        selected = shard_assets(prepared.recipe) * bool(shards) + ["channel_stats"] * publishes
         # Nobody would see the pictures in an instance that ends with the run.
         config = shards_config(
             names, shards, rehash=rehash, previews=not self._instance.is_ephemeral
@@ -84,9 +89,9 @@ class _Run:
         dg.materialize(
             assets,
             instance=self._instance,
-            resources={names.of("job"): given_job, "observer": self._observer, "pulse": pulse},
+            resources={names.of("job"): given_recipe, "observer": self._observer, "pulse": pulse},
             selection=list(map(names.key, selected)),
             run_config=_QUIET | (config if shards else {}),
             partition_key=shards[-1] if shards else None,
-            tags={STORE_TAG: store_id(job.recipe)},
+            tags={STORE_TAG: store_id(prepared.recipe)},
         )

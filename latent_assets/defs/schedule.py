@@ -28,7 +28,7 @@ _PUBLISHING = "publishing"
 
 
 def build_schedule(
-    file: Path, settings: ScheduleSettings, names: Names, job: Any
+    file: Path, settings: ScheduleSettings, names: Names, target: Any
 ) -> dg.ScheduleDefinition:
     def tick(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest | dg.SkipReason]:
         # Read anew, as each run does.
@@ -44,7 +44,7 @@ def build_schedule(
         return dg.ScheduleDefinition(
             name=names.of("keep_up_to_date"),
             description="Encodes the shards that are missing, stale or damaged, then publishes.",
-            job=job,
+            job=target,
             cron_schedule=settings.cron,
             execution_timezone=settings.timezone,
             execution_fn=tick,
@@ -60,7 +60,7 @@ class _Tick:
     def __init__(self, instance: dg.DagsterInstance, backlog: Backlog, names: Names) -> None:
         self._backlog = backlog
         self._names = names
-        self._history = History(instance, names, backlog.job.recipe)
+        self._history = History(instance, names, backlog.prepared.recipe)
         self.notes: list[str] = []
         """What is left alone, and why."""
 
@@ -74,7 +74,7 @@ class _Tick:
         if backlog.has_writers():
             self.notes.append("A run is writing to the store.")
             return
-        taken = history.in_flight(backlog.job.shards)
+        taken = history.in_flight(backlog.prepared.shards)
         if taken is not None:
             self.notes.append(f"In flight: {abridge(sorted(taken)) or _PUBLISHING}.")
         work = [shard for shard in backlog.shards if shard not in (taken or ())]
@@ -83,7 +83,7 @@ class _Tick:
         if not work:
             return
 
-        history.register(backlog.job.shards, removes=False)
+        history.register(backlog.prepared.shards, removes=False)
         failed = history.failed_runs()
         # A run that died did so on its first unfinished shard, which therefore goes last.
         lacking = set(work)
@@ -126,7 +126,7 @@ class _Tick:
         """`kind` is the run key, which Dagster compares only within one tick."""
         backlog, names = self._backlog, self._names
         config = {"resources": {names.of("job"): {"config": {"plans_new_files": False}}}}
-        tags = {STORE_TAG: store_id(backlog.job.recipe), STATE_TAG: backlog.state_of(shards)}
+        tags = {STORE_TAG: store_id(backlog.prepared.recipe), STATE_TAG: backlog.state_of(shards)}
         if not shards:
             selection = [names.key("channel_stats")]
             return dg.RunRequest(kind, config, tags, asset_selection=selection)

@@ -12,11 +12,11 @@ from latent_assets.defs.history import History
 from latent_assets.defs.instances import enrol
 from latent_assets.defs.names import Names, shard_assets
 from latent_assets.pipeline import (
-    Job,
+    PreparedRecipe,
     finished_shards,
     list_recipe_source,
     plan_shards,
-    preview_job,
+    prepare_dry_run,
     published_coverage,
 )
 from latent_assets.recipe import Recipe, load_recipe
@@ -87,27 +87,29 @@ def _news_of_store(
     is_news = newest is not None and (was_lost or newest.record.digest != shown)
     if not (is_news or any(lacking.values())):
         return
-    job = preview_job(recipe, listing)
+    prepared = prepare_dry_run(recipe, listing)
     # Whoever published without Dagster may have written any shard anew.
-    coverage = published_coverage(job) if is_news else None
+    coverage = published_coverage(prepared) if is_news else None
     doubted = shards if coverage else sorted(set().union(*lacking.values()), key=int)
     known = {a: history.metadata_by_shard(a, _CONTENT) if coverage else {} for a in lacking}
-    for asset, shard, values in _finished(job, doubted):
+    for asset, shard, values in _finished(prepared, doubted):
         content = list(map(values.get, _CONTENT))
         if shard in lacking[asset] or known[asset].get(shard, content) != content:
             yield dg.AssetMaterialization(names.key(asset), "Found in the store.", values, shard)
     if coverage:
-        yield dg.AssetMaterialization(stats, metadata=metadata.of_coverage(coverage, job))
+        yield dg.AssetMaterialization(stats, metadata=metadata.of_coverage(coverage, prepared))
         yield dg.AssetCheckEvaluation(
             stats, "store_complete", True, description=coverage.describe()
         )
 
 
-def _finished(job: Job, shards: list[str]) -> Iterator[tuple[str, str, metadata.Metadata]]:
+def _finished(
+    prepared: PreparedRecipe, shards: list[str]
+) -> Iterator[tuple[str, str, metadata.Metadata]]:
     """Each asset and shard that the store holds whole, with its metadata."""
-    for report in finished_shards(job, shards):
-        for asset in shard_assets(job.recipe):
-            wanted = sum(output.stage == asset for output in job.outputs)
+    for report in finished_shards(prepared, shards):
+        for asset in shard_assets(prepared.recipe):
+            wanted = sum(output.stage == asset for output in prepared.outputs)
             if sum(column.output.stage == asset for column in report.columns) == wanted:
                 yield asset, report.shard, metadata.of_shard(asset, report)
 

@@ -7,7 +7,7 @@ import dagster as dg
 from latent_assets.defs.checks import CHECKS, PSNR, Inspection
 from latent_assets.defs.history import History
 from latent_assets.defs.names import Names
-from latent_assets.pipeline import Job, ShardReport, finished_shards
+from latent_assets.pipeline import PreparedRecipe, ShardReport, finished_shards
 
 _FAILURES = "failed_checks"
 _MAX_REMEMBERED = 100
@@ -17,22 +17,22 @@ class RunChecks:
     def __init__(
         self,
         context: dg.AssetExecutionContext,
-        job: Job,
+        prepared: PreparedRecipe,
         names: Names,
         draws: Callable[[ShardReport], bool],
     ) -> None:
-        self._job = job
+        self._job = prepared
         self._names = names
-        self._history = History(context.instance, names, job.recipe)
+        self._history = History(context.instance, names, prepared.recipe)
         self._selected = [c for c in CHECKS if c.key(names) in context.selected_asset_check_keys]
         self._earlier = {
             (shard, check)
             for shard, asset, name in self._history.recall(_FAILURES) or ()
             for check in CHECKS
-            if (check.asset, check.name) == (asset, name) and shard in job.shards
+            if (check.asset, check.name) == (asset, name) and shard in prepared.shards
         }
         self._suspects = {shard for shard, check in self._earlier if check in self._selected}
-        self.inspection = Inspection(job, self._selected, draws, self._suspects)
+        self.inspection = Inspection(prepared, self._selected, draws, self._suspects)
 
     def conclude(self) -> list[dg.AssetCheckResult]:
         """Earlier failures count too, or a run on other shards would turn their checks green."""

@@ -14,7 +14,13 @@ from latent_assets.defs.schedule import build_schedule
 from latent_assets.defs.sensor import build_sensor
 from latent_assets.demo import DEFAULT_FOLDER, prepare_demo
 from latent_assets.errors import RecipeError
-from latent_assets.pipeline import Job, Observer, open_job, plan_shards, planned_job
+from latent_assets.pipeline import (
+    Observer,
+    PreparedRecipe,
+    plan_shards,
+    prepare_planned_run,
+    prepare_run,
+)
 from latent_assets.recipe import Recipe, load_recipe
 
 RECIPE_VARIABLE = "LATENT_ASSETS_RECIPE"
@@ -48,15 +54,19 @@ def live_definitions(files: Sequence[Path]) -> dg.Definitions:
         if recipe.store in stores:
             raise RecipeError(f"two of the recipes write to {recipe.store}. Give each its own.")
         stores.add(recipe.store)
-        job = dg.define_asset_job(
+        backfill = dg.define_asset_job(
             names.of("backfill"),
             dg.AssetSelection.groups(names.group),
             description="Encodes shards, and publishes the store if it is then complete.",
         )
-        schedules = [build_schedule(file, recipe.schedule, names, job)] if recipe.schedule else []
+        schedules = (
+            [build_schedule(file, recipe.schedule, names, backfill)] if recipe.schedule else []
+        )
         parts += [
             _of_recipe(recipe, names, names.dynamic_partitions(), policy),
-            dg.Definitions(jobs=[job], schedules=schedules, sensors=[build_sensor(file, names)]),
+            dg.Definitions(
+                jobs=[backfill], schedules=schedules, sensors=[build_sensor(file, names)]
+            ),
         ]
     return _joined(parts)
 
@@ -72,12 +82,16 @@ def _of_recipe(
         config_schema={"plans_new_files": dg.Field(bool, default_value=True)},
         required_resource_keys={"pulse"},
     )
-    def job(context: dg.InitResourceContext) -> Job:
+    def prepared(context: dg.InitResourceContext) -> PreparedRecipe:
         with explained():
-            return (open_job if context.resource_config["plans_new_files"] else planned_job)(recipe)
+            return (
+                prepare_run if context.resource_config["plans_new_files"] else prepare_planned_run
+            )(recipe)
 
     assets = build_assets(recipe, names, partitions, backfill_policy)
-    return dg.Definitions([source_spec(recipe, names), *assets], resources={names.of("job"): job})
+    return dg.Definitions(
+        [source_spec(recipe, names), *assets], resources={names.of("job"): prepared}
+    )
 
 
 def _joined(parts: Sequence[dg.Definitions]) -> dg.Definitions:

@@ -9,7 +9,12 @@ from latent_assets.errors import RecipeError, StoreError
 from latent_assets.formats.table import find_format
 from latent_assets.media.caches import FROZEN
 from latent_assets.models import declared_vae
-from latent_assets.pipeline import Job, cached_image_size, list_recipe_source, open_job
+from latent_assets.pipeline import (
+    PreparedRecipe,
+    cached_image_size,
+    list_recipe_source,
+    prepare_run,
+)
 from latent_assets.recipe import CacheFormat, load_recipe, preset_settings
 from latent_assets.sources.repa import CROPS, MOMENTS
 from latent_assets.store import Ledger
@@ -24,7 +29,7 @@ _SIGNS_OF_SAMPLES = (
 )
 
 
-def open_import(cache: Path, format_name: str, declared: Mapping[str, Any]) -> Job:
+def open_import(cache: Path, format_name: str, declared: Mapping[str, Any]) -> PreparedRecipe:
     """`declared` is recipe settings: the `store`, and a `preset` or a `vae` that made the cache."""
     usual_preset = find_format(format_name).presets[0]
     _refuse_samples(cache, format_name)
@@ -54,7 +59,7 @@ def open_import(cache: Path, format_name: str, declared: Mapping[str, Any]) -> J
         if "preset" in declared:
             logger.warning("The cache is for %d px, not the preset's %d.", size, recipe.image.size)
         recipe = recipe.model_copy(update={"image": recipe.image.model_copy(update={"size": size})})
-    return open_job(recipe, listing)
+    return prepare_run(recipe, listing)
 
 
 def _refuse_samples(cache: Path, format_name: str) -> None:

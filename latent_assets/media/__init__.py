@@ -1,6 +1,7 @@
 """From a file's bytes to what the models see."""
 
-from latent_assets.media.buckets import Buckets, Frame
+from latent_assets.aliases import keep_released_names
+from latent_assets.media.buckets import Buckets, CropBox
 from latent_assets.media.crops import CROPS
 from latent_assets.media.decoding import decode_image, decoders_in_use
 from latent_assets.media.loaders import (
@@ -22,10 +23,11 @@ __all__ = [
     "BucketLoader",
     "Buckets",
     "CacheLoader",
-    "Frame",
+    "CropBox",
     "ImageLoader",
     "Loader",
     "PairLoader",
     "decode_image",
     "decoders_in_use",
 ]
+keep_released_names(__name__)

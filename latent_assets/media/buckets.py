@@ -12,7 +12,7 @@ from latent_assets.errors import UnreadableError
 from latent_assets.media.crops import resize_and_cut
 
 
-class Frame(NamedTuple):
+class CropBox(NamedTuple):
     """Where a crop lies. The offsets are in the resized image, as SDXL takes them."""
 
     original_height: int
@@ -31,14 +31,14 @@ class Buckets(NamedTuple):
     max_aspect: float
     enlarges: bool
 
-    def crop(self, image: Image) -> tuple[NDArray[np.uint8], Frame]:
+    def crop(self, image: Image) -> tuple[NDArray[np.uint8], CropBox]:
         """An RGB image to (height, width, 3): resized to cover its bucket, and cut to it."""
         width, height = self.bucket_of(*image.size)
         factor = max(width / image.width, height / image.height)
         across, down = round(image.width * factor), round(image.height * factor)
         left, top = (across - width) // 2, (down - height) // 2
         box = left, top, left + width, top + height
-        frame = Frame(image.height, image.width, height, width, top, left, across - width - left)
+        frame = CropBox(image.height, image.width, height, width, top, left, across - width - left)
         return resize_and_cut(image, (across, down), box, Resampling.LANCZOS), frame
 
     def bucket_of(self, width: int, height: int) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from latent_assets.errors import UnreadableError
 from latent_assets.media import audio, caches
-from latent_assets.media.buckets import Buckets, Frame
+from latent_assets.media.buckets import Buckets, CropBox
 from latent_assets.media.crops import CROPS
 from latent_assets.media.decoding import decode_image, decoders_in_use
 from latent_assets.media.fast_crop import fast_crop
@@ -28,7 +28,7 @@ class Decoded(NamedTuple):
     arrays: Arrays
     would_differ: str | None = None
     """Under plain decoding, why corrected decoding would give other pixels."""
-    frame: Frame | None = None
+    frame: CropBox | None = None
     """With buckets."""
     seconds: float | None = None
     """This is the length of a clip."""

@@ -3,7 +3,15 @@
 Importing it, and describing a model, needs no torch; `runner` and the networks do.
 """
 
-from latent_assets.models.contract import Description, Encoded, FormUsed, Model, Usage, Workload
+from latent_assets.aliases import keep_released_names
+from latent_assets.models.contract import (
+    Description,
+    EncodedBatch,
+    FormUsed,
+    Model,
+    Usage,
+    Workload,
+)
 from latent_assets.models.encoders.registry import FEATURE_MODELS, find_feature_model
 from latent_assets.models.text.encoder import TextEncoder
 from latent_assets.models.vaes.kl import KlVae
@@ -13,7 +21,7 @@ from latent_assets.models.vaes.scaling import moments_shape
 __all__ = [
     "FEATURE_MODELS",
     "Description",
-    "Encoded",
+    "EncodedBatch",
     "FormUsed",
     "KlVae",
     "Model",
@@ -25,3 +33,4 @@ __all__ = [
     "find_vae",
     "moments_shape",
 ]
+keep_released_names(__name__)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from latent_assets.conventions import Conventions
 from latent_assets.models.memory import BatchLimit
 from latent_assets.quantization import as_values
 from latent_assets.recipe import Compile
@@ -31,7 +32,7 @@ _SEQUENCES = ("time", "position")
 class Description:
     settings: dict[str, Any]
     """All about the model that decides its values, and nothing else."""
-    conventions: dict[str, Any]
+    conventions: Conventions
     """What a reader of the values should know."""
     dimensions: tuple[str, ...]
     """The axes of one sample's output. One of them is `channel`."""
@@ -121,7 +122,7 @@ class Usage(NamedTuple):
         return ", ".join(sorted(self.precisions))
 
 
-class Encoded(NamedTuple):
+class EncodedBatch(NamedTuple):
     values: NDArray[Any]
     """(B, *dimensions), finite, in the stored type."""
     stats: ChannelStats
@@ -134,12 +135,12 @@ class Encoded(NamedTuple):
         return self.usage.precision
 
     @staticmethod
-    def joined(parts: Sequence["Encoded"]) -> "Encoded":
+    def joined(parts: Sequence["EncodedBatch"]) -> "EncodedBatch":
         if len(parts) == 1:
             return parts[0]
         values, stats, usages, seconds = zip(*parts, strict=True)
         merged = reduce(ChannelStats.merge, stats), reduce(Usage.merge, usages)
-        return Encoded(np.concatenate(values), *merged, sum(seconds))
+        return EncodedBatch(np.concatenate(values), *merged, sum(seconds))
 
 
 class Model(Protocol):

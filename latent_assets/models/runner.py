@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from latent_assets.errors import ModelError, abridge
-from latent_assets.models.contract import Encoded, Model, Usage, Workload
+from latent_assets.models.contract import EncodedBatch, Model, Usage, Workload
 from latent_assets.models.device import Device, Seconds
 from latent_assets.models.forms import Forms
 from latent_assets.models.loaded import Form, LoadedModel
@@ -19,7 +19,7 @@ from latent_assets.models.summaries import summarize
 from latent_assets.recipe import Precision, StoredType
 from latent_assets.statistics import ChannelStats
 
-_Download = Callable[[], tuple[Encoded, NDArray[np.intp]]]
+_Download = Callable[[], tuple[EncodedBatch, NDArray[np.intp]]]
 """This waits for a batch, and returns it with the numbers of the rows that are not finite."""
 
 
@@ -39,7 +39,7 @@ class Runner:
         self.seconds_choosing = 0.0
 
     @torch.inference_mode()
-    def start(self, inputs: torch.Tensor, keys: Sequence[str]) -> Callable[[], Encoded]:
+    def start(self, inputs: torch.Tensor, keys: Sequence[str]) -> Callable[[], EncodedBatch]:
         """Queue a batch from `Device.upload`. The function returned waits for its result."""
         if not self._has_chosen:
             started = time.perf_counter()
@@ -62,17 +62,17 @@ class Runner:
         seconds, usage = stop(), Usage(frozenset([form.precision]), (self._forms.describe(form),))
         download = self._device.download(stored, *summary)
 
-        def wait() -> tuple[Encoded, NDArray[np.intp]]:
+        def wait() -> tuple[EncodedBatch, NDArray[np.intp]]:
             rows, mean, deviations, is_finite = download()
             stats = ChannelStats(count, mean, deviations)
-            return Encoded(rows, stats, usage, seconds()), np.flatnonzero(~is_finite)
+            return EncodedBatch(rows, stats, usage, seconds()), np.flatnonzero(~is_finite)
 
         return wait
 
     @torch.inference_mode()
     def _finish(
         self, wait: _Download, form: Form, inputs: torch.Tensor, keys: Sequence[str]
-    ) -> Encoded:
+    ) -> EncodedBatch:
         encoded, failed = wait()
         if not len(failed):
             return encoded
@@ -83,17 +83,17 @@ class Runner:
             self._device.return_unused_memory()
         encoded.values[failed] = redone.values
         precisions = {"float32", form.precision} if len(failed) < len(keys) else {"float32"}
-        return Encoded(
+        return EncodedBatch(
             encoded.values,
             self._model.description.statistics_of(encoded.values),
             Usage(frozenset(precisions), encoded.usage.forms, redone=len(failed)),
             encoded.seconds + redone.seconds,
         )
 
-    def _redo(self, inputs: torch.Tensor, keys: Sequence[str]) -> Encoded:
+    def _redo(self, inputs: torch.Tensor, keys: Sequence[str]) -> EncodedBatch:
         exact = self._model.exact()
 
-        def redo_part(part: slice) -> Encoded:
+        def redo_part(part: slice) -> EncodedBatch:
             stop = self._device.stopwatch()
             computed = self._model.compute(exact, inputs[part])
             encoded, failed = self._download(exact, computed, stop)()
@@ -101,7 +101,7 @@ class Runner:
                 raise self._refusal(computed, failed, keys[part])
             return encoded
 
-        return Encoded.joined(self._redo_limit.in_parts(redo_part, keys))
+        return EncodedBatch.joined(self._redo_limit.in_parts(redo_part, keys))
 
     def _refusal(
         self, computed: torch.Tensor, failed: NDArray[np.intp], keys: Sequence[str]

@@ -1,14 +1,20 @@
 """Plan, encode and publish, as plain functions that know nothing of Dagster."""
 
+from latent_assets.aliases import keep_released_names
 from latent_assets.pipeline.backlog import Backlog
 from latent_assets.pipeline.caches import MANIFEST, cached_image_size
 from latent_assets.pipeline.columns import STAGES, Stage, stages_shown
 from latent_assets.pipeline.encoding import encode_shards
 from latent_assets.pipeline.forecast import forecast
 from latent_assets.pipeline.intake import list_recipe_source
-from latent_assets.pipeline.job import Job, open_job, planned_job, preview_job
 from latent_assets.pipeline.parts import Part, recognize_other_shares
 from latent_assets.pipeline.planning import plan_shards
+from latent_assets.pipeline.prepared import (
+    PreparedRecipe,
+    prepare_dry_run,
+    prepare_planned_run,
+    prepare_run,
+)
 from latent_assets.pipeline.publishing import Withheld, publish, published_coverage
 from latent_assets.pipeline.rates import describe_rate, one_sample
 from latent_assets.pipeline.recropping import stored_crops
@@ -22,9 +28,9 @@ __all__ = [
     "STAGES",
     "Backlog",
     "Coverage",
-    "Job",
     "Observer",
     "Part",
+    "PreparedRecipe",
     "ShardFailure",
     "ShardReport",
     "Stage",
@@ -38,10 +44,10 @@ __all__ = [
     "forecast",
     "list_recipe_source",
     "one_sample",
-    "open_job",
     "plan_shards",
-    "planned_job",
-    "preview_job",
+    "prepare_dry_run",
+    "prepare_planned_run",
+    "prepare_run",
     "publish",
     "published_coverage",
     "recognize_other_shares",
@@ -49,3 +55,4 @@ __all__ = [
     "store_status",
     "stored_crops",
 ]
+keep_released_names(__name__)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from latent_assets.hashing import digest_json
 from latent_assets.pipeline.intake import list_recipe_source
-from latent_assets.pipeline.job import open_job
+from latent_assets.pipeline.prepared import prepare_run
 from latent_assets.pipeline.publishing import published_coverage
 from latent_assets.pipeline.tasks import Task, assess_all
 from latent_assets.recipe import Recipe
@@ -25,49 +25,49 @@ class Backlog:
         self.arriving = still_arriving(root, new)
         """The files that are left for later."""
         arrived = {k: [f for f in fs if f not in self.arriving] for k, fs in listing.files.items()}
-        self.job = job = open_job(recipe, replace(listing, files=arrived))
+        self.prepared = prepared = prepare_run(recipe, replace(listing, files=arrived))
 
-        steps = assess_all(job, job.shards, job.outputs)
+        steps = assess_all(prepared, prepared.shards, prepared.outputs)
         lacking = [step.shard for step in steps if isinstance(step, Task)]
-        self._stamps = {shard: s.digest + s.inodes for shard, s in job.fresh_stamps.items()}
+        self._stamps = {shard: s.digest + s.inodes for shard, s in prepared.fresh_stamps.items()}
         inputs = {shard: self._inputs_of(shard) for shard in lacking}
         self.arriving |= still_arriving(root, set().union(*inputs.values()) - new)
         if tables := self._arriving_tables() if lacking else None:
             self.arriving, inputs = self.arriving | tables, {}
         self.shards = [shard for shard, files in inputs.items() if self.arriving.isdisjoint(files)]
         """Those that are missing, stale or marked as damaged, and whose files are at rest."""
-        may_publish = bool(job.shards) and not lacking and not job.why_withheld()
-        self.awaits_publishing = may_publish and not published_coverage(job)
+        may_publish = bool(prepared.shards) and not lacking and not prepared.why_withheld()
+        self.awaits_publishing = may_publish and not published_coverage(prepared)
 
     def _inputs_of(self, shard: str) -> set[str]:
         """Its files, and those beside them that hold their captions."""
-        files, captions = self.job.shards[shard].files, self.job.origin.captions
+        files, captions = self.prepared.shards[shard].files, self.prepared.origin.captions
         sidecars = (sidecar for file in files for sidecar in captions.sidecars.get(file, ()))
         return {*files, *sidecars}
 
     def _arriving_tables(self) -> set[str]:
         """Of captions or labels. Any shard may have rows in what is yet to come."""
-        origin, label_map = self.job.origin, self.job.recipe.label_map
+        origin, label_map = self.prepared.origin, self.prepared.recipe.label_map
         found = still_arriving(origin.root, origin.captions.tables)
         if label_map:
             found |= still_arriving(Path(label_map).parent, [text_of(Path(label_map).name)])
         return found
 
     def has_writers(self) -> bool:
-        return bool(live_leases(self.job.ledger.files, "writer", remove_dead=False))
+        return bool(live_leases(self.prepared.ledger.files, "writer", remove_dead=False))
 
     def state_of(self, shards: Sequence[str]) -> str:
         """Changes if these shards' files, their results or the recipe do. No shard means all."""
-        job = self.job
+        prepared = self.prepared
 
         def state(shard: str) -> list[object]:
-            series = (job.ledger.receipts(output.column, shard) for output in job.outputs)
+            series = (prepared.ledger.receipts(output.column, shard) for output in prepared.outputs)
             return [self._stamps.get(shard), *(receipts.next_version() for receipts in series)]
 
         return digest_json(
             [
-                job.recipe.model_dump(mode="json", exclude={"schedule"}),
-                [output.column.fingerprint for output in job.outputs],
-                list(job.ledger.files.map(state, sorted(shards or job.shards))),
+                prepared.recipe.model_dump(mode="json", exclude={"schedule"}),
+                [output.column.fingerprint for output in prepared.outputs],
+                list(prepared.ledger.files.map(state, sorted(shards or prepared.shards))),
             ]
         )

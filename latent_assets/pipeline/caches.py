@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path, PurePath
-from typing import Any
 
+from latent_assets.conventions import Conventions
 from latent_assets.errors import RecipeError, SourceError, UnreadableError
 from latent_assets.media.caches import FROZEN, PickleError, stored_shape
 from latent_assets.recipe import CacheFormat, Recipe
 from latent_assets.recipe.file_names import system_name_of
 from latent_assets.recipe.user_files import open_file, parse_json
-from latent_assets.sources import KINDS, Listing, Place, Sample
+from latent_assets.sources import KINDS, Listing, Sample, SourcePath
 from latent_assets.sources.repa import CROPS, REPA_VAES
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _FILES_PROBED = 9
 _MAX_FILES_TRIED = 1000
 
 
-def check_cache(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> None:
+def check_cache(recipe: Recipe, listing: Listing, vae: Conventions) -> None:
     """`vae` is the conventions of the declared model."""
     root, has_mirrors = listing.origin.root, recipe.cache_format == "npz"
     if recipe.features and not listing.is_paired:
@@ -43,7 +43,7 @@ def check_cache(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> None:
     _compare_with_manifest(Path(recipe.source[0], system_name_of(recipe.split or "")), vae)
 
 
-def as_reusing_repa(recipe: Recipe, root: Place) -> Recipe:
+def as_reusing_repa(recipe: Recipe, root: SourcePath) -> Recipe:
     """The recipe for a source that turned out to be a REPA dataset."""
     vae = recipe.vae
     is_repas_preset = (recipe.preset or "repa").startswith("repa")
@@ -63,7 +63,7 @@ def as_reusing_repa(recipe: Recipe, root: Place) -> Recipe:
     return recipe.model_copy(update={"cache_format": "repa"})
 
 
-def _compare_with_manifest(root: Path, declared: dict[str, Any]) -> None:
+def _compare_with_manifest(root: Path, declared: Conventions) -> None:
     with suppress(OSError, ValueError, LookupError, TypeError), open_file(root / MANIFEST) as file:
         found = parse_json(file.read())["columns"][0]["conventions"]
         for key in ("model", "pixel_range", "attention"):
@@ -73,7 +73,7 @@ def _compare_with_manifest(root: Path, declared: dict[str, Any]) -> None:
                 )
 
 
-def cached_image_size(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> int | None:
+def cached_image_size(recipe: Recipe, listing: Listing, vae: Conventions) -> int | None:
     """The side of the crops that the cache was made from. None for audio."""
     assert recipe.cache_format
     shape = _usual_shape(listing, recipe.cache_format, recipe.source[0])

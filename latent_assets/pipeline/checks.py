@@ -8,7 +8,7 @@ import numpy as np
 
 from latent_assets.errors import DamagedStoreError, abridge
 from latent_assets.pipeline.columns import Stage
-from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reports import ShardReport
 from latent_assets.quantization import as_values
 from latent_assets.sources import KINDS
@@ -17,9 +17,9 @@ from latent_assets.store import Receipt, ShardRows
 ROWS_READ_BACK = 3
 
 
-def unaccounted_samples(job: Job, report: ShardReport) -> Iterator[str]:
+def unaccounted_samples(prepared: PreparedRecipe, report: ShardReport) -> Iterator[str]:
     """Only reading an archive tells its members, so its table is held to its stamp."""
-    table, planned = report.table, job.shards[report.shard]
+    table, planned = report.table, prepared.shards[report.shard]
     found = Counter([*table.keys, *table.rejects])
     if repeated := [key for key, count in found.items() if count > 1]:
         yield f"{abridge(repeated)} counted twice"
@@ -29,27 +29,29 @@ def unaccounted_samples(job: Job, report: ShardReport) -> Iterator[str]:
         yield "its files changed while they were read"
 
 
-def misaligned_columns(job: Job, report: ShardReport) -> Iterator[str]:
+def misaligned_columns(prepared: PreparedRecipe, report: ShardReport) -> Iterator[str]:
     """A column that the shard has never had is missing, which is another matter."""
     at_hand = {column.output: column.receipt for column in report.columns}
     rows = len(report.table.keys)
-    for output in job.outputs:
+    for output in prepared.outputs:
         column, receipt = output.column, at_hand.get(output)
-        if not receipt and (found := job.receipt(output, report.shard, report.table)):
+        if not receipt and (found := prepared.receipt(output, report.shard, report.table)):
             receipt = found.record
         if receipt and not _holds(receipt, rows):
             yield f"{column.name} does not have its {rows:,} rows"
-        if not receipt and job.ledger.receipts(column, report.shard).newest():
+        if not receipt and prepared.ledger.receipts(column, report.shard).newest():
             yield f"{column.name} is of files that have changed since"
 
 
-def values_not_finite(job: Job, report: ShardReport, stage: Stage, reads: bool) -> Iterator[str]:
+def values_not_finite(
+    prepared: PreparedRecipe, report: ShardReport, stage: Stage, reads: bool
+) -> Iterator[str]:
     """A column's sums cover all its values. With `reads`, a few rows are read back too."""
     for output, receipt, _ in report.of_stage(stage):
         name, sums = output.column.name, receipt.sums
         if sums and not all(map(math.isfinite, [*sums.mean, *sums.squared_deviations])):
             yield f"the sums of {name} are not finite"
-        stored = ShardRows(job.ledger.files, output.column, receipt)
+        stored = ShardRows(prepared.ledger.files, output.column, receipt)
         for row in spread(receipt.rows, ROWS_READ_BACK * reads):
             try:
                 if not np.isfinite(as_values(stored.read(row))).all():

@@ -1,8 +1,9 @@
 """The columns that a recipe asks for, each with its model and its fingerprint."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
+from latent_assets.conventions import Conventions
 from latent_assets.hashing import digest_json
 from latent_assets.models import (
     Description,
@@ -88,7 +89,7 @@ def _of_text(recipe: Recipe, text: TextSettings) -> list[Output]:
 def _column(
     name: str,
     settings: dict[str, Any],
-    conventions: dict[str, Any],
+    conventions: Conventions,
     described: Description,
     statistics: str,
 ) -> Column:
@@ -128,7 +129,7 @@ def _orientations(
                 settings["audio"] = {"code_version": _AUDIO_CODE_VERSION}
             else:
                 settings["image"] = {**image, "code_version": _PIXEL_CODE_VERSION}
-        conventions = ({} if recipe.audio else image) | described.conventions
+        conventions = cast(Conventions, {} if recipe.audio else image) | described.conventions
         name = name_pattern.format("_flip" if mirrored else "")
         column = _column(name, settings, conventions, described, statistics)
         outputs.append(Output(column, stage, model, described, storage, mirrored, recipe.precision))
@@ -140,7 +141,7 @@ def _describe_cache(recipe: Recipe) -> Description:
     declared = declared_vae(recipe.vae, is_audio=bool(recipe.audio))
     return Description(
         settings={"format": recipe.cache_format, "code_version": _IMPORT_CODE_VERSION},
-        conventions={**declared, "imported": recipe.cache_format},
+        conventions={**declared, "imported": str(recipe.cache_format)},
         dimensions=("channel", "time") if recipe.audio else ("channel", "height", "width"),
         shape=moments_shape(declared, None if recipe.audio else recipe.image.size),
         is_posterior=True,

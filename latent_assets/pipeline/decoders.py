@@ -23,7 +23,7 @@ _CALLS_PER_WORKER = 2
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
 
-class Decoders:
+class DecodePool:
     """A thread tends each process, which starts when first needed. 0 workers means no process."""
 
     def __init__(self, loader: Loader, workers: int | None, cores: int | None = None) -> None:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from latent_assets.errors import RecipeError
 from latent_assets.pipeline.columns import Output
-from latent_assets.pipeline.decoders import Decoders
-from latent_assets.pipeline.fleet import LocalSeat, local_seats
-from latent_assets.pipeline.inference import Engine
-from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.decoders import DecodePool
+from latent_assets.pipeline.fleet import LocalSlot, local_slots
+from latent_assets.pipeline.inference import ModelPool
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.rehearsal import Rehearsal, Take
 from latent_assets.pipeline.sizing import ColumnSize
 
@@ -35,24 +35,29 @@ class Duration(NamedTuple):
     """How many devices share the encoding, each taken to be as fast as the one that was timed."""
 
 
-def time_batches(job: Job, shards: Sequence[str], sizes: Mapping[Output, ColumnSize]) -> Duration:
+def time_batches(
+    prepared: PreparedRecipe, shards: Sequence[str], sizes: Mapping[Output, ColumnSize]
+) -> Duration:
     """Estimate how long the rows that `sizes` counts would take, with samples of these shards."""
     rows = {output: size.encoded for output, size in sizes.items() if size.encoded}
     if not (rows and shards):
         return Duration()
     logger.info("Timing a few batches, whose results are not kept.")
     started, has_models = time.perf_counter(), any(output.model for output in rows)
-    seat, devices = _seat_to_time(job) if has_models else (LocalSeat("cpu", 0, None), 1)
+    seat, devices = _seat_to_time(prepared) if has_models else (LocalSlot("cpu", 0, None), 1)
     devices, start_up = min(devices, len(shards)), time.perf_counter() - started
     cores = seat.cores if devices > 1 else None
-    with _claimed(seat), Decoders(job.loader, job.recipe.num_workers, cores) as decoders:
-        started, engine = time.perf_counter(), Engine(job.recipe, seat.name)
+    with (
+        _claimed(seat),
+        DecodePool(prepared.loader, prepared.recipe.num_workers, cores) as decoders,
+    ):
+        started, engine = time.perf_counter(), ModelPool(prepared.recipe, seat.name)
         # The real counts are given, since they decide whether a model is compiled.
         pace = engine.prepare(
             {output: count // devices for output, count in rows.items()}, is_rehearsal=True
         )
         start_up += time.perf_counter() - started
-        rehearsal = Rehearsal(job, shards, engine, decoders, pace)
+        rehearsal = Rehearsal(prepared, shards, engine, decoders, pace)
         first = rehearsal.take(list(rows), min(pace.batch_size, *rows.values()))
 
         # Columns may lack different numbers of rows, so each set of them is timed by itself.
@@ -60,7 +65,7 @@ def time_batches(job: Job, shards: Sequence[str], sizes: Mapping[Output, ColumnS
         for level in sorted(set(rows.values()) - {counted}):
             outputs = [output for output, count in rows.items() if count >= level]
             take = _long_take(rehearsal, outputs, pace.batch_size, level - counted)
-            encoding += (level - counted) * take.seconds / _usual_samples_in(take, job, sizes)
+            encoding += (level - counted) * take.seconds / _usual_samples_in(take, prepared, sizes)
             counted, timed = level, timed + take.samples
     return Duration(
         start_up + engine.seconds_choosing + first.seconds,
@@ -71,17 +76,17 @@ def time_batches(job: Job, shards: Sequence[str], sizes: Mapping[Output, ColumnS
     )
 
 
-def require_timeable(job: Job) -> None:
-    if job.recipe.ray:
+def require_timeable(prepared: PreparedRecipe) -> None:
+    if prepared.recipe.ray:
         raise RecipeError(
             "--time measures this machine, but the recipe runs on Ray. Call it on one of the "
             "cluster's nodes with `--devices all`, and divide by the number of nodes."
         )
 
 
-def _seat_to_time(job: Job) -> tuple[LocalSeat, int]:
+def _seat_to_time(prepared: PreparedRecipe) -> tuple[LocalSlot, int]:
     """Return a seat, and how many like it would work. Seats on a CPU only share its cores."""
-    seats = local_seats(job.recipe.devices)
+    seats = local_slots(prepared.recipe.devices)
     gpus = [seat for seat in seats if seat.selector]
     seat = next((seat for seat in gpus or seats if seat.suits_this_process), None)
     if seat is None:
@@ -94,7 +99,7 @@ def _seat_to_time(job: Job) -> tuple[LocalSeat, int]:
 
 
 @contextmanager
-def _claimed(seat: LocalSeat) -> Iterator[None]:
+def _claimed(seat: LocalSlot) -> Iterator[None]:
     seat.wait_and_claim()
     try:
         yield
@@ -116,10 +121,12 @@ def _long_take(rehearsal: Rehearsal, outputs: list[Output], batch_size: int, mos
     return take
 
 
-def _usual_samples_in(take: Take, job: Job, sizes: Mapping[Output, ColumnSize]) -> float:
+def _usual_samples_in(
+    take: Take, prepared: PreparedRecipe, sizes: Mapping[Output, ColumnSize]
+) -> float:
     """Return how many samples of the usual size a take is worth. Only clips differ in length."""
-    moments = job.outputs[0]
-    if not (job.recipe.audio and take.bytes.get(moments) and sizes[moments].bytes):
+    moments = prepared.outputs[0]
+    if not (prepared.recipe.audio and take.bytes.get(moments) and sizes[moments].bytes):
         return take.samples
     size = sizes[moments]
     return take.bytes[moments] / (size.bytes / (size.encoded + size.carried_over))

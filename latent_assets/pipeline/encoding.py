@@ -11,9 +11,9 @@ from dataclasses import replace
 from latent_assets.errors import DamagedStoreError, SourceUnavailableError
 from latent_assets.models import Usage
 from latent_assets.pipeline.columns import Output, Stage
-from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.passes import Advanced, Finished
 from latent_assets.pipeline.placement import Placement
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reports import Observer, ShardFailure, ShardReport
 from latent_assets.pipeline.tasks import Task, assess, assess_all, conclude
 from latent_assets.store import SampleTable
@@ -28,7 +28,7 @@ _Result = ShardReport | ShardFailure
 
 
 def encode_shards(
-    job: Job,
+    prepared: PreparedRecipe,
     shards: Iterable[str],
     stages: Collection[Stage],
     observer: Observer | None = None,
@@ -40,11 +40,11 @@ def encode_shards(
     Yields one result for each, once it is committed. A shard that fails stops no other.
     With `rehash`, no file is taken for unchanged because of its size and time stamp.
     """
-    wanted = [output for output in job.outputs if output.stage in stages]
+    wanted = [output for output in prepared.outputs if output.stage in stages]
     observer = observer or Observer()
-    with job.lease, Placement(job, observer) as placement:
-        run = _Run(job, wanted, placement, observer)
-        tasks = yield from run.settle(assess_all(job, shards, wanted, rehash))
+    with prepared.lease, Placement(prepared, observer) as placement:
+        run = _Run(prepared, wanted, placement, observer)
+        tasks = yield from run.settle(assess_all(prepared, shards, wanted, rehash))
         while tasks:
             # Files that look changed come first: only then is it known what has to be written.
             rechecks = [task for task in tasks if not task.outputs]
@@ -56,9 +56,13 @@ def encode_shards(
 
 class _Run:
     def __init__(
-        self, job: Job, wanted: list[Output], placement: Placement, observer: Observer
+        self,
+        prepared: PreparedRecipe,
+        wanted: list[Output],
+        placement: Placement,
+        observer: Observer,
     ) -> None:
-        self._job = job
+        self._job = prepared
         self._wanted = wanted
         self._placement = placement
         self._observer = observer

@@ -9,12 +9,12 @@ from typing import Any
 from latent_assets.errors import LatentAssetsError, ModelError, SourceError
 from latent_assets.pipeline.batching import Batch
 from latent_assets.pipeline.columns import Output, stages_shown
-from latent_assets.pipeline.decoders import Decoders
+from latent_assets.pipeline.decoders import DecodePool
 from latent_assets.pipeline.duration import require_timeable, time_batches
 from latent_assets.pipeline.histogram import probe_buckets
-from latent_assets.pipeline.inference import Engine
-from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.inference import ModelPool
 from latent_assets.pipeline.losses import Comparison
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reading import read_shards
 from latent_assets.pipeline.reasons import file_changes, setting_changes
 from latent_assets.pipeline.rejects import RejectTally
@@ -28,21 +28,25 @@ _STOPPED_BY_STRICT = "the run would publish nothing, because `strict` is set."
 
 
 def forecast(
-    job: Job, observer: Observer | None = None, *, rehash: bool = False, timed: bool = False
+    prepared: PreparedRecipe,
+    observer: Observer | None = None,
+    *,
+    rehash: bool = False,
+    timed: bool = False,
 ) -> dict[str, Any]:
     """As plain data. docs/upkeep.md describes it. With `timed`, a few real batches are timed."""
     if timed:
-        require_timeable(job)
-    started, outlook = time.perf_counter(), _Outlook(job)
-    with Decoders(job.loader, job.recipe.num_workers) as decoders:
-        _look_at_shards(job, outlook, decoders, observer or Observer(), rehash)
-        size = size_of(job, outlook.tasks, Engine(job.recipe), decoders)
+        require_timeable(prepared)
+    started, outlook = time.perf_counter(), _Outlook(prepared)
+    with DecodePool(prepared.loader, prepared.recipe.num_workers) as decoders:
+        _look_at_shards(prepared, outlook, decoders, observer or Observer(), rehash)
+        size = size_of(prepared, outlook.tasks, ModelPool(prepared.recipe), decoders)
         # A run begins by looking at the source and the store in just this way.
-        looking = job.seconds_opening + time.perf_counter() - started
+        looking = prepared.seconds_opening + time.perf_counter() - started
         summary = outlook.summary(size, decoders)
     if timed:
         try:
-            summary |= _timing(job, outlook.tasks, size, looking)
+            summary |= _timing(prepared, outlook.tasks, size, looking)
         except (ModelError, SourceError) as error:
             failures = [*summary["failures"], f"the timed batches failed: {error}"]
             summary |= {"seconds": None, "timing": None, "failures": failures}
@@ -50,21 +54,28 @@ def forecast(
 
 
 def _look_at_shards(
-    job: Job, outlook: "_Outlook", decoders: Decoders, observer: Observer, rehash: bool
+    prepared: PreparedRecipe,
+    outlook: "_Outlook",
+    decoders: DecodePool,
+    observer: Observer,
+    rehash: bool,
 ) -> None:
     def read(tasks: Sequence[Task]) -> None:
-        for task, found in _recheck(job, tasks, decoders, observer):
+        for task, found in _recheck(prepared, tasks, decoders, observer):
             if isinstance(found, SampleTable):
-                outlook.add(conclude(job, task.shard, task.source_bytes, found, job.outputs), found)
+                outlook.add(
+                    conclude(prepared, task.shard, task.source_bytes, found, prepared.outputs),
+                    found,
+                )
             else:
                 outlook.broken[task.shard] = found
 
     changed, unread = [], deque[Task]()
-    for shard in job.shards:
-        step = assess(job, shard, job.outputs, rehash)
+    for shard in prepared.shards:
+        step = assess(prepared, shard, prepared.outputs, rehash)
         if isinstance(step, Task) and not step.outputs:
             changed.append(step)
-        elif current := job.current_table(shard, job.fresh_stamps[shard]):
+        elif current := prepared.current_table(shard, prepared.fresh_stamps[shard]):
             outlook.add(step, current.record, current.version)
         elif isinstance(step, Task):
             unread.append(step)
@@ -73,26 +84,28 @@ def _look_at_shards(
     # That stops at a shard that has none of them, unless the fate of a strict run depends on it.
     while unread and (missing := outlook.count_missing_files()):
         read([replace(unread.popleft(), outputs=[])])
-        if outlook.count_missing_files() == missing and not job.recipe.strict:
+        if outlook.count_missing_files() == missing and not prepared.recipe.strict:
             break
     for task in unread:
         outlook.add(task, None)
 
 
-def _timing(job: Job, tasks: Sequence[Task], size: Size, looking: float) -> dict[str, Any]:
+def _timing(
+    prepared: PreparedRecipe, tasks: Sequence[Task], size: Size, looking: float
+) -> dict[str, Any]:
     shards = [task.shard for task in tasks if task.outputs and task.shard not in size.broken]
-    duration = time_batches(job, shards, size.columns)
+    duration = time_batches(prepared, shards, size.columns)
     duration = duration._replace(start_up=looking + duration.start_up)
     return {"seconds": duration.start_up + duration.encoding, "timing": duration._asdict()}
 
 
 def _recheck(
-    job: Job, tasks: Sequence[Task], decoders: Decoders, observer: Observer
+    prepared: PreparedRecipe, tasks: Sequence[Task], decoders: DecodePool, observer: Observer
 ) -> Iterator[tuple[Task, SampleTable | LatentAssetsError]]:
     if tasks:
         observer.work_found(sum(task.source_bytes for task in tasks))
     for task in tasks:
-        for event in read_shards(job, [task], decoders, batch_size=1):
+        for event in read_shards(prepared, [task], decoders, batch_size=1):
             if isinstance(event, Batch):
                 observer.advanced(len(event.hashes), event.share * task.source_bytes)
             else:
@@ -100,9 +113,9 @@ def _recheck(
 
 
 class _Outlook:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._comparison = Comparison(job)
+    def __init__(self, prepared: PreparedRecipe) -> None:
+        self._job = prepared
+        self._comparison = Comparison(prepared)
         self._published = self._comparison.published
         self._published_shards = {s.name for s in self._published.shards} if self._published else ()
         self.tasks: list[Task] = []
@@ -142,28 +155,32 @@ class _Outlook:
             if step.rows is None:
                 self._new_archives.add(step.shard)
 
-    def summary(self, size: Size, decoders: Decoders) -> dict[str, Any]:
-        job = self._job
-        sizes = {output: size.columns.get(output, ColumnSize()) for output in job.outputs}
-        losses = [] if job.why_withheld() else self._comparison.losses()
+    def summary(self, size: Size, decoders: DecodePool) -> dict[str, Any]:
+        prepared = self._job
+        sizes = {output: size.columns.get(output, ColumnSize()) for output in prepared.outputs}
+        losses = [] if prepared.why_withheld() else self._comparison.losses()
         columns = {
             output.column.name: asdict(sizes[output]) | {"why": self._why(output)}
-            for output in job.outputs
+            for output in prepared.outputs
         }
         buckets = {}
-        if job.recipe.image.crop == "bucket":
-            probed, is_exact = probe_buckets(job, self._unread, decoders)
+        if prepared.recipe.image.crop == "bucket":
+            probed, is_exact = probe_buckets(prepared, self._unread, decoders)
             found = dict((self._buckets + probed).most_common())
             buckets = {"buckets": found, "buckets_are_estimate": not is_exact}
-        trial = {"limit": job.recipe.limit, "withheld": job.why_withheld()} if job.is_trial else {}
+        trial = (
+            {"limit": prepared.recipe.limit, "withheld": prepared.why_withheld()}
+            if prepared.is_trial
+            else {}
+        )
         return (
             buckets
             | trial
             | {
-                "store": job.recipe.store,
-                "shards": len(job.shards),
+                "store": prepared.recipe.store,
+                "shards": len(prepared.shards),
                 "shards_to_write": len(self.tasks),
-                "changes": self._describe(list(job.shards)),
+                "changes": self._describe(list(prepared.shards)),
                 "columns": columns,
                 "dropped_columns": self._comparison.dropped_columns,
                 "losses": losses,
@@ -172,14 +189,14 @@ class _Outlook:
                         (s.encoded for o, s in sizes.items() if o.stage == stage and o.model),
                         default=0,
                     )
-                    for stage in stages_shown(job.recipe)
+                    for stage in stages_shown(prepared.recipe)
                 },
                 "bytes": size.bytes,
                 "is_estimate": size.is_estimate,
                 "free_bytes": size.free_bytes,
                 "fits": size.fits,
                 "failures": self._failures(self.broken | size.broken)
-                + [_STOPPED_BY_STRICT] * bool(losses and job.recipe.strict),
+                + [_STOPPED_BY_STRICT] * bool(losses and prepared.recipe.strict),
             }
         )
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from latent_assets.errors import ModelError, abridge
 from latent_assets.media import INPUT
-from latent_assets.models import Encoded, Model, TextEncoder, Usage, Workload
+from latent_assets.models import EncodedBatch, Model, TextEncoder, Usage, Workload
 from latent_assets.models.memory import BatchLimit
 from latent_assets.pipeline.batching import Batch
 from latent_assets.pipeline.columns import Output
@@ -31,10 +31,10 @@ _PIXELS_PER_CLIP = 512**2
 # A dataset of mixed shapes fills about this many buckets.
 _USUAL_BUCKETS = 50
 
-Wait = Callable[[], Encoded]
+Wait = Callable[[], EncodedBatch]
 
 
-class Pace(NamedTuple):
+class BatchSettings(NamedTuple):
     """The defaults are for a pass without models."""
 
     batch_size: int = 32
@@ -51,7 +51,7 @@ class StartedBatch(NamedTuple):
         return self.batch.task
 
 
-class Engine:
+class ModelPool:
     """Holds the loaded models across shards. torch is imported when a sample first needs it."""
 
     def __init__(self, recipe: Recipe, device: str | None = "cpu") -> None:
@@ -76,7 +76,7 @@ class Engine:
     def seconds_choosing(self) -> float:
         return sum(runner.seconds_choosing for runner in self._runners.values())
 
-    def prepare(self, rows: Mapping[Output, int], is_rehearsal: bool = False) -> Pace:
+    def prepare(self, rows: Mapping[Output, int], is_rehearsal: bool = False) -> BatchSettings:
         """Load the models of these columns, each of which lacks about that many rows.
 
         A rehearsal's passes are short, and each would pay again for tuning cuDNN to its shapes.
@@ -92,7 +92,11 @@ class Engine:
             self._limit.size = self._limit.size or self._batch_size
             repeats = 0 if is_rehearsal else count / self._limit.size / shapes
             runner.workload = Workload(count, self._limit, self._recipe.compile, repeats)
-        return Pace(self._batch_size, self.device.batches_ahead) if samples else Pace()
+        return (
+            BatchSettings(self._batch_size, self.device.batches_ahead)
+            if samples
+            else BatchSettings()
+        )
 
     def sample_shape(self, output: Output) -> tuple[int | None, ...]:
         if output.description.shape:
@@ -171,7 +175,7 @@ def _arrays(samples: Sequence[Loaded], name: str) -> list[NDArray[Any]]:
     return [(sample.arrays or {})[name] for sample in samples]
 
 
-def _take_over(samples: Sequence[Loaded], output: Output) -> Encoded:
+def _take_over(samples: Sequence[Loaded], output: Output) -> EncodedBatch:
     """The moments that the source holds, as if a model had given them."""
     with np.errstate(over="ignore"):
         values = np.array(_arrays(samples, output.column.name), output.storage)
@@ -180,4 +184,4 @@ def _take_over(samples: Sequence[Loaded], output: Output) -> Encoded:
             f"{abridge(large)} hold values too large for {output.storage}. Set `storage: float32`."
         )
     usage = Usage(precisions=frozenset(["as imported"]))
-    return Encoded(values, output.description.statistics_of(values), usage)
+    return EncodedBatch(values, output.description.statistics_of(values), usage)

@@ -1,8 +1,8 @@
 """What a recipe looks for in its source, and how it turns that into arrays."""
 
 from pathlib import Path
-from typing import Any
 
+from latent_assets.conventions import Conventions
 from latent_assets.errors import RecipeError
 from latent_assets.media import (
     AudioLoader,
@@ -25,7 +25,7 @@ from latent_assets.sources import (
     CaptionRules,
     LabelMap,
     Listing,
-    Rules,
+    SourceOptions,
     list_source,
 )
 
@@ -44,11 +44,13 @@ def list_recipe_source(recipe: Recipe) -> Listing:
         recipe.members.caption,
         recipe.columns.caption,
     )
-    rules = Rules(content, recipe.members, label_map, recipe.columns, captions, recipe.strict)
+    rules = SourceOptions(
+        content, recipe.members, label_map, recipe.columns, captions, recipe.strict
+    )
     return list_source(recipe.source, recipe.split, recipe.store, rules)
 
 
-def choose_loader(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> Loader:
+def choose_loader(recipe: Recipe, listing: Listing, vae: Conventions) -> Loader:
     """`vae` is the conventions of the moments."""
     if recipe.cache_format:
         shape = moments_shape(vae, None if recipe.audio else recipe.image.size)
@@ -61,7 +63,7 @@ def choose_loader(recipe: Recipe, listing: Listing, vae: dict[str, Any]) -> Load
     return BucketLoader(recipe.image.decode, buckets) if buckets else ImageLoader(recipe.image)
 
 
-def buckets_of(image: ImageSettings, vae: dict[str, Any]) -> Buckets | None:
+def buckets_of(image: ImageSettings, vae: Conventions) -> Buckets | None:
     if image.crop != "bucket":
         return None
     needed = vae["downsampling"] * vae.get("fold", 1)

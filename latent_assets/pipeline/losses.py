@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from latent_assets.errors import DamagedStoreError, abridge
-from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reasons import NEW_CODE, setting_changes
 from latent_assets.sources import NO_LABEL
 from latent_assets.store import SampleTable
@@ -24,12 +24,12 @@ class _Row(NamedTuple):
 class Comparison:
     """Compares the shards as they are now, one at a time, with the published snapshot."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        newest = job.ledger.snapshots.newest()
+    def __init__(self, prepared: PreparedRecipe) -> None:
+        self._job = prepared
+        newest = prepared.ledger.snapshots.newest()
         self.published = newest.record if newest else None
         self._shards = {shard.name: shard for shard in newest.record.shards} if newest else {}
-        self._not_compared = set(job.shards)
+        self._not_compared = set(prepared.shards)
         self._awaited = set(self._shards)
         """These published shards have not been compared yet."""
         self._arrivals = 0
@@ -43,7 +43,7 @@ class Comparison:
         self._without_caption: list[str] = []
         self._labels_before: Counter[int] = Counter()
         self._labels_now: set[int] = set()
-        for shard in self._shards.keys() - job.shards.keys():
+        for shard in self._shards.keys() - prepared.shards.keys():
             self.add(shard, None)
 
     def add(

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from latent_assets.errors import RecipeError
 from latent_assets.pipeline.encoding import encode_shards
-from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.prepared import PreparedRecipe
 
 
 class Part(NamedTuple):
@@ -31,19 +31,19 @@ class Part(NamedTuple):
         return int(shard) % self.total
 
 
-def recognize_other_shares(job: Job, part: Part) -> None:
+def recognize_other_shares(prepared: PreparedRecipe, part: Part) -> None:
     """If the other parts seem done, compare their shards with the files as this one sees them.
 
     A node with its own copy of the source has other time stamps, and would never publish.
     """
-    others = [shard for shard in job.shards if not part.has(shard)]
+    others = [shard for shard in prepared.shards if not part.has(shard)]
 
     def seems_done(shard: str) -> bool:
-        table = job.ledger.tables(shard).newest()
+        table = prepared.ledger.tables(shard).newest()
         return table is not None and all(
-            job.receipt(output, shard, table.record) for output in job.outputs
+            prepared.receipt(output, shard, table.record) for output in prepared.outputs
         )
 
-    if all(job.ledger.files.map(seems_done, others)):
+    if all(prepared.ledger.files.map(seems_done, others)):
         # A shard that fails is its own part's to report.
-        deque(encode_shards(job, others, stages=()), maxlen=0)
+        deque(encode_shards(prepared, others, stages=()), maxlen=0)

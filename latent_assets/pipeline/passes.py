@@ -8,9 +8,9 @@ from typing import NamedTuple
 from latent_assets.errors import LatentAssetsError
 from latent_assets.models import Usage
 from latent_assets.pipeline.background import in_background
-from latent_assets.pipeline.decoders import Decoders
-from latent_assets.pipeline.inference import Engine, Pace, StartedBatch
-from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.decoders import DecodePool
+from latent_assets.pipeline.inference import BatchSettings, ModelPool, StartedBatch
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reading import ShardEnd, read_shards
 from latent_assets.pipeline.tasks import Task
 from latent_assets.pipeline.texts import StartedTexts, with_texts
@@ -39,11 +39,11 @@ Events = Generator[Advanced | Finished, None, None]
 
 
 def run_pass(
-    job: Job,
+    prepared: PreparedRecipe,
     tasks: Iterable[Task],
-    engine: Engine,
-    decoders: Decoders,
-    pace: Pace,
+    engine: ModelPool,
+    decoders: DecodePool,
+    pace: BatchSettings,
     end_tasks: Callable[[], None] = lambda: None,
 ) -> Events:
     """Reading has a thread, as have feeding a GPU and taking its rows, which go on during a commit.
@@ -55,16 +55,16 @@ def run_pass(
         end_tasks()
         decoders.abort()
 
-    batches = read_shards(job, tasks, decoders, pace.batch_size)
+    batches = read_shards(prepared, tasks, decoders, pace.batch_size)
     events = with_texts(
-        job, engine, engine.run(in_background(batches, pace.batches_ahead, unblock))
+        prepared, engine, engine.run(in_background(batches, pace.batches_ahead, unblock))
     )
     # A CPU's models stay in this thread. In another, glibc would not keep their large tensors,
     # and torch would start a second pool of threads, which makes both sleep between calls.
     if engine.is_on_gpu:
         events = in_background(events, pace.batches_ahead, unblock)
     unfinished: set[ShardWriter] = set()
-    written = _write_shards(job, engine, events, unfinished)
+    written = _write_shards(prepared, engine, events, unfinished)
     if engine.is_on_gpu:
         written = in_background(written, _BATCHES_DURING_A_COMMIT, unblock)
     try:
@@ -86,8 +86,8 @@ def run_pass(
 
 
 def _write_shards(
-    job: Job,
-    engine: Engine,
+    prepared: PreparedRecipe,
+    engine: ModelPool,
     events: Generator[StartedBatch | StartedTexts | ShardEnd, None, None],
     unfinished: set[ShardWriter],
 ) -> Generator[Advanced | tuple[ShardWriter, ShardEnd], None, None]:
@@ -96,7 +96,7 @@ def _write_shards(
         started = time.perf_counter()
         for event in events:
             task, share_left = event.task, 1.0
-            unfinished.add(writer := ShardWriter(job, task, engine, started))
+            unfinished.add(writer := ShardWriter(prepared, task, engine, started))
             while not isinstance(event, ShardEnd):
                 writer.write(event)
                 if isinstance(event, StartedBatch):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from latent_assets.errors import RunError
-from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.losses import Comparison
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.rejects import RejectTally
 from latent_assets.pipeline.reports import Coverage
 from latent_assets.sources import NO_LABEL
@@ -44,15 +44,15 @@ class Withheld(Coverage):
         return self.reason
 
 
-def publish(job: Job) -> Coverage:
+def publish(prepared: PreparedRecipe) -> Coverage:
     """Publish if every shard is current. It reads records only, and no array."""
-    with job.lease:
-        coverage = published_coverage(job) if job.fresh_stamps else None
+    with prepared.lease:
+        coverage = published_coverage(prepared) if prepared.fresh_stamps else None
         # The loser of a race surveys again, so that it cannot publish an older view last.
         while not coverage:
-            coverage = _try_to_publish(job)
+            coverage = _try_to_publish(prepared)
         if coverage.snapshot:
-            job.ledger.snapshots.confirm(coverage.snapshot)
+            prepared.ledger.snapshots.confirm(coverage.snapshot)
     if coverage.complete and coverage.would_differ:
         logger.warning(
             "`decode: plain` stores %s of %s images otherwise than a viewer shows them (%s). "
@@ -64,36 +64,36 @@ def publish(job: Job) -> Coverage:
     return coverage
 
 
-def published_coverage(job: Job) -> Coverage | None:
+def published_coverage(prepared: PreparedRecipe) -> Coverage | None:
     """None unless the published snapshot is what `publish` would make. It writes nothing."""
-    if not (version := job.ledger.published_version()):
+    if not (version := prepared.ledger.published_version()):
         return None
-    survey = _Survey(job)
-    is_current = not survey.missing and job.ledger.snapshots.newest() == (
+    survey = _Survey(prepared)
+    is_current = not survey.missing and prepared.ledger.snapshots.newest() == (
         version,
         survey.snapshot(),
     )
     return survey.coverage(version) if is_current else None
 
 
-def _try_to_publish(leaseholder: Job) -> Coverage | None:
+def _try_to_publish(leaseholder: PreparedRecipe) -> Coverage | None:
     version = leaseholder.ledger.snapshots.next_version()
     # The job's listing may be hours old, and a later run may have published a newer one since.
-    job = leaseholder.listed_again() if version > 1 else leaseholder
-    comparison = Comparison(job)
-    survey = _Survey(job, comparison)
+    prepared = leaseholder.listed_again() if version > 1 else leaseholder
+    comparison = Comparison(prepared)
+    survey = _Survey(prepared, comparison)
     if survey.missing:
         return survey.coverage(snapshot=None)
-    if reason := job.why_withheld():
+    if reason := prepared.why_withheld():
         return Withheld(**vars(survey.coverage(snapshot=None)), reason=reason)
     survey.check_rejects()
     snapshot = survey.snapshot()
-    if job.ledger.snapshots.newest() == (version - 1, snapshot):
+    if prepared.ledger.snapshots.newest() == (version - 1, snapshot):
         return survey.coverage(version - 1)
     doubts = [*comparison.losses(), *survey.missing_labels()]
-    warn_or_refuse(*doubts, strict=job.recipe.strict, error=RunError)
+    warn_or_refuse(*doubts, strict=prepared.recipe.strict, error=RunError)
     leaseholder.lease.renew()
-    if not job.ledger.snapshots.create(version, snapshot):
+    if not prepared.ledger.snapshots.create(version, snapshot):
         return None
     survey.warn_of_captions()
     return replace(
@@ -105,8 +105,8 @@ def _try_to_publish(leaseholder: Job) -> Coverage | None:
 
 
 class _Survey:
-    def __init__(self, job: Job, comparison: Comparison | None = None) -> None:
-        self._job = job
+    def __init__(self, prepared: PreparedRecipe, comparison: Comparison | None = None) -> None:
+        self._job = prepared
         self._shards: list[PublishedShard] = []
         self._statistics: dict[str, ChannelStats] = {}
         self._rejects = RejectTally()
@@ -118,8 +118,8 @@ class _Survey:
         self._captioned = self._unlabelled = 0
         self._first_unlabelled: str | None = None
         self.missing = []
-        found = job.ledger.files.map(self._records_of, job.shards)
-        for shard, records in zip(job.shards, found, strict=True):
+        found = prepared.ledger.files.map(self._records_of, prepared.shards)
+        for shard, records in zip(prepared.shards, found, strict=True):
             if not records:
                 self.missing.append(shard)
                 continue
@@ -128,8 +128,8 @@ class _Survey:
             if comparison:
                 comparison.add(shard, current.record, current.version)
         # A later run may have planned files that this one never saw. A trial leaves them out.
-        if not job.is_trial:
-            self.missing += sorted(job.ledger.planned_shards().keys() - job.shards.keys())
+        if not prepared.is_trial:
+            self.missing += sorted(prepared.ledger.planned_shards().keys() - prepared.shards.keys())
         self._samples = sum(shard.rows for shard in self._shards)
 
     def check_rejects(self) -> None:

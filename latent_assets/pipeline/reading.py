@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from latent_assets.errors import LatentAssetsError, RunError, SourceError
 from latent_assets.pipeline.batching import Batch, Batcher
-from latent_assets.pipeline.decoders import Decoders
-from latent_assets.pipeline.job import Job
-from latent_assets.pipeline.recollection import Recollection
+from latent_assets.pipeline.decoders import DecodePool
+from latent_assets.pipeline.prepared import PreparedRecipe
+from latent_assets.pipeline.recollection import KnownFiles
 from latent_assets.pipeline.tasks import Task
 from latent_assets.pipeline.worker import Loaded
 from latent_assets.store import SampleTable
@@ -21,35 +21,38 @@ class ShardEnd(NamedTuple):
 
 
 def read_shards(
-    job: Job, tasks: Iterable[Task], decoders: Decoders, batch_size: int
+    prepared: PreparedRecipe, tasks: Iterable[Task], decoders: DecodePool, batch_size: int
 ) -> Generator[Batch | ShardEnd, None, None]:
     for task in tasks:
         try:
-            yield ShardEnd(task, (yield from _read_shard(job, task, decoders, batch_size)))
+            yield ShardEnd(task, (yield from _read_shard(prepared, task, decoders, batch_size)))
         except SourceError as error:
             yield ShardEnd(task, error)
 
 
 def _read_shard(
-    job: Job, task: Task, decoders: Decoders, batch_size: int
+    prepared: PreparedRecipe, task: Task, decoders: DecodePool, batch_size: int
 ) -> Generator[Batch, None, SampleTable | LatentAssetsError]:
-    source = job.source(task.shard)
+    source = prepared.source(task.shard)
     stamp = task.stamp or source.stamp()
     of_samples = [output for output in task.outputs if not output.column.is_of_captions]
     # The captions are in the sample table, so their columns alone need no second reading.
-    if task.outputs and not of_samples and (current := job.current_table(task.shard, stamp)):
+    if task.outputs and not of_samples and (current := prepared.current_table(task.shard, stamp)):
         return current.record
-    known = Recollection(job, task)
-    earlier = {o: job.earlier_rows(o, task.shard) for o in of_samples}
+    known = KnownFiles(prepared, task)
+    earlier = {o: prepared.earlier_rows(o, task.shard) for o in of_samples}
     rows: list[Loaded] = []
     rejects: dict[str, str] = {}
     seen: dict[str, str] = {}
     batcher = Batcher(task, earlier, batch_size)
-    samples, sharing = job.timings.timing_each("read", source.samples(stamp)), decoders.workers or 1
+    samples, sharing = (
+        prepared.timings.timing_each("read", source.samples(stamp)),
+        decoders.workers or 1,
+    )
 
     for loaded in decoders.load(known.request(sample, earlier.values()) for sample in samples):
-        job.timings.add("read", loaded.seconds_reading / sharing)
-        job.timings.add("decode", loaded.seconds_decoding / sharing)
+        prepared.timings.add("read", loaded.seconds_reading / sharing)
+        prepared.timings.add("decode", loaded.seconds_decoding / sharing)
         if task.failed.is_set():
             return RunError("a later stage failed")
         seen[loaded.key] = loaded.stamp
@@ -72,8 +75,8 @@ def _read_shard(
         stamp=steady.digest if steady else "",
         inodes=steady.inodes if steady else "",
         file_stamps=[row.stamp for row in rows] if steady else [],
-        decode=job.loader.criteria,
-        decoders=job.decoders,
+        decode=prepared.loader.criteria,
+        decoders=prepared.decoders,
         would_differ={row.key: row.would_differ for row in rows if row.would_differ},
         captions=captions if any(captions) else [],
         frames=[list(row.frame) for row in rows if row.frame],

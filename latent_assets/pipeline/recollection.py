@@ -3,17 +3,17 @@
 from collections.abc import Collection
 from itertools import chain
 
-from latent_assets.media import Frame
-from latent_assets.pipeline.job import Job
+from latent_assets.media import CropBox
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.tasks import Task
 from latent_assets.pipeline.worker import Loaded, Request
 from latent_assets.sources import Sample, without_inodes
 from latent_assets.store import EarlierRows
 
 
-class Recollection:
-    def __init__(self, job: Job, task: Task) -> None:
-        self._checks_inodes = job.recipe.check_inodes
+class KnownFiles:
+    def __init__(self, prepared: PreparedRecipe, task: Task) -> None:
+        self._checks_inodes = prepared.recipe.check_inodes
         self._accepted: dict[str, str] = {}
         """By key: a content that is known to decode."""
         self._last_seen: dict[str, tuple[str, str]] = {}
@@ -22,7 +22,7 @@ class Recollection:
         self._frames: dict[str, list[int]] = {}
         self._seconds: dict[str, float] = {}
 
-        tables = (table.record for table in job.ledger.tables(task.shard).usable())
+        tables = (table.record for table in prepared.ledger.tables(task.shard).usable())
         if not (newest := next(tables, None)):
             return
         # Only the newest ties stamps to contents: a rehash may have proved an older one wrong.
@@ -30,7 +30,7 @@ class Recollection:
             seen = zip(newest.file_stamps, newest.hashes, strict=True)
             self._last_seen = dict(zip(newest.keys, seen, strict=True))
         for table in chain([newest], tables):
-            if job.loader.accepts_what_passed(table.decode):
+            if prepared.loader.accepts_what_passed(table.decode):
                 self._accepted = dict(zip(table.keys, table.hashes, strict=True))
                 self._would_differ = table.would_differ
                 self._frames = dict(zip(table.keys, table.frames, strict=False))
@@ -54,7 +54,7 @@ class Recollection:
         frame = self._frames.get(sample.key)
         return sample._replace(
             would_differ=self._would_differ.get(sample.key),
-            frame=Frame(*frame) if frame else None,
+            frame=CropBox(*frame) if frame else None,
             clip_seconds=self._seconds.get(sample.key),
         )
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from latent_assets.errors import SourceError
 from latent_assets.media import INPUT
-from latent_assets.pipeline.decoders import Decoders
+from latent_assets.pipeline.decoders import DecodePool
 from latent_assets.pipeline.intake import choose_loader, list_recipe_source
 from latent_assets.pipeline.planning import present_shards
 from latent_assets.pipeline.worker import Request
@@ -52,7 +52,7 @@ def stored_crops(
             f"{store.path} was imported from moments alone, so it has no images to crop. "
             "The format edm2 has the same moments without them."
         )
-    with Decoders(found.loader, workers=None) as decoders:
+    with DecodePool(found.loader, workers=None) as decoders:
         for shard in (shard for shard in store.snapshot.shards if shard.rows):
             table = store.table(shard)
             stored, row = set(table.keys), 0

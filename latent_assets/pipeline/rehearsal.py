@@ -14,10 +14,10 @@ import numpy as np
 
 from latent_assets.errors import LatentAssetsError, SourceError
 from latent_assets.pipeline.columns import Output
-from latent_assets.pipeline.decoders import Decoders
-from latent_assets.pipeline.inference import Engine, Pace
-from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.decoders import DecodePool
+from latent_assets.pipeline.inference import BatchSettings, ModelPool
 from latent_assets.pipeline.passes import Finished, run_pass
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.tasks import Task
 from latent_assets.sources import KINDS, NO_LABEL, Sample, ShardSource, Stamp
 from latent_assets.store import Ledger
@@ -41,38 +41,49 @@ class Rehearsal:
     """Each take draws new samples of these shards, so that no cache makes it look faster."""
 
     def __init__(
-        self, job: Job, shards: Sequence[str], engine: Engine, decoders: Decoders, pace: Pace
+        self,
+        prepared: PreparedRecipe,
+        shards: Sequence[str],
+        engine: ModelPool,
+        decoders: DecodePool,
+        pace: BatchSettings,
     ) -> None:
-        self._job = job
+        self._job = prepared
         self._shard = shards[0]
         self._engine = engine
         self._decoders = decoders
         self._pace = pace
-        self._stamp = job.source(self._shard).stamp()
-        self._samples = _endless_samples(job, shards)
-        self._captions = _some_captions(job, shards) if job.recipe.text else []
+        self._stamp = prepared.source(self._shard).stamp()
+        self._samples = _endless_samples(prepared, shards)
+        self._captions = _some_captions(prepared, shards) if prepared.recipe.text else []
 
     def take(self, outputs: Sequence[Output], count: int) -> Take:
         """Compute these columns for that many samples. An error of the pass is raised."""
         source = _DrawnSamples(self._samples, count, self._captions, self._stamp)
         with tempfile.TemporaryDirectory(prefix="latent-assets-") as folder:
             (ledger := Ledger(folder)).create()
-            job = self._job
-            job = _JobOfDrawnSamples(
-                job.recipe, ledger, job.outputs, job.origin, job.loader, job.shards, drawn=source
+            prepared = self._job
+            prepared = _JobOfDrawnSamples(
+                prepared.recipe,
+                ledger,
+                prepared.outputs,
+                prepared.origin,
+                prepared.loader,
+                prepared.shards,
+                drawn=source,
             )
-            with job.lease:
+            with prepared.lease:
                 if all(output.column.is_of_captions for output in outputs):
                     # A run would find these captions in a sample table, and decode nothing.
-                    self._run(job, [])
+                    self._run(prepared, [])
                 started, choosing = time.perf_counter(), self._engine.seconds_choosing
-                self._run(job, outputs)
+                self._run(prepared, outputs)
                 seconds = time.perf_counter() - started - (self._engine.seconds_choosing - choosing)
             return Take(count, seconds, {o: self._bytes_written(ledger, o) for o in outputs})
 
-    def _run(self, job: Job, outputs: Sequence[Output]) -> None:
+    def _run(self, prepared: PreparedRecipe, outputs: Sequence[Output]) -> None:
         tasks = [Task(self._shard, 0, list(outputs))]
-        for event in list(run_pass(job, tasks, self._engine, self._decoders, self._pace)):
+        for event in list(run_pass(prepared, tasks, self._engine, self._decoders, self._pace)):
             if isinstance(event, Finished) and isinstance(event.outcome, LatentAssetsError):
                 raise event.outcome
 
@@ -113,40 +124,42 @@ class _DrawnSamples:
 
 
 @dataclass(frozen=True)
-class _JobOfDrawnSamples(Job):
+class _JobOfDrawnSamples(PreparedRecipe):
     drawn: ShardSource = field(kw_only=True)
 
     def source(self, shard: str) -> ShardSource:
         return self.drawn
 
 
-def _endless_samples(job: Job, shards: Sequence[str]) -> Iterator[Sample]:
+def _endless_samples(prepared: PreparedRecipe, shards: Sequence[str]) -> Iterator[Sample]:
     """Yield the shards' samples again and again, unless none can be read."""
     has_samples = True
     while has_samples:
         has_samples = False
-        for source in _sources(job, shards):
+        for source in _sources(prepared, shards):
             with suppress(SourceError):  # The run would go on with the other shards too.
                 for sample in source.samples():
                     has_samples = True
                     yield sample
 
 
-def _sources(job: Job, shards: Sequence[str]) -> Iterator[ShardSource]:
+def _sources(prepared: PreparedRecipe, shards: Sequence[str]) -> Iterator[ShardSource]:
     """Draw loose files from everywhere, as a folder's are often alike. Archives come in order."""
-    archives = [shard for shard in shards if KINDS[job.shards[shard].kind].is_archive]
-    loose = [job.shards[shard] for shard in sorted({*shards} - {*archives})]
+    archives = [shard for shard in shards if KINDS[prepared.shards[shard].kind].is_archive]
+    loose = [prepared.shards[shard] for shard in sorted({*shards} - {*archives})]
     files = [file for planned in loose for file in planned.files]
     random.Random(0).shuffle(files)
     for start in range(0, len(files), _FILES_OPENED_AT_ONCE):
-        yield KINDS[loose[0].kind].open(job.origin, files[start : start + _FILES_OPENED_AT_ONCE])
-    yield from map(job.source, archives)
+        yield KINDS[loose[0].kind].open(
+            prepared.origin, files[start : start + _FILES_OPENED_AT_ONCE]
+        )
+    yield from map(prepared.source, archives)
 
 
-def _some_captions(job: Job, shards: Sequence[str]) -> list[str | None]:
+def _some_captions(prepared: PreparedRecipe, shards: Sequence[str]) -> list[str | None]:
     """Read whole shards beforehand, since an archive's captions are known only at its end."""
     captions: list[str | None] = []
-    for source in map(job.source, shards):
+    for source in map(prepared.source, shards):
         with suppress(SourceError):
             keys = [sample.key for sample in source.samples()]
             captions += map(source.caption, keys)

@@ -55,7 +55,7 @@ class Coverage:
     captioned: int
     truncated: dict[str, int]
     """By column: how many captions were cut."""
-    unknown_tokens: dict[str, int]
+    unknown_tokens: dict[str, int] = field(default_factory=dict, kw_only=True)
     """This says for each column how many captions have a part that its tokenizer cannot read."""
     buckets: dict[str, int]
     added: int = field(default=0, kw_only=True)

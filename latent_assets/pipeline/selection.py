@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from latent_assets.errors import SourceError, SourceUnavailableError
 from latent_assets.pipeline.first_samples import FirstSamples
-from latent_assets.sources import KINDS, Origin, ShardSource
+from latent_assets.sources import KINDS, ShardSource, SourceContext
 from latent_assets.store import Ledger, PlannedShard
 
 
@@ -24,7 +24,7 @@ class Selection(NamedTuple):
     """This is true if the limit leaves out some of the plan."""
 
 
-def open_shard(origin: Origin, shard: PlannedShard) -> ShardSource:
+def open_shard(origin: SourceContext, shard: PlannedShard) -> ShardSource:
     kind = KINDS[shard.kind]
     source = kind.open(origin, shard.files)
     if kind.is_archive and isinstance(shard, CutShard):
@@ -33,7 +33,7 @@ def open_shard(origin: Origin, shard: PlannedShard) -> ShardSource:
 
 
 def select(
-    shards: Mapping[str, PlannedShard], limit: int | None, origin: Origin, ledger: Ledger
+    shards: Mapping[str, PlannedShard], limit: int | None, origin: SourceContext, ledger: Ledger
 ) -> Selection:
     """Take shards in order until they hold `limit` samples, including those to be rejected."""
     if limit is None:
@@ -52,7 +52,9 @@ def select(
     return Selection(taken)
 
 
-def _count(origin: Origin, shard: PlannedShard, ledger: Ledger, name: str, wanted: int) -> int:
+def _count(
+    origin: SourceContext, shard: PlannedShard, ledger: Ledger, name: str, wanted: int
+) -> int:
     """Count an archive's samples. Any result above `wanted` only means that it holds more."""
     archive, more = open_shard(origin, shard), wanted + 1
     whole, cut = archive.stamp().digest, FirstSamples(archive, wanted).stamp().digest

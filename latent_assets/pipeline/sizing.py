@@ -14,9 +14,9 @@ from latent_assets import quantization
 from latent_assets.errors import SourceError, StoreError
 from latent_assets.media import INPUT
 from latent_assets.pipeline.columns import Output
-from latent_assets.pipeline.decoders import Decoders
-from latent_assets.pipeline.inference import Engine
-from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.decoders import DecodePool
+from latent_assets.pipeline.inference import ModelPool
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.tasks import Task
 from latent_assets.pipeline.worker import Request
 
@@ -66,12 +66,12 @@ class Size:
         return self.free_bytes is not None and self.bytes > margin * self.free_bytes
 
 
-def require_room(job: Job, size: Size) -> None:
+def require_room(prepared: PreparedRecipe, size: Size) -> None:
     if size.fits:
         return
     problem = (
         f"this run would write {'about ' * size.is_estimate}{decimal(size.bytes)}, but the disk of "
-        f"{job.ledger.path} has {decimal(size.free_bytes or 0)} free."
+        f"{prepared.ledger.path} has {decimal(size.free_bytes or 0)} free."
     )
     if size.cannot_fit:
         raise StoreError(
@@ -81,14 +81,16 @@ def require_room(job: Job, size: Size) -> None:
     logger.warning("%s It goes ahead, as that is an estimate.", problem)
 
 
-def size_of(job: Job, tasks: Sequence[Task], engine: Engine, decoders: Decoders) -> Size:
+def size_of(
+    prepared: PreparedRecipe, tasks: Sequence[Task], engine: ModelPool, decoders: DecodePool
+) -> Size:
     tasks = [task for task in tasks if task.outputs]
-    size = Size(job.ledger.files.free_bytes())
+    size = Size(prepared.ledger.files.free_bytes())
     shapes = {o: engine.sample_shape(o) for o in {o for task in tasks for o in task.outputs}}
-    for task, extent in _extents(job, tasks, decoders, size.broken).items():
+    for task, extent in _extents(prepared, tasks, decoders, size.broken).items():
         rows = round(extent.rows)
-        size.is_estimate |= not extent.is_exact or job.recipe.compression != "none"
-        size.is_estimate |= job.recipe.image.crop == "bucket"
+        size.is_estimate |= not extent.is_exact or prepared.recipe.compression != "none"
+        size.is_estimate |= prepared.recipe.image.crop == "bucket"
         size.bytes += rows * _RECORD_BYTES_PER_ROW
         for output in task.outputs:
             shape, carried = shapes[output], task.carried.get(output, 0)
@@ -115,15 +117,18 @@ def _entry_bytes(shape: list[int], storage: str) -> int:
 
 
 def _extents(
-    job: Job, tasks: Sequence[Task], decoders: Decoders, broken: dict[str, SourceError]
+    prepared: PreparedRecipe,
+    tasks: Sequence[Task],
+    decoders: DecodePool,
+    broken: dict[str, SourceError],
 ) -> dict[Task, _Extent]:
     """Only reading it all tells an archive's rows or a clip's length, so a few speak for all."""
     extents = {task: _Extent(task.rows or 0) for task in tasks}
-    unknown = [task for task in tasks if task.rows is None or (job.recipe.audio and task.rows)]
+    unknown = [task for task in tasks if task.rows is None or (prepared.recipe.audio and task.rows)]
     probed = {}
     for task in unknown[:: math.ceil(len(unknown) / _SHARDS_PROBED) or 1]:
         try:
-            probed[task] = _probe(job, task, decoders)
+            probed[task] = _probe(prepared, task, decoders)
         except SourceError as error:
             broken[task.shard] = error
     probed_bytes = sum(task.source_bytes for task in probed) or 1
@@ -136,12 +141,12 @@ def _extents(
     return extents
 
 
-def _probe(job: Job, task: Task, decoders: Decoders) -> _Extent:
+def _probe(prepared: PreparedRecipe, task: Task, decoders: DecodePool) -> _Extent:
     """From the shard's first samples, and their share of it."""
-    limit = _CLIPS_PROBED if job.recipe.audio else _IMAGES_PROBED
-    samples = islice(job.source(task.shard).samples(), limit)
-    if job.recipe.audio:
-        hop = job.outputs[0].column.conventions["downsampling"]
+    limit = _CLIPS_PROBED if prepared.recipe.audio else _IMAGES_PROBED
+    samples = islice(prepared.source(task.shard).samples(), limit)
+    if prepared.recipe.audio:
+        hop = prepared.outputs[0].column.conventions["downsampling"]
         shares, steps = [], 0
         for clip in decoders.load(Request(sample, None) for sample in samples):
             shares.append(clip.share)

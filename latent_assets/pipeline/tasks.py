@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from latent_assets.pipeline.columns import Output
-from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reports import ColumnReport, ShardReport
 from latent_assets.sources import KINDS, Stamp
 from latent_assets.store import SampleTable
@@ -36,60 +36,68 @@ class Task:
 
 
 def assess_all(
-    job: Job, shards: Iterable[str], wanted: Sequence[Output], rehash: bool = False
+    prepared: PreparedRecipe, shards: Iterable[str], wanted: Sequence[Output], rehash: bool = False
 ) -> Iterator[Task | ShardReport]:
-    return job.ledger.files.map(partial(assess, job, wanted=wanted, rehash=rehash), shards)
+    return prepared.ledger.files.map(
+        partial(assess, prepared, wanted=wanted, rehash=rehash), shards
+    )
 
 
-def assess(job: Job, shard: str, wanted: Sequence[Output], rehash: bool) -> Task | ShardReport:
+def assess(
+    prepared: PreparedRecipe, shard: str, wanted: Sequence[Output], rehash: bool
+) -> Task | ShardReport:
     """What the shard needs next, or its report if it needs nothing."""
-    stamp = job.fresh_stamps[shard] = job.source(shard).stamp()
-    step = _assess_stamped(job, shard, stamp, wanted, rehash)
+    stamp = prepared.fresh_stamps[shard] = prepared.source(shard).stamp()
+    step = _assess_stamped(prepared, shard, stamp, wanted, rehash)
     return replace(step, stamp=stamp) if isinstance(step, Task) else step
 
 
 def _assess_stamped(
-    job: Job, shard: str, stamp: Stamp, wanted: Sequence[Output], rehash: bool
+    prepared: PreparedRecipe, shard: str, stamp: Stamp, wanted: Sequence[Output], rehash: bool
 ) -> Task | ShardReport:
-    current = None if rehash else job.current_table(shard, stamp)
-    if current and (not current.record.rejects or current.record.decoders == job.decoders):
-        return conclude(job, shard, stamp.source_bytes, current.record, wanted)
+    current = None if rehash else prepared.current_table(shard, stamp)
+    if current and (not current.record.rejects or current.record.decoders == prepared.decoders):
+        return conclude(prepared, shard, stamp.source_bytes, current.record, wanted)
 
-    tables = job.ledger.tables(shard).usable()
-    if any(job.loader.accepts_what_passed(table.record.decode) for table in tables):
+    tables = prepared.ledger.tables(shard).usable()
+    if any(prepared.loader.accepts_what_passed(table.record.decode) for table in tables):
         return Task(shard, stamp.source_bytes, rehash=rehash)
     # Every sample has to be decoded, so that reading also fills the columns that have no rows yet.
-    unstarted = [o for o in wanted if not job.ledger.receipts(o.column, shard).newest()]
-    planned = job.shards[shard]
+    unstarted = [o for o in wanted if not prepared.ledger.receipts(o.column, shard).newest()]
+    planned = prepared.shards[shard]
     rows = None if planned.files and KINDS[planned.kind].is_archive else len(planned.files)
     return Task(shard, stamp.source_bytes, unstarted, rows)
 
 
 def conclude(
-    job: Job, shard: str, source_bytes: int, table: SampleTable, wanted: Sequence[Output]
+    prepared: PreparedRecipe,
+    shard: str,
+    source_bytes: int,
+    table: SampleTable,
+    wanted: Sequence[Output],
 ) -> Task | ShardReport:
     """What the shard still needs, given that it holds `table`."""
     columns, carried = [], {}
     for output in wanted:
-        if receipt := job.receipt(output, shard, table):
+        if receipt := prepared.receipt(output, shard, table):
             columns.append(ColumnReport(output, receipt.record))
         else:
-            earlier = job.earlier_rows(output, shard)
+            earlier = prepared.earlier_rows(output, shard)
             carried[output] = sum(content in earlier for content in table.hashes_for(output.column))
     if carried:
         return Task(shard, source_bytes, list(carried), len(table.keys), carried)
     return ShardReport(shard, table, source_bytes, columns)
 
 
-def finished_shards(job: Job, shards: Iterable[str]) -> Iterator[ShardReport]:
+def finished_shards(prepared: PreparedRecipe, shards: Iterable[str]) -> Iterator[ShardReport]:
     """Those whose sample table is current, each with the columns that it has."""
 
     def report(shard: str) -> ShardReport | None:
-        stamp = job.source(shard).stamp()
-        if not (table := job.current_table(shard, stamp)):
+        stamp = prepared.source(shard).stamp()
+        if not (table := prepared.current_table(shard, stamp)):
             return None
-        found = ((o, job.receipt(o, shard, table.record)) for o in job.outputs)
+        found = ((o, prepared.receipt(o, shard, table.record)) for o in prepared.outputs)
         columns = [ColumnReport(output, receipt.record) for output, receipt in found if receipt]
         return ShardReport(shard, table.record, stamp.source_bytes, columns)
 
-    return filter(None, job.ledger.files.map(report, shards))
+    return filter(None, prepared.ledger.files.map(report, shards))

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from latent_assets.errors import ModelError
 from latent_assets.pipeline.columns import Output
-from latent_assets.pipeline.inference import Engine, StartedBatch
-from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.inference import ModelPool, StartedBatch
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reading import ShardEnd
 from latent_assets.pipeline.tasks import Task
 from latent_assets.store import ColumnWriter, EarlierRows, SampleTable, caption_hash
@@ -36,13 +36,15 @@ class StartedTexts(NamedTuple):
 
 
 def with_texts(
-    job: Job, engine: Engine, events: Generator[StartedBatch | ShardEnd, None, None]
+    prepared: PreparedRecipe,
+    engine: ModelPool,
+    events: Generator[StartedBatch | ShardEnd, None, None],
 ) -> Generator[StartedBatch | StartedTexts | ShardEnd, None, None]:
     """Start each shard's captions before its end is passed on, so that writing overlaps them."""
     with closing(events):
         for event in events:
             if isinstance(event, ShardEnd) and isinstance(event.outcome, SampleTable):
-                yield from _start_captions(job, engine, event.task, event.outcome)
+                yield from _start_captions(prepared, engine, event.task, event.outcome)
             yield event
 
 
@@ -73,14 +75,14 @@ def append_texts(
 
 
 def _start_captions(
-    job: Job, engine: Engine, task: Task, table: SampleTable
+    prepared: PreparedRecipe, engine: ModelPool, task: Task, table: SampleTable
 ) -> Iterator[StartedTexts]:
     texts = [caption or "" for caption in table.all_captions] + [""] * bool(table.keys)
     keys = [*table.keys, "the empty caption"]
     by_model: dict[object, dict[Output, EarlierRows]] = defaultdict(dict)
     for output in task.outputs:
         if output.column.is_of_captions:
-            by_model[output.model][output] = job.earlier_rows(output, task.shard)
+            by_model[output.model][output] = prepared.earlier_rows(output, task.shard)
     for earlier in by_model.values():
         for start in range(0, len(texts), _CAPTIONS_AT_ONCE):
             if task.failed.is_set():
@@ -91,7 +93,7 @@ def _start_captions(
 
 
 def _start_lacking(
-    engine: Engine, earlier: Mapping[Output, EarlierRows], keys_by_text: Mapping[str, str]
+    engine: ModelPool, earlier: Mapping[Output, EarlierRows], keys_by_text: Mapping[str, str]
 ) -> "Callable[[], EncodedTexts] | ModelError | None":
     lacking = {
         text: key

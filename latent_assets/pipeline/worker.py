@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.hashing import digest_bytes
-from latent_assets.media import Arrays, Frame, Loader
+from latent_assets.media import Arrays, CropBox, Loader
 from latent_assets.pipeline.processes import Channel, DiedError
 from latent_assets.remote import concurrently
 from latent_assets.sources import Sample, stamp_as_read
@@ -31,7 +31,7 @@ class Loaded(NamedTuple):
     hash: str = ""
     arrays: Arrays | None = None
     would_differ: str | None = None
-    frame: Frame | None = None
+    frame: CropBox | None = None
     clip_seconds: float | None = None
     rejection: str | None = None
     seconds_reading: float = 0.0

@@ -7,11 +7,11 @@ from itertools import groupby
 from typing import Any, Self
 
 from latent_assets.errors import DamagedStoreError, LatentAssetsError, ModelError, SourceError
-from latent_assets.models import Encoded, Usage
+from latent_assets.models import EncodedBatch, Usage
 from latent_assets.pipeline.batching import Batch
 from latent_assets.pipeline.columns import Output
-from latent_assets.pipeline.inference import Engine, StartedBatch
-from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.inference import ModelPool, StartedBatch
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.tasks import Task
 from latent_assets.pipeline.texts import StartedTexts, append_texts
 from latent_assets.store import ColumnWriter, EarlierRows, SampleTable
@@ -23,15 +23,19 @@ logger = logging.getLogger(__name__)
 class ShardWriter:
     """Writes one task's results. After a failure it drops the rest, so later shards go on."""
 
-    def __init__(self, job: Job, task: Task, engine: Engine, started: float) -> None:
-        self._job = job
+    def __init__(
+        self, prepared: PreparedRecipe, task: Task, engine: ModelPool, started: float
+    ) -> None:
+        self._job = prepared
         self._task = task
         self._engine = engine
         self._started = started
         self._earlier: dict[Output, EarlierRows] = {}
         self._failure: LatentAssetsError | None = None
         self._writers = {
-            output: ColumnWriter(job.ledger, output.column, task.shard, job.recipe.compression)
+            output: ColumnWriter(
+                prepared.ledger, output.column, task.shard, prepared.recipe.compression
+            )
             for output in task.outputs
         }
         self.computed: Counter[Output] = Counter()
@@ -105,10 +109,10 @@ class ShardWriter:
                 self.computed[output] += append_texts(started, output, embeddings, writer)
                 self.usage[output] = self.usage[output].merge(usage)
 
-    def _write_column(self, output: Output, batch: Batch, parts: list[Encoded]) -> None:
+    def _write_column(self, output: Output, batch: Batch, parts: list[EncodedBatch]) -> None:
         """A bucket's rows go in the table's order, whether they are carried over or new."""
         writer, earlier = self._writers[output], batch.earlier[output]
-        new = Encoded.joined(parts) if parts else None
+        new = EncodedBatch.joined(parts) if parts else None
         rows, start = zip(batch.rows, batch.hashes, strict=True), 0
         for is_carried, run in groupby(rows, lambda row: row[1] in earlier):
             if is_carried:

@@ -1,13 +1,14 @@
 """Pictures of what a store holds: inputs, reconstructions, feature maps and statistics."""
 
+from latent_assets.aliases import keep_released_names
 from latent_assets.previews.charts import Scaling, histogram, statistics_chart, suggested_scaling
-from latent_assets.previews.examples import Examiner, Example, early_rows, median_psnr
+from latent_assets.previews.examples import Example, PreviewBuilder, early_rows, median_psnr
 from latent_assets.previews.sheets import contact_sheet
 from latent_assets.previews.stores import preview_store
 
 __all__ = [
-    "Examiner",
     "Example",
+    "PreviewBuilder",
     "Scaling",
     "contact_sheet",
     "early_rows",
@@ -17,3 +18,4 @@ __all__ = [
     "statistics_chart",
     "suggested_scaling",
 ]
+keep_released_names(__name__)

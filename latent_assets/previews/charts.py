@@ -1,11 +1,12 @@
 """Per-channel statistics as a picture, and the scaling that they suggest."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from latent_assets.conventions import Conventions
 from latent_assets.previews.sheets import GAP, LINE, PAPER, write
 from latent_assets.statistics import ChannelStats
 
@@ -28,7 +29,7 @@ class Scaling(NamedTuple):
         return f"scale {scale} (model: {own_scale}), shift {shift} (model: {own_shift})"
 
 
-def suggested_scaling(latents: ChannelStats, conventions: dict[str, Any]) -> Scaling:
+def suggested_scaling(latents: ChannelStats, conventions: Conventions) -> Scaling:
     """One scale and shift, which give all channels together a mean of 0 and a std of 1."""
     mean, std = latents.pooled
     scale, shift = conventions["scaling_factor"], float(conventions["shift_factor"] or 0)

@@ -44,7 +44,7 @@ class Example:
     """By column: (tokens, channels)."""
 
 
-class Examiner:
+class PreviewBuilder:
     """It keeps the decoder. What cannot be had is left out with a warning, and stops nothing."""
 
     def __init__(self, recipe: Recipe, ledger: Ledger, moments: Column) -> None:
@@ -92,7 +92,7 @@ class Examiner:
     @cached_property
     def _audio_steps(self) -> int:
         audio = self._moments.conventions
-        return math.ceil(_AUDIO_SECONDS * audio["sampling_rate"] / audio["downsampling"])  # type: ignore[no-any-return]
+        return math.ceil(_AUDIO_SECONDS * audio["sampling_rate"] / audio["downsampling"])
 
     def _decoded(self, moments: ShardRows, row: int) -> NDArray[Any] | None:
         """From the posterior's mean."""

@@ -10,7 +10,7 @@ from latent_assets.errors import SourceError
 from latent_assets.pipeline.checks import spread
 from latent_assets.pipeline.recropping import StoredSource, recorded_recipe
 from latent_assets.previews.charts import statistics_chart, suggested_scaling
-from latent_assets.previews.examples import Examiner, Example, early_rows
+from latent_assets.previews.examples import Example, PreviewBuilder, early_rows
 from latent_assets.previews.sheets import GAP, LINE, PAPER, contact_sheet, write
 from latent_assets.store import Ledger, Store
 
@@ -49,7 +49,7 @@ def _examples(store: Store, samples: int, moved: Sequence[str] | None) -> list[E
     except SourceError as error:
         logger.warning("No inputs are shown: %s If it has moved, name it with --source.", error)
         source = None
-    examiner = Examiner(recipe, Ledger(store.path), store.column("moments"))
+    examiner = PreviewBuilder(recipe, Ledger(store.path), store.column("moments"))
     filled = [shard for shard in store.snapshot.shards if shard.rows]
     shards = [filled[number] for number in spread(len(filled), samples)]
     examples: list[Example] = []

@@ -15,7 +15,7 @@ _TOP = re.compile(
     rf"({S3}[\w.-]+|{HUB}[\w.-]+/[\w.-]+(?:@(?:{_REVISION}))?)(?:/(.*))?", re.ASCII | re.S
 )
 
-Address = Path | str
+PathOrUrl = Path | str
 """An absolute path, or a URL."""
 
 
@@ -23,7 +23,7 @@ def is_url(location: object) -> bool:
     return isinstance(location, str) and "://" in location
 
 
-def address_of(location: str | os.PathLike[str], for_writing: bool = False) -> Address:
+def as_path_or_url(location: str | os.PathLike[str], for_writing: bool = False) -> PathOrUrl:
     if not is_url(location):
         return Path(location).expanduser().absolute()
     try:

@@ -1,5 +1,6 @@
 """From locations to keys, labels and bytes."""
 
+from latent_assets.aliases import keep_released_names
 from latent_assets.sources.arrivals import still_arriving
 from latent_assets.sources.caption_rules import CaptionRules
 from latent_assets.sources.classes import Classes
@@ -8,8 +9,8 @@ from latent_assets.sources.kinds import KINDS, archive_kind
 from latent_assets.sources.label_map import LabelMap
 from latent_assets.sources.listing import Listing, list_source
 from latent_assets.sources.names import AUDIO, IMAGES, NPY_FILES, NPZ_FILES
-from latent_assets.sources.origin import Origin, Rules
-from latent_assets.sources.remote_paths import Place
+from latent_assets.sources.origin import SourceContext, SourceOptions
+from latent_assets.sources.remote_paths import SourcePath
 from latent_assets.sources.source_file import stamp_as_read
 from latent_assets.sources.stamps import Stamp, without_inodes
 
@@ -24,11 +25,11 @@ __all__ = [
     "Classes",
     "LabelMap",
     "Listing",
-    "Origin",
-    "Place",
-    "Rules",
     "Sample",
     "ShardSource",
+    "SourceContext",
+    "SourceOptions",
+    "SourcePath",
     "Stamp",
     "archive_kind",
     "limits_in_use",
@@ -37,3 +38,4 @@ __all__ = [
     "still_arriving",
     "without_inodes",
 ]
+keep_released_names(__name__)

@@ -7,7 +7,7 @@ from typing import IO
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.sources.contract import Sample, read_failure
 from latent_assets.sources.keys import place_of
-from latent_assets.sources.origin import Origin
+from latent_assets.sources.origin import SourceContext
 from latent_assets.sources.side_files import open_side_file
 from latent_assets.sources.stamps import Stamp, split_statuses, stamp_files, statuses_of
 
@@ -17,7 +17,7 @@ class BrokenArchiveError(Exception):
 
 
 class ArchiveFiles(ABC):
-    def __init__(self, origin: Origin, archives: Sequence[str]) -> None:
+    def __init__(self, origin: SourceContext, archives: Sequence[str]) -> None:
         self._root = origin.root
         self._rules = origin.rules
         self._archives = archives

@@ -13,7 +13,7 @@ from latent_assets.sources.labels import DATASET_JSON, listed_labels, member_lab
 from latent_assets.sources.member_captions import MemberCaptions
 from latent_assets.sources.members import Member
 from latent_assets.sources.names import NUMBERED, Skipped, is_clutter_file, is_clutter_folder
-from latent_assets.sources.origin import Origin
+from latent_assets.sources.origin import SourceContext
 from latent_assets.sources.stamps import stamp_sample, total_size
 from latent_assets.strictness import warn_or_refuse
 
@@ -28,7 +28,7 @@ class Archives(ArchiveFiles):
     def __init__(
         self,
         members_of: Callable[[IO[bytes]], Iterator[Member]],
-        origin: Origin,
+        origin: SourceContext,
         archives: Sequence[str],
     ) -> None:
         super().__init__(origin, archives)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from latent_assets.recipe.file_names import system_name_of
 from latent_assets.sources.kinds import KINDS, archive_kind
-from latent_assets.sources.remote_paths import Place
+from latent_assets.sources.remote_paths import SourcePath
 
 SECONDS_AT_REST = 5
 SECONDS_IN_DOUBT = 60
@@ -17,7 +17,7 @@ STALL_SECONDS = 600
 """A copy that has stood still for longer is taken as it is, so that its damage is reported."""
 
 
-def still_arriving(root: Place, names: Iterable[str]) -> set[str]:
+def still_arriving(root: SourcePath, names: Iterable[str]) -> set[str]:
     """It watches files that have only just changed, for a few seconds."""
     if not isinstance(root, Path):  # an object appears whole
         return set()

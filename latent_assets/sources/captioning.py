@@ -14,7 +14,7 @@ from latent_assets.sources.contract import read_failure
 from latent_assets.sources.keys import names_in, parts_of, place_of
 from latent_assets.sources.locations import Location
 from latent_assets.sources.names import is_clutter_file
-from latent_assets.sources.remote_paths import Place
+from latent_assets.sources.remote_paths import SourcePath
 from latent_assets.sources.side_files import open_side_file
 
 logger = logging.getLogger(__name__)
@@ -30,10 +30,10 @@ class Captions:
 
 
 def caption_files_around(
-    root: Place, locations: Iterable[Location], split: str | None, rules: CaptionRules
+    root: SourcePath, locations: Iterable[Location], split: str | None, rules: CaptionRules
 ) -> Iterator[str]:
     """Those that a walk misses: on the way to what a pattern names, and above a split."""
-    above, folders = len(PurePath(split or "").parts), set[Place]()
+    above, folders = len(PurePath(split or "").parts), set[SourcePath]()
     for location in locations:
         for parent in {path.parent for path in location.paths}:
             on_the_way = (parent, *parent.parents)
@@ -48,7 +48,7 @@ def caption_files_around(
                 yield "/".join([*steps, name])
 
 
-def _is_listable(folder: Place) -> bool:
+def _is_listable(folder: SourcePath) -> bool:
     """The user may be allowed only what the source names. Any other fault must not pass unseen."""
     try:
         return os.access(folder, os.R_OK) if isinstance(folder, Path) else folder.is_dir()
@@ -59,7 +59,7 @@ def _is_listable(folder: Place) -> bool:
 
 
 def find_captions(
-    root: Place, samples: Collection[str], files: Iterable[str], rules: CaptionRules
+    root: SourcePath, samples: Collection[str], files: Iterable[str], rules: CaptionRules
 ) -> Captions:
     """`files` may hold captions. They are paths from the root, and may lead above it."""
     by_stem: dict[str, list[str]] = {}
@@ -96,7 +96,7 @@ def find_captions(
     return captions
 
 
-def _read_table(root: Place, file: str, field: str | None, doubts: Doubts) -> dict[str, str]:
+def _read_table(root: SourcePath, file: str, field: str | None, doubts: Doubts) -> dict[str, str]:
     while file.startswith("../"):
         root, file = root.parent, file.removeprefix("../")
     path = place_of(root, file)

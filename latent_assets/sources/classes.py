@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from latent_assets.errors import SourceError, abridge
 from latent_assets.sources.contract import NO_LABEL
 from latent_assets.sources.label_map import LabelMap
-from latent_assets.sources.remote_paths import Place
+from latent_assets.sources.remote_paths import SourcePath
 from latent_assets.strictness import warn_or_refuse
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Classes:
 
 
 def find_classes(
-    root: Place,
+    root: SourcePath,
     bases: Collection[str],
     samples: Sequence[str],
     archives: Sequence[str],
@@ -87,7 +87,7 @@ def find_classes(
     return Classes(bases, {name: label for label, name in enumerate(sorted(names | empty))})
 
 
-def _refuse_splits(root: Place, folders: set[str]) -> None:
+def _refuse_splits(root: SourcePath, folders: set[str]) -> None:
     splits = sorted(filter(_SPLIT_NAME.fullmatch, folders))
     # One such name among others is a class: many datasets have pictures of trains.
     if len(splits) > 1 or (splits and len(folders) == 1):
@@ -98,7 +98,7 @@ def _refuse_splits(root: Place, folders: set[str]) -> None:
         )
 
 
-def refuse_mixed_splits(root: Place, paths: Iterable[str]) -> None:
+def refuse_mixed_splits(root: SourcePath, paths: Iterable[str]) -> None:
     """A dataset on the hub keeps all its splits' Parquet files, named anywhere in their paths."""
     words = (filter(_SPLIT_NAME.fullmatch, re.split(r"[-._/0-9]", path)) for path in paths)
     if len(splits := sorted({"/".join(dict.fromkeys(found)) for found in words} - {""})) > 1:

@@ -8,8 +8,8 @@ from zipfile import is_zipfile
 from latent_assets.sources.archives import Archives
 from latent_assets.sources.contract import ShardSource
 from latent_assets.sources.loose import LooseFiles
-from latent_assets.sources.names import Content
-from latent_assets.sources.origin import Origin
+from latent_assets.sources.names import FileTypes
+from latent_assets.sources.origin import SourceContext
 from latent_assets.sources.parquet import ParquetFiles, has_footer
 from latent_assets.sources.repa import PairedFiles
 from latent_assets.sources.tar import has_end_marker, tar_members
@@ -17,7 +17,7 @@ from latent_assets.sources.zip import zip_members
 
 
 class Kind(NamedTuple):
-    open: Callable[[Origin, Sequence[str]], ShardSource]
+    open: Callable[[SourceContext, Sequence[str]], ShardSource]
     """Takes the shard's files, as paths below the source's root."""
     archive_suffixes: tuple[str, ...] = ()
     has_its_end: Callable[[IO[bytes]], bool | None] = lambda _: True
@@ -42,7 +42,7 @@ KINDS = {
 }
 
 
-def kind_of(name: str, content: Content) -> str | None:
+def kind_of(name: str, content: FileTypes) -> str | None:
     return LOOSE if content.includes(name) else archive_kind(name)
 
 

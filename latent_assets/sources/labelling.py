@@ -12,8 +12,8 @@ from latent_assets.sources.contract import size_problem
 from latent_assets.sources.keys import place_of
 from latent_assets.sources.labels import DATASET_JSON, listed_labels
 from latent_assets.sources.names import NUMBERED
-from latent_assets.sources.origin import Rules
-from latent_assets.sources.remote_paths import Place
+from latent_assets.sources.origin import SourceOptions
+from latent_assets.sources.remote_paths import SourcePath
 from latent_assets.sources.repa import CROPS, MOMENTS
 from latent_assets.sources.side_files import open_side_file
 from latent_assets.strictness import warn_or_refuse
@@ -25,7 +25,7 @@ class Labeller:
     """`bases` are the locations' own roots, as prefixes of keys."""
 
     def __init__(
-        self, root: Place, bases: Collection[str], split: str | None, rules: Rules
+        self, root: SourcePath, bases: Collection[str], split: str | None, rules: SourceOptions
     ) -> None:
         self._root = root
         self._bases = sorted(bases)
@@ -87,7 +87,7 @@ class Labeller:
             return {}
         return {base + k.removeprefix(prefix): n for k, n in listed.items() if k.startswith(prefix)}
 
-    def _read(self, folder: Place) -> dict[str, int]:
+    def _read(self, folder: SourcePath) -> dict[str, int]:
         path = folder / DATASET_JSON
         if not path.exists() or path.is_dir():
             return {}

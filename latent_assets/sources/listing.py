@@ -14,8 +14,8 @@ from latent_assets.sources.captioning import (
 from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED, PARQUET
 from latent_assets.sources.labelling import Labeller
 from latent_assets.sources.locations import expand
-from latent_assets.sources.origin import Origin, Rules
-from latent_assets.sources.remote_paths import Place, places_of
+from latent_assets.sources.origin import SourceContext, SourceOptions
+from latent_assets.sources.remote_paths import SourcePath, places_of
 from latent_assets.sources.walk import Walk
 from latent_assets.strictness import warn_or_refuse
 
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Listing:
-    origin: Origin
+    origin: SourceContext
     files: dict[str, list[str]]
     """Paths below the root, by kind, in torchvision's order."""
     dead_links: list[str]
@@ -38,7 +38,7 @@ class Listing:
 
 
 def list_source(
-    source: Sequence[str], split: str | None, store: str | os.PathLike[str], rules: Rules
+    source: Sequence[str], split: str | None, store: str | os.PathLike[str], rules: SourceOptions
 ) -> Listing:
     """Every sample and archive in the source. `store` is left out, should it lie inside."""
     *named, left_out = places_of([*source, os.fspath(store)])
@@ -66,18 +66,18 @@ def list_source(
     labeller = Labeller(root, bases, split, rules)
     if is_repa:
         keys, partners = repa.pair(files[LOOSE], bases)
-        origin = Origin(root, rules, labeller.of_pairs(partners), partners)
+        origin = SourceContext(root, rules, labeller.of_pairs(partners), partners)
         return Listing(origin, {PAIRED: keys}, walk.dead_links)
     archives = [name for kind, names in files.items() if KINDS[kind].is_archive for name in names]
     classes = labeller.of_files(files[LOOSE], archives, walk.folders)
     if rules.captions.are_read and files[LOOSE]:
         walk.caption_files.update(caption_files_around(root, locations, split, rules.captions))
     captions = find_captions(root, files[LOOSE], walk.caption_files, rules.captions)
-    origin = Origin(root, rules, classes, captions=captions)
+    origin = SourceContext(root, rules, classes, captions=captions)
     return Listing(origin, files, walk.dead_links, walk.passed_over_tables)
 
 
-def _refuse_columns(rules: Rules) -> None:
+def _refuse_columns(rules: SourceOptions) -> None:
     """Those that only a Parquet file could have."""
     named = rules.columns.model_dump(exclude_none=True)
     if (rules.members.caption or "json").endswith("json"):
@@ -89,7 +89,7 @@ def _refuse_columns(rules: Rules) -> None:
         )
 
 
-def _common_folder(folders: Sequence[Place]) -> Place:
+def _common_folder(folders: Sequence[SourcePath]) -> SourcePath:
     distinct = set(folders)
     for candidate in (folders[0], *folders[0].parents):
         if all(folder.parts[: len(candidate.parts)] == candidate.parts for folder in distinct):

@@ -11,7 +11,7 @@ from latent_assets.errors import SourceError
 from latent_assets.sources.braces import expand_braces
 from latent_assets.sources.keys import names_in, parts_of, place_of
 from latent_assets.sources.names import check_depth, is_clutter_folder
-from latent_assets.sources.remote_paths import Place
+from latent_assets.sources.remote_paths import SourcePath
 
 _PATTERN_START = re.compile(r"[*?\[{]")
 
@@ -19,13 +19,13 @@ _PATTERN_START = re.compile(r"[*?\[{]")
 class Location(NamedTuple):
     """One thing that the user named. Each name in a brace pattern is one."""
 
-    name: Place
-    root: Place
+    name: SourcePath
+    root: SourcePath
     """The folder itself, a file's folder, or a pattern's fixed prefix."""
-    paths: list[Place]
+    paths: list[SourcePath]
 
 
-def expand(location: Place, split: str | None) -> list[Location]:
+def expand(location: SourcePath, split: str | None) -> list[Location]:
     """With a split, `location` stands for its subfolder of that name."""
     path = place_of(location, split or "")
     if isinstance(path, Path):
@@ -53,13 +53,13 @@ def expand(location: Place, split: str | None) -> list[Location]:
     return found
 
 
-def absence_hint(place: Place) -> str:
+def absence_hint(place: SourcePath) -> str:
     return " Is its disk mounted?" if isinstance(place, Path) else ""
 
 
 def _matches(
-    path: Place, parts: Sequence[str], ancestors: tuple[Place, ...] = ()
-) -> Iterator[Place]:
+    path: SourcePath, parts: Sequence[str], ancestors: tuple[SourcePath, ...] = ()
+) -> Iterator[SourcePath]:
     # glob's own `**` would follow a link loop, and find each file dozens of times.
     if not parts:
         yield path
@@ -73,7 +73,7 @@ def _matches(
             yield from _matches(child, parts, (*ancestors, real))
 
 
-def _children(folder: Place, pattern: str) -> list[Place]:
+def _children(folder: SourcePath, pattern: str) -> list[SourcePath]:
     """Match as `glob` does, but on the names as keys spell them, so that `?` is one character."""
     if not _PATTERN_START.search(pattern):
         child = place_of(folder, pattern)

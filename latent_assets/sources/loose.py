@@ -7,7 +7,7 @@ from latent_assets.remote import concurrently, is_url
 from latent_assets.sources.caption_rules import Doubts
 from latent_assets.sources.captions import agreed, caption_in_file, check_caption_file
 from latent_assets.sources.contract import Sample
-from latent_assets.sources.origin import Origin
+from latent_assets.sources.origin import SourceContext
 from latent_assets.sources.separate_files import SeparateFiles
 from latent_assets.sources.stamps import (
     NO_STATUS,
@@ -20,7 +20,7 @@ from latent_assets.sources.stamps import (
 
 
 class LooseFiles(SeparateFiles):
-    def __init__(self, origin: Origin, keys: Sequence[str]) -> None:
+    def __init__(self, origin: SourceContext, keys: Sequence[str]) -> None:
         self._keys = keys
         self._classes = origin.classes
         self._sources = origin.captions

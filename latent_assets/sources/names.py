@@ -10,7 +10,7 @@ from latent_assets.errors import SourceError, abridge
 MAX_FOLDER_DEPTH = 200
 
 
-class Content(NamedTuple):
+class FileTypes(NamedTuple):
     """The files that are samples."""
 
     plural: str
@@ -29,10 +29,10 @@ _AUDIO_SUFFIXES = (
     *(".ogg", ".oga", ".opus", ".mp3", ".mp4", ".m4a", ".m4v", ".mov", ".mkv", ".mka", ".webm"),
 )
 
-IMAGES = Content("images", _IMAGE_SUFFIXES)
-AUDIO = Content("audio files", _AUDIO_SUFFIXES)
-NPY_FILES = Content(".npy files", (".npy",))
-NPZ_FILES = Content(".npz files", (".npz",))
+IMAGES = FileTypes("images", _IMAGE_SUFFIXES)
+AUDIO = FileTypes("audio files", _AUDIO_SUFFIXES)
+NPY_FILES = FileTypes(".npy files", (".npy",))
+NPZ_FILES = FileTypes(".npz files", (".npz",))
 
 # How REPA and edm2 number their files, a thousand to a folder. Such a folder is no class.
 NUMBERED = re.compile(r"\d{5}/img(-mean-std-)?\d{8}\.\w+$")

@@ -8,15 +8,15 @@ from latent_assets.sources.caption_rules import CaptionRules
 from latent_assets.sources.captioning import Captions
 from latent_assets.sources.classes import Classes
 from latent_assets.sources.label_map import LabelMap
-from latent_assets.sources.names import Content
-from latent_assets.sources.remote_paths import Place
+from latent_assets.sources.names import FileTypes
+from latent_assets.sources.remote_paths import SourcePath
 
 
 @dataclass(frozen=True)
-class Rules:
+class SourceOptions:
     """Which files are samples, and how their labels and captions are read."""
 
-    content: Content
+    content: FileTypes
     members: MemberSettings = field(default_factory=MemberSettings)
     label_map: LabelMap | None = None
     columns: ColumnSettings = field(default_factory=ColumnSettings)
@@ -41,9 +41,9 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Origin:
-    root: Place
-    rules: Rules
+class SourceContext:
+    root: SourcePath
+    rules: SourceOptions
     classes: Classes
     partners: Mapping[str, str] = field(default_factory=dict)
     """In a REPA dataset, each image's file of moments."""

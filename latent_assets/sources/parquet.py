@@ -13,7 +13,7 @@ from latent_assets.sources.caption_rules import Doubts
 from latent_assets.sources.captions import CAPTION_FIELDS, as_caption, choose_field
 from latent_assets.sources.contract import NO_LABEL, Sample, size_problem
 from latent_assets.sources.labels import as_label
-from latent_assets.sources.origin import Origin
+from latent_assets.sources.origin import SourceContext
 from latent_assets.sources.parquet_rows import ParquetRows
 from latent_assets.sources.stamps import stamp_sample
 from latent_assets.strictness import warn_or_refuse
@@ -29,7 +29,7 @@ class _Columns(NamedTuple):
 
 
 class ParquetFiles(ArchiveFiles):
-    def __init__(self, origin: Origin, files: Sequence[str]) -> None:
+    def __init__(self, origin: SourceContext, files: Sequence[str]) -> None:
         super().__init__(origin, files)
         self._labels: dict[str, int] = {}
         self._captions: dict[str, str | None] = {}

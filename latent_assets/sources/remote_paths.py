@@ -115,10 +115,10 @@ class RemotePath:
         self._folders.update(storage_of(url := str(self)).list_folders(url, subfolders))
 
 
-Place = Path | RemotePath
+SourcePath = Path | RemotePath
 
 
-def places_of(locations: list[str]) -> list[Place]:
+def places_of(locations: list[str]) -> list[SourcePath]:
     """Each location is an absolute path or a URL.
 
     A dataset on the Hub is pinned to its present commit. That becomes part of each of its paths,
@@ -137,7 +137,7 @@ def places_of(locations: list[str]) -> list[Place]:
     return [remote(text) if is_url(text) else Path(text) for text in locations]
 
 
-def children_of(folder: Place, list_ahead: bool = False) -> Iterator[Child]:
+def children_of(folder: SourcePath, list_ahead: bool = False) -> Iterator[Child]:
     """With `list_ahead`, a remote folder's own folders are listed too, all at once."""
     if isinstance(folder, RemotePath):
         yield from folder.children(list_ahead)

@@ -7,19 +7,19 @@ from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.remote import is_url
 from latent_assets.sources.contract import Sample
 from latent_assets.sources.locations import Location
-from latent_assets.sources.names import IMAGES, NPY_FILES, Content
-from latent_assets.sources.origin import Origin
+from latent_assets.sources.names import IMAGES, NPY_FILES, FileTypes
+from latent_assets.sources.origin import SourceContext
 from latent_assets.sources.separate_files import SeparateFiles
 from latent_assets.sources.stamps import Stamp, stamp_files
 
 CROPS = "images"
 MOMENTS = "vae-sd"
 REPA_VAES = ("sd-vae-ft-mse", "sd-vae-ft-ema")
-CONTENT = Content("images or moments", IMAGES.suffixes + NPY_FILES.suffixes)
+CONTENT = FileTypes("images or moments", IMAGES.suffixes + NPY_FILES.suffixes)
 
 
 class PairedFiles(SeparateFiles):
-    def __init__(self, origin: Origin, keys: Sequence[str]) -> None:
+    def __init__(self, origin: SourceContext, keys: Sequence[str]) -> None:
         super().__init__(origin.root, [*keys, *filter(None, map(origin.partners.get, keys))])
         self._origin = origin
         self._keys = keys
@@ -46,7 +46,7 @@ class PairedFiles(SeparateFiles):
         return [key, partner] if (partner := self._origin.partners.get(key)) else [key]
 
 
-def are_datasets(locations: Sequence[Location], content: Content) -> bool:
+def are_datasets(locations: Sequence[Location], content: FileTypes) -> bool:
     """Whether the locations are REPA datasets, as all of them must be or none."""
     if content not in (IMAGES, NPY_FILES):
         return False

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from latent_assets.recipe.file_names import system_name_of
 from latent_assets.sources.contract import Sample
-from latent_assets.sources.remote_paths import Place
+from latent_assets.sources.remote_paths import SourcePath
 from latent_assets.sources.source_file import SourceFile
 from latent_assets.sources.stamps import (
     Stamp,
@@ -20,7 +20,7 @@ from latent_assets.sources.stamps import (
 class SeparateFiles(ABC):
     """The quick check asks for each file's status once. Reading it then confirms that status."""
 
-    def __init__(self, root: Place, names: Sequence[str]) -> None:
+    def __init__(self, root: SourcePath, names: Sequence[str]) -> None:
         """`names` are all the files that decide the shard, including those beside the samples."""
         self._root = root
         self._folder = str(root)

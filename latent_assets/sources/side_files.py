@@ -5,12 +5,12 @@ from typing import IO
 
 from latent_assets.errors import SourceError
 from latent_assets.recipe.user_files import NotAFileError, open_file
-from latent_assets.sources.remote_paths import Place
+from latent_assets.sources.remote_paths import SourcePath
 
 _READ_BUFFER = 2**20
 
 
-def open_side_file(path: Place) -> IO[bytes]:
+def open_side_file(path: SourcePath) -> IO[bytes]:
     if not isinstance(path, Path):
         return path.open("rb", buffering=_READ_BUFFER)
     try:

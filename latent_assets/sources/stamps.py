@@ -17,7 +17,7 @@ import numpy as np
 from latent_assets.hashing import digest_bytes, digest_json
 from latent_assets.recipe.file_names import system_name_of
 from latent_assets.remote import concurrently
-from latent_assets.sources.remote_paths import Place, RemotePath
+from latent_assets.sources.remote_paths import RemotePath, SourcePath
 
 _FILE_STAMP_DIGITS = 16
 _STATUS = struct.Struct("<QQQQ")
@@ -37,9 +37,9 @@ class Stamp(NamedTuple):
     digest: str
     """This changes whenever the files' sizes or times, or the samples' labels, do."""
     source_bytes: int
-    statuses: bytes
+    statuses: bytes = b""
     """The status of each file is kept, so that reading the shard need not ask again."""
-    inodes: str
+    inodes: str = ""
     """This is a digest of the files' inode numbers. It is empty if they have no say."""
 
     def without_inodes(self) -> "Stamp":
@@ -73,7 +73,7 @@ def without_inodes(sample_stamp: str) -> str:
     return sample_stamp.partition(_BEFORE_AN_INODE)[0]
 
 
-def statuses_of(root: Place, names: Sequence[str]) -> bytes:
+def statuses_of(root: SourcePath, names: Sequence[str]) -> bytes:
     """Ask for the size and times of each file once, and return the answers one after another."""
     if isinstance(root, RemotePath):
         return b"".join([_object_status(root, name) for name in names])

@@ -10,20 +10,24 @@ from latent_assets.sources.kinds import KINDS, LOOSE, PAIRED, PARQUET, kind_of
 from latent_assets.sources.labels import DATASET_JSON
 from latent_assets.sources.locations import Location, absence_hint
 from latent_assets.sources.names import (
-    Content,
+    FileTypes,
     Skipped,
     check_depth,
     is_clutter_file,
     is_clutter_folder,
 )
-from latent_assets.sources.remote_paths import Place
+from latent_assets.sources.remote_paths import SourcePath
 
 
 class Walk:
     """Follows links, ends loops, and passes over clutter and Zarr stores."""
 
     def __init__(
-        self, root: Place, store: Place, content: Content, is_caption_file: Callable[[str], bool]
+        self,
+        root: SourcePath,
+        store: SourcePath,
+        content: FileTypes,
+        is_caption_file: Callable[[str], bool],
     ) -> None:
         self._root = root
         self._content = content
@@ -45,7 +49,7 @@ class Walk:
         self.dead_links: list[str] = []
         self.skipped = Skipped()
 
-    def prefix(self, folder: Place) -> str:
+    def prefix(self, folder: SourcePath) -> str:
         """How the keys of a folder's files begin."""
         return "".join(f"{part}/" for part in parts_of(folder)[len(self._root.parts) :])
 
@@ -118,7 +122,7 @@ class Walk:
         else:
             self.skipped.add(name)
 
-    def _add_folder(self, folder: Place, ancestors: tuple[Place, ...]) -> None:
+    def _add_folder(self, folder: SourcePath, ancestors: tuple[SourcePath, ...]) -> None:
         real, prefix = folder.resolve(), self.prefix(folder)
         if real in ancestors:
             return

@@ -1,7 +1,8 @@
 """The only package that knows the layout on disk. docs/format.md specifies it."""
 
-from latent_assets.store.collection import Collection, collect_garbage
+from latent_assets.aliases import keep_released_names
 from latent_assets.store.earlier import EarlierRows, RowIndex
+from latent_assets.store.gc import GcReport, collect_garbage
 from latent_assets.store.leases import Lease, live_leases
 from latent_assets.store.ledger import Ledger, column_node
 from latent_assets.store.normalization import NORMALIZATIONS, Normalize
@@ -23,10 +24,10 @@ from latent_assets.store.writer import ColumnWriter
 
 __all__ = [
     "NORMALIZATIONS",
-    "Collection",
     "Column",
     "ColumnWriter",
     "EarlierRows",
+    "GcReport",
     "Lease",
     "Ledger",
     "Normalize",
@@ -47,3 +48,4 @@ __all__ = [
     "open_store",
     "verify_store",
 ]
+keep_released_names(__name__)

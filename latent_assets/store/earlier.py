@@ -85,8 +85,10 @@ class EarlierRows:
     A row comes from one of the shard's own receipts if it can, and otherwise from `index`.
     """
 
-    def __init__(self, ledger: Ledger, column: Column, shard: str, index: RowIndex) -> None:
-        self._index = index
+    def __init__(
+        self, ledger: Ledger, column: Column, shard: str, index: RowIndex | None = None
+    ) -> None:
+        self._index = index or RowIndex(ledger, column)
         self._places: dict[str, _Place | None] = {}
         self._used: set[_CommittedRows] = set()
         for rows, hashes in _receipts_of(ledger, column, shard):

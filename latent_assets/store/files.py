@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
-from latent_assets.remote import Address
+from latent_assets.remote import PathOrUrl
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,7 +32,7 @@ class Files(Protocol):
     """
 
     @property
-    def root(self) -> Address: ...
+    def root(self) -> PathOrUrl: ...
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """For work that reads these files. It overlaps the calls where that hides latency."""

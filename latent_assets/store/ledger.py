@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from latent_assets.errors import DamagedStoreError, StoreError
-from latent_assets.remote import address_of
+from latent_assets.remote import as_path_or_url
 from latent_assets.store.files import TEMPORARY_PREFIX, Files
 from latent_assets.store.local_files import LocalFiles
 from latent_assets.store.nodes import METADATA, create_group, read_attributes, restore_group
@@ -168,5 +168,5 @@ def column_node(column: Column) -> str:
 
 
 def _files_at(path: str | os.PathLike[str]) -> Files:
-    address = address_of(path, for_writing=True)
+    address = as_path_or_url(path, for_writing=True)
     return S3Files(address) if isinstance(address, str) else LocalFiles(address)

@@ -2,14 +2,18 @@
 
 from collections import Counter
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, GetPydanticSchema
 
+from latent_assets.conventions import Conventions
 from latent_assets.hashing import digest_bytes, digest_json
 from latent_assets.recipe import Compression
 from latent_assets.statistics import ChannelStats
+
+# A record keeps the keys that this release does not know, and the types that its numbers have.
+_KEPT_AS_WRITTEN = GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any]))
 
 
 class Record(BaseModel):
@@ -113,7 +117,7 @@ class Column(Record):
     fingerprint: str
     settings: dict[str, Any]
     """All that decides the values. The fingerprint is its digest."""
-    conventions: dict[str, Any]
+    conventions: Annotated[Conventions, _KEPT_AS_WRITTEN]
     """What a reader needs to interpret the values, and where they came from."""
     dtype: str
     dimensions: list[str]

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("networks_loaded_once")
 
 
 def encode(project, shards, stages=STAGES, **changes):
-    list(encode_shards(project.job(**changes), shards, stages))
+    list(encode_shards(project.prepared(**changes), shards, stages))
 
 
 def assert_describes(statistics, vae_folder, crops):

@@ -113,7 +113,7 @@ def test_a_failed_run_still_prints_json(project):
 
 
 def test_status(project):
-    project.job()
+    project.prepared()
     assert as_json("status", project.store)["shards"] == {"planned": 3, "read": 0, "published": 0}
     assert "Nothing is published" in invoke("status", project.store).stdout
 

@@ -11,9 +11,11 @@ from latent_assets_tests.cli.calling import as_json, invoke
 
 
 def recipe_for(*options):
-    with mock.patch.object(recipe_commands, "open_job", side_effect=RunError("seen")) as open_job:
+    with mock.patch.object(
+        recipe_commands, "prepare_run", side_effect=RunError("seen")
+    ) as prepare_run:
         assert "seen" in invoke("run", "--store", "out", *options).stderr
-    return open_job.call_args.args[0]
+    return prepare_run.call_args.args[0]
 
 
 def test_erws_and_evas(tmp_path, monkeypatch):

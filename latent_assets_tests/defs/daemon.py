@@ -42,8 +42,8 @@ class Daemon:
         return events
 
     def add_run(self, status, **tags):
-        job = self.definitions.resolve_job_def("backfill")
-        return self.instance.create_run_for_job(job, status=status, tags=tags)
+        prepared = self.definitions.resolve_job_def("backfill")
+        return self.instance.create_run_for_job(prepared, status=status, tags=tags)
 
     def materialized(self, asset):
         return sorted(self.instance.get_materialized_partitions(dg.AssetKey(asset)))

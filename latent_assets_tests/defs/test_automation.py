@@ -59,8 +59,8 @@ def test_a_strict_schedule_publishes_no_loss(project, daemon):
 
 
 def test_finished_work_is_published_without_a_shard(project, daemon):
-    job = project.job()
-    list(encoding.encode_shards(job, job.shards, ["vae_moments"]))
+    prepared = project.prepared()
+    list(encoding.encode_shards(prepared, prepared.shards, ["vae_moments"]))
     assert daemon.work() == [([], True)]
     assert len(project.open()) == 10
 
@@ -78,8 +78,8 @@ def test_a_shard_in_flight_is_left_alone_until_its_run_is_dead(daemon, monkeypat
 
 def test_a_waiting_run_of_the_schedule_is_not_launched_again(daemon):
     (request,) = daemon.tick()
-    job = daemon.definitions.resolve_job_def("backfill")
-    daemon.instance.create_run_for_job(job, run_config=request.run_config, tags=request.tags)
+    prepared = daemon.definitions.resolve_job_def("backfill")
+    daemon.instance.create_run_for_job(prepared, run_config=request.run_config, tags=request.tags)
     assert (daemon.listed(), daemon.skipped) == ([], "In flight: 00000, 00001, 00002.")
 
 
@@ -120,7 +120,7 @@ def test_a_run_that_is_at_work_keeps_showing_signs_of_life(daemon, monkeypatch):
 
 
 def test_a_writer_that_dagster_does_not_know_is_waited_for(project, daemon):
-    with project.job().lease:
+    with project.prepared().lease:
         assert daemon.listed() == []
     assert daemon.skipped == "A run is writing to the store."
 

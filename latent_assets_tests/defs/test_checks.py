@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from latent_assets.defs import checks, progress
-from latent_assets.previews import Examiner
+from latent_assets.previews import PreviewBuilder
 from latent_assets.sources.loose import LooseFiles
 from latent_assets.store import ColumnWriter
 from latent_assets_tests.datasets import jpeg, spy, write_files
@@ -108,7 +108,7 @@ def test_a_lost_file(define, project):
 
 def test_previews_stay_within_their_share_of_the_time(project, monkeypatch):
     results, _ = project.encode()
-    clock, examine = mock.Mock(now=0.0), Examiner.examine
+    clock, examine = mock.Mock(now=0.0), PreviewBuilder.examine
     clock.perf_counter = lambda: clock.now
     monkeypatch.setattr(checks, "time", clock)
 
@@ -116,8 +116,8 @@ def test_previews_stay_within_their_share_of_the_time(project, monkeypatch):
         clock.now += 5
         return examine(*arguments)
 
-    monkeypatch.setattr(Examiner, "examine", examine_slowly)
-    inspection = checks.Inspection(project.job(), checks.CHECKS, draws=lambda _: True)
+    monkeypatch.setattr(PreviewBuilder, "examine", examine_slowly)
+    inspection = checks.Inspection(project.prepared(), checks.CHECKS, draws=lambda _: True)
     for _ in range(200):
         clock.now += 10
         inspection.inspect(results["00000"], is_last=False)
@@ -126,7 +126,7 @@ def test_previews_stay_within_their_share_of_the_time(project, monkeypatch):
 
 def test_a_run_that_encodes_nothing_draws_nothing(define, project):
     project.run()
-    with spy(Examiner, "examine") as examine:
+    with spy(PreviewBuilder, "examine") as examine:
         assert materialize(define()).success
     assert not examine.called
 

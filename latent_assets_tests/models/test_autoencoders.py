@@ -203,7 +203,9 @@ def test_a_lone_flux_2_file_still_serves_where_its_latents_cannot_be_folded(
 ):
     save_file(lone_flux_2.state_dict(), path := project.folder / "ae.ckpt")
     settings = VaeSettings(model=str(path))
-    buckets = project.job(vae={"model": str(path)}, image={"size": 32, "crop": "bucket", "step": 8})
+    buckets = project.prepared(
+        vae={"model": str(path)}, image={"size": 32, "crop": "bucket", "step": 8}
+    )
     for conventions in (
         find_vae(settings, 24).description.conventions,
         buckets.outputs[0].column.conventions,
@@ -227,7 +229,7 @@ def test_a_lone_file_has_the_groups_that_its_metadata_states(tmp_path):
 def test_a_deeply_nested_config_is_refused(project):
     (seeded.save_vae(project.folder / "vae") / "config.json").write_text("[" * 100_000)
     with pytest.raises(ModelError, match=r"config\.json is not a JSON object"):
-        project.job(vae={"model": "./vae"})
+        project.prepared(vae={"model": "./vae"})
 
 
 def test_another_class_is_refused_with_those_that_work(project):
@@ -236,4 +238,4 @@ def test_another_class_is_refused_with_those_that_work(project):
     with pytest.raises(
         ModelError, match=r"AutoencoderTiny\. Those .* AutoencoderKLWan, AutoencoderDC"
     ):
-        project.job(vae={"model": "vae"})
+        project.prepared(vae={"model": "vae"})

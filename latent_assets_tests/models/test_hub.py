@@ -193,7 +193,7 @@ def test_a_cached_clip_without_its_tokenizers_config_is_doubted_offline(
     text(MODEL)
     assert f"Without {TOKENIZER_CONFIG}, a CLIP gets the default pad token" in caplog.text
     with pytest.raises(ModelError, match=f"`strict` is set.*{TOKENIZER_CONFIG}"):
-        project.job(text=[{"name": "text", "model": MODEL, **CLIP}], strict=True)
+        project.prepared(text=[{"name": "text", "model": MODEL, **CLIP}], strict=True)
 
 
 def test_a_download_that_stopped_early_is_refused_offline(hub, disconnect):

@@ -164,8 +164,8 @@ def test_a_state_that_counts_batches_is_refused_for_squares(project, store):
 
 def test_a_step_must_suit_the_vae(project):
     with pytest.raises(RecipeError, match="step is 4, but this VAE needs a multiple of 8"):
-        project.job(image=IMAGE | {"step": 4})
-    assert project.job(image={"size": 1024, "crop": "bucket"}).loader.buckets.step == 64
+        project.prepared(image=IMAGE | {"step": 4})
+    assert project.prepared(image={"size": 1024, "crop": "bucket"}).loader.buckets.step == 64
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])

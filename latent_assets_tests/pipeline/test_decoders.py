@@ -8,7 +8,7 @@ import pytest
 
 from latent_assets.errors import RunError, SourceError
 from latent_assets.media import INPUT, ImageLoader
-from latent_assets.pipeline.decoders import Decoders
+from latent_assets.pipeline.decoders import DecodePool
 from latent_assets.pipeline.worker import Request
 from latent_assets.recipe import ImageSettings
 from latent_assets.sources import Sample
@@ -25,7 +25,7 @@ def workers():
 
 def test_processes_give_what_a_thread_gives_and_then_end():
     def load(count):
-        with Decoders(ImageLoader(ImageSettings(size=32)), count) as decoders:
+        with DecodePool(ImageLoader(ImageSettings(size=32)), count) as decoders:
             loaded = [
                 (s.key, s.hash, s.arrays[INPUT].tobytes()) for s in decoders.load(requests(50))
             ]
@@ -40,7 +40,7 @@ def test_processes_give_what_a_thread_gives_and_then_end():
 @pytest.mark.slow
 def test_a_worker_killed_at_any_moment_is_replaced(delay, caplog):
     # Large results keep the workers writing for much of the time.
-    with Decoders(ImageLoader(ImageSettings(size=1024)), 2) as decoders:
+    with DecodePool(ImageLoader(ImageSettings(size=1024)), 2) as decoders:
         results = decoders.load(requests(120))
         next(results)
         time.sleep(delay)
@@ -54,7 +54,7 @@ def load_with(fatal):
     """Five samples, of which the third calls `fatal` when it is read."""
     five = requests(5)
     five[2] = Request(Sample("2.jpg", fatal, 0), None)
-    with Decoders(ImageLoader(ImageSettings(size=32)), 1) as decoders:
+    with DecodePool(ImageLoader(ImageSettings(size=32)), 1) as decoders:
         return list(decoders.load(five))
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from latent_assets.errors import RecipeError
 from latent_assets.models.runner import Runner
-from latent_assets.pipeline import duration, forecast, job, preview_job, rehearsal
-from latent_assets.pipeline.fleet import LocalSeat
-from latent_assets.pipeline.inference import Engine
+from latent_assets.pipeline import duration, forecast, prepare_dry_run, prepared, rehearsal
+from latent_assets.pipeline.fleet import LocalSlot
+from latent_assets.pipeline.inference import ModelPool
 from latent_assets.recipe import load_recipe
 from latent_assets_tests import seeded
 from latent_assets_tests.cli.calling import as_json, invoke
@@ -36,14 +36,14 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(Runner, "start", timed_start)
     choosing = property(lambda _: SECONDS_CHOOSING if clock.keys else 0)
-    monkeypatch.setattr(Engine, "seconds_choosing", choosing)
-    for module in (duration, rehearsal, job, sys.modules[forecast.__module__]):
+    monkeypatch.setattr(ModelPool, "seconds_choosing", choosing)
+    for module in (duration, rehearsal, prepared, sys.modules[forecast.__module__]):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     return clock
 
 
 def timed(project, **changes):
-    return forecast(preview_job(load_recipe(project.recipe_file(**changes))), timed=True)
+    return forecast(prepare_dry_run(load_recipe(project.recipe_file(**changes))), timed=True)
 
 
 def foretell_and_run(project, clock, **changes):
@@ -103,11 +103,11 @@ def test_several_gpus_share_the_encoding_but_not_more_than_there_are_shards(
     project, clock, monkeypatch
 ):
     # The first seat is named as a CPU, so that the batches are timed here.
-    seats = [LocalSeat(f"cpu:{n}", 1, None, selector=str(n)) for n in range(4)]
-    monkeypatch.setattr(duration, "local_seats", lambda _: seats)
+    seats = [LocalSlot(f"cpu:{n}", 1, None, selector=str(n)) for n in range(4)]
+    monkeypatch.setattr(duration, "local_slots", lambda _: seats)
     with pytest.raises(RecipeError, match="CUDA_VISIBLE_DEVICES=0,1,2,3"):
         timed(project)
-    monkeypatch.setattr(LocalSeat, "suits_this_process", True)
+    monkeypatch.setattr(LocalSlot, "suits_this_process", True)
     timing = timed(project)["timing"]
     assert (timing["devices"], timing["encoding"]) == (3, pytest.approx((10 - 3) / 3))
 

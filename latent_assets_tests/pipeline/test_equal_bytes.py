@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from latent_assets.pipeline import ShardFailure, forecast, preview_job
+from latent_assets.pipeline import ShardFailure, forecast, prepare_dry_run
 from latent_assets.recipe import load_recipe
 from latent_assets.store import Ledger, collect_garbage, earlier, verify_store
 from latent_assets_tests import seeded
@@ -31,7 +31,7 @@ def pack_into_a_tar(project):
 
 
 def planned(project):
-    return forecast(preview_job(load_recipe(project.recipe_file())))["to_encode"]["vae_moments"]
+    return forecast(prepare_dry_run(load_recipe(project.recipe_file())))["to_encode"]["vae_moments"]
 
 
 def assert_equal_to_a_fresh_build(project):

@@ -65,10 +65,10 @@ def test_too_many_rejects_publish_nothing_and_lose_nothing(project):
 
 
 def test_a_file_that_changes_before_publishing_holds_it_back(project):
-    job = project.job()
-    list(encode_shards(job, job.shards, STAGES))
+    prepared = project.prepared()
+    list(encode_shards(prepared, prepared.shards, STAGES))
     write_files(project.source, {"dog/9.jpg": jpeg(50)})
-    assert publish(job).missing == ["00002"]
+    assert publish(prepared).missing == ["00002"]
 
 
 def test_a_folder_swapped_while_its_shard_is_read_is_not_trusted_afterwards(project, monkeypatch):
@@ -90,13 +90,13 @@ def test_a_folder_swapped_while_its_shard_is_read_is_not_trusted_afterwards(proj
 
 def test_a_file_that_keeps_changing_ends_its_shard_and_not_the_disk(project):
     project.run()
-    job, seeds = project.job(image={"size": 32, "flip": True}), count(50)
+    prepared, seeds = project.prepared(image={"size": 32, "flip": True}), count(50)
 
     class Editor(Observer):
         def work_found(self, source_bytes):
             write_files(project.source, {"cat/1.jpg": jpeg(next(seeds))})
 
-    results = encode_shards(job, job.shards, STAGES, Editor())
+    results = encode_shards(prepared, prepared.shards, STAGES, Editor())
     (failure,) = [result for result in results if isinstance(result, ShardFailure)]
     assert (failure.shard, "keep changing" in failure.reason) == ("00000", True)
     assert next(seeds) == 54
@@ -113,9 +113,9 @@ def test_a_source_that_is_lost_leaves_the_store_as_it_was(project):
 
 
 def test_a_source_lost_during_a_run_makes_no_rejects(project):
-    job = project.job(num_workers=1)
+    prepared = project.prepared(num_workers=1)
     shutil.rmtree(project.source / "dog")
-    _, *failed = encode_shards(job, job.shards, STAGES)
+    _, *failed = encode_shards(prepared, prepared.shards, STAGES)
     assert ["cannot read" in failure.reason for failure in failed] == [True, True]
 
 
@@ -126,8 +126,8 @@ def test_a_wrong_model_creates_no_store(project):
 
 
 def test_after_a_full_disk_only_unfinished_shards_are_redone(project, monkeypatch):
-    job, fsync = project.job(), os.fsync
-    results = encode_shards(job, job.shards, STAGES)
+    prepared, fsync = project.prepared(), os.fsync
+    results = encode_shards(prepared, prepared.shards, STAGES)
     next(results)
 
     def full(_):
@@ -171,7 +171,7 @@ def test_a_linked_folder_whose_disk_is_lost_is_an_error(project, caplog):
 
 
 def test_an_older_run_cannot_publish_over_a_newer_one(project):
-    older = project.job()
+    older = project.prepared()
     write_files(project.source, {"cat/new.jpg": jpeg(50)})
     project.run()
     assert publish(older).samples == 11

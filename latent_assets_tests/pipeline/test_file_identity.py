@@ -64,7 +64,7 @@ def test_two_folders_swap_names(project):
 
 
 def test_a_slow_run_does_not_publish_what_it_read_before_a_swap(project, monkeypatch):
-    slow, commit = project.job(shard_size=6), ShardWriter.commit
+    slow, commit = project.prepared(shard_size=6), ShardWriter.commit
 
     def commit_after_a_later_run(writer, table):
         monkeypatch.setattr(ShardWriter, "commit", commit)

@@ -12,9 +12,9 @@ import pytest
 from latent_assets.errors import ModelError, RunError
 from latent_assets.models import device
 from latent_assets.pipeline import STAGES, encode_shards
-from latent_assets.pipeline.fleet import Fleet, local_seats
+from latent_assets.pipeline.fleet import Fleet, local_slots
 from latent_assets.pipeline.fleet import dispatch as dispatching
-from latent_assets.pipeline.fleet.contract import Briefing, Order, Ready, Spent
+from latent_assets.pipeline.fleet.contract import Ready, ShardAssignment, Spent, WorkerConfig
 from latent_assets.pipeline.passes import Finished
 from latent_assets.pipeline.processes import DiedError
 from latent_assets.pipeline.tasks import Task
@@ -42,15 +42,15 @@ def test_two_workers_give_the_store_of_one_process_although_one_is_killed(projec
 
 def test_a_worker_with_other_weights_stops_the_run(project):
     vae = seeded.save_vae(project.folder / "vae")
-    job = project.job(vae={"model": str(vae)}, devices="cpu,cpu")
+    prepared = project.prepared(vae={"model": str(vae)}, devices="cpu,cpu")
     seeded.edit_weights(vae, lambda tensors: tensors["quant_conv.bias"].add_(1))
     with pytest.raises(ModelError, match="would get other values than here"):
-        list(encode_shards(job, job.shards, STAGES))
+        list(encode_shards(prepared, prepared.shards, STAGES))
 
 
 def test_a_run_waits_for_a_device_that_another_has(project, caplog):
     caplog.set_level(logging.INFO)
-    (held,) = local_seats(["cpu:0"])
+    (held,) = local_slots(["cpu:0"])
     assert held.claim()
     run = threading.Thread(target=project.run, kwargs={"devices": "cpu:0"}, daemon=True)
     run.start()
@@ -66,10 +66,10 @@ def test_a_run_waits_for_a_device_that_another_has(project, caplog):
 def test_a_gpu_is_one_seat_under_every_number(monkeypatch):
     first, second = device.Gpu("uuid-a", "4"), device.Gpu("uuid-b", "7")
     monkeypatch.setattr(device, "visible_gpus", lambda: {"cuda:0": first, "cuda:1": second})
-    ours = local_seats(None)
+    ours = local_slots(None)
     assert [(seat.name, seat.selector) for seat in ours] == [("cuda:0", "4"), ("cuda:1", "7")]
     monkeypatch.setattr(device, "visible_gpus", lambda: {"cuda:0": second})
-    (theirs,) = local_seats(None)
+    (theirs,) = local_slots(None)
     assert [theirs.claim(), *(seat.claim() for seat in ours)] == [True, True, False]
     for seat in [theirs, *ours]:
         seat.release()
@@ -93,7 +93,7 @@ def test_tasks_do_not_wait_for_a_gpu_that_slurm_shares(monkeypatch, variables, g
         monkeypatch.setenv(name, value)
     visible = {f"cuda:{n}": device.Gpu(f"uuid-{n}", str(n)) for n in range(gpus)}
     monkeypatch.setattr(device, "visible_gpus", lambda: visible)
-    seats = [local_seats(None)[0] for _ in range(2)]
+    seats = [local_slots(None)[0] for _ in range(2)]
     claims = [seat.claim() for seat in seats]
     for seat in seats:
         seat.release()
@@ -136,9 +136,9 @@ class ScriptedSeat:
 
     def receive(self):
         match self.inbox.get(timeout=60):
-            case Briefing() if self.encode(None):
+            case WorkerConfig() if self.encode(None):
                 return Ready()
-            case Order(shard=shard) if self.encode(shard):
+            case ShardAssignment(shard=shard) if self.encode(shard):
                 self.done.append(shard)
                 return Finished(shard, "a table", {})
             case None:
@@ -155,8 +155,8 @@ class ScriptedSeat:
 
 
 def dispatch(project, *seats):
-    job = project.job(shard_size=1)
-    events = Fleet(job, seats, {}).run([Task(shard, 1) for shard in job.shards])
+    prepared = project.prepared(shard_size=1)
+    events = Fleet(prepared, seats, {}).run([Task(shard, 1) for shard in prepared.shards])
     return {event.shard: event.outcome for event in events if isinstance(event, Finished)}
 
 
@@ -202,8 +202,8 @@ def test_a_spare_seat_without_room_does_not_keep_a_hopeless_run_waiting(project)
 
 def test_a_worker_that_finds_no_room_holds_back_no_other(project, monkeypatch):
     monkeypatch.setattr(dispatching, "SECONDS_OF_PATIENCE", 0.1)
-    job, pending, free = project.job(), ScriptedSeat("pending"), ScriptedSeat("free")
+    prepared, pending, free = project.prepared(), ScriptedSeat("pending"), ScriptedSeat("free")
     pending.send, free.claim = lambda _: None, lambda: bool(pending.starts)
     pending.kill = lambda: pending.inbox.put("killed")
-    list(Fleet(job, [pending, free], {}).run([Task("00000", 1)]))
+    list(Fleet(prepared, [pending, free], {}).run([Task("00000", 1)]))
     assert (pending.starts, free.done) == (1, ["00000"])

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from latent_assets import StoreError
-from latent_assets.pipeline import forecast, preview_job, store_status
+from latent_assets.pipeline import forecast, prepare_dry_run, store_status
 from latent_assets.recipe import load_recipe
 from latent_assets.store import verify_store
 from latent_assets_tests.datasets import contents, jpeg, write_files, write_tar
@@ -18,7 +18,7 @@ from latent_assets_tests.sounds import noise, sound_file
 def plan(project, **changes):
     recipe = load_recipe(project.recipe_file(**changes))
     before = contents(project.folder)
-    planned = forecast(preview_job(recipe))
+    planned = forecast(prepare_dry_run(recipe))
     assert contents(project.folder) == before
     return planned
 

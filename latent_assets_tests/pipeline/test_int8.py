@@ -16,7 +16,7 @@ FEATURES = ["dinov2-vit-s", {"name": "small", "model": "dinov2-vit-s", "storage"
 
 def test_int8_features_from_the_plan_to_the_trainer(project):
     project.settings["features"] = FEATURES
-    planned = forecast(project.job())["columns"][INT8]["bytes"]
+    planned = forecast(project.prepared())["columns"][INT8]["bytes"]
     project.run()
     status = store_status(project.store)["columns"][INT8]
     assert (status["shapes"], status["dtype"]) == ([[4, 384]], "int8")
@@ -50,4 +50,4 @@ def test_a_token_of_zeros_stays_zero_and_one_that_cannot_be_stored_is_not_finite
 
 def test_moments_cannot_be_int8(project):
     with pytest.raises(RecipeError, match="storage is 'int8'"):
-        project.job(storage="int8")
+        project.prepared(storage="int8")

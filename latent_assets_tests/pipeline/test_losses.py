@@ -138,7 +138,7 @@ def test_plan_claims_no_loss_of_files_that_may_be_in_a_shard_it_has_not_read(don
 def test_plan_finds_a_moved_file_in_a_shard_that_awaits_publishing(done):
     for ending in ("jpg", "txt"):
         (done.source / f"cat/1.{ending}").rename(done.source / f"dog/1.{ending}")
-    list(encode_shards(done.job(), ["00003"], STAGES))
+    list(encode_shards(done.prepared(), ["00003"], STAGES))
     assert as_json("plan", done.recipe_file())["losses"] == []
 
 
@@ -213,16 +213,16 @@ def test_a_doubtful_layout_stops_a_strict_run(done, name, doubt):
 
 
 def test_a_planned_file_that_vanishes_unread_stops_a_strict_run(project):
-    project.job()
+    project.prepared()
     (project.source / "cat/1.jpg").unlink()
     with pytest.raises(LatentAssetsError, match=r"`strict` is set\. cat/1\.jpg had a place"):
-        project.job(strict=True)
+        project.prepared(strict=True)
 
 
 @pytest.mark.parametrize("slow_run_encodes_last", [False, True])
 def test_a_slow_run_does_not_publish_an_old_listing_over_a_later_run(done, slow_run_encodes_last):
     (done.source / "dog").rename(away := done.folder / "away")
-    slow = done.job()
+    slow = done.prepared()
     work = encode_shards(slow, slow.shards, STAGES)
     if not slow_run_encodes_last:
         list(work)
@@ -240,7 +240,7 @@ def test_a_slow_run_does_not_publish_the_captions_of_an_old_table(project):
         write_files(project.source, {"metadata.csv": f"file_name,text\n{rows}".encode()})
 
     describe("old")
-    slow = project.job()
+    slow = project.prepared()
     describe("new")
     project.run()
     list(encode_shards(slow, slow.shards, STAGES))

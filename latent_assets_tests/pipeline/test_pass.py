@@ -7,8 +7,8 @@ import pytest
 
 from latent_assets.media import loaders
 from latent_assets.models import KlVae
-from latent_assets.pipeline import STAGES, Observer, encode_shards, open_job, publish
-from latent_assets.pipeline.inference import Engine
+from latent_assets.pipeline import STAGES, Observer, encode_shards, prepare_run, publish
+from latent_assets.pipeline.inference import ModelPool
 from latent_assets.recipe import load_recipe
 from latent_assets.store import ColumnWriter
 from latent_assets_tests.datasets import jpeg, spy, write_files
@@ -23,7 +23,7 @@ def test_one_decode_for_all_columns_and_one_load_for_all_shards(project):
 
 def test_reading_runs_ahead_of_writing_but_not_far(project):
     write_files(project.source, {f"cat/more-{n}.jpg": jpeg(0) for n in range(290)})
-    job, leads = project.job(shard_size=1000), []
+    prepared, leads = project.prepared(shard_size=1000), []
 
     class Watcher(Observer):
         written = 0
@@ -33,7 +33,7 @@ def test_reading_runs_ahead_of_writing_but_not_far(project):
             leads.append(decode.call_count - self.written)
 
     with spy(loaders, "decode_image") as decode:
-        list(encode_shards(job, job.shards, STAGES, Watcher()))
+        list(encode_shards(prepared, prepared.shards, STAGES, Watcher()))
     assert decode.call_count == 300
     assert 0 < max(leads) < 40
 
@@ -41,14 +41,14 @@ def test_reading_runs_ahead_of_writing_but_not_far(project):
 @pytest.mark.parametrize("is_on_gpu", [False, True])
 def test_only_a_gpu_is_fed_from_a_thread_of_its_own(project, monkeypatch, is_on_gpu):
     project.run(store="usual.zarr")
-    start, threads = Engine._start, set()
+    start, threads = ModelPool._start, set()
 
     def noting_the_thread(*arguments):
         threads.add(threading.current_thread())
         return start(*arguments)
 
-    monkeypatch.setattr(Engine, "is_on_gpu", is_on_gpu)
-    monkeypatch.setattr(Engine, "_start", noting_the_thread)
+    monkeypatch.setattr(ModelPool, "is_on_gpu", is_on_gpu)
+    monkeypatch.setattr(ModelPool, "_start", noting_the_thread)
     project.run()
     assert (threads != {threading.main_thread()}) == is_on_gpu
     assert same(view(project.store), view(project.folder / "usual.zarr"))
@@ -68,7 +68,7 @@ def test_a_gpu_goes_on_with_the_next_shard_during_a_commit(project, monkeypatch)
         assert second_has_rows.wait(60)
         return commit(*arguments)
 
-    monkeypatch.setattr(Engine, "is_on_gpu", True)
+    monkeypatch.setattr(ModelPool, "is_on_gpu", True)
     monkeypatch.setattr(ColumnWriter, "append", noting_the_writer)
     monkeypatch.setattr(ColumnWriter, "commit", held_up)
     assert project.run() == (10, 0)
@@ -79,9 +79,9 @@ def test_runs_that_start_together_leave_one_result(project):
     project.run(store="warm.zarr")  # imports torch, which two threads should not do at once
 
     def run(_):
-        job = open_job(recipe)
-        list(encode_shards(job, job.shards, STAGES))
-        return publish(job).snapshot
+        prepared = prepare_run(recipe)
+        list(encode_shards(prepared, prepared.shards, STAGES))
+        return publish(prepared).snapshot
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(run, range(3))) == [1, 1, 1]

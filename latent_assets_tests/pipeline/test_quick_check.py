@@ -36,11 +36,11 @@ def asked(project, monkeypatch):
 def test_encoding_asks_about_each_file_once_and_so_does_publishing(project, asked):
     write_files(project.source, {"cat/1.txt": b"A cat."})
     once = dict.fromkeys([*project.files, "cat/1.txt"], 1)
-    job = project.job()
-    list(encode_shards(job, job.shards, STAGES))
+    prepared = project.prepared()
+    list(encode_shards(prepared, prepared.shards, STAGES))
     assert asked == once
     asked.clear()
-    assert publish(job).complete
+    assert publish(prepared).complete
     assert asked == once
 
 
@@ -54,9 +54,9 @@ def test_a_run_with_nothing_to_do_asks_once_in_all(project, asked):
 def test_both_passes_of_an_update_share_one_answer(project, asked):
     project.run()
     write_files(project.source, {"cat/1.jpg": jpeg(50)})
-    job = project.job()
+    prepared = project.prepared()
     asked.clear()
-    list(encode_shards(job, job.shards, STAGES))
+    list(encode_shards(prepared, prepared.shards, STAGES))
     assert asked == dict.fromkeys(project.files, 1)
 
 
@@ -99,9 +99,9 @@ def encode_with_a_late_change(project, change, **settings):
             if changes:
                 write_files(project.source, changes.pop())
 
-    job = project.job(**settings)
-    list(encode_shards(job, job.shards, STAGES, Editor()))
-    return publish(job)
+    prepared = project.prepared(**settings)
+    list(encode_shards(prepared, prepared.shards, STAGES, Editor()))
+    return publish(prepared)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -79,7 +79,7 @@ def test_the_two_lists_of_labels_must_agree(project):
     for labels in ([10, 12, 11, 13], [10, 11, 12]):
         list_for_images(labels)
         with pytest.raises(SourceError, match="the moments are not those of these images"):
-            project.job()
+            project.prepared()
     (project.source / "vae-sd/dataset.json").unlink()
     list_for_images([5, 6, 7, 8])
     project.run(features=[])
@@ -107,4 +107,4 @@ def test_changed_moments_are_noticed(project):
 )
 def test_what_the_dataset_cannot_give(project, changes, error, message):
     with pytest.raises(error, match=message):
-        project.job(**changes)
+        project.prepared(**changes)

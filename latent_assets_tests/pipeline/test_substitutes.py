@@ -9,7 +9,7 @@ import yaml
 
 from latent_assets.defs import definitions_from_environment
 from latent_assets.pipeline import STAGES, encode_shards
-from latent_assets.pipeline.inference import Engine
+from latent_assets.pipeline.inference import ModelPool
 from latent_assets.recipe import load_recipe
 from latent_assets.sources import arrivals
 from latent_assets_tests.cli.calling import as_json
@@ -37,8 +37,8 @@ def requested(project):
     return {c.name: c.settings["precision"] for c in project.open().snapshot.columns}
 
 
-def computed(job):
-    return {output.column.name: output.precision for output in job.outputs}
+def computed(prepared):
+    return {output.column.name: output.precision for output in prepared.outputs}
 
 
 def test_the_commands_encode_nothing_of_a_released_store(released):
@@ -72,9 +72,9 @@ def test_the_sensor_and_the_schedule_find_a_float32_store_up_to_date(released, m
 
 def test_workers_add_to_the_stored_column_beside_a_new_one(released):
     write_files(released.source, {"dog/new.jpg": jpeg(1)})
-    job = released.job(image={"size": 32, "flip": True}, devices="cpu,cpu")
-    with spy(Engine, "prepare") as prepared_here:
-        (report,) = encode_shards(job, ["00002"], STAGES)
+    prepared = released.prepared(image={"size": 32, "flip": True}, devices="cpu,cpu")
+    with spy(ModelPool, "prepare") as prepared_here:
+        (report,) = encode_shards(prepared, ["00002"], STAGES)
     assert not prepared_here.called
     assert [column.encoded for column in report.columns] == [1, 1]
     assert released.run() == (0, 0)
@@ -87,30 +87,30 @@ def test_each_column_is_decided_by_itself(released):
     counts = [[column.encoded for column in results[shard].columns] for shard in sorted(results)]
     assert counts == [[0, 2], [0, 2], [1, 1]]
     expected = {"moments": "float32", "moments_flip": "tf32"}
-    assert requested(released) == computed(released.job(**flipped)) == expected
+    assert requested(released) == computed(released.prepared(**flipped)) == expected
 
 
 def test_an_unfinished_float32_run_is_continued(project):
-    list(encode_shards(project.job(precision="float32"), ["00000"], STAGES))
+    list(encode_shards(project.prepared(precision="float32"), ["00000"], STAGES))
     assert project.run(precision="tf32") == (6, 0)
     assert requested(project) == {"moments": "float32"}
 
 
 def test_tf32_does_not_satisfy_float32_and_a_begun_float32_column_does_not_displace_it(project):
     assert project.run(precision="tf32") == (10, 0)
-    (report,) = encode_shards(project.job(precision="float32"), ["00000"], STAGES)
+    (report,) = encode_shards(project.prepared(precision="float32"), ["00000"], STAGES)
     assert report.encoded("vae_moments") == 4
     assert project.run(precision="tf32") == (0, 0)
     assert requested(project) == {"moments": "tf32"}
 
 
 def test_of_two_unpublished_columns_the_one_that_is_further_on_is_continued(project):
-    list(encode_shards(project.job(precision="tf32"), ["00000", "00001"], STAGES))
-    list(encode_shards(project.job(precision="float32"), ["00000"], STAGES))
+    list(encode_shards(project.prepared(precision="tf32"), ["00000", "00001"], STAGES))
+    list(encode_shards(project.prepared(precision="float32"), ["00000"], STAGES))
     assert project.run(precision="tf32") == (2, 0)
 
 
 def test_float32_stands_in_for_no_other_precision(project):
     project.run(precision="float32")
     for precision in ("auto", "float16", "bfloat16"):
-        assert computed(project.job(precision=precision)) == {"moments": precision}
+        assert computed(project.prepared(precision=precision)) == {"moments": precision}

@@ -229,5 +229,5 @@ def test_dropout_gives_the_empty_caption_anew_in_each_epoch(captioned, clip):
 )
 def test_mistakes_are_explained_before_the_store_is_made(project, clip, options, message):
     with pytest.raises(LatentAssetsError, match=message):
-        project.job(text=clip | options)
+        project.prepared(text=clip | options)
     assert not project.store.exists()

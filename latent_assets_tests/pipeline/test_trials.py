@@ -98,7 +98,7 @@ def test_a_limit_that_is_not_reached_makes_an_ordinary_run(project):
 
 
 def test_a_trial_publishes_in_a_store_that_an_unfinished_run_has_planned(project):
-    list(encode_shards(project.job(), ["00000", "00002"], STAGES))
+    list(encode_shards(project.prepared(), ["00000", "00002"], STAGES))
     assert project.run(limit=5) == (1, 0)
     assert len(project.open()) == 5
     assert project.run() == (3, 0)

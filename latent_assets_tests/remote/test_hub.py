@@ -48,10 +48,10 @@ def test_a_pattern_that_goes_on_below_the_class_folders_takes_few_calls(project,
 def test_a_run_reads_the_commit_that_it_listed_and_the_next_sees_the_new_one(project, hub, workers):
     project.run(store="disk.zarr")
     hub.commit(project.files)
-    job = project.job(source=DATASET, num_workers=workers)
+    prepared = project.prepared(source=DATASET, num_workers=workers)
     hub.commit(project.files | {"cat/0.jpg": jpeg(50)})
-    list(encode_shards(job, job.shards, STAGES))
-    assert publish(job).complete
+    list(encode_shards(prepared, prepared.shards, STAGES))
+    assert publish(prepared).complete
     assert same(view(project.store), view(project.folder / "disk.zarr"))
     assert project.run(source=DATASET) == (1, 0)
 
@@ -115,6 +115,6 @@ def test_a_file_that_the_hub_fails_to_send_is_neither_absent_nor_damaged(project
     archive = name in writers and {name: writers[name](project.folder / name).read_bytes()}
     hub.commit(archive or members)
     hub.fault = lambda path: 503 if "/resolve/" in path and path.endswith(name) else None
-    job = project.job(source=DATASET)
+    prepared = project.prepared(source=DATASET)
     with pytest.raises(SourceUnavailableError, match=r"the request failed \(503\)"):
-        [sample.read() for sample in job.source("00000").samples()]
+        [sample.read() for sample in prepared.source("00000").samples()]

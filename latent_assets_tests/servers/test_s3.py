@@ -206,10 +206,10 @@ def test_a_server_without_conditional_writes_is_refused(bucket, monkeypatch):
 
 def test_an_archive_that_is_replaced_during_a_run_is_not_mixed(project, bucket):
     bucket.put("images/a.tar", write_tar(project.folder / "a", {"a.jpg": jpeg(0)}).read_bytes())
-    job = project.job(**bucket.places())
+    prepared = project.prepared(**bucket.places())
     bucket.put("images/a.tar", write_tar(project.folder / "b", {"b.jpg": jpeg(1)}).read_bytes())
     with pytest.raises(SourceError, match="has changed since it was listed"):
-        list(job.source("00000").samples())
+        list(prepared.source("00000").samples())
 
 
 def test_mistakes_are_explained(project, bucket):

@@ -6,15 +6,23 @@ import pyarrow.parquet
 
 from latent_assets.pipeline import list_recipe_source
 from latent_assets.recipe import MemberSettings, load_recipe
-from latent_assets.sources import IMAGES, KINDS, Classes, LabelMap, Origin, Rules, archive_kind
+from latent_assets.sources import (
+    IMAGES,
+    KINDS,
+    Classes,
+    LabelMap,
+    SourceContext,
+    SourceOptions,
+    archive_kind,
+)
 
 _POOLS = []
 
 
 def open_archive(path, label_map=None, **members):
-    rules = Rules(IMAGES, MemberSettings(**members), label_map and LabelMap(label_map))
+    rules = SourceOptions(IMAGES, MemberSettings(**members), label_map and LabelMap(label_map))
     return KINDS[archive_kind(path.name)].open(
-        Origin(path.parent, rules, Classes({""})), [path.name]
+        SourceContext(path.parent, rules, Classes({""})), [path.name]
     )
 
 

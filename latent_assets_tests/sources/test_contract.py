@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from latent_assets.errors import UnreadableError
-from latent_assets.sources import IMAGES, KINDS, Classes, Origin, Rules, contract
+from latent_assets.sources import IMAGES, KINDS, Classes, SourceContext, SourceOptions, contract
 from latent_assets_tests.datasets import (
     as_image_column,
     contents,
@@ -61,7 +61,9 @@ LAYOUTS = {
 @pytest.fixture(params=KINDS)
 def shard(request, tmp_path):
     files, keys, partners = LAYOUTS[request.param](tmp_path)
-    origin = Origin(tmp_path, Rules(IMAGES), Classes({""}, {"a": 0, "b": 1}), partners)
+    origin = SourceContext(
+        tmp_path, SourceOptions(IMAGES), Classes({""}, {"a": 0, "b": 1}), partners
+    )
     return KINDS[request.param].open(origin, files), files, keys
 
 
@@ -97,5 +99,5 @@ def test_an_oversized_sample_is_refused(shard, monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_shard_whose_files_are_all_gone_is_empty(kind, tmp_path):
-    source = KINDS[kind].open(Origin(tmp_path, Rules(IMAGES), Classes({""})), [])
+    source = KINDS[kind].open(SourceContext(tmp_path, SourceOptions(IMAGES), Classes({""})), [])
     assert (list(source.samples()), source.stamp().source_bytes) == ([], 0)

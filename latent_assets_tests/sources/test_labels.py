@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from latent_assets.errors import RecipeError, SourceError
-from latent_assets.sources import IMAGES, LabelMap, Rules, list_source
+from latent_assets.sources import IMAGES, LabelMap, SourceOptions, list_source
 from latent_assets_tests.datasets import jpeg, npy, write_files, write_tar, write_zip
 from latent_assets_tests.sources.reading import open_archive, read_archive
 
 
 def labels_of(root, label_map=None, split=None):
-    rules = Rules(IMAGES, label_map=label_map and LabelMap(label_map))
+    rules = SourceOptions(IMAGES, label_map=label_map and LabelMap(label_map))
     listing = list_source([str(root)], split, root / "store", rules)
     classes = listing.origin.classes
     return [classes.label(key) for key in listing.files["files"]], classes.names

@@ -2,7 +2,7 @@ import pytest
 from torchvision.datasets import ImageFolder
 
 from latent_assets.errors import SourceError
-from latent_assets.sources import IMAGES, Rules, list_source
+from latent_assets.sources import IMAGES, SourceOptions, list_source
 from latent_assets_tests.datasets import write_files
 
 
@@ -12,7 +12,10 @@ def lay_out(root, *names):
 
 def listing(root, *locations, split=None, store="out/store.zarr"):
     return list_source(
-        [str(root / location) for location in locations or [""]], split, root / store, Rules(IMAGES)
+        [str(root / location) for location in locations or [""]],
+        split,
+        root / store,
+        SourceOptions(IMAGES),
     )
 
 
@@ -131,5 +134,5 @@ def test_other_names_for_splits(tmp_path, folders):
 
 def test_an_empty_alternative_in_braces_stays_below_the_root(tmp_path):
     write_files(tmp_path, {"part-0.tar": b"", "extra/part-1.tar": b""})
-    found = list_source([f"{tmp_path}/{{,extra}}/part-?.tar"], None, "store", Rules(IMAGES))
+    found = list_source([f"{tmp_path}/{{,extra}}/part-?.tar"], None, "store", SourceOptions(IMAGES))
     assert sorted(found.files["tar"]) == ["extra/part-1.tar", "part-0.tar"]

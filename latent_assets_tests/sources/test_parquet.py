@@ -109,13 +109,13 @@ def test_a_file_that_is_cut_short_fails_alone(project):
 def test_splits_are_not_mixed_and_a_downloaders_notes_are_no_samples(project, caplog):
     table(project), table(project, "table/test-00000-of-00001.parquet")
     with pytest.raises(SourceError, match="the splits test and train"):
-        project.job()
+        project.prepared()
     assert project.run(source="table/train-*") == (7, 0)
     write_tar(project.folder / "table/00000.tar", {"a.jpg": jpeg(0)})
     assert project.run(store="other.zarr") == (1, 0)
     assert "are not read, as the source has other samples" in caplog.text
     with pytest.raises(SourceError, match=r"would now be passed over for 00000\.tar"):
-        project.job()
+        project.prepared()
 
 
 def test_a_downloaders_notes_may_arrive_before_its_archive(project):
@@ -130,10 +130,10 @@ def test_a_downloaders_notes_may_arrive_before_its_archive(project):
 )
 def test_a_split_may_be_named_anywhere_in_a_path(project, layout):
     table(project, "table/" + layout.format("train"))
-    assert len(project.job().shards) == 1
+    assert len(project.prepared().shards) == 1
     table(project, "table/" + layout.format("validation"))
     with pytest.raises(SourceError, match=r"the splits \S*train and \S*validation"):
-        project.job()
+        project.prepared()
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_split_may_be_named_anywhere_in_a_path(project, layout):
 )
 def test_columns_that_nothing_could_have_are_refused(project, settings):
     with pytest.raises(RecipeError, match="would have no effect"):
-        project.job(**settings)
+        project.prepared(**settings)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from latent_assets.hashing import digest_json
 from latent_assets.media import BucketLoader, Buckets, CacheLoader, ImageLoader, PairLoader
 from latent_assets.recipe import ColumnSettings, ImageSettings, MemberSettings
-from latent_assets.sources import IMAGES, CaptionRules, Rules
+from latent_assets.sources import IMAGES, CaptionRules, SourceOptions
 
 REPA = CacheLoader("repa", (8, 32, 32))
 CRITERIA = {
@@ -30,7 +30,7 @@ def test_a_loader_states_its_criteria_as_it_did(text):
 
 
 def test_the_options_enter_an_archives_stamp_as_they_did():
-    options = Rules(
+    options = SourceOptions(
         IMAGES,
         MemberSettings(sample="a", label="b", caption="c"),
         None,

@@ -100,7 +100,7 @@ def test_a_table_under_a_lost_ones_number_gives_a_reader_no_other_labels(project
     reader = project.open()
     (project.store / "samples/00000/000001/zarr.json").unlink()
     write_files(project.source, {"ant/0.jpg": jpeg(50)})
-    list(encode_shards(project.job(), ["00000"], STAGES))
+    list(encode_shards(project.prepared(), ["00000"], STAGES))
     with pytest.raises(DamagedStoreError, match="not the one that was published"):
         reader.labels  # noqa: B018
     (message,) = verify_store(project.store, repair=False)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from latent_assets.conventions import Conventions
 from latent_assets.models.contract import Description
 from latent_assets.models.repository import ModelFiles
 
@@ -21,7 +22,7 @@ def describe_tokens(
     files: ModelFiles,
     pixels: Pixels,
     settings: dict[str, Any],
-    conventions: dict[str, Any],
+    conventions: Conventions,
     shape: tuple[int, int] | None = None,
 ) -> Description:
     """`settings` and `conventions` are the encoder's own."""

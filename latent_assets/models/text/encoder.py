@@ -6,6 +6,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from latent_assets.conventions import Conventions
 from latent_assets.errors import ModelError, RecipeError
 from latent_assets.models.contract import Description, Network
 from latent_assets.models.repository import ModelFiles, find_files, usual_weight_names
@@ -98,7 +99,7 @@ class TextEncoder:
             raise RecipeError(f"projection is for CLIP, but {name} is a T5.")
 
     def _describe(self, files: ModelFiles) -> Description:
-        chosen = {
+        chosen: Conventions = {
             "family": self.family,
             "max_length": self.max_length,
             "layer": self.settings.layer,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latent_assets.errors import ModelError
-from latent_assets.models.contract import NO_TOKEN, Encoded, Usage
+from latent_assets.models.contract import NO_TOKEN, EncodedBatch, Usage
 from latent_assets.models.device import Device
 from latent_assets.models.memory import BatchLimit
 from latent_assets.models.runner import Runner
@@ -81,7 +81,7 @@ class TextRunner:
 
     def _start_part(
         self, tokens: list[Tokens], keys: list[str], part: slice
-    ) -> Callable[[], Encoded]:
+    ) -> Callable[[], EncodedBatch]:
         longest = max(len(each.ids) for each in tokens[part])
         ids = [np.array(each.ids + [NO_TOKEN] * (longest - len(each.ids))) for each in tokens[part]]
         return self._runner.start(self._device.upload(ids), keys[part])

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from latent_assets.conventions import Conventions
 from latent_assets.errors import ModelError, RecipeError
 from latent_assets.models.checkpoints import read_vector, tensor_shapes
 from latent_assets.models.repository import ModelFiles
@@ -37,7 +38,7 @@ class Flux2Vae(KlVae):
         mean, variance = (read_vector(files.weights, prefix + name) for name in (MEAN, _VARIANCE))
         if not len(mean) == len(variance) == FOLD**2 * conventions["latent_channels"]:
             raise ModelError(f"the batch norm of {settings.model} is not one of 2x2 patches.")
-        scaling = {
+        scaling: Conventions = {
             "fold": FOLD,
             "scaling_factor": 1.0,
             "latents_mean": mean.tolist(),

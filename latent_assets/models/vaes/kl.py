@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from latent_assets.conventions import Conventions
 from latent_assets.errors import ModelError
 from latent_assets.models.contract import Decode, Network
 from latent_assets.models.repository import ModelFiles, configured
@@ -48,7 +49,7 @@ class KlVae:
             raise ModelError(
                 f"{settings.model} takes {channels} channels, but images are given as RGB."
             )
-        described: dict[str, Any] = conventions(config, settings) | {"revision": files.commit}
+        described = conventions(config, settings) | {"revision": files.commit}
         identity = {
             "class": CLASS,
             "config": self._encoder_config,
@@ -71,7 +72,7 @@ class KlVae:
         return load_kl_decoder(self._files, self._encoder_config, self._settings.pixel_range)
 
 
-def conventions(config: dict[str, Any], settings: VaeSettings) -> dict[str, Any]:
+def conventions(config: dict[str, Any], settings: VaeSettings) -> Conventions:
     encoder, scaling = configured(config, _ENCODER_CONFIG), configured(config, _SCALING_CONFIG)
     return {
         **posterior_conventions(settings, encoder["latent_channels"], scaling),

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from latent_assets.conventions import Conventions
 from latent_assets.errors import RecipeError
 from latent_assets.models.contract import Decode, Description, Network
 from latent_assets.models.repository import ModelFiles, configured
@@ -55,7 +56,7 @@ class OobleckVae:
         return load_oobleck_decoder(self._files, self._encoder_config)
 
 
-def conventions(config: dict[str, Any], settings: VaeSettings) -> dict[str, Any]:
+def conventions(config: dict[str, Any], settings: VaeSettings) -> Conventions:
     if misplaced := settings.model_dump(include=_SETTINGS_FOR_IMAGES, exclude_defaults=True):
         raise RecipeError(
             f"vae.{min(misplaced)} is for images, but {settings.model} encodes audio."

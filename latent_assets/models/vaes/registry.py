@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from latent_assets.conventions import Conventions
 from latent_assets.errors import ModelError, RecipeError
 from latent_assets.models.contract import Vae
 from latent_assets.models.repository import ModelFiles, find_files, usual_weight_names
@@ -27,7 +28,7 @@ def find_vae(settings: VaeSettings, image_size: int | None, bucket_step: int | N
     return IMAGE_VAES[config["_class_name"]](files, config, settings, image_size)
 
 
-def declared_vae(settings: VaeSettings, is_audio: bool) -> dict[str, Any]:
+def declared_vae(settings: VaeSettings, is_audio: bool) -> Conventions:
     """The conventions of the VAE that is said to have made a cache.
 
     A well-known model needs no download for that.

@@ -1,7 +1,8 @@
 """What a trainer needs to know of any VAE's moments."""
 
-from typing import Any
+from typing import Any, cast
 
+from latent_assets.conventions import Conventions
 from latent_assets.errors import RecipeError
 from latent_assets.models.contract import Description
 from latent_assets.models.sizes import require_multiple
@@ -12,7 +13,7 @@ SCALING_KEYS = {"scaling_factor", "shift_factor", "latents_mean", "latents_std"}
 
 def posterior_conventions(
     settings: VaeSettings, channels: int, configured: dict[str, Any]
-) -> dict[str, Any]:
+) -> Conventions:
     """`configured` is the model's own scaling, which the recipe may override."""
     scaling = {"shift_factor": None, "latents_mean": None, "latents_std": None} | configured
     given = settings.model_dump(mode="json", include=set(scaling), exclude_none=True)
@@ -28,27 +29,26 @@ def posterior_conventions(
         "latent_channels": channels,
         "first_half": "mean",
         "second_half": "log_variance",
-        **scaling,
-        **given,
+        **cast(Conventions, scaling | given),
     }
 
 
-def moments_shape(conventions: dict[str, Any], image_size: int | None) -> tuple[int | None, ...]:
+def moments_shape(conventions: Conventions, image_size: int | None) -> tuple[int | None, ...]:
     """`image_size` is None for audio, whose length varies."""
     extent = [None] if image_size is None else [image_size // conventions["downsampling"]] * 2
     return 2 * conventions["latent_channels"], *extent
 
 
 def describe_image_vae(
-    identity: dict[str, Any], conventions: dict[str, Any], settings: VaeSettings, image_size: int
+    identity: dict[str, Any], conventions: Conventions, settings: VaeSettings, image_size: int
 ) -> Description:
     """`identity` is what decides the values, apart from how the pixels are fed."""
     downsampling = conventions["downsampling"]
     require_multiple(image_size, downsampling, f"this VAE downsamples by {downsampling}")
-    fed = {"pixel_range": [int(bound) for bound in settings.pixel_range]}
+    fed: Conventions = {"pixel_range": [int(bound) for bound in settings.pixel_range]}
     return Description(
         settings=identity
-        | fed
+        | dict(fed)
         | ({"cast_pixels_first": True} if settings.cast_pixels_first else {}),
         conventions=conventions | fed,
         dimensions=("channel", "height", "width"),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from latent_assets.conventions import Conventions
 from latent_assets.errors import ModelError, RecipeError
 from latent_assets.models.contract import Decode, Network
 from latent_assets.models.repository import ModelFiles
@@ -16,7 +17,7 @@ from latent_assets.recipe import VaeSettings
 # Raise this when a change to the code changes the values.
 _CODE_VERSION = 1
 
-_Describe = Callable[[dict[str, Any], VaeSettings], dict[str, Any]]
+_Describe = Callable[[dict[str, Any], VaeSettings], Conventions]
 
 
 class WholeVae:
@@ -56,7 +57,7 @@ class WholeVae:
         return load_decoder(self._files, self._settings, self.description)
 
 
-def describe_video(config: dict[str, Any], settings: VaeSettings) -> dict[str, Any]:
+def describe_video(config: dict[str, Any], settings: VaeSettings) -> Conventions:
     """Wan's and Qwen-Image's, to which a still is a film of one frame."""
     patch = config.get("patch_size") or 1
     _require_rgb(config.get("in_channels", config.get("input_channels", 3)) / patch**2, settings)
@@ -70,7 +71,7 @@ def describe_video(config: dict[str, Any], settings: VaeSettings) -> dict[str, A
     }
 
 
-def describe_dc(config: dict[str, Any], settings: VaeSettings) -> dict[str, Any]:
+def describe_dc(config: dict[str, Any], settings: VaeSettings) -> Conventions:
     _require_rgb(config["in_channels"], settings)
     scaling = {"scaling_factor": config.get("scaling_factor", 1.0)}
     return {

@@ -1,7 +1,9 @@
 """One pass over several devices or machines. Each has a worker, which writes to the store."""
 
-from latent_assets.pipeline.fleet.devices import LocalSeat, local_seats
+from latent_assets.aliases import keep_released_names
+from latent_assets.pipeline.fleet.devices import LocalSlot, local_slots
 from latent_assets.pipeline.fleet.dispatch import Fleet
-from latent_assets.pipeline.fleet.ray_cluster import ray_seats
+from latent_assets.pipeline.fleet.ray_cluster import ray_slots
 
-__all__ = ["Fleet", "LocalSeat", "local_seats", "ray_seats"]
+__all__ = ["Fleet", "LocalSlot", "local_slots", "ray_slots"]
+keep_released_names(__name__)

@@ -1,6 +1,7 @@
 """Where workers run, and what they and the driver tell each other.
 
-The driver sends a `Briefing`, then an `Order` for each shard, then None. A worker answers `Ready`,
+The driver sends a `WorkerConfig`, then a `ShardAssignment` for each shard, then None. A worker
+answers `Ready`,
 then the events of its pass, then `Spent`. It may send `Logged` or an exception at any time.
 """
 
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from latent_assets.media import Loader
 from latent_assets.pipeline.timings import Step
 from latent_assets.recipe import Recipe
-from latent_assets.sources import Origin
+from latent_assets.sources import SourceContext
 from latent_assets.store import PlannedShard
 
 
@@ -26,7 +27,7 @@ class Worker(Protocol):
     def close(self) -> None: ...
 
 
-class Seat(Protocol):
+class DeviceSlot(Protocol):
     """Room for one worker."""
 
     @property
@@ -47,9 +48,9 @@ class Seat(Protocol):
     def start(self) -> Worker: ...
 
 
-class Briefing(NamedTuple):
+class WorkerConfig(NamedTuple):
     recipe: Recipe
-    origin: Origin
+    origin: SourceContext
     loader: Loader
     fingerprints: dict[str, str]
     """By column. A worker finds the weights itself, and they must be the driver's."""
@@ -58,7 +59,7 @@ class Briefing(NamedTuple):
     cores: int = 1
 
 
-class Order(NamedTuple):
+class ShardAssignment(NamedTuple):
     shard: str
     planned: PlannedShard
     source_bytes: int

@@ -26,7 +26,7 @@ SERVING = "latent_assets.pipeline.fleet.serving"
 
 
 @dataclass(eq=False)
-class LocalSeat:
+class LocalSlot:
     name: str
     cores: int
     identity: str | None
@@ -69,7 +69,7 @@ class LocalSeat:
         return Process(SERVING, threads | {"CUDA_VISIBLE_DEVICES": self.selector})
 
 
-def local_seats(devices: Sequence[str] | None) -> list[LocalSeat]:
+def local_slots(devices: Sequence[str] | None) -> list[LocalSlot]:
     """By default every visible GPU, or else the CPU. They share the cores evenly."""
     gpus = {}
     if not devices or any(name.startswith("cuda") for name in devices):
@@ -80,11 +80,11 @@ def local_seats(devices: Sequence[str] | None) -> list[LocalSeat]:
     cores, seats = max(usable_cores() // len(names), 1), []
     for name in names:
         if name.startswith("cpu"):
-            seats.append(LocalSeat(name, cores, None if name == "cpu" else name.replace(":", "-")))
+            seats.append(LocalSlot(name, cores, None if name == "cpu" else name.replace(":", "-")))
         elif name in gpus:
             uuid, selector = gpus[name]
             identity = None if _slurm_shares(len(gpus)) else uuid
-            seats.append(LocalSeat(name, cores, identity, selector))
+            seats.append(LocalSlot(name, cores, identity, selector))
         else:
             raise RecipeError(
                 f"devices names {name}, but the visible GPUs are: {', '.join(gpus) or 'none'}."

@@ -11,17 +11,17 @@ from queue import Empty, SimpleQueue
 from latent_assets.errors import RunError
 from latent_assets.pipeline.columns import Output
 from latent_assets.pipeline.fleet.contract import (
-    Briefing,
+    DeviceSlot,
     Logged,
-    Order,
     Ready,
-    Seat,
+    ShardAssignment,
     Spent,
     Worker,
+    WorkerConfig,
 )
 from latent_assets.pipeline.fleet.devices import SECONDS_BETWEEN_CLAIMS, WAITING
-from latent_assets.pipeline.job import Job
 from latent_assets.pipeline.passes import Advanced, Events, Finished
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.processes import DiedError
 from latent_assets.pipeline.tasks import Task
 
@@ -38,15 +38,17 @@ _News = Advanced | Finished | Logged | Exception
 class Fleet:
     """For one pass. A thread tends each seat, and starts a worker if there is a shard for it."""
 
-    def __init__(self, job: Job, seats: Sequence[Seat], rows: Mapping[Output, int]) -> None:
-        self._job = job
+    def __init__(
+        self, prepared: PreparedRecipe, seats: Sequence[DeviceSlot], rows: Mapping[Output, int]
+    ) -> None:
+        self._job = prepared
         self._seats = seats
         self._seats_counted_on = counted_on = sum(not seat.is_spare for seat in seats)
-        self._briefing = Briefing(
-            job.recipe,
-            job.origin,
-            job.loader,
-            fingerprints={o.column.name: o.column.fingerprint for o in job.outputs},
+        self._briefing = WorkerConfig(
+            prepared.recipe,
+            prepared.origin,
+            prepared.loader,
+            fingerprints={o.column.name: o.column.fingerprint for o in prepared.outputs},
             rows={output.column.name: count // counted_on for output, count in rows.items()},
         )
         self._news: SimpleQueue[_News] = SimpleQueue()
@@ -98,7 +100,7 @@ class Fleet:
                 logger.warning("No worker is ready. They are loading%s.", doubt)
             return Advanced(0, 0)
 
-    def _tend(self, seat: Seat) -> None:
+    def _tend(self, seat: DeviceSlot) -> None:
         try:
             vain_starts = 0
             while vain_starts < MAX_LOSSES and (worker := self._hire(seat)):
@@ -117,7 +119,7 @@ class Fleet:
         finally:
             seat.release()
 
-    def _hire(self, seat: Seat) -> Worker | None:
+    def _hire(self, seat: DeviceSlot) -> Worker | None:
         with self._change:
             while True:
                 if self._is_over:
@@ -134,7 +136,7 @@ class Fleet:
                     self._news.put(Logged(logging.INFO, WAITING % seat.name))
                 self._change.wait(SECONDS_BETWEEN_CLAIMS)
 
-    def _employ(self, worker: Worker, seat: Seat) -> bool:
+    def _employ(self, worker: Worker, seat: DeviceSlot) -> bool:
         """Until the pass is over or the worker is lost. False if it never became ready."""
         held: dict[str, Task] = {}
         try:
@@ -166,7 +168,11 @@ class Fleet:
                 held[task.shard] = task
         for task in new:
             columns = [output.column.name for output in task.outputs]
-            worker.send(Order(task.shard, self._job.shards[task.shard], task.source_bytes, columns))
+            worker.send(
+                ShardAssignment(
+                    task.shard, self._job.shards[task.shard], task.source_bytes, columns
+                )
+            )
         if not held:
             worker.send(None)
 
@@ -176,7 +182,7 @@ class Fleet:
         is_plenty = len(self._waiting) >= self._seats_counted_on
         return not held or (len(held) == 1 and is_plenty and not has_suspect)
 
-    def _dismiss(self, worker: Worker, seat: Seat, held: Mapping[str, Task]) -> None:
+    def _dismiss(self, worker: Worker, seat: DeviceSlot, held: Mapping[str, Task]) -> None:
         with self._change:
             self._starting.pop(worker, None)
             self._working.discard(worker)

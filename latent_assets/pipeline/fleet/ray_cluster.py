@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from latent_assets.errors import Lines, RecipeError, RunError
-from latent_assets.pipeline.fleet.contract import Briefing
+from latent_assets.pipeline.fleet.contract import WorkerConfig
 from latent_assets.pipeline.fleet.devices import SERVING
 from latent_assets.pipeline.processes import DiedError, Process
 from latent_assets.remote.telemetry import TELEMETRY_OFF, turn_off_telemetry
@@ -47,7 +47,7 @@ class EncodingActor(Process):
         super().__init__(SERVING, TELEMETRY_OFF | {"OMP_NUM_THREADS": str(self._cores)})
 
     def send(self, message: object) -> None:
-        if isinstance(message, Briefing):
+        if isinstance(message, WorkerConfig):
             message = message._replace(cores=self._cores)
         super().send(message)
 
@@ -105,7 +105,7 @@ class _RaySeat:
 
 
 @contextmanager
-def ray_seats(address: str) -> Iterator[list[_RaySeat]]:
+def ray_slots(address: str) -> Iterator[list[_RaySeat]]:
     turn_off_telemetry()
     wanted_gpus = _wanted_gpus()
     try:

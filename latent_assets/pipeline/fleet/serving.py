@@ -11,11 +11,17 @@ from queue import SimpleQueue
 
 from latent_assets.errors import LatentAssetsError, Lines, ModelError, RunError
 from latent_assets.pipeline.columns import resolve_outputs
-from latent_assets.pipeline.decoders import Decoders
-from latent_assets.pipeline.fleet.contract import Briefing, Logged, Order, Ready, Spent
-from latent_assets.pipeline.inference import Engine
-from latent_assets.pipeline.job import Job
+from latent_assets.pipeline.decoders import DecodePool
+from latent_assets.pipeline.fleet.contract import (
+    Logged,
+    Ready,
+    ShardAssignment,
+    Spent,
+    WorkerConfig,
+)
+from latent_assets.pipeline.inference import ModelPool
 from latent_assets.pipeline.passes import run_pass
+from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.processes import Channel, DiedError
 from latent_assets.pipeline.substitutes import in_float32
 from latent_assets.pipeline.tasks import Task
@@ -29,8 +35,8 @@ class _Driver(logging.Handler):
         super().__init__()
         self._channel = Channel.to_parent()
         self._sending = threading.Lock()
-        self.orders: SimpleQueue[Order | None] = SimpleQueue()
-        self.briefing: Briefing = self._channel.receive()
+        self.orders: SimpleQueue[ShardAssignment | None] = SimpleQueue()
+        self.briefing: WorkerConfig = self._channel.receive()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, message: object) -> None:
@@ -70,28 +76,31 @@ def serve() -> None:
 
 def _work(driver: _Driver) -> Spent:
     briefing = driver.briefing
-    job = _job_of(briefing)
-    outputs = {output.column.name: output for output in job.outputs}
+    prepared = _job_of(briefing)
+    outputs = {output.column.name: output for output in prepared.outputs}
 
     def tasks() -> Iterator[Task]:
         while order := driver.orders.get():
-            job.shards[order.shard] = order.planned
+            prepared.shards[order.shard] = order.planned
             yield Task(order.shard, order.source_bytes, [outputs[name] for name in order.columns])
 
-    engine = Engine(job.recipe, device=None)
-    with job.timings.timing("start_up"):
+    engine = ModelPool(prepared.recipe, device=None)
+    with prepared.timings.timing("start_up"):
         pace = engine.prepare({outputs[name]: rows for name, rows in briefing.rows.items()})
     # Only now, since a worker that is not needed after all is killed, and would leave its lease.
-    with job.lease, Decoders(job.loader, job.recipe.num_workers, briefing.cores) as decoders:
+    with (
+        prepared.lease,
+        DecodePool(prepared.loader, prepared.recipe.num_workers, briefing.cores) as decoders,
+    ):
         driver.send(Ready())
         end_tasks = partial(driver.orders.put, None)
-        for event in run_pass(job, tasks(), engine, decoders, pace, end_tasks):
+        for event in run_pass(prepared, tasks(), engine, decoders, pace, end_tasks):
             driver.send(event)
-    job.timings.add("start_up", engine.seconds_choosing)
-    return Spent(job.timings.seconds, engine.is_on_gpu, decoders.workers)
+    prepared.timings.add("start_up", engine.seconds_choosing)
+    return Spent(prepared.timings.seconds, engine.is_on_gpu, decoders.workers)
 
 
-def _job_of(briefing: Briefing) -> Job:
+def _job_of(briefing: WorkerConfig) -> PreparedRecipe:
     recipe, machine = briefing.recipe, socket.gethostname()
     ledger, outputs = Ledger(recipe.store), []
     for output in resolve_outputs(recipe):
@@ -108,4 +117,4 @@ def _job_of(briefing: Briefing) -> Job:
                 f"on {machine}, {column.name} would get other values than here. "
                 "Give every node the same weights and the same release."
             )
-    return Job(recipe, ledger, outputs, briefing.origin, briefing.loader, shards={})
+    return PreparedRecipe(recipe, ledger, outputs, briefing.origin, briefing.loader, shards={})

@@ -18,7 +18,7 @@ _ARRAY_NAME = re.compile(r"[0-9a-f]{16}-\d+")
 
 
 @dataclass
-class Collection:
+class GcReport:
     """What was removed, or in a dry run would be, and what was spared."""
 
     removed_files: int = 0
@@ -31,7 +31,7 @@ class Collection:
 
 def collect_garbage(
     ledger: Ledger, *, keep: int = 2, unpublished: bool = False, dry_run: bool = False
-) -> Collection:
+) -> GcReport:
     """Keep the newest `keep` snapshots. With `unpublished`, unfinished runs lose their work too."""
     ledger.require()
     files, lease = ledger.files, Lease(ledger.files, "gc")
@@ -73,7 +73,7 @@ class _Garbage:
         self._busy_columns = {column for columns in writers for column in columns}
         self._needed, self._once_published = _Use(set(), {}), _Use(set(), {})
         self._current_contents: dict[str, tuple[str, ...]] = {}
-        self.report = Collection(running_writers=len(writers))
+        self.report = GcReport(running_writers=len(writers))
 
         snapshots = dict(ledger.snapshots.usable())
         if published := ledger.published_version():

@@ -16,7 +16,7 @@ from latent_assets.pipeline.selection import CutShard, Selection, open_shard
 from latent_assets.pipeline.substitutes import with_stored_substitutes
 from latent_assets.pipeline.timings import Timings
 from latent_assets.recipe import Recipe
-from latent_assets.sources import KINDS, Listing, Origin, ShardSource, Stamp, limits_in_use
+from latent_assets.sources import KINDS, Listing, ShardSource, SourceContext, Stamp, limits_in_use
 from latent_assets.store import (
     EarlierRows,
     Lease,
@@ -33,19 +33,19 @@ _MAKING_AN_INDEX = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Job:
+class PreparedRecipe:
     recipe: Recipe
     ledger: Ledger
     outputs: list[Output]
-    origin: Origin
+    origin: SourceContext
     loader: Loader
     shards: dict[str, PlannedShard]
+    fresh_stamps: dict[str, Stamp] = field(default_factory=dict)
+    """Taken with no work done since, so that publishing need not stat every file again."""
     is_trial: bool = False
     """This is true if the recipe's `limit` leaves `shards` with only the plan's start."""
     seconds_opening: float = 0.0
     """How long it took to list the source, find the weights and make the plan."""
-    fresh_stamps: dict[str, Stamp] = field(default_factory=dict)
-    """Taken with no work done since, so that publishing need not stat every file again."""
     row_indexes: dict[Output, RowIndex] = field(default_factory=dict)
     """Each is made when its column first lacks a shard, and is dropped if it leads to damage."""
 
@@ -90,7 +90,7 @@ class Job:
                 index = self.row_indexes[output] = RowIndex(self.ledger, output.column)
         return EarlierRows(self.ledger, output.column, shard, index)
 
-    def listed_again(self) -> "Job":
+    def listed_again(self) -> "PreparedRecipe":
         """Return this job for the source as it is now. Files without a shard are left out."""
         listing = list_recipe_source(self.recipe)
         shards, is_trial = existing_plan(self.ledger, listing, self.recipe)
@@ -126,18 +126,18 @@ class Job:
         return newest
 
 
-def open_job(recipe: Recipe, listing: Listing | None = None) -> Job:
+def prepare_run(recipe: Recipe, listing: Listing | None = None) -> PreparedRecipe:
     """Check the store, source and models; only then create the store and extend its plan."""
     return _job(recipe, listing, commit_plan)
 
 
-def planned_job(recipe: Recipe) -> Job:
+def prepare_planned_run(recipe: Recipe) -> PreparedRecipe:
     """Of the files that have a shard already."""
     return _job(recipe, None, existing_plan)
 
 
-def preview_job(recipe: Recipe, listing: Listing | None = None) -> Job:
-    """The job that `open_job` would give. Nothing is written."""
+def prepare_dry_run(recipe: Recipe, listing: Listing | None = None) -> PreparedRecipe:
+    """The job that `prepare_run` would give. Nothing is written."""
     return _job(recipe, listing, preview_plan)
 
 
@@ -145,7 +145,7 @@ def _job(
     recipe: Recipe,
     listing: Listing | None,
     plan: Callable[[Ledger, Listing, Recipe], Selection],
-) -> Job:
+) -> PreparedRecipe:
     started, ledger = time.perf_counter(), Ledger(recipe.store)
     listing = listing or list_recipe_source(recipe)
     if listing.is_paired and not recipe.cache_format:
@@ -160,16 +160,20 @@ def _job(
     shards, is_trial = plan(ledger, listing, recipe)
     loader, seconds = choose_loader(recipe, listing, vae), time.perf_counter() - started
     return _without_needless_cut(
-        Job(recipe, ledger, outputs, listing.origin, loader, shards, is_trial, seconds)
+        PreparedRecipe(
+            recipe, ledger, outputs, listing.origin, loader, shards, {}, is_trial, seconds
+        )
     )
 
 
-def _without_needless_cut(job: Job) -> Job:
+def _without_needless_cut(prepared: PreparedRecipe) -> PreparedRecipe:
     """Leave a finished shard whole for a trial that publishes nothing, as no one needs a copy."""
-    for name, shard in job.shards.items():
-        if isinstance(shard, CutShard) and job.why_withheld():
-            uncut = replace(job, shards=job.shards | {name: shard.whole})
+    for name, shard in prepared.shards.items():
+        if isinstance(shard, CutShard) and prepared.why_withheld():
+            uncut = replace(prepared, shards=prepared.shards | {name: shard.whole})
             table = uncut.current_table(name, uncut.source(name).stamp())
-            if table and all(job.receipt(output, name, table.record) for output in job.outputs):
+            if table and all(
+                prepared.receipt(output, name, table.record) for output in prepared.outputs
+            ):
                 return uncut
-    return job
+    return prepared

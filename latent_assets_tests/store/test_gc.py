@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from latent_assets import DamagedStoreError, StoreError
-from latent_assets.pipeline import STAGES, Job, Observer, encode_shards, publish
+from latent_assets.pipeline import STAGES, Observer, PreparedRecipe, encode_shards, publish
 from latent_assets.store import Lease, Ledger, collect_garbage, leases, verify_store
 from latent_assets.store.arrays import ArrayWriter
 from latent_assets_tests.crashing import crashing_at
@@ -88,8 +88,8 @@ def test_a_dry_run_counts_what_a_real_one_removes(project):
 @pytest.mark.parametrize(("unpublished", "encoded"), [(False, 6), (True, 10)])
 def test_a_crashed_runs_finished_shards_stay_unless_asked_for(project, unpublished, encoded):
     at_sizes(project, 16)
-    job = project.job()
-    list(encode_shards(job, ["00000"], STAGES))
+    prepared = project.prepared()
+    list(encode_shards(prepared, ["00000"], STAGES))
     assert bool(gc(project, keep=1, unpublished=unpublished).unpublished_bytes) != unpublished
     assert project.run() == (encoded, 0)
 
@@ -115,16 +115,16 @@ def test_a_crashs_debris_goes_at_once_and_temporary_files_later(project):
 def test_gc_after_every_batch_of_a_writer(project):
     at_sizes(project, 32, 16, 24)
     write_files(project.source, {"cat/1.jpg": jpeg(50), "cat/new.jpg": jpeg(51)})
-    job, collections = project.job(), []
+    prepared, collections = project.prepared(), []
 
     class Collector(Observer):
         def advanced(self, samples, source_bytes):
             collections.append(gc(project, keep=1, unpublished=True))
 
     # The writer goes back to the oldest snapshot's column, which is otherwise garbage.
-    with job.lease:
-        reports = list(encode_shards(job, job.shards, STAGES, Collector()))
-        assert publish(job).complete
+    with prepared.lease:
+        reports = list(encode_shards(prepared, prepared.shards, STAGES, Collector()))
+        assert publish(prepared).complete
     assert sum(report.encoded("vae_moments") for report in reports) == 2
     assert {collection.running_writers for collection in collections} == {1}
     assert len(list(project.store.glob("columns/moments/*/"))) == 2
@@ -134,7 +134,7 @@ def test_gc_after_every_batch_of_a_writer(project):
 
 def test_a_writer_waits_for_gc(project, caplog):
     caplog.set_level("INFO", "latent_assets")
-    files = project.job().ledger.files
+    files = project.prepared().ledger.files
     with ThreadPoolExecutor(1) as pool:
         with Lease(files, "gc"):
             run = pool.submit(project.run)
@@ -156,9 +156,9 @@ def test_a_lease_from_another_machine_lasts_until_it_expires(project):
 
 def test_a_lease_is_renewed_while_its_holder_is_busy(project, monkeypatch):
     monkeypatch.setattr(leases, "_RENEWAL_SECONDS", 0.01)
-    job, renewed = project.job(), threading.Event()
+    prepared, renewed = project.prepared(), threading.Event()
     monkeypatch.setattr(os, "utime", lambda _: renewed.set())
-    with job.lease:
+    with prepared.lease:
         assert renewed.wait(60)
 
 
@@ -167,15 +167,15 @@ def test_a_lease_is_renewed_while_its_holder_is_busy(project, monkeypatch):
     [
         (ArrayWriter, "append", "samples/*/*"),
         (ArrayWriter, "finish", "columns/*/*/*/000001"),
-        (Job, "current_table", "snapshots/*"),
+        (PreparedRecipe, "current_table", "snapshots/*"),
     ],
 )
 def test_a_writer_that_was_taken_for_dead_commits_nothing(
     project, monkeypatch, owner, stalls_in, uncommitted
 ):
-    job, original = project.job(), getattr(owner, stalls_in)
-    if owner is Job:
-        list(encode_shards(job, job.shards, STAGES))
+    prepared, original = project.prepared(), getattr(owner, stalls_in)
+    if owner is PreparedRecipe:
+        list(encode_shards(prepared, prepared.shards, STAGES))
 
     def stall(*arguments):
         for lease in project.store.glob(".lease-*"):
@@ -184,7 +184,7 @@ def test_a_writer_that_was_taken_for_dead_commits_nothing(
 
     monkeypatch.setattr(owner, stalls_in, stall)
     with pytest.raises(StoreError, match="taken for dead"):
-        publish(job) if owner is Job else project.run()
+        publish(prepared) if owner is PreparedRecipe else project.run()
     assert list(project.store.glob(uncommitted)) == []
 
 
@@ -219,7 +219,7 @@ def test_what_gc_spared_for_a_writer_goes_the_next_time(project):
 def test_of_unpublished_work_only_what_a_run_could_use_stays(project):
     for seed, stages in [(50, STAGES), (51, STAGES), (52, [])]:
         write_files(project.source, {"cat/1.jpg": jpeg(seed)})
-        list(encode_shards(project.job(), ["00000"], stages))
+        list(encode_shards(project.prepared(), ["00000"], stages))
     gc(project)
     assert len(arrays(project.store)) == 1
     assert project.run() == (1 + 6, 0)
@@ -238,7 +238,7 @@ def test_a_snapshot_that_was_marked_bad_and_restored_is_kept(project):
 
 def test_gc_in_another_process_sees_a_writer(project):
     project.run()
-    with project.job().lease:
+    with project.prepared().lease:
         collected = call(tool("latent-assets"), "gc", project.store)
     assert "A run is at work" in collected.stderr
 
