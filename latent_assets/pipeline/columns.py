@@ -114,6 +114,8 @@ def _orientations(
     statistics: str,
 ) -> list[Output]:
     described = model.description if model else _describe_cache(recipe)
+    if described.conventions.get("discrete"):
+        storage = cast(StoredType, "int32")
     outputs = []
     for mirrored in (False, True) if recipe.image.flip else (False,):
         # `flip` itself is left out, so that turning it on keeps the plain columns.
