@@ -14,7 +14,6 @@ import numpy as np
 from awscrt.checksums import crc32c
 from numpy.typing import NDArray
 
-from latent_assets import quantization
 from latent_assets.recipe import Compression
 from latent_assets.store.files import Files, NewFile
 from latent_assets.store.lanes import Lane, Lanes
@@ -195,8 +194,9 @@ def array_metadata(array: ArrayRecord) -> bytes:
         "shape": array.shape,
         "data_type": array.dtype,
         "dimension_names": array.dimensions,
-        # So that a lost file cannot pass for data in other readers. Four -1 make a scale of NaN.
-        "fill_value": -1 if array.dtype == quantization.DTYPE else "NaN",
+        # A lost file must not pass for data in other readers. No code is -1, and in int8 features
+        # four bytes of -1 make a scale of NaN.
+        "fill_value": -1 if np.issubdtype(array.dtype, np.integer) else "NaN",
         "chunk_grid": named("regular", chunk_shape=file_shape),
         "chunk_key_encoding": named("default", separator="."),
         "codecs": [sharding],

@@ -1,7 +1,11 @@
-"""The ways to scale latents for training, each as `(z - shift) * scale` per channel."""
+"""The ways to scale latents for training, each as `(z - shift) * scale` per channel.
+
+The store keeps unscaled moments, so a dataset or an export applies one of these on reading.
+A tokenizer's integer codes are never scaled.
+"""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,15 +17,17 @@ Normalize = Literal["model", "channel", "none"]
 
 
 class Affine(NamedTuple):
-    """Each is one number, or one for each channel."""
+    """A shift and a scale, each of which is one number or one number for each channel."""
 
-    shift: ArrayLike
-    scale: ArrayLike
+    shift: ArrayLike = 0.0
+    scale: ArrayLike = 1.0
     fold: int = 1
-    """The side of the patches that first become channels, as `pixel_unshuffle` makes them."""
+    """Patches with this side first become channels, as in torch's `pixel_unshuffle`."""
 
-    def apply(self, latents: NDArray[np.float32]) -> NDArray[np.float32]:
-        """`latents` is one sample, channels first."""
+    def apply(self, latents: NDArray[Any]) -> NDArray[Any]:
+        """Normalize one sample, channels first. Integer codes are returned as they are."""
+        if np.issubdtype(latents.dtype, np.integer):
+            return latents
         if self.fold > 1:
             _, height, width = (side // self.fold for side in latents.shape)
             patches = latents.reshape(-1, height, self.fold, width, self.fold)
@@ -31,8 +37,10 @@ class Affine(NamedTuple):
         return (latents - shift) * scale
 
 
-def _as_the_model_says(store: Store) -> Affine:
+def _from_model_config(store: Store) -> Affine:
     config = store.column("moments").conventions
+    if config.get("discrete"):
+        return Affine()
     if config["scaling_factor"] is None:
         raise StoreError(
             f"the scale of {config['model']} is not known. Set vae.scaling_factor, and "
@@ -45,13 +53,15 @@ def _as_the_model_says(store: Store) -> Affine:
     return Affine(config["shift_factor"] or 0.0, config["scaling_factor"])
 
 
-def _to_unit_channels(store: Store) -> Affine:
+def _from_channel_stats(store: Store) -> Affine:
+    if store.column("moments").conventions.get("discrete"):
+        return Affine()
     stats = store.stats("latents")
     return Affine(stats.mean, 1 / stats.std)
 
 
 NORMALIZATIONS: dict[Normalize, Callable[[Store], Affine]] = {
-    "model": _as_the_model_says,
-    "channel": _to_unit_channels,
-    "none": lambda _: Affine(0.0, 1.0),
+    "model": _from_model_config,
+    "channel": _from_channel_stats,
+    "none": lambda _: Affine(),
 }

@@ -9,12 +9,12 @@ SHARD = "00000"
 NO_STATS = ChannelStats(1, np.zeros(1), np.zeros(1))
 
 
-def column(dtype="float16", dimensions=("channel", "width"), sequence_axis=None):
+def column(dtype="float16", dimensions=("channel", "width"), sequence_axis=None, **conventions):
     return Column(
         name="moments",
         fingerprint="f" * 32,
         settings={},
-        conventions={},
+        conventions=conventions,
         dtype=dtype,
         dimensions=list(dimensions),
         sequence_axis=sequence_axis,

@@ -5,8 +5,9 @@ import pytest
 import tensorstore
 import zarr
 
-from latent_assets import StoreError, open_store
-from latent_assets.store import arrays
+from latent_assets import DamagedStoreError, StoreError, open_store
+from latent_assets.store import NORMALIZATIONS, ShardRows, arrays, verify_store
+from latent_assets_tests.datasets import spy
 from latent_assets_tests.store.building import column, publish_rows, random_rows
 
 
@@ -67,3 +68,41 @@ def test_sequences_are_joined_along_time(tmp_path, monkeypatch):
     store = open_store(tmp_path)
     for row, clip in enumerate(clips):
         np.testing.assert_array_equal(store.read("moments", [row])[0], clip)
+
+
+def publish_codes(path, shape, compression="none"):
+    """Most of these codes are too large for float32 to hold exactly."""
+    codes = np.random.default_rng(0).integers(2**31, size=(5, *shape), dtype=np.int32)
+    dimensions = ("codebook", "height", "width")[-len(shape) :]
+    described = column("int32", dimensions, discrete=True)
+    (array,) = publish_rows(path, described, [codes[:2], codes[2:]], compression).arrays
+    return codes, array
+
+
+@pytest.mark.parametrize("compression", ["none", "zstd"])
+@pytest.mark.parametrize("shape", [(7,), (3, 5), (2, 3, 5)])
+def test_every_reader_gives_integer_codes_back(tmp_path, compression, shape):
+    codes, array = publish_codes(tmp_path, shape, compression)
+    assert_other_readers_give(tmp_path / array.path, codes, tuple(array.dimensions))
+    with spy(ShardRows, "read") as general_path:
+        read = open_store(tmp_path).read("moments", [4, 0, 2])
+    np.testing.assert_array_equal(read, codes[[4, 0, 2]], strict=True)
+    assert general_path.called == (compression == "zstd")
+    assert not [damage for damage in verify_store(tmp_path, repair=False) if array.path in damage]
+
+
+def test_lost_codes_cannot_pass_for_data(tmp_path):
+    _, array = publish_codes(tmp_path, (7,))
+    (tmp_path / array.path / "c.0.0").unlink()
+    assert (zarr.open_array(tmp_path / array.path, mode="r")[:] == -1).all()
+    assert any(array.path in damage for damage in verify_store(tmp_path, repair=False))
+    with pytest.raises(DamagedStoreError, match="shard 00000"):
+        open_store(tmp_path).read("moments", [0])
+
+
+@pytest.mark.parametrize("normalize", NORMALIZATIONS)
+def test_codes_are_never_scaled(tmp_path, normalize):
+    codes, _ = publish_codes(tmp_path, (3, 5))
+    affine = NORMALIZATIONS[normalize](open_store(tmp_path))
+    assert affine == (0, 1, 1)
+    np.testing.assert_array_equal(affine.apply(codes[0]), codes[0], strict=True)
