@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from latent_assets.errors import suggest
-from latent_assets.posterior import LOG_VARIANCE_RANGE
 from latent_assets.store import NORMALIZATIONS, Normalize, open_store
 from latent_assets.training.collation import Item, Stacked
-from latent_assets.training.latents import LatentMaker, Latents
+from latent_assets.training.latents import CodeMaker, LatentMaker, Latents
 from latent_assets.training.noise import Randomness, randomness_for
 from latent_assets.training.reading import read_clips, read_oriented
 from latent_assets.training.tables import Tables, decoded
@@ -71,7 +70,12 @@ class LatentDataset(Dataset[dict[str, Any]]):
         self._texts = {name: TextColumn(self.store, name) for name in names}
         self._mirrors = flip and "moments_flip" in self.store.columns
 
-        self._maker = LatentMaker(self.store, latents, normalize, target_std)
+        self._is_discrete = self._moments.conventions.get("discrete", False)
+        self._maker = (
+            CodeMaker(self.store, latents, normalize)
+            if self._is_discrete
+            else LatentMaker(self.store, latents, normalize, target_std)
+        )
         self._rows = Tables(self.store)
         self.has_buckets = self._rows.frames is not None
         # Shared, so that `set_epoch` reaches persistent workers.
@@ -99,15 +103,14 @@ class LatentDataset(Dataset[dict[str, Any]]):
         conventions = self._moments.conventions
         squares = np.full((len(self), 2), conventions.get("size", 0))
         sides = self._rows.frames.targets if self._rows.frames else squares
-        return np.asarray(
-            (sides // conventions["downsampling"]) @ [2**32, 2] + self.has_buckets, np.int64
-        )
+        downsampling = 1 if self._is_discrete else conventions["downsampling"]
+        return np.asarray((sides // downsampling) @ [2**32, 2] + self.has_buckets, np.int64)
 
     def layout(self) -> dict[str, object]:
         """Return what must be equal for two datasets' items to share a batch, besides a bucket."""
         layout: dict[str, object] = {"has_buckets": self.has_buckets}
         if self.has_buckets:
-            layout["downsampling"] = self._moments.conventions["downsampling"]
+            layout["downsampling"] = self._moments.conventions.get("downsampling")
         if "moments" in self._columns:
             layout["form"] = self._maker.form
         pooled = (f"text_pooled/{name}" for name in self._texts)
@@ -115,7 +118,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
             shape = list(self.store.stored_shape(name, 0))
             if (axis := self.store.column(name).sequence_axis) is not None:
                 del shape[axis]  # A batch pads its sequences.
-            layout[name] = shape[:1] if self.has_buckets and name == "moments" else shape
+            layout[name] = shape[:-2] if self.has_buckets and name == "moments" else shape
         return layout
 
     def key_hashes(self) -> NDArray[np.int64]:
@@ -197,9 +200,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
         self, moments: torch.Tensor, generator: torch.Generator | None = None
     ) -> torch.Tensor:
         """A normalised float32 draw from `moments`, made on their device with torch's noise."""
-        mean, log_variance = moments.float().chunk(2, -len(self._moments.dimensions))
-        noise = torch.randn(mean.shape, generator=generator, device=mean.device)
-        return self.normalize(mean + (log_variance.clamp(*LOG_VARIANCE_RANGE) / 2).exp() * noise)
+        return self._maker.sample(moments, generator)
 
     def _add_texts(self, items: list[Item], rows: NDArray[np.int64]) -> None:
         for item, row in zip(items, rows.tolist(), strict=True):

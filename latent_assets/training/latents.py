@@ -46,6 +46,11 @@ class LatentMaker:
         latents = latents / scale + shift
         return torch.pixel_shuffle(latents, self._fold) if self._fold > 1 else latents
 
+    def sample(self, moments: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
+        mean, log_variance = moments.float().chunk(2, -self._shift.ndim)
+        noise = torch.randn(mean.shape, generator=generator, device=mean.device)
+        return self.normalize(mean + (log_variance.clamp(*LOG_VARIANCE_RANGE) / 2).exp() * noise)
+
     def make(self, moments: NDArray[Any], random: Randomness) -> NDArray[Any]:
         """From (N, 2C, ...) to what was asked for."""
         if self._latents == "moments":
@@ -68,6 +73,40 @@ class LatentMaker:
                 values -= self._shift
                 values *= self._scale
         return latents if self._fold == 1 else self.normalize(torch.from_numpy(latents)).numpy()
+
+
+class CodeMaker:
+    """A discrete tokenizer's codes are only widened to int64, which embeddings and losses take."""
+
+    form = "codes"
+
+    def __init__(self, store: Store, latents: Latents, normalize: Normalize) -> None:
+        self._fact = f"{store.path} holds a tokenizer's integer codes"
+        if latents != "sample":
+            raise ValueError(
+                f"latents is {latents!r}, but {self._fact}, which have no mean or variance. "
+                "Leave `latents` out."
+            )
+        if normalize == "channel":
+            raise ValueError(
+                f"normalize is 'channel', but {self._fact}, which cannot be scaled. "
+                "Leave `normalize` out."
+            )
+
+    def normalize(self, latents: torch.Tensor) -> torch.Tensor:
+        return latents
+
+    denormalize = normalize
+
+    def sample(self, moments: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
+        raise ValueError(
+            f"{self._fact}, so there is no posterior to sample. Use batch['latents'] as it is."
+        )
+
+    def make(self, codes: NDArray[Any], random: Randomness) -> NDArray[Any]:
+        widened = buffers.empty(codes.shape, np.int64)
+        widened[...] = codes
+        return widened
 
 
 def _placed_like(latents: torch.Tensor, values: NDArray[np.float32]) -> torch.Tensor:
