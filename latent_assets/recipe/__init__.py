@@ -1,7 +1,7 @@
-"""The recipe: one YAML file that names the source, the preprocessing, the models and the store."""
+"""A recipe names the source, the preprocessing, the models and the store. Every run starts here."""
 
 from latent_assets.recipe.fields import Compile
-from latent_assets.recipe.loading import load_recipe
+from latent_assets.recipe.loading import as_recipe, load_recipe
 from latent_assets.recipe.presets import PRESETS, preset_settings
 from latent_assets.recipe.schema import Recipe
 from latent_assets.recipe.sections import (
@@ -39,6 +39,7 @@ __all__ = [
     "StoredType",
     "TextSettings",
     "VaeSettings",
+    "as_recipe",
     "load_recipe",
     "preset_settings",
 ]

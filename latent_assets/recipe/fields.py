@@ -1,4 +1,7 @@
-"""The types of a recipe's values: paths that expand, and numbers that are checked."""
+"""This module defines the types of a recipe's values, such as paths that become absolute.
+
+A validator's message continues a sentence that starts with the name of the key.
+"""
 
 import os
 import re
@@ -8,6 +11,8 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationInfo
 
+from latent_assets.errors import suggest
+from latent_assets.recipe.presets import PRESETS
 from latent_assets.remote.urls import checked_url, is_url
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".pth.tar", ".bin")
@@ -27,7 +32,8 @@ def _expand(text: str) -> str:
     return os.path.expanduser(re.sub(r"\$\{(\w+)\}", lookup, text))
 
 
-def _folder(info: ValidationInfo) -> Path:
+def recipe_folder(info: ValidationInfo) -> Path:
+    """Return the folder at which relative paths start."""
     return Path(info.context["folder"]) if info.context else Path.cwd()
 
 
@@ -35,17 +41,18 @@ def _anchor_path(text: str, info: ValidationInfo) -> str:
     expanded = _expand(text)
     if is_url(expanded):
         raise ValueError("is a URL, but must be a local path. Copy the file.")
-    return os.path.abspath(_folder(info) / expanded)
+    return os.path.abspath(recipe_folder(info) / expanded)
 
 
 def _anchor_path_or_url(text: str, info: ValidationInfo) -> str:
-    return checked_url(expanded) if is_url(expanded := _expand(text)) else _anchor_path(text, info)
+    expanded = _expand(text)
+    return checked_url(expanded) if is_url(expanded) else _anchor_path(text, info)
 
 
 def _anchor_model(text: str, info: ValidationInfo) -> str:
-    """An absolute path if the text can only be a path or names one that exists, else the text."""
+    """Make the text absolute if it looks like a path or names one. Otherwise it is a hub name."""
     expanded = _expand(text)
-    path = _folder(info) / expanded
+    path = recipe_folder(info) / expanded
     is_path = expanded.startswith(".") or expanded.lower().endswith(_CHECKPOINT_SUFFIXES)
     return os.path.abspath(path) if is_path or path.exists() else expanded
 
@@ -57,12 +64,12 @@ def as_list(value: Any) -> Any:
 
 
 def _read_exponent(value: Any) -> Any:
-    """PyYAML takes `1e-3` for text."""
+    """Convert a number such as `1e-3`, which PyYAML takes for text."""
     return float(value) if isinstance(value, str) and re.fullmatch(r"\d+[eE]-\d+", value) else value
 
 
 def _as_switch_or_auto(value: Any) -> Any:
-    """One message, where a union would give one for each of its members."""
+    """Give one message, where a union would give one for each of its members."""
     try:
         return value if value == "auto" else TypeAdapter(bool).validate_python(value)
     except ValueError:
@@ -70,7 +77,7 @@ def _as_switch_or_auto(value: Any) -> Any:
 
 
 def _as_devices(value: Any) -> Any:
-    """From a list, or from text with commas. None stands for all."""
+    """Read devices from a list or from text with commas. None stands for all of them."""
     names = [name.strip() for entry in as_list(value) for name in str(entry).split(",")]
     if names in ([], ["all"], ["cuda"]):
         return None
@@ -99,26 +106,35 @@ def _as_time_zone(name: str) -> str:
     return name
 
 
-def _fit_for_a_folder(name: str) -> str:
+def _as_preset_name(name: Any) -> Any:
+    if not isinstance(name, str) or name not in PRESETS:
+        raise ValueError(
+            f"is {name!r:.100}, but there is no preset of that name. {suggest(str(name), PRESETS)}"
+        )
+    return name
+
+
+def _as_folder_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:-]*", name) or name == "zarr.json":
         raise ValueError(f"is {name!r}. Use letters, digits, '.', '_', ':' and '-'.")
     return name
 
 
-def _fit_for_a_store(location: str) -> str:
+def _as_writable(location: str) -> str:
     return checked_url(location, for_writing=True) if is_url(location) else location
 
 
-ColumnName = Annotated[str, AfterValidator(_fit_for_a_folder)]
+ColumnName = Annotated[str, AfterValidator(_as_folder_name)]
+PresetName = Annotated[str, BeforeValidator(_as_preset_name)]
 Devices = Annotated[tuple[str, ...] | None, BeforeValidator(_as_devices)]
 RayAddress = Annotated[str, AfterValidator(_as_ray_address)]
 TimeZone = Annotated[str, AfterValidator(_as_time_zone)]
 Compile = Annotated[bool | Literal["auto"], BeforeValidator(_as_switch_or_auto)]
 LocalPath = Annotated[str, AfterValidator(_anchor_path)]
 PathOrUrl = Annotated[str, AfterValidator(_anchor_path_or_url)]
-StoreLocation = Annotated[PathOrUrl, AfterValidator(_fit_for_a_store)]
+StoreLocation = Annotated[PathOrUrl, AfterValidator(_as_writable)]
 ModelLocation = Annotated[str, AfterValidator(_anchor_model)]
-# Strict, so that `size: true` is an error and not 1.
+# These are strict, so that `size: true` is an error and not 1.
 Count = Annotated[int, Field(strict=True, ge=1)]
 Share = Annotated[float, Field(strict=True, ge=0, le=1), BeforeValidator(_read_exponent)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(_read_exponent)]

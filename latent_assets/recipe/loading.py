@@ -1,62 +1,100 @@
-"""From a YAML file and command-line overrides to a checked recipe."""
+"""This module turns a YAML file or a mapping, and a caller's overrides, into a checked recipe."""
 
+import os
 import re
-import reprlib
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
-from latent_assets.errors import Lines, RecipeError
+from latent_assets.errors import RecipeError
 from latent_assets.recipe.file_names import respell_locations, text_of, with_paths_as_system_names
-from latent_assets.recipe.presets import preset_settings
-from latent_assets.recipe.schema import Recipe
+from latent_assets.recipe.overlays import as_plain, overlay
+from latent_assets.recipe.schema import Recipe, explain
 from latent_assets.recipe.user_files import MAX_NESTING, decode_text, read_file_or_pipe
+from latent_assets.remote.urls import is_url
 
 MAX_RECIPE_BYTES = 2**20
 
-# In the indentation, or after a key's colon: what copying from a web page leaves.
+# Copying from a web page can leave no-break spaces in the indentation, or after a key's colon.
 _NO_BREAK_SPACE_IN_SYNTAX = re.compile(r"^[ \t-]*(\w+: *)?\xa0", re.MULTILINE)
 _FIXES = {
     r"'\t'": " Use spaces, not tabs.",
     "escape": " Write a path with forward slashes, or in single quotes.",
 }
 _TOO_DEEP = f"the recipe is nested too deeply, as the limit is {MAX_NESTING} levels"
-_BRIEFLY = reprlib.Repr()
-_BRIEFLY.maxlevel, _BRIEFLY.maxstring = 2, 100
+
+
+def as_recipe(
+    recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe | None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Recipe:
+    """Return the recipe that a caller of the library means.
+
+    Args:
+        recipe: The path of a YAML file, a mapping with the same keys, or a `Recipe`. It may be
+            None if the overrides give `source` and `store`.
+        overrides: Settings that replace the recipe's, field by field. A new `preset` replaces only
+            what the old one gave. As on the command line, a relative `source`, `store` or
+            `label_map` given here starts at the working directory.
+
+    Raises:
+        RecipeError: The file cannot be read, or a setting is wrong.
+
+    Example:
+        >>> as_recipe("recipe.yaml", {"image": {"size": 512}}).image.size
+        512
+    """
+    changes = as_plain(overrides or {})
+    for key in changes.keys() & {"source", "store", "label_map"}:
+        changes[key] = _from_working_directory(changes[key])
+    if isinstance(recipe, str | os.PathLike):
+        return load_recipe(Path(os.path.expanduser(recipe)), changes)
+    if isinstance(recipe, Recipe):
+        if not changes:
+            return recipe
+        return _validate(overlay(recipe.own_settings(), changes), recipe.folder)
+    if not isinstance(recipe, Mapping | None):
+        raise RecipeError(f"the recipe is {recipe!r:.60}. Give a path, a mapping or a Recipe.")
+    return load_recipe(None, overlay(as_plain(recipe or {}), changes))
 
 
 def load_recipe(path: Path | None, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """The preset, then the file, then `overrides`, each laid over the last, field by field.
+    """Lay the file over its preset, and `overrides` over both, field by field.
 
     Relative paths start at the file's folder, or at the working directory if there is no file.
     """
-    settings = _overlay(_read_yaml(path) if path else {}, _as_text(overrides or {}))
-    if settings.get("preset") is not None:
-        settings = _overlay(preset_settings(settings["preset"]), settings)
-    folder = path.absolute().parent if path else Path.cwd()
+    # The command line spells names in the locale's encoding, and a recipe file in UTF-8.
+    changes = respell_locations(as_plain(overrides or {}), text_of)
+    if isinstance(changes.get("split"), str):
+        changes["split"] = text_of(changes["split"])
+    settings = with_paths_as_system_names(overlay(_read_yaml(path) if path else {}, changes))
+    if path:
+        return _validate(settings, path.absolute().parent, f"{path}: ")
+    return _validate(settings, Path.cwd())
+
+
+def _validate(settings: dict[str, Any], folder: Path, prefix: str = "") -> Recipe:
     try:
-        return Recipe.model_validate(
-            with_paths_as_system_names(settings), context={"folder": folder}
-        )
+        return Recipe.model_validate(settings, context={"folder": folder})
     except ValidationError as error:
-        origin = f"{path}: " if path else ""
-        raise RecipeError(Lines(*(origin + _explain(e) for e in error.errors()))) from None
+        raise RecipeError(explain(error, prefix)) from None
 
 
-def _as_text(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The command line spells names in the locale's encoding, and a recipe file in UTF-8."""
-    settings = respell_locations(overrides, text_of)
-    if isinstance(split := settings.get("split"), str):
-        settings["split"] = text_of(split)
-    return settings
+def _from_working_directory(location: Any) -> Any:
+    """Make relative paths absolute, and leave every other value to the validation."""
+    if isinstance(location, list):
+        return [_from_working_directory(entry) for entry in location]
+    if not isinstance(location, str) or not location.strip():
+        return location
+    expanded = os.path.expanduser(os.path.expandvars(location))
+    return location if is_url(expanded) or os.path.isabs(expanded) else str(Path.cwd() / location)
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+    """This loader refuses a repeated key, of which PyYAML would silently keep the last."""
 
     def construct_document(self, node: yaml.Node) -> Any:
         _check_expansion(node)
@@ -83,7 +121,7 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 
 
 def _check_expansion(document: yaml.Node) -> None:
-    """Through aliases, a few lines can stand for a value of any size or depth."""
+    """Apply the limits to the document with its aliases written out, which can be huge."""
     size, waiting = 0, [(document, 0)]
     while waiting:
         node, depth = waiting.pop()
@@ -146,26 +184,3 @@ def _read_text(path: Path) -> str:
 
 def _line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
-
-
-def _overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in top.items():
-        # A section with every line in it commented out is None, and overrides nothing.
-        nested = isinstance(value, Mapping | None) and isinstance(base.get(key), Mapping)
-        merged[key] = _overlay(base[key], value or {}) if nested else value
-    return merged
-
-
-def _explain(error: ErrorDetails) -> str:
-    key = ".".join(map(str, error["loc"])) or "the recipe"
-    found = _BRIEFLY.repr(error["input"])
-    match error["type"]:
-        case "missing":
-            return f"{key} is missing."
-        case "value_error":
-            return f"{key} {error['ctx']['error']}"
-        case "model_type":
-            return f"{key} is {found}, but should hold keys of its own, indented."
-        case _:
-            return f"{key} is {found}, but {error['msg'].removeprefix('Input ')}."

@@ -1,13 +1,22 @@
-"""The recipe's own keys, and which of its settings go together."""
+"""This module defines `Recipe`: its keys, which of them go together, and its error messages."""
 
+import reprlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
     BeforeValidator,
     Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
     model_validator,
 )
 
+from latent_assets.errors import Lines, RecipeError, abridge
 from latent_assets.recipe.fields import (
     Compile,
     Count,
@@ -15,12 +24,16 @@ from latent_assets.recipe.fields import (
     LocalPath,
     Number,
     PathOrUrl,
+    PresetName,
     RayAddress,
     Share,
     StoreLocation,
     as_list,
+    recipe_folder,
 )
 from latent_assets.recipe.file_names import with_paths_as_text
+from latent_assets.recipe.overlays import as_plain, overlay, without
+from latent_assets.recipe.presets import PRESETS, preset_settings
 from latent_assets.recipe.sections import (
     AudioSettings,
     CacheFormat,
@@ -41,12 +54,93 @@ _ABOUT_THE_RUN = (
     *("compile", "batch_size", "num_workers", "check_room", "check_inodes", "strict"),
     *("devices", "ray", "schedule", "min_psnr"),
 )
+_BRIEFLY = reprlib.Repr()
+_BRIEFLY.maxlevel, _BRIEFLY.maxstring = 2, 100
+
+
+def explain(error: ValidationError, prefix: str = "") -> Lines:
+    """Word each of pydantic's findings as one plain line that names the key."""
+    lines = []
+    for finding in error.errors():
+        key = ".".join(map(str, finding["loc"])) or "the recipe"
+        found = _BRIEFLY.repr(finding["input"])
+        match finding["type"]:
+            case "missing":
+                fault = "is missing."
+            case "value_error":
+                fault = finding["ctx"]["error"]
+            case "model_type":
+                fault = f"is {found}, but should hold keys of its own, indented."
+            case _:
+                fault = f"is {found}, but {finding['msg'].removeprefix('Input ')}."
+        lines.append(f"{prefix}{key} {fault}")
+    return Lines(*lines)
+
+
+class InvalidRecipeError(RecipeError, ValidationError):  # type: ignore[misc]
+    """`Recipe(...)` raises this error, which is also pydantic's, and thereby a `ValueError`."""
+
+    def __str__(self) -> str:
+        return explain(self)
+
+
+@dataclass(frozen=True)
+class _Provenance:
+    """Overriding a recipe needs these facts. They take no part in comparing recipes."""
+
+    folder: Path = field(compare=False)
+    from_preset: dict[str, Any] = field(compare=False)
 
 
 class Recipe(Section):
-    """A checked recipe, with every path absolute."""
+    """A recipe says what to encode, with which models, and where to store the result.
 
-    preset: str | None = None
+    It takes the keys of a recipe file, and gives what that file would give. A section is a dict,
+    and a path is a string or a `pathlib.Path`. Relative paths start at the working directory, and
+    become absolute. docs/recipe.md has the keys of each section.
+
+    Args:
+        source: A folder, an archive, a pattern or a URL, or a list of these.
+        store: The folder or `s3://` URL of the Zarr store.
+        preset: The name of a preset, such as "repa-256". The other keys override it field by field.
+        split: A subfolder of the source.
+        members: Which members of an archive are the `sample`, the `label` and the `caption`.
+        columns: Which Parquet columns are the `image`, `caption`, `label` and `key`.
+        captions: Whether to read captions. If True, one that cannot be used is an error.
+        label_map: A file that gives each class its number.
+        cache_format: The format of the source, if it holds another tool's moments to take over.
+        shard_size: How many loose files make a shard.
+        limit: How many samples to take from the start of the plan, for a trial.
+        image: The `size`, `crop`, `flip` and `decode` of images.
+        audio: The settings for sound, in the place of `image`.
+        vae: The autoencoder's `model`, or the `factory` that builds your own.
+        features: The vision encoders, each as a name or as a dict.
+        text: The text encoders, each as a dict with `name` and `model`.
+        precision: "auto", "float32", "tf32", "float16" or "bfloat16".
+        storage: The stored type, "float16" or "float32".
+        compression: "none" or "zstd".
+        compile: Whether to use `torch.compile`: True, False or "auto".
+        batch_size: How many samples go through a model at once. It is found if not given.
+        num_workers: How many processes decode samples. It is found if not given.
+        devices: The devices that each get a worker, such as "0,1". The default is all GPUs.
+        ray: The address of a Ray cluster to run on, in the place of `devices`.
+        schedule: A cron expression, for the Dagster daemon to bring the store up to date.
+        max_rejected: The share of rejected samples above which a run fails.
+        min_psnr: The decibels below which the check of the reconstructions fails.
+        check_room: Whether to refuse a run whose results would not fit on the store's disk.
+        check_inodes: Whether to hash a file again when only its inode number has changed.
+        strict: Whether a warning about the source's layout or about lost samples is an error.
+
+    Raises:
+        RecipeError: A setting is wrong. The error is also a `pydantic.ValidationError`.
+
+    Example:
+        >>> recipe = Recipe(preset="repa-256", source="train", store="s.zarr", image={"flip": True})
+        >>> recipe.image.size, recipe.image.flip, recipe.storage
+        (256, True, 'float32')
+    """
+
+    preset: PresetName | None = None
     source: Annotated[tuple[PathOrUrl, ...], BeforeValidator(as_list)]
     split: str | None = None
     members: MemberSettings = MemberSettings()
@@ -54,11 +148,9 @@ class Recipe(Section):
     captions: bool | None = None
     label_map: LocalPath | None = None
     cache_format: CacheFormat | None = None
-    """Set if the source holds another tool's moments, which are then taken over."""
     store: StoreLocation
     shard_size: Count = 4096
     limit: Count | None = None
-    """Set for a trial, which takes only that many samples from the start of the plan."""
     image: ImageSettings = ImageSettings()
     audio: AudioSettings | None = None
     vae: VaeSettings = VaeSettings()
@@ -75,13 +167,39 @@ class Recipe(Section):
     schedule: ScheduleSettings | None = None
     max_rejected: Share = 0.1
     min_psnr: Number = 15.0
-    """Below this many decibels, the check of the reconstructions fails."""
     check_room: bool = True
-    """Whether to refuse a run whose results would not fit on the store's disk."""
     check_inodes: bool = True
-    """If this is set, a file is hashed again when only its inode number has changed."""
     strict: bool = False
-    """If this is set, a warning about the source's layout or about lost samples is an error."""
+
+    _provenance: _Provenance = PrivateAttr(default_factory=lambda: _Provenance(Path(), {}))
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise InvalidRecipeError.from_exception_data(error.title, error.errors()) from None  # type: ignore[arg-type]
+
+    # Without this mark, `model_validate` would call the constructor, and lose the recipe's folder.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _apply_preset(
+        cls, data: Any, validate: ModelWrapValidatorHandler[Self], info: ValidationInfo
+    ) -> Self:
+        """Lay the settings over their preset's. A recorded recipe has every key, so it stays."""
+        if not isinstance(data, Mapping):
+            return validate(data)
+        given = as_plain(data)
+        preset = given.get("preset")
+        if isinstance(preset, str) and preset in PRESETS:
+            recipe = validate(overlay(preset_settings(preset), given))
+        else:
+            recipe = validate(given)
+        said = {key: value for key, value in given.items() if value is not None}
+        from_preset = without(as_plain(recipe), said) if preset else {}
+        recipe._provenance = _Provenance(recipe_folder(info), from_preset)
+        return recipe
 
     @model_validator(mode="after")
     def _check_medium(self) -> Self:
@@ -117,12 +235,27 @@ class Recipe(Section):
 
     @property
     def needs_captions(self) -> bool:
-        """If not, a caption that cannot be used is only warned of."""
+        """Tell whether a caption that cannot be used is an error, and not only a warning."""
         signs = self.text, self.members.caption, self.columns.caption, self.image.crop == "bucket"
         return any(signs) if self.captions is None else self.captions
 
+    @property
+    def folder(self) -> Path:
+        """Return the folder at which the recipe's relative paths started."""
+        return self._provenance.folder
+
+    def own_settings(self) -> dict[str, Any]:
+        """Return the settings that were given, without the defaults and the preset's values."""
+        return without(as_plain(self), self._provenance.from_preset, if_equal=True)
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        for key, value in self.own_settings().items():
+            if key == "source":
+                value = abridge(value, 3)
+            yield key, value
+
     def recorded(self) -> dict[str, Any]:
-        """As JSON that validates again, without the settings that only change how a run goes."""
+        """Return JSON that validates again, without the settings that only steer a run."""
         unused = {"image" if self.audio else "audio"}
         if self.limit is None:  # Snapshots from before this key existed must still compare equal.
             unused.add("limit")

@@ -1,0 +1,63 @@
+"""A recipe's settings come in layers: the preset, then the file, then a caller's overrides.
+
+This module joins the layers while they are still plain dicts, before anything is validated.
+"""
+
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+_KEYS_OF_A_PUBLISHED_MODEL = {"model", "subfolder", "revision", "variant"}
+_KEYS_OF_A_FACTORY = {"factory", "args", "files", "folder"}
+
+
+def as_plain(value: Any) -> Any:
+    """Write settings objects, paths, tuples and functions as a YAML file would give them."""
+    if isinstance(value, BaseModel):
+        return as_plain(value.model_dump(exclude_unset=True))
+    if isinstance(value, Mapping):
+        return {key: as_plain(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_plain(entry) for entry in value]
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if inspect.isfunction(value) or inspect.isclass(value):
+        return f"{value.__module__}:{value.__qualname__}"
+    return value
+
+
+def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay `top` over `base`, field by field. A list is replaced as a whole."""
+    merged = dict(base)
+    for key, value in top.items():
+        # A section with every line in it commented out is None, and overrides nothing.
+        if isinstance(value, Mapping | None) and isinstance(below := base.get(key), Mapping):
+            if key == "vae" and value:
+                below = {k: v for k, v in below.items() if k not in _replaced_keys(below, value)}
+            value = overlay(below, value or {})
+        merged[key] = value
+    return merged
+
+
+def _replaced_keys(below: Mapping[str, Any], vae: Mapping[str, Any]) -> set[str]:
+    """Return the keys that describe the VAE below, if the layer above names one of another kind."""
+    if vae.get("factory") not in (None, below.get("factory")):
+        return _KEYS_OF_A_PUBLISHED_MODEL | _KEYS_OF_A_FACTORY
+    return _KEYS_OF_A_FACTORY if "model" in vae else set()
+
+
+def without(
+    settings: Mapping[str, Any], removed: Mapping[str, Any], if_equal: bool = False
+) -> dict[str, Any]:
+    """Return the settings less the fields that `removed` has, or has with an equal value."""
+    rest = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and isinstance(removed.get(key), Mapping):
+            if section := without(value, removed[key], if_equal):
+                rest[key] = section
+        elif key not in removed or (if_equal and value != removed[key]):
+            rest[key] = value
+    return rest
