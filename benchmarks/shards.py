@@ -50,7 +50,7 @@ def pretend_to_encode(prepared: PreparedRecipe, rows: int) -> None:
             sums=sums,
             provenance={},
         )
-        prepared.ledger.commit_receipt(prepared.outputs[0].column, shard, receipt)
+        prepared.ledger.commit_receipt(prepared.producers[0].column, shard, receipt)
 
 
 def main(shards: int = 10_000, rows: int = 1_000) -> None:

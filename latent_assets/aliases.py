@@ -1,37 +1,185 @@
 """The names that inner packages exported in earlier releases keep working through this module.
 
 Each use of such a name gives a `DeprecationWarning` that says what has replaced it. Nothing else in
-the package uses them.
+the package uses them. An adapter stands in where the successor takes other arguments.
 """
 
 import inspect
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import cache, wraps
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-# For each package, this maps a released name to today's name in that package.
-_RENAMED = {
-    "media": {"Frame": "CropBox"},
-    "models": {"Encoded": "EncodedBatch"},
+# For each package, this maps a released name to its successor, written as `module:name`.
+_SUCCESSORS = {
+    "media": {
+        "BucketLoader": "media:ImageLoader",
+        "CROPS": "media.images.crops:CROP_METHODS",
+        "Frame": "media:CropBox",
+    },
+    "models": {"Encoded": "models:EncodedBatch"},
     "pipeline": {
-        "Job": "PreparedRecipe",
-        "open_job": "prepare_run",
-        "planned_job": "prepare_planned_run",
-        "preview_job": "prepare_dry_run",
+        "Job": "pipeline:PreparedRecipe",
+        "MANIFEST": "media:MANIFEST",
+        "cached_image_size": "media:cached_image_size",
+        "open_job": "pipeline:prepare_run",
+        "planned_job": "pipeline:prepare_planned_run",
+        "preview_job": "pipeline:prepare_dry_run",
     },
     "pipeline.fleet": {
-        "LocalSeat": "LocalSlot",
-        "local_seats": "local_slots",
-        "ray_seats": "ray_slots",
+        "LocalSeat": "pipeline.fleet:LocalSlot",
+        "local_seats": "pipeline.fleet:local_slots",
+        "ray_seats": "pipeline.fleet:ray_slots",
     },
-    "previews": {"Examiner": "PreviewBuilder"},
-    "remote": {"Address": "PathOrUrl", "address_of": "as_path_or_url"},
-    "sources": {"Origin": "SourceContext", "Place": "SourcePath", "Rules": "SourceOptions"},
-    "store": {"Collection": "GcReport"},
+    "previews": {"Examiner": "previews:PreviewBuilder"},
+    "remote": {"Address": "remote:PathOrUrl", "address_of": "remote:as_path_or_url"},
+    "sources": {
+        "Origin": "sources:SourceContext",
+        "Place": "sources:SourcePath",
+        "Rules": "sources:SourceOptions",
+    },
+    "store": {"Collection": "store:GcReport"},
 }
-RENAMED_ARGUMENTS = {"job": "prepared"}
+# For each class, this maps a released attribute to today's.
+_RENAMED_ATTRIBUTES = {
+    "pipeline:Backlog": {"job": "prepared"},
+    "pipeline:PreparedRecipe": {"decoders": "decoder_versions"},
+    "pipeline.reports:ColumnReport": {"output": "producer"},
+}
+RENAMED_ARGUMENTS = {"job": "prepared", "output": "producer", "outputs": "producers"}
+
+
+def keep_released_names(package_name: str) -> None:
+    """Make a package answer to its released names. Its `__init__` calls this last."""
+    package, short_name = sys.modules[package_name], package_name.removeprefix("latent_assets.")
+    successors = _SUCCESSORS.get(short_name, {})
+    for name in package.__all__:
+        setattr(package, name, _with_released_arguments(getattr(package, name)))
+    for place, renamed in _RENAMED_ATTRIBUTES.items():
+        if place.partition(":")[0].split(".")[0] == short_name:
+            for old, new in renamed.items():
+                setattr(resolve_name(f"latent_assets.{place}"), old, _renamed_attribute(old, new))
+    if short_name == "pipeline":
+        _adapt_prepared_recipe(package.PreparedRecipe)
+
+    def find_released_name(name: str) -> object:
+        if name not in successors:
+            raise AttributeError(f"module {package_name!r} has no attribute {name!r}")
+        successor = f"latent_assets.{successors[name]}"
+        _warn(f"{package_name}.{name}", successor.replace(":", "."))
+        return _ADAPTERS[name]() if name in _ADAPTERS else resolve_name(successor)
+
+    vars(package).update(__getattr__=find_released_name, __all__=[*package.__all__, *successors])
+
+
+def _with_released_arguments(exported: Any) -> Any:
+    """Let a function, or a class's methods, take their arguments under the released names too."""
+    if inspect.isclass(exported) and exported.__module__.startswith("latent_assets"):
+        for name, member in list(vars(exported).items()):
+            if (
+                inspect.isfunction(member)
+                and (adapted := _with_released_arguments(member)) is not member
+            ):
+                setattr(exported, name, adapted)
+    if not inspect.isfunction(exported):
+        return exported
+    parameters = exported.__code__.co_varnames[: exported.__code__.co_argcount]
+    renamed = {old: new for old, new in RENAMED_ARGUMENTS.items() if new in parameters}
+    if not renamed:
+        return exported
+
+    @wraps(exported)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        for old in renamed.keys() & keywords.keys():
+            _warn(f"The argument {old} of {exported.__qualname__}", renamed[old])
+            keywords[renamed[old]] = keywords.pop(old)
+        return exported(*arguments, **keywords)
+
+    return call
+
+
+def _renamed_attribute(old: str, new: str) -> property:
+    def read(instance: object) -> object:
+        _warn(f"The attribute {old}", new)
+        return getattr(instance, new)
+
+    return property(read)
+
+
+def _warn(old: str, new: str) -> None:
+    warnings.warn(f"{old} is deprecated. Use {new}.", DeprecationWarning, stacklevel=3)
+
+
+def _adapt_prepared_recipe(cls: Any) -> None:
+    """Give the class back what it had as `Job`.
+
+    `fresh_stamps` only saved time, so it is ignored.
+    """
+    from latent_assets.pipeline import shard_state
+
+    initialise = cls.__init__
+
+    def __init__(
+        self: Any,
+        recipe: Any,
+        ledger: Any,
+        producers: Any,
+        origin: Any,
+        loader: Any,
+        shards: Any,
+        fresh_stamps: Any = None,
+        **others: Any,
+    ) -> None:
+        initialise(self, recipe, ledger, producers, origin, loader, shards, **others)
+
+    def fresh_stamps(self: Any) -> dict[str, Any]:
+        _warn("The attribute fresh_stamps", "the argument stamps of publish")
+        return {}
+
+    def current_table(self: Any, shard: str, stamp: Any) -> object:
+        _warn("The method current_table", "ShardState.find")
+        return shard_state.current_table(self, shard, stamp)
+
+    cls.__init__ = _with_released_arguments(__init__)
+    cls.fresh_stamps, cls.current_table = property(fresh_stamps), current_table
+
+
+@cache
+def _bucket_loader() -> type:
+    from latent_assets.media import Buckets, ImageLoader
+    from latent_assets.recipe import ImageSettings
+
+    class BucketLoader(ImageLoader):
+        decode: Any = None
+        buckets: Any = None
+
+        def __init__(self, decode: Any, buckets: Buckets) -> None:
+            vars(self).update(decode=decode, buckets=buckets)
+            size, step, max_aspect, enlarge = buckets
+            super().__init__(
+                ImageSettings(
+                    size=size,
+                    crop="bucket",
+                    decode=decode,
+                    step=step,
+                    max_aspect=max_aspect,
+                    enlarge=enlarge,
+                )
+            )
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return ImageLoader, (self.settings,)
+
+    return BucketLoader
+
+
+@cache
+def _square_crops() -> dict[str, Callable[..., Any]]:
+    from latent_assets.media.images.crops import adm_crop, bilinear_crop, torchvision_crop
+
+    return {"adm": adm_crop, "bilinear": bilinear_crop, "bicubic": torchvision_crop}
 
 
 class _Encoded(NamedTuple):
@@ -49,49 +197,8 @@ class _Encoded(NamedTuple):
         return _Encoded(whole.values, whole.stats, whole.precision, whole.seconds)
 
 
-# These stand in for the released names whose successors take other arguments.
-_ADAPTERS: dict[str, object] = {"Encoded": _Encoded}
-
-
-def keep_released_names(package_name: str) -> None:
-    """Make a package answer to its released names. Its `__init__` calls this last."""
-    package = sys.modules[package_name]
-    renamed = _RENAMED.get(package_name.removeprefix("latent_assets."), {})
-    for name in package.__all__:
-        setattr(package, name, _with_released_arguments(getattr(package, name)))
-
-    def find_released_name(name: str) -> object:
-        if name not in renamed:
-            raise AttributeError(f"module {package_name!r} has no attribute {name!r}")
-        _warn(f"{package_name}.{name}", renamed[name])
-        return _ADAPTERS.get(name) or getattr(package, renamed[name])
-
-    vars(package).update(__getattr__=find_released_name, __all__=[*package.__all__, *renamed])
-
-
-def _with_released_arguments(exported: Any) -> Any:
-    """Let a function or a constructor take its arguments under their released names too."""
-    if inspect.isclass(exported) and inspect.isfunction(
-        constructor := vars(exported).get("__init__")
-    ):
-        exported.__init__ = _with_released_arguments(constructor)  # type: ignore[method-assign]
-    if not inspect.isfunction(exported):
-        return exported
-    parameters = inspect.signature(exported).parameters
-    renamed = {old: new for old, new in RENAMED_ARGUMENTS.items() if new in parameters}
-    return _renaming_arguments(exported, renamed) if renamed else exported
-
-
-def _renaming_arguments(function: Callable[..., Any], renamed: dict[str, str]) -> Any:
-    @wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        for old in renamed.keys() & keywords.keys():
-            _warn(f"The argument {old} of {function.__qualname__}", renamed[old])
-            keywords[renamed[old]] = keywords.pop(old)
-        return function(*arguments, **keywords)
-
-    return call
-
-
-def _warn(old: str, new: str) -> None:
-    warnings.warn(f"{old} is deprecated. Use {new}.", DeprecationWarning, stacklevel=3)
+_ADAPTERS: dict[str, Callable[[], object]] = {
+    "BucketLoader": _bucket_loader,
+    "CROPS": _square_crops,
+    "Encoded": lambda: _Encoded,
+}

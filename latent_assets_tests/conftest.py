@@ -8,7 +8,7 @@ import torch
 
 from latent_assets.errors import printable
 from latent_assets.models import KlVae
-from latent_assets.pipeline import encoding
+from latent_assets.pipeline import running
 from latent_assets.sources import stamps
 from latent_assets_tests import datasets, seeded
 from latent_assets_tests.cli.calling import invoke
@@ -46,7 +46,7 @@ def private_state(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def retries_at_once(monkeypatch):
-    monkeypatch.setattr(encoding, "SECONDS_BEFORE_RETRIES", (0, 0, 0))
+    monkeypatch.setattr(running, "SECONDS_BEFORE_RETRIES", (0, 0, 0))
 
 
 @pytest.fixture(scope="session")

@@ -148,8 +148,9 @@ class Project:
     def encode(self, rehash=False, **changes):
         """Each shard's result by name, and the coverage."""
         prepared = self.prepared(**changes)
-        results = encode_shards(prepared, prepared.shards, STAGES, rehash=rehash)
-        return {result.shard: result for result in results}, publish(prepared)
+        results = list(encode_shards(prepared, prepared.shards, STAGES, rehash=rehash))
+        stamps = {r.shard: r.stamp for r in results if getattr(r, "stamp", None)}
+        return {result.shard: result for result in results}, publish(prepared, stamps)
 
     def run(self, **changes):
         """A run that must succeed. Returns how many samples each stage encoded."""

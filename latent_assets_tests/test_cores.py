@@ -9,7 +9,7 @@ import torch
 from latent_assets import cores
 from latent_assets.media import ImageLoader
 from latent_assets.models.device import find_device
-from latent_assets.pipeline.decoders import DecodePool
+from latent_assets.pipeline.stages.decode import DecodePool
 from latent_assets.recipe import ImageSettings
 from latent_assets_tests.datasets import write_files
 

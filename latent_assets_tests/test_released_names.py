@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from latent_assets.aliases import RENAMED_ARGUMENTS
 from latent_assets_tests.interfaces import describe
@@ -34,3 +35,31 @@ def test_a_released_name_keeps_its_arguments_and_members(place):
         assert member in now
         parameters = [RENAMED_ARGUMENTS.get(name, name) for name in parameters]
         assert accepts(now[member], parameters), f"{member}: {parameters} became {now[member]}"
+
+
+def test_a_program_for_the_first_release_still_runs_and_is_warned(project):
+    from latent_assets import media, pipeline
+    from latent_assets.recipe import load_recipe
+
+    with pytest.warns(DeprecationWarning, match="is deprecated. Use") as caught:  # noqa: PT031
+        job = pipeline.open_job(load_recipe(project.recipe_file()))
+        job = pipeline.Job(
+            job.recipe,
+            job.ledger,
+            outputs=job.outputs,
+            origin=job.origin,
+            loader=job.loader,
+            shards=job.shards,
+            fresh_stamps=job.fresh_stamps,
+        )
+        reports = list(pipeline.encode_shards(job=job, shards=job.shards, stages=pipeline.STAGES))
+        assert reports[0].columns[0].output.column.name == "moments"
+        assert pipeline.publish(job=job).samples == 10
+        table = job.current_table("00000", job.source("00000").stamp()).record
+        assert table.decoders == job.decoders
+        assert job.receipt(output=job.outputs[0], shard="00000", table=table).record.rows == 4
+        loader = media.BucketLoader("corrected", media.Buckets(64, 16, 4.0, True))
+        assert isinstance(loader.load(project.files["cat/0.jpg"]).frame, media.Frame)
+        assert loader.buckets.step == 16
+        assert media.CROPS["adm"](Image.new("RGB", (9, 7)), 4).shape == (4, 4, 3)
+    assert {each.filename for each in caught if each.category is DeprecationWarning} == {__file__}

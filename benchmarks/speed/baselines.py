@@ -15,7 +15,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from utilization import Utilization
 
-from latent_assets.media import CROPS
+from latent_assets.media.images.crops import adm_crop
 
 SIZE = 256
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -26,7 +26,7 @@ Forward = Callable[[torch.Tensor], torch.Tensor]
 def crop_of(path: Path, size: int = SIZE) -> np.ndarray:
     """ADM's crop is Pillow alone."""
     with Image.open(path) as image:
-        return CROPS["adm"](image if image.mode == "RGB" else image.convert("RGB"), size)
+        return adm_crop(image if image.mode == "RGB" else image.convert("RGB"), size)
 
 
 class Crops(Dataset):

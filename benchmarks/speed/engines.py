@@ -25,7 +25,7 @@ from ours import CHECKED
 from PIL import Image
 from pyarrow import parquet
 
-from latent_assets.media import CROPS
+from latent_assets.media.images.crops import adm_crop
 
 Load = Callable[[], torch.nn.Module]
 FEWEST_BATCHES = 3 * CORES
@@ -61,7 +61,7 @@ def with_ray_data(load: Load, batch_size: int, paths: list[Path], out: Path) -> 
         import ray.data
 
         def crop(row: dict[str, Any]) -> dict[str, Any]:
-            return {"path": row["path"], "crop": CROPS["adm"](Image.fromarray(row["image"]), SIZE)}
+            return {"path": row["path"], "crop": adm_crop(Image.fromarray(row["image"]), SIZE)}
 
         class Model(Replica):
             def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -110,7 +110,7 @@ def with_daft(load: Load, batch_size: int, paths: list[Path], out: Path) -> Resu
         # Daft's own JPEG decoder gives other pixels than Pillow, which everything else uses.
         @daft.func(return_dtype=DataType.tensor(DataType.uint8(), (SIZE, SIZE, 3)))
         def crop(data: bytes) -> np.ndarray:
-            return CROPS["adm"](Image.open(io.BytesIO(data)).convert("RGB"), SIZE)
+            return adm_crop(Image.open(io.BytesIO(data)).convert("RGB"), SIZE)
 
         # Daft 0.7.26 uses threads all the same when a column holds tensors. torch frees the GIL.
         @daft.cls(max_concurrency=CORES, use_process=True)

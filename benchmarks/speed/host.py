@@ -18,7 +18,7 @@ from latent_assets.models import Description, EncodedBatch, Usage
 from latent_assets.models.device import CudaDevice, Device
 from latent_assets.models.runner import Runner
 from latent_assets.pipeline import encode_shards, prepare_run, publish
-from latent_assets.pipeline.inference import ModelPool
+from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.recipe import load_recipe
 
 TOKENS = Description({}, {"model": "free"}, ("token", "channel"), (256, 768))
@@ -57,9 +57,9 @@ def _encode(source: Path, storage: str, store: Path) -> None:
     prepared = prepare_run(load_recipe(None, settings))
     column = column_for("features/vit", np.empty((0, *TOKENS.shape), storage))
     model = ours.FreeModel(TOKENS)
-    output = replace(prepared.outputs[0], column=column, description=TOKENS, model=model)
-    prepared = replace(prepared, outputs=[output])
-    list(encode_shards(prepared, prepared.shards, [output.stage]))
+    producer = replace(prepared.producers[0], column=column, description=TOKENS, model=model)
+    prepared = replace(prepared, producers=[producer])
+    list(encode_shards(prepared, prepared.shards, [producer.stage]))
     assert publish(prepared).complete
 
 

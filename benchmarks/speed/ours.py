@@ -51,18 +51,18 @@ def run(settings: dict[str, Any], warm_up: int, out: Path, model_is_free: bool =
     """Only the recipe's last column is timed, on one device as the baselines are."""
     settings = settings | {"devices": ONE_DEVICE}
     prepared = prepare_run(load_recipe(None, settings | {"store": str(out / "store.zarr")}))
-    output = prepared.outputs[-1]
+    producer = prepared.producers[-1]
     if model_is_free:
-        output = replace(output, model=FreeModel(output.description))
-    prepared, clock = replace(prepared, outputs=[output]), SteadyClock(warm_up)
+        producer = replace(producer, model=FreeModel(producer.description))
+    prepared, clock = replace(prepared, producers=[producer]), SteadyClock(warm_up)
     utilization = Utilization()
-    reports = list(encode_shards(prepared, prepared.shards, [output.stage], _Counter(clock)))
+    reports = list(encode_shards(prepared, prepared.shards, [producer.stage], _Counter(clock)))
     publish(prepared)
     rate, busy = clock.rate(), utilization.percent(clock.started, time.perf_counter())
     store = open_store(prepared.ledger.path)
-    form = reports[-1].usage[output.column.name].forms[-1]._replace(model="The model ran")
+    form = reports[-1].usage[producer.column.name].forms[-1]._replace(model="The model ran")
     note = " ".join(
         filter(None, [f"{form.describe()}.", prepared.timings.describe(prepared.recipe)])
     )
-    checked = store.read(output.column.name, range(-CHECKED, 0))
+    checked = store.read(producer.column.name, range(-CHECKED, 0))
     return Result(rate, checked, note, gpu_megabytes=peak_gpu_megabytes(), busy_percent=busy)

@@ -11,7 +11,6 @@ from latent_assets.pipeline import (
     PreparedRecipe,
     UsageTally,
     Withheld,
-    one_sample,
     stages_shown,
 )
 
@@ -29,7 +28,7 @@ def bring_up_to_date(
     from latent_assets.defs import materialize_all  # Dagster takes a second or two to import
 
     totals["encoded"] = dict.fromkeys(stages_shown(prepared.recipe), 0)
-    with RunProgress(totals, one_sample(prepared.recipe)) as progress:
+    with RunProgress(totals, prepared.modality.one_sample) as progress:
         materialize_all(prepared, progress, rehash, part)
     coverage = progress.coverage
     assert coverage

@@ -15,22 +15,18 @@ from latent_assets.defs.encoding import (
 )
 from latent_assets.defs.failures import explained
 from latent_assets.defs.names import Names, shard_assets
-from latent_assets.pipeline import PreparedRecipe, publish
+from latent_assets.pipeline import STAGE_TABLE, PreparedRecipe, publish
 from latent_assets.recipe import Recipe
 
 _DESCRIPTIONS = {
     "source": "The files to encode: folders or archives, on disk or on S3. They are only read.",
     "raw_shards": "Each shard's keys, labels, captions and hashes, and its rejects with reasons.",
-    "vae_moments": "The VAE's posterior for each sample: mean, then log-variance, unscaled.",
-    "encoder_features": "Each vision encoder's patch tokens, row for row with the moments.",
-    "text_embeddings": "Each text encoder's hidden states for the captions, and its pooled output.",
+    **{str(stage): entry.description for stage, entry in STAGE_TABLE.items()},
     "channel_stats": "Exact per-channel mean and std. Publishes the store once it is complete.",
 }
 _UPSTREAM = {
     "raw_shards": "source",
-    "vae_moments": "raw_shards",
-    "encoder_features": "vae_moments",
-    "text_embeddings": "raw_shards",
+    **{str(stage): entry.upstream for stage, entry in STAGE_TABLE.items()},
 }
 
 
@@ -82,7 +78,7 @@ def _shard_assets(
         can_subset=True,
         partitions_def=partitions,
         backfill_policy=backfill_policy,
-        required_resource_keys={names.of("job"), "observer"},
+        required_resource_keys={names.of("job"), "observer", "stamps"},
     )
     def encode(context: dg.AssetExecutionContext, config: EncodeConfig) -> Results:
         selected = [name for name in chain if names.key(name) in context.selected_asset_keys]
@@ -104,13 +100,13 @@ def _statistics_asset(upstream: Sequence[str], names: Names) -> dg.AssetsDefinit
         group_name=names.group,
         kinds={"zarr"},
         backfill_policy=dg.BackfillPolicy.single_run(),
-        required_resource_keys={names.of("job"), "observer"},
+        required_resource_keys={names.of("job"), "observer", "stamps"},
         check_specs=check_specs(["channel_stats"], names),
     )
     def channel_stats(context: dg.AssetExecutionContext) -> Results:
         prepared: PreparedRecipe = getattr(context.resources, names.of("job"))
         with explained():
-            coverage = publish(prepared)
+            coverage = publish(prepared, context.resources.stamps)
         context.resources.observer.surveyed(coverage)
         check = dg.AssetCheckResult(passed=coverage.complete, description=coverage.describe())
         yield dg.MaterializeResult(

@@ -73,12 +73,10 @@ class Inspection:
         self.failed: set[tuple[str, Check]] = set()
         """Each shard with each check that it fails."""
         self._suspects = suspects
-        self._job = prepared
+        self._prepared = prepared
         self._selected = selected
         self._draws = draws
-        self._examiner = PreviewBuilder(
-            prepared.recipe, prepared.ledger, prepared.outputs[0].column
-        )
+        self._examiner = PreviewBuilder(prepared.recipe, prepared.ledger, prepared.moments)
         self._faults: dict[Check, list[str]] = defaultdict(list)
         self._psnrs: dict[str, float] = {}
         self._pictures: dict[str, metadata.Metadata] = {}
@@ -108,7 +106,7 @@ class Inspection:
 
     def judge(self, report: ShardReport, reads: bool) -> None:
         """By the checks that hold for each shard alone."""
-        prepared, shard = self._job, report.shard
+        prepared, shard = self._prepared, report.shard
         self.judged.add(shard)
         self.note(_ACCOUNTED, shard, checks.unaccounted_samples(prepared, report))
         self.note(_ALIGNED, shard, checks.misaligned_columns(prepared, report))
@@ -119,7 +117,7 @@ class Inspection:
         self.note(_ACCOUNTED, failure.shard, ["it could not be stored; the run's error says why"])
 
     def results(self, names: Names) -> list[dg.AssetCheckResult]:
-        recipe, share = self._job.recipe, self._rejected / (self._inputs or 1)
+        recipe, share = self._prepared.recipe, self._rejected / (self._inputs or 1)
         figures: dict[Check, metadata.Metadata] = {_REJECTS: {"share": share}}
         if share > recipe.max_rejected:
             self._faults[_REJECTS] = [f"{self._rejected:,} of {self._inputs:,} are rejected"]
@@ -152,11 +150,15 @@ class Inspection:
             logger.warning("Shard %s fails %s: %s.", shard, check.name, abridge(found, 3))
 
     def _examine(self, report: ShardReport) -> list[Example]:
-        prepared = self._job
-        pixels = _PIXELS_PREVIEWED // 2 if prepared.recipe.audio else prepared.recipe.image.size**2
+        prepared = self._prepared
+        pixels = (
+            prepared.modality.pixels_per_sample
+            if prepared.modality.image_size
+            else _PIXELS_PREVIEWED // 2
+        )
         count = min(max(_PIXELS_PREVIEWED // pixels, 1), _MAX_SAMPLES_PREVIEWED)
         rows = early_rows(len(report.table.keys), count)
-        columns = [(column.output.column, column.receipt) for column in report.columns]
+        columns = [(column.producer.column, column.receipt) for column in report.columns]
         try:
             source = prepared.source(report.shard), prepared.loader
             examples = self._examiner.examine(report.table, rows, columns, source)

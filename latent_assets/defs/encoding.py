@@ -21,7 +21,6 @@ from latent_assets.pipeline import (
     UsageTally,
     encode_shards,
     finished_shards,
-    one_sample,
 )
 
 Results = Iterator[dg.MaterializeResult[Any] | dg.AssetCheckResult]
@@ -45,7 +44,7 @@ def encode_and_report(
     """Dagster records the run's own partitions when the step ends. Others show at once."""
     shards, own = _shards(context, config, prepared), set(context.partition_keys)
     stages = [stage for stage in STAGES if stage in assets]
-    observer = LoggedProgress(context, context.resources.observer, one_sample(prepared.recipe))
+    observer = LoggedProgress(context, context.resources.observer, prepared.modality.one_sample)
     # Outside the UI, a run without new rows must not import torch.
     is_in_ui = isinstance(context.assets_def.partitions_def, dg.DynamicPartitionsDefinition)
 
@@ -62,9 +61,15 @@ def encode_and_report(
         context.log_event(event)
 
     try:
-        results = encode_shards(prepared, shards, stages, observer, rehash=config.rehash)
+        stamps = context.resources.stamps
+        results = encode_shards(
+            prepared, shards, stages, observer, rehash=config.rehash, stamps=stamps
+        )
         with closing(results):
             for left, result in zip(reversed(range(len(shards))), results, strict=True):
+                stamps.pop(result.shard, None)
+                if isinstance(result, ShardReport) and result.stamp:
+                    stamps[result.shard] = result.stamp
                 if isinstance(result, ShardFailure):
                     failures.append(f"shard {result.shard} failed: {result.reason}")
                     context.log.error(printable(failures[-1]))

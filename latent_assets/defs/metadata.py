@@ -95,7 +95,7 @@ def of_coverage(coverage: Coverage, prepared: PreparedRecipe) -> Metadata:
     values |= {"added": coverage.added, "removed": coverage.removed}
     if coverage.dropped_columns:
         values["dropped_columns"] = abridge(coverage.dropped_columns, 20)
-    conventions = prepared.outputs[0].column.conventions
+    conventions = prepared.moments.conventions
     scaling = suggested_scaling(coverage.statistics["latents"], conventions)._asdict()
     values |= {name: float(number) for name, number in scaling.items() if number is not None}
     for name, stats in coverage.statistics.items():
@@ -148,7 +148,7 @@ def _of_stage(stage: Stage, report: ShardReport) -> Metadata:
         "encoded": report.encoded(stage),
         "shape": _by_column(
             {
-                column.output.column.name: " ".join(
+                column.producer.column.name: " ".join(
                     str(tuple(a.shape)) for a in column.receipt.arrays
                 )
                 for column in columns
@@ -159,7 +159,7 @@ def _of_stage(stage: Stage, report: ShardReport) -> Metadata:
         "device": provenance["device"],
         "precision": ", ".join(sorted(precisions)),
         "fingerprint": _by_column(
-            {column.output.column.name: column.output.column.fingerprint for column in columns}
+            {column.producer.column.name: column.producer.column.fingerprint for column in columns}
         ),
     }
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import dagster as dg
 
 from latent_assets.errors import RecipeError
+from latent_assets.pipeline import STAGES, stages_of
 from latent_assets.recipe import Recipe
 
-SHARD_ASSETS = ("raw_shards", "vae_moments", "encoder_features", "text_embeddings")
+SHARD_ASSETS = ("raw_shards", *STAGES)
 
 
 def shard_assets(recipe: Recipe) -> list[str]:
-    optional = {"encoder_features": recipe.features, "text_embeddings": recipe.text}
-    return [name for name in SHARD_ASSETS if optional.get(name, True)]
+    return ["raw_shards", *stages_of(recipe)]
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from latent_assets.pipeline import (
     assess_all,
     recognize_other_shares,
 )
+from latent_assets.sources import Stamp
 
 _QUIET: dict[str, Any] = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
@@ -53,19 +54,22 @@ class _Run:
     def __init__(
         self, prepared: PreparedRecipe, observer: Observer, instance: dg.DagsterInstance
     ) -> None:
-        self._job = prepared
+        self._prepared = prepared
         self._observer = observer
         self._instance = instance
+        self._stamps: dict[str, Stamp] = {}
         self._names = enrolled_names(instance, prepared.recipe)
 
     def outstanding(self, shards: Sequence[str]) -> list[str]:
         """The observer hears of the others, each of which would cost Dagster milliseconds."""
-        prepared, unheard_of = self._job, set[str]()
+        prepared, unheard_of = self._prepared, set[str]()
         if not self._instance.is_ephemeral:
             history = History(self._instance, self._names, prepared.recipe)
             unheard_of.update(*history.unrecorded(shard_assets(prepared.recipe), shards).values())
         outstanding = []
-        for step in assess_all(prepared, shards, prepared.outputs):
+        for step in assess_all(prepared, shards, prepared.producers):
+            if step.stamp:
+                self._stamps[step.shard] = step.stamp
             if isinstance(step, ShardReport) and step.shard not in unheard_of:
                 self._observer.shard_finished(step)
             else:
@@ -73,7 +77,7 @@ class _Run:
         return outstanding
 
     def materialize(self, shards: Sequence[str], rehash: bool, publishes: bool) -> None:
-        prepared, names = self._job, self._names
+        prepared, names = self._prepared, self._names
 
         @dg.resource(required_resource_keys={"pulse"})
         def given_recipe() -> PreparedRecipe:
@@ -89,7 +93,12 @@ class _Run:
         dg.materialize(
             assets,
             instance=self._instance,
-            resources={names.of("job"): given_recipe, "observer": self._observer, "pulse": pulse},
+            resources={
+                names.of("job"): given_recipe,
+                "observer": self._observer,
+                "pulse": pulse,
+                "stamps": self._stamps,
+            },
             selection=list(map(names.key, selected)),
             run_config=_QUIET | (config if shards else {}),
             partition_key=shards[-1] if shards else None,

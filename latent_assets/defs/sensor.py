@@ -109,8 +109,8 @@ def _finished(
     """Each asset and shard that the store holds whole, with its metadata."""
     for report in finished_shards(prepared, shards):
         for asset in shard_assets(prepared.recipe):
-            wanted = sum(output.stage == asset for output in prepared.outputs)
-            if sum(column.output.stage == asset for column in report.columns) == wanted:
+            wanted = sum(producer.stage == asset for producer in prepared.producers)
+            if sum(column.producer.stage == asset for column in report.columns) == wanted:
                 yield asset, report.shard, metadata.of_shard(asset, report)
 
 

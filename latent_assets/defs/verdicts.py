@@ -21,7 +21,7 @@ class RunChecks:
         names: Names,
         draws: Callable[[ShardReport], bool],
     ) -> None:
-        self._job = prepared
+        self._prepared = prepared
         self._names = names
         self._history = History(context.instance, names, prepared.recipe)
         self._selected = [c for c in CHECKS if c.key(names) in context.selected_asset_check_keys]
@@ -37,7 +37,7 @@ class RunChecks:
     def conclude(self) -> list[dg.AssetCheckResult]:
         """Earlier failures count too, or a run on other shards would turn their checks green."""
         inspection = self.inspection
-        for report in finished_shards(self._job, sorted(self._suspects - inspection.judged)):
+        for report in finished_shards(self._prepared, sorted(self._suspects - inspection.judged)):
             inspection.judge(report, reads=True)
         for shard, check in sorted(self._earlier - inspection.failed):
             if shard not in inspection.judged:

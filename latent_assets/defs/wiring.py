@@ -22,6 +22,7 @@ from latent_assets.pipeline import (
     prepare_run,
 )
 from latent_assets.recipe import Recipe, load_recipe
+from latent_assets.sources import Stamp
 
 RECIPE_VARIABLE = "LATENT_ASSETS_RECIPE"
 
@@ -94,9 +95,14 @@ def _of_recipe(
     )
 
 
+@dg.resource(description="The quick checks that a run has just made of the shards' files.")
+def stamps() -> dict[str, Stamp]:
+    return {}
+
+
 def _joined(parts: Sequence[dg.Definitions]) -> dg.Definitions:
     shared = dg.Definitions(
-        resources={"observer": Observer(), "pulse": pulse},
+        resources={"observer": Observer(), "pulse": pulse, "stamps": stamps},
         # A process for each step would cost seconds and gain nothing: the steps form a chain.
         executor=dg.in_process_executor,
     )

@@ -10,7 +10,7 @@ from latent_assets.errors import RecipeError
 from latent_assets.formats.contract import ExportOptions, Rows
 from latent_assets.formats.destinations import is_zip, require_outside, staged
 from latent_assets.formats.table import Format, find_format
-from latent_assets.pipeline import MANIFEST
+from latent_assets.media import MANIFEST
 from latent_assets.recipe import preset_settings
 from latent_assets.recipe.file_names import system_name_of, with_paths_as_system_names
 from latent_assets.store import Store

@@ -7,11 +7,10 @@ from typing import Any, get_args
 
 from latent_assets.errors import RecipeError, StoreError
 from latent_assets.formats.table import find_format
-from latent_assets.media.caches import FROZEN
+from latent_assets.media import FROZEN, cached_image_size
 from latent_assets.models import declared_vae
 from latent_assets.pipeline import (
     PreparedRecipe,
-    cached_image_size,
     list_recipe_source,
     prepare_run,
 )

@@ -5,13 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from latent_assets.hashing import digest_json
-from latent_assets.pipeline.intake import list_recipe_source
-from latent_assets.pipeline.prepared import prepare_run
+from latent_assets.pipeline.preparation import list_recipe_source, prepare_run
 from latent_assets.pipeline.publishing import published_coverage
-from latent_assets.pipeline.tasks import Task, assess_all
+from latent_assets.pipeline.shard_state import Task, assess_all
 from latent_assets.recipe import Recipe
 from latent_assets.recipe.file_names import text_of
-from latent_assets.sources import still_arriving
+from latent_assets.sources import Stamp, still_arriving
 from latent_assets.store import Ledger, live_leases
 
 
@@ -27,9 +26,12 @@ class Backlog:
         arrived = {k: [f for f in fs if f not in self.arriving] for k, fs in listing.files.items()}
         self.prepared = prepared = prepare_run(recipe, replace(listing, files=arrived))
 
-        steps = assess_all(prepared, prepared.shards, prepared.outputs)
-        lacking = [step.shard for step in steps if isinstance(step, Task)]
-        self._stamps = {shard: s.digest + s.inodes for shard, s in prepared.fresh_stamps.items()}
+        lacking, self._stamps = [], dict[str, Stamp]()
+        for step in assess_all(prepared, prepared.shards, prepared.producers):
+            assert step.stamp
+            self._stamps[step.shard] = step.stamp
+            if isinstance(step, Task):
+                lacking.append(step.shard)
         inputs = {shard: self._inputs_of(shard) for shard in lacking}
         self.arriving |= still_arriving(root, set().union(*inputs.values()) - new)
         if tables := self._arriving_tables() if lacking else None:
@@ -37,7 +39,7 @@ class Backlog:
         self.shards = [shard for shard, files in inputs.items() if self.arriving.isdisjoint(files)]
         """Those that are missing, stale or marked as damaged, and whose files are at rest."""
         may_publish = bool(prepared.shards) and not lacking and not prepared.why_withheld()
-        self.awaits_publishing = may_publish and not published_coverage(prepared)
+        self.awaits_publishing = may_publish and not published_coverage(prepared, self._stamps)
 
     def _inputs_of(self, shard: str) -> set[str]:
         """Its files, and those beside them that hold their captions."""
@@ -61,13 +63,19 @@ class Backlog:
         prepared = self.prepared
 
         def state(shard: str) -> list[object]:
-            series = (prepared.ledger.receipts(output.column, shard) for output in prepared.outputs)
-            return [self._stamps.get(shard), *(receipts.next_version() for receipts in series)]
+            series = (
+                prepared.ledger.receipts(producer.column, shard) for producer in prepared.producers
+            )
+            stamp = self._stamps.get(shard)
+            return [
+                stamp and stamp.digest + stamp.inodes,
+                *(receipts.next_version() for receipts in series),
+            ]
 
         return digest_json(
             [
                 prepared.recipe.model_dump(mode="json", exclude={"schedule"}),
-                [output.column.fingerprint for output in prepared.outputs],
+                [producer.column.fingerprint for producer in prepared.producers],
                 list(prepared.ledger.files.map(state, sorted(shards or prepared.shards))),
             ]
         )

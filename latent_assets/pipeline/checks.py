@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from latent_assets.errors import DamagedStoreError, abridge
-from latent_assets.pipeline.columns import Stage
+from latent_assets.pipeline.columns.contract import Stage
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reports import ShardReport
 from latent_assets.quantization import as_values
@@ -31,11 +31,11 @@ def unaccounted_samples(prepared: PreparedRecipe, report: ShardReport) -> Iterat
 
 def misaligned_columns(prepared: PreparedRecipe, report: ShardReport) -> Iterator[str]:
     """A column that the shard has never had is missing, which is another matter."""
-    at_hand = {column.output: column.receipt for column in report.columns}
+    at_hand = {column.producer: column.receipt for column in report.columns}
     rows = len(report.table.keys)
-    for output in prepared.outputs:
-        column, receipt = output.column, at_hand.get(output)
-        if not receipt and (found := prepared.receipt(output, report.shard, report.table)):
+    for producer in prepared.producers:
+        column, receipt = producer.column, at_hand.get(producer)
+        if not receipt and (found := prepared.receipt(producer, report.shard, report.table)):
             receipt = found.record
         if receipt and not _holds(receipt, rows):
             yield f"{column.name} does not have its {rows:,} rows"
@@ -47,11 +47,11 @@ def values_not_finite(
     prepared: PreparedRecipe, report: ShardReport, stage: Stage, reads: bool
 ) -> Iterator[str]:
     """A column's sums cover all its values. With `reads`, a few rows are read back too."""
-    for output, receipt, _ in report.of_stage(stage):
-        name, sums = output.column.name, receipt.sums
+    for producer, receipt, _ in report.of_stage(stage):
+        name, sums = producer.column.name, receipt.sums
         if sums and not all(map(math.isfinite, [*sums.mean, *sums.squared_deviations])):
             yield f"the sums of {name} are not finite"
-        stored = ShardRows(prepared.ledger.files, output.column, receipt)
+        stored = ShardRows(prepared.ledger.files, producer.column, receipt)
         for row in spread(receipt.rows, ROWS_READ_BACK * reads):
             try:
                 if not np.isfinite(as_values(stored.read(row))).all():

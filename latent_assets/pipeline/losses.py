@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from latent_assets.errors import DamagedStoreError, abridge
+from latent_assets.pipeline.estimate.reasons import NEW_CODE, setting_changes
 from latent_assets.pipeline.prepared import PreparedRecipe
-from latent_assets.pipeline.reasons import NEW_CODE, setting_changes
 from latent_assets.sources import NO_LABEL
 from latent_assets.store import SampleTable
 
@@ -25,7 +25,7 @@ class Comparison:
     """Compares the shards as they are now, one at a time, with the published snapshot."""
 
     def __init__(self, prepared: PreparedRecipe) -> None:
-        self._job = prepared
+        self._prepared = prepared
         newest = prepared.ledger.snapshots.newest()
         self.published = newest.record if newest else None
         self._shards = {shard.name: shard for shard in newest.record.shards} if newest else {}
@@ -72,7 +72,7 @@ class Comparison:
 
     @property
     def dropped_columns(self) -> list[str]:
-        kept = {output.column.name for output in self._job.outputs}
+        kept = {producer.column.name for producer in self._prepared.producers}
         before = self.published.columns if self.published else []
         return [column.name for column in before if column.name not in kept]
 
@@ -98,7 +98,7 @@ class Comparison:
         if table and version == published.table and published.describes(table):
             return table
         with suppress(DamagedStoreError):
-            found = self._job.ledger.tables(shard).read(published.table)
+            found = self._prepared.ledger.tables(shard).read(published.table)
             if published.describes(found):
                 return found
         # The published table is lost, so only the number of its rows is known.
@@ -141,7 +141,7 @@ class Comparison:
                 f"The new snapshot lacks the published {abridge(dropped, 10)}, as the recipe no "
                 f"longer asks for that. To undo it, restore the recipe {_UNDO}"
             )
-        now = {output.column.name: output.column for output in self._job.outputs}
+        now = {producer.column.name: producer.column for producer in self._prepared.producers}
         replaced, changes = [], dict[str, None]()
         for before in self.published.columns if self.published else ():
             after = now.get(before.name, before)
@@ -167,7 +167,7 @@ class Comparison:
             yield f"The number of different labels falls from {before:,} to {now:,}. {advice}"
         elif merged := self._merged_classes():
             yield f"The samples of the classes {abridge(merged)} now share labels. {advice}"
-        labels = {name: label for label, name in enumerate(self._job.origin.classes.names)}
+        labels = {name: label for label, name in enumerate(self._prepared.origin.classes.names)}
         moved = [
             f"{name} {label} → {labels[name]}"
             for label, name in enumerate(self.published.classes if self.published else ())
@@ -182,7 +182,7 @@ class Comparison:
     def _merged_classes(self) -> list[str]:
         """Name the classes whose folders are gone, and whose samples have joined each other."""
         names = self.published.classes if self.published else []
-        kept = set(self._job.origin.classes.names)
+        kept = set(self._prepared.origin.classes.names)
         vanished = {label: name for label, name in enumerate(names) if name not in kept}
         # Bytes that were in two places do not tell which class they have come from.
         copies = Counter(row.content for row in self._gone.values())

@@ -5,8 +5,10 @@ from collections import deque
 from typing import NamedTuple, Self
 
 from latent_assets.errors import RecipeError
-from latent_assets.pipeline.encoding import encode_shards
 from latent_assets.pipeline.prepared import PreparedRecipe
+from latent_assets.pipeline.running import encode_shards
+from latent_assets.pipeline.shard_state import ShardState
+from latent_assets.sources import Stamp
 
 
 class Part(NamedTuple):
@@ -40,9 +42,7 @@ def recognize_other_shares(prepared: PreparedRecipe, part: Part) -> None:
 
     def seems_done(shard: str) -> bool:
         table = prepared.ledger.tables(shard).newest()
-        return table is not None and all(
-            prepared.receipt(output, shard, table.record) for output in prepared.outputs
-        )
+        return ShardState(prepared, shard, Stamp("", 0), table.record if table else None).is_current
 
     if all(prepared.ledger.files.map(seems_done, others)):
         # A shard that fails is its own part's to report.

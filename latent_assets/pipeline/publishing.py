@@ -2,32 +2,28 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from latent_assets.errors import RunError
 from latent_assets.pipeline.losses import Comparison
+from latent_assets.pipeline.preparation import listed_again
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.rejects import RejectTally
 from latent_assets.pipeline.reports import Coverage
-from latent_assets.sources import NO_LABEL
+from latent_assets.pipeline.shard_state import ShardState
+from latent_assets.sources import NO_LABEL, Stamp
 from latent_assets.statistics import ChannelStats
 from latent_assets.store import (
-    Column,
     PublishedShard,
-    Receipt,
-    SampleTable,
     Snapshot,
     Sums,
-    Versioned,
 )
 from latent_assets.strictness import warn_or_refuse
 
 logger = logging.getLogger(__name__)
 
 _KEYS_SHOWN = 3
-
-_Receipts = list[tuple[Column, Versioned[Receipt]]]
 
 
 @dataclass(frozen=True)
@@ -44,10 +40,16 @@ class Withheld(Coverage):
         return self.reason
 
 
-def publish(prepared: PreparedRecipe) -> Coverage:
-    """Publish if every shard is current. It reads records only, and no array."""
+def publish(prepared: PreparedRecipe, stamps: Mapping[str, Stamp] | None = None) -> Coverage:
+    """Publish a snapshot if every shard is current. Only records are read, and no arrays.
+
+    If the caller has just found every shard current, its `stamps` spare a second quick check of the
+    files. They can only show that the published snapshot stands; a new one never rests on them.
+    """
     with prepared.lease:
-        coverage = published_coverage(prepared) if prepared.fresh_stamps else None
+        coverage = None
+        if stamps and stamps.keys() >= prepared.shards.keys():
+            coverage = published_coverage(prepared, stamps)
         # The loser of a race surveys again, so that it cannot publish an older view last.
         while not coverage:
             coverage = _try_to_publish(prepared)
@@ -64,11 +66,13 @@ def publish(prepared: PreparedRecipe) -> Coverage:
     return coverage
 
 
-def published_coverage(prepared: PreparedRecipe) -> Coverage | None:
+def published_coverage(
+    prepared: PreparedRecipe, stamps: Mapping[str, Stamp] | None = None
+) -> Coverage | None:
     """None unless the published snapshot is what `publish` would make. It writes nothing."""
     if not (version := prepared.ledger.published_version()):
         return None
-    survey = _Survey(prepared)
+    survey = _Survey(prepared, stamps or {})
     is_current = not survey.missing and prepared.ledger.snapshots.newest() == (
         version,
         survey.snapshot(),
@@ -79,9 +83,9 @@ def published_coverage(prepared: PreparedRecipe) -> Coverage | None:
 def _try_to_publish(leaseholder: PreparedRecipe) -> Coverage | None:
     version = leaseholder.ledger.snapshots.next_version()
     # The job's listing may be hours old, and a later run may have published a newer one since.
-    prepared = leaseholder.listed_again() if version > 1 else leaseholder
+    prepared = listed_again(leaseholder) if version > 1 else leaseholder
     comparison = Comparison(prepared)
-    survey = _Survey(prepared, comparison)
+    survey = _Survey(prepared, {}, comparison)
     if survey.missing:
         return survey.coverage(snapshot=None)
     if reason := prepared.why_withheld():
@@ -105,8 +109,13 @@ def _try_to_publish(leaseholder: PreparedRecipe) -> Coverage | None:
 
 
 class _Survey:
-    def __init__(self, prepared: PreparedRecipe, comparison: Comparison | None = None) -> None:
-        self._job = prepared
+    def __init__(
+        self,
+        prepared: PreparedRecipe,
+        stamps: Mapping[str, Stamp],
+        comparison: Comparison | None = None,
+    ) -> None:
+        self._prepared = prepared
         self._shards: list[PublishedShard] = []
         self._statistics: dict[str, ChannelStats] = {}
         self._rejects = RejectTally()
@@ -118,26 +127,30 @@ class _Survey:
         self._captioned = self._unlabelled = 0
         self._first_unlabelled: str | None = None
         self.missing = []
-        found = prepared.ledger.files.map(self._records_of, prepared.shards)
-        for shard, records in zip(prepared.shards, found, strict=True):
-            if not records:
+
+        def current_state(shard: str) -> ShardState | None:
+            state = ShardState.find_for_publishing(prepared, shard, stamps.get(shard))
+            return state if state.is_current else None
+
+        states = prepared.ledger.files.map(current_state, prepared.shards)
+        for shard, state in zip(prepared.shards, states, strict=True):
+            if not state:
                 self.missing.append(shard)
                 continue
-            current, receipts = records
-            self._add(shard, current, receipts)
+            self._add(state)
             if comparison:
-                comparison.add(shard, current.record, current.version)
+                comparison.add(shard, state.table, state.table_version)
         # A later run may have planned files that this one never saw. A trial leaves them out.
         if not prepared.is_trial:
             self.missing += sorted(prepared.ledger.planned_shards().keys() - prepared.shards.keys())
         self._samples = sum(shard.rows for shard in self._shards)
 
     def check_rejects(self) -> None:
-        if objection := self._rejects.objection(self._samples, self._job.recipe.max_rejected):
+        if objection := self._rejects.objection(self._samples, self._prepared.recipe.max_rejected):
             raise RunError(objection)
 
     def missing_labels(self) -> Iterator[str]:
-        expects_labels = self._unlabelled < self._samples or self._job.recipe.label_map
+        expects_labels = self._unlabelled < self._samples or self._prepared.recipe.label_map
         if self._unlabelled and expects_labels:
             yield (
                 f"{self._unlabelled} of {self._samples} samples have no label, "
@@ -146,7 +159,7 @@ class _Survey:
 
     def warn_of_captions(self) -> None:
         if (missing := self._samples - self._captioned) and (
-            self._captioned or self._job.recipe.needs_captions
+            self._captioned or self._prepared.recipe.needs_captions
         ):
             logger.warning("%d of %d samples have no caption.", missing, self._samples)
         for column, count in (+self._truncated).items():
@@ -163,9 +176,9 @@ class _Survey:
 
     def snapshot(self) -> Snapshot:
         return Snapshot(
-            recipe=self._job.recipe.recorded(),
-            classes=self._job.origin.classes.names,
-            columns=[output.column for output in self._job.outputs],
+            recipe=self._prepared.recipe.recorded(),
+            classes=self._prepared.origin.classes.names,
+            columns=[producer.column for producer in self._prepared.producers],
             shards=self._shards,
             statistics={name: Sums.of(stats) for name, stats in self._statistics.items()},
         )
@@ -185,20 +198,11 @@ class _Survey:
             buckets=dict(self._buckets.most_common()),
         )
 
-    def _records_of(self, shard: str) -> tuple[Versioned[SampleTable], _Receipts] | None:
-        """None unless the shard is current in every column."""
-        stamp = self._job.fresh_stamps.pop(shard, None) or self._job.source(shard).stamp()
-        if not (current := self._job.publishable_table(shard, stamp)):
-            return None
-        receipts = []
-        for output in self._job.outputs:
-            if not (receipt := self._job.receipt(output, shard, current.record)):
-                return None
-            receipts.append((output.column, receipt))
-        return current, receipts
-
-    def _add(self, shard: str, current: Versioned[SampleTable], receipts: _Receipts) -> None:
-        table = current.record
+    def _add(self, state: ShardState) -> None:
+        shard, table = state.shard, state.table
+        assert table
+        assert state.table_version
+        receipts = [(producer.column, receipt) for producer, receipt in state.receipts.items()]
         for column, receipt in receipts:
             if column.name.startswith("text/"):
                 self._truncated[column.name] += len(receipt.record.truncated)
@@ -224,9 +228,9 @@ class _Survey:
                 rows=len(table.keys),
                 rejected=len(table.rejects),
                 content=table.content,
-                table=current.version,
+                table=state.table_version,
                 stamp=table.stamp,
-                caption_content=table.caption_content if self._job.recipe.text else None,
+                caption_content=table.caption_content if self._prepared.recipe.text else None,
                 receipts={column.name: receipt.version for column, receipt in receipts},
             )
         )

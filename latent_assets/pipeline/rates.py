@@ -1,12 +1,5 @@
 """Puts a run's speed into words."""
 
-from latent_assets.recipe import Recipe
-
-
-def one_sample(recipe: Recipe) -> str:
-    """Return what a rate calls a single sample of this recipe."""
-    return "a clip" if recipe.audio else "an image"
-
 
 def describe_rate(samples: float, seconds: float, one: str = "a sample") -> str:
     """Return a text such as `12.5/s`, or `25.0 s an image` below one sample a second."""

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from latent_assets.errors import abridge
 from latent_assets.models import Usage
-from latent_assets.pipeline.columns import Output, Stage
+from latent_assets.pipeline.columns.contract import ColumnProducer, Stage
+from latent_assets.sources import Stamp
 from latent_assets.statistics import ChannelStats
 from latent_assets.store import Receipt, SampleTable
 
 
 class ColumnReport(NamedTuple):
-    output: Output
+    producer: ColumnProducer
     receipt: Receipt
     encoded: int = 0
     """How many rows went through the model in this call."""
@@ -25,9 +26,11 @@ class ShardReport:
     columns: list[ColumnReport]
     usage: dict[str, Usage] = field(default_factory=dict)
     """This says for each column that a model wrote to in this call how the model ran."""
+    stamp: Stamp | None = None
+    """This is the quick check that found the shard current, unless the shard needed a pass."""
 
     def of_stage(self, stage: Stage) -> list[ColumnReport]:
-        return [column for column in self.columns if column.output.stage == stage]
+        return [column for column in self.columns if column.producer.stage == stage]
 
     def encoded(self, stage: Stage) -> int:
         return max((column.encoded for column in self.of_stage(stage)), default=0)

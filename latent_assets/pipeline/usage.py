@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from latent_assets.models import FormUsed, Usage
-from latent_assets.pipeline.columns import STAGES, Stage
+from latent_assets.pipeline.columns.contract import Stage
+from latent_assets.pipeline.columns.table import STAGES
 from latent_assets.pipeline.reports import ShardReport
 
 
@@ -20,11 +21,11 @@ class UsageTally:
     def add(self, report: ShardReport, stages: Iterable[Stage] = STAGES) -> None:
         # A text encoder fills its two columns in one call, which must not be counted twice.
         redone_by_call: dict[object, int] = {}
-        for output in (column.output for stage in stages for column in report.of_stage(stage)):
-            name = output.column.name
+        for producer in (column.producer for stage in stages for column in report.of_stage(stage)):
+            name = producer.column.name
             if usage := report.usage.get(name):
                 self._by_column[name] = self._by_column.get(name, Usage()).merge(usage)
-                redone_by_call[output.model, output.mirrored] = usage.redone
+                redone_by_call[producer.model_call] = usage.redone
         self.redone += sum(redone_by_call.values())
 
     @property

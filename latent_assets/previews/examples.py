@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latent_assets.errors import LatentAssetsError, ModelError, SourceError
-from latent_assets.media import INPUT, Loader
-from latent_assets.models import find_vae
+from latent_assets.errors import LatentAssetsError, SourceError
+from latent_assets.media import INPUT, Loader, modality_of
 from latent_assets.models.contract import Decode
 from latent_assets.pipeline.checks import spread
-from latent_assets.pipeline.worker import Request, load_samples
-from latent_assets.previews.spectrograms import spectrogram
+from latent_assets.pipeline.stages.decode import DecodeRequest, load_samples
+from latent_assets.pipeline.stored_source import stored_vae
 from latent_assets.quantization import as_values
 from latent_assets.recipe import Recipe
 from latent_assets.sources import ShardSource
@@ -29,7 +28,6 @@ Pixels = NDArray[np.uint8]
 """(height, width, 3)."""
 
 _ROWS_CHOSEN_FROM = 32
-_AUDIO_SECONDS = 3
 _BEST_PSNR = 99.0
 
 
@@ -51,6 +49,7 @@ class PreviewBuilder:
         self._recipe = recipe
         self._files = ledger.files
         self._moments = moments
+        self._display = modality_of(recipe).display(moments.conventions)
 
     def examine(
         self,
@@ -64,9 +63,9 @@ class PreviewBuilder:
         stored = {c.name: ShardRows(self._files, c, receipt) for c, receipt in columns}
         examples = []
         for row in rows:
-            example = Example(table.keys[row], is_sound=bool(self._recipe.audio))
-            original = None if row not in inputs else self._seen(inputs[row])
-            decoded = self._decoded(stored["moments"], row) if "moments" in stored else None
+            example = Example(table.keys[row], is_sound=self._display.latent_steps is not None)
+            original = self._display.of_input(inputs[row]) if row in inputs else None
+            decoded = self._reconstruction(stored["moments"], row) if "moments" in stored else None
             example.original, example.reconstruction = map(_as_pixels, (original, decoded))
             if original is not None and decoded is not None:
                 example.psnr = _psnr(original, decoded)
@@ -78,37 +77,21 @@ class PreviewBuilder:
     @cached_property
     def _decode(self) -> Decode | None:
         try:
-            vae = find_vae(
-                self._recipe.vae, None if self._recipe.audio else self._recipe.image.size
-            )
-            used = self._moments.settings.get("model")
-            if used and used["weights"] != vae.description.settings["weights"]:
-                raise ModelError(f"the weights of {self._recipe.vae.model} have changed since.")
-            return vae.load_decoder()
+            return stored_vae(self._recipe, self._moments).load_decoder()
         except LatentAssetsError as error:
             logger.warning("There are no reconstructions, as %s", error)
             return None
 
-    @cached_property
-    def _audio_steps(self) -> int:
-        audio = self._moments.conventions
-        return math.ceil(_AUDIO_SECONDS * audio["sampling_rate"] / audio["downsampling"])
-
-    def _decoded(self, moments: ShardRows, row: int) -> NDArray[Any] | None:
-        """From the posterior's mean."""
+    def _reconstruction(self, moments: ShardRows, row: int) -> NDArray[Any] | None:
+        """Decode and draw the posterior's mean, or a tokenizer's codes."""
         if not self._decode:
             return None
-        if self._recipe.audio:
-            start = moments.read(row, range(min(moments.shape(row)[-1], self._audio_steps)))
-            return self._seen(self._decode(np.split(start, 2)[0]))
-        return self._decode(np.split(moments.read(row), 2)[0]).transpose(1, 2, 0).clip(0, 1)
-
-    def _seen(self, sample: NDArray[Any]) -> NDArray[Any]:
-        """From 0 to 1: an image, or the spectrogram of a clip's start."""
-        if not self._recipe.audio:
-            return sample.astype(np.float32) / 255
-        hop = self._moments.conventions["downsampling"]
-        return spectrogram(sample[:, : min(sample.shape[1] // hop, self._audio_steps) * hop])
+        if steps := self._display.latent_steps:
+            values = moments.read(row, range(min(moments.shape(row)[-1], steps)))
+        else:
+            values = moments.read(row)
+        latents = values if self._moments.conventions.get("discrete") else np.split(values, 2)[0]
+        return self._display.of_decoded(self._decode(latents))
 
 
 def early_rows(rows: int, count: int) -> list[int]:
@@ -130,7 +113,7 @@ def _inputs(
         while wanted and (sample := next(samples, None)):
             if (row := wanted.pop(sample.key, None)) is None:
                 continue
-            (loaded,) = load_samples([Request(sample, None)], loader)
+            (loaded,) = load_samples([DecodeRequest(sample, None)], loader)
             if loaded.hash != table.hashes[row]:
                 logger.warning("%s has changed since it was encoded.", sample.key)
             elif loaded.arrays and INPUT in loaded.arrays:

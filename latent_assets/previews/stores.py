@@ -8,7 +8,7 @@ from PIL import Image
 
 from latent_assets.errors import SourceError
 from latent_assets.pipeline.checks import spread
-from latent_assets.pipeline.recropping import StoredSource, recorded_recipe
+from latent_assets.pipeline.stored_source import StoredSource, recorded_recipe
 from latent_assets.previews.charts import statistics_chart, suggested_scaling
 from latent_assets.previews.examples import Example, PreviewBuilder, early_rows
 from latent_assets.previews.sheets import GAP, LINE, PAPER, contact_sheet, write

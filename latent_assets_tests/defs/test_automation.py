@@ -13,7 +13,7 @@ from dagster._core.execution.backfill import PartitionBackfill
 from latent_assets.defs import history, instances, live_definitions, progress, schedule
 from latent_assets.defs.names import Names
 from latent_assets.errors import RecipeError
-from latent_assets.pipeline import encoding
+from latent_assets.pipeline import running
 from latent_assets.recipe import load_recipe
 from latent_assets.sources import arrivals
 from latent_assets.store import verify_store
@@ -60,7 +60,7 @@ def test_a_strict_schedule_publishes_no_loss(project, daemon):
 
 def test_finished_work_is_published_without_a_shard(project, daemon):
     prepared = project.prepared()
-    list(encoding.encode_shards(prepared, prepared.shards, ["vae_moments"]))
+    list(running.encode_shards(prepared, prepared.shards, ["vae_moments"]))
     assert daemon.work() == [([], True)]
     assert len(project.open()) == 10
 
@@ -104,7 +104,7 @@ def test_the_shards_of_a_waiting_backfill_are_left_to_it(daemon):
 
 def test_a_run_that_is_at_work_keeps_showing_signs_of_life(daemon, monkeypatch):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_BEATS", 0.05)
-    placement = encoding.Placement
+    placement = running.Placement
 
     def touched():
         return daemon.instance.get_run_records()[0].update_timestamp
@@ -115,7 +115,7 @@ def test_a_run_that_is_at_work_keeps_showing_signs_of_life(daemon, monkeypatch):
             wait_for(lambda before=before: touched() > before, 20)
         return placement(*arguments)
 
-    monkeypatch.setattr(encoding, "Placement", after_two_beats)
+    monkeypatch.setattr(running, "Placement", after_two_beats)
     assert daemon.work() == [([0, 1, 2], True)]
 
 
@@ -197,7 +197,7 @@ def test_a_shard_that_always_fails_is_retried_ever_later_and_then_given_up(
 
 def test_the_shard_on_which_a_run_died_goes_last(project, daemon, monkeypatch):
     monkeypatch.setattr(schedule, "SECONDS_BEFORE_RETRIES", (0,))
-    with mock.patch.object(encoding, "Placement", side_effect=MemoryError):
+    with mock.patch.object(running, "Placement", side_effect=MemoryError):
         assert daemon.work() == [([0, 1, 2], False)]
     assert daemon.listed() == [[1, 2, 0]]
 

@@ -5,7 +5,9 @@ import pytest
 from PIL import Image
 from torchvision import transforms
 
-from latent_assets.media import CROPS, crops
+from latent_assets.media.images import crops
+
+CROPS = {"adm": crops.adm_crop, "bilinear": crops.bilinear_crop, "bicubic": crops.torchvision_crop}
 
 # Digests of the crops that ADM's code and torchvision make of `pattern`.
 PUBLISHED = {

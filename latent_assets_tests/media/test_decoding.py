@@ -7,7 +7,8 @@ import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
 from latent_assets.errors import UnreadableError
-from latent_assets.media import decode_image, decoding
+from latent_assets.media import decode_image
+from latent_assets.media.images import decoding
 from latent_assets_tests.datasets import encoded, jpeg, picture
 from latent_assets_tests.media.colour_spaces import ADOBE_RGB, DISPLAY_P3
 

@@ -7,7 +7,7 @@ from torchvision import transforms
 
 from latent_assets.errors import UnreadableError
 from latent_assets.media import INPUT, ImageLoader, decode_image
-from latent_assets.media.fast_crop import fast_crop
+from latent_assets.media.images.crops import fast_crop
 from latent_assets.recipe import ImageSettings
 from latent_assets_tests.datasets import PHOTOS, encoded, picture
 

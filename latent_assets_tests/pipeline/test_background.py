@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from latent_assets.pipeline.background import in_background
+from latent_assets.pipeline.stages.overlap import in_background
 
 
 def test_an_error_arrives_after_the_items_before_it():

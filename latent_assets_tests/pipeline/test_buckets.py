@@ -13,7 +13,8 @@ from latent_assets import LatentDataset, ResumableSampler
 from latent_assets.errors import RecipeError, UnreadableError
 from latent_assets.media import Buckets
 from latent_assets.models.runner import Runner
-from latent_assets.pipeline import batching, histogram
+from latent_assets.pipeline.estimate import probing
+from latent_assets.pipeline.stages import read
 from latent_assets_tests import reference
 from latent_assets_tests.cli.calling import as_json, invoke
 from latent_assets_tests.datasets import Project, encoded, picture, spy, write_files
@@ -107,7 +108,7 @@ def test_batches_are_full_and_rows_stay_in_order_through_changes(project, vae_fo
 
 
 def test_waiting_rows_are_bounded(project, vae_folder, monkeypatch):
-    monkeypatch.setattr(batching, "MAX_WAITING_BYTES", 5 * 64 * 64 * 3)
+    monkeypatch.setattr(read, "MAX_WAITING_BYTES", 5 * 64 * 64 * 3)
     with spy(Runner, "start") as start:
         lay_out(project).run(batch_size=100)
     assert 1 < max(len(call.args[1]) for call in start.call_args_list) <= 6
@@ -145,7 +146,7 @@ def test_plan_and_status_count_the_buckets(project):
 
 
 def test_plan_finds_the_buckets_of_folders_that_sort_last(project, monkeypatch):
-    monkeypatch.setattr(histogram, "_IMAGES_PROBED", 4)
+    monkeypatch.setattr(probing, "_IMAGES_DECODED_IN_ALL", 4)
     shapes = {"tall": (61, 251), "wide": (150, 90)}
     files = {
         f"{k}/{n}.png": encoded(picture(0).resize(s)) for k, s in shapes.items() for n in range(8)
@@ -165,7 +166,7 @@ def test_a_state_that_counts_batches_is_refused_for_squares(project, store):
 def test_a_step_must_suit_the_vae(project):
     with pytest.raises(RecipeError, match="step is 4, but this VAE needs a multiple of 8"):
         project.prepared(image=IMAGE | {"step": 4})
-    assert project.prepared(image={"size": 1024, "crop": "bucket"}).loader.buckets.step == 64
+    assert project.prepared(image={"size": 1024, "crop": "bucket"}).loader.settings.step == 64
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])

@@ -8,15 +8,16 @@ import pytest
 
 from latent_assets.errors import RunError, SourceError
 from latent_assets.media import INPUT, ImageLoader
-from latent_assets.pipeline.decoders import DecodePool
-from latent_assets.pipeline.worker import Request
+from latent_assets.pipeline.stages.decode import DecodePool, DecodeRequest
 from latent_assets.recipe import ImageSettings
 from latent_assets.sources import Sample
 from latent_assets_tests.datasets import jpeg
 
 
 def requests(count):
-    return [Request(Sample(f"{n}.jpg", partial(bytes, jpeg(n)), 0), None) for n in range(count)]
+    return [
+        DecodeRequest(Sample(f"{n}.jpg", partial(bytes, jpeg(n)), 0), None) for n in range(count)
+    ]
 
 
 def workers():
@@ -53,7 +54,7 @@ def test_a_worker_killed_at_any_moment_is_replaced(delay, caplog):
 def load_with(fatal):
     """Five samples, of which the third calls `fatal` when it is read."""
     five = requests(5)
-    five[2] = Request(Sample("2.jpg", fatal, 0), None)
+    five[2] = DecodeRequest(Sample("2.jpg", fatal, 0), None)
     with DecodePool(ImageLoader(ImageSettings(size=32)), 1) as decoders:
         return list(decoders.load(five))
 

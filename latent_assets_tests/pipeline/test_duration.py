@@ -9,9 +9,10 @@ import pytest
 
 from latent_assets.errors import RecipeError
 from latent_assets.models.runner import Runner
-from latent_assets.pipeline import duration, forecast, prepare_dry_run, prepared, rehearsal
+from latent_assets.pipeline import forecast, preparation, prepare_dry_run
+from latent_assets.pipeline.columns.model_pool import ModelPool
+from latent_assets.pipeline.estimate import duration, rehearsal
 from latent_assets.pipeline.fleet import LocalSlot
-from latent_assets.pipeline.inference import ModelPool
 from latent_assets.recipe import load_recipe
 from latent_assets_tests import seeded
 from latent_assets_tests.cli.calling import as_json, invoke
@@ -37,7 +38,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(Runner, "start", timed_start)
     choosing = property(lambda _: SECONDS_CHOOSING if clock.keys else 0)
     monkeypatch.setattr(ModelPool, "seconds_choosing", choosing)
-    for module in (duration, rehearsal, prepared, sys.modules[forecast.__module__]):
+    for module in (duration, rehearsal, preparation, sys.modules[forecast.__module__]):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     return clock
 

@@ -15,8 +15,8 @@ from latent_assets.pipeline import (
     Observer,
     ShardFailure,
     encode_shards,
-    encoding,
     publish,
+    running,
 )
 from latent_assets_tests.datasets import contents, jpeg, write_files, write_tar
 from latent_assets_tests.seeded import edit_weights
@@ -188,8 +188,8 @@ def test_a_fault_of_the_disk_is_retried_ever_later(project, monkeypatch, faults,
         return real(path, *arguments)
 
     monkeypatch.setattr(os, "open", failing)
-    monkeypatch.setattr(encoding, "SECONDS_BEFORE_RETRIES", (1, 5, 25))
-    monkeypatch.setattr(encoding, "time", clock := mock.Mock(monotonic=lambda: 0))
+    monkeypatch.setattr(running, "SECONDS_BEFORE_RETRIES", (1, 5, 25))
+    monkeypatch.setattr(running, "time", clock := mock.Mock(monotonic=lambda: 0))
     results, coverage = project.encode()
     assert [call.args[0] for call in clock.sleep.call_args_list] == [0, *waits]
     assert coverage.missing == (["00001"] if faults == 4 else [])

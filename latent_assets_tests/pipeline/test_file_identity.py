@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from latent_assets.pipeline import STAGES, Backlog, encode_shards, publish
-from latent_assets.pipeline.writing import ShardWriter
+from latent_assets.pipeline.stages.write import ShardWriter
 from latent_assets.recipe import load_recipe
 from latent_assets.sources import stamps
 from latent_assets.sources.source_file import SourceFile

@@ -15,9 +15,10 @@ from latent_assets.pipeline import STAGES, encode_shards
 from latent_assets.pipeline.fleet import Fleet, local_slots
 from latent_assets.pipeline.fleet import dispatch as dispatching
 from latent_assets.pipeline.fleet.contract import Ready, ShardAssignment, Spent, WorkerConfig
-from latent_assets.pipeline.passes import Finished
 from latent_assets.pipeline.processes import DiedError
-from latent_assets.pipeline.tasks import Task
+from latent_assets.pipeline.shard_state import WriteTask
+from latent_assets.pipeline.stages.overlap import Finished
+from latent_assets.sources import Stamp
 from latent_assets_tests import seeded
 from latent_assets_tests.cli.calling import invoke
 from latent_assets_tests.datasets import jpeg, tool, write_files
@@ -156,7 +157,9 @@ class ScriptedSeat:
 
 def dispatch(project, *seats):
     prepared = project.prepared(shard_size=1)
-    events = Fleet(prepared, seats, {}).run([Task(shard, 1) for shard in prepared.shards])
+    events = Fleet(prepared, seats, {}).run(
+        [WriteTask(shard, Stamp("", 1), []) for shard in prepared.shards]
+    )
     return {event.shard: event.outcome for event in events if isinstance(event, Finished)}
 
 
@@ -205,5 +208,5 @@ def test_a_worker_that_finds_no_room_holds_back_no_other(project, monkeypatch):
     prepared, pending, free = project.prepared(), ScriptedSeat("pending"), ScriptedSeat("free")
     pending.send, free.claim = lambda _: None, lambda: bool(pending.starts)
     pending.kill = lambda: pending.inbox.put("killed")
-    list(Fleet(prepared, [pending, free], {}).run([Task("00000", 1)]))
+    list(Fleet(prepared, [pending, free], {}).run([WriteTask("00000", Stamp("", 1), [])]))
     assert (pending.starts, free.done) == (1, ["00000"])

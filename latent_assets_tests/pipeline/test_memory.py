@@ -75,7 +75,7 @@ def test_with_no_room_for_one_sample_the_shard_fails_early(project, room_for):
 
 
 def test_weights_that_do_not_fit_are_named(project, monkeypatch):
-    network = project.prepared().outputs[0].model.load()
+    network = project.prepared().producers[0].model.load()
     monkeypatch.setattr(network.body, "to", lambda *_, **__: on_a_gpu())
     monkeypatch.setattr(KlVae, "load", lambda _: network)
     with pytest.raises(ModelError, match=r"the weights of .*vae.* do not fit"):

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from latent_assets.media import loaders
+from latent_assets.media.images import modality as images
 from latent_assets.models import KlVae
 from latent_assets.pipeline import STAGES, Observer, encode_shards, prepare_run, publish
-from latent_assets.pipeline.inference import ModelPool
+from latent_assets.pipeline.columns.model_pool import ModelPool
+from latent_assets.pipeline.stages import infer
 from latent_assets.recipe import load_recipe
 from latent_assets.store import ColumnWriter
 from latent_assets_tests.datasets import jpeg, spy, write_files
@@ -16,7 +17,7 @@ from latent_assets_tests.views import same, view
 
 
 def test_one_decode_for_all_columns_and_one_load_for_all_shards(project):
-    with spy(loaders, "decode_image") as decode, spy(KlVae, "load") as load:
+    with spy(images, "decode_image") as decode, spy(KlVae, "load") as load:
         project.run(image={"size": 32, "flip": True}, features=["dinov2-vit-s"])
     assert (decode.call_count, load.call_count) == (10, 1)
 
@@ -32,7 +33,7 @@ def test_reading_runs_ahead_of_writing_but_not_far(project):
             self.written += samples
             leads.append(decode.call_count - self.written)
 
-    with spy(loaders, "decode_image") as decode:
+    with spy(images, "decode_image") as decode:
         list(encode_shards(prepared, prepared.shards, STAGES, Watcher()))
     assert decode.call_count == 300
     assert 0 < max(leads) < 40
@@ -41,14 +42,14 @@ def test_reading_runs_ahead_of_writing_but_not_far(project):
 @pytest.mark.parametrize("is_on_gpu", [False, True])
 def test_only_a_gpu_is_fed_from_a_thread_of_its_own(project, monkeypatch, is_on_gpu):
     project.run(store="usual.zarr")
-    start, threads = ModelPool._start, set()
+    start, threads = infer._start, set()
 
     def noting_the_thread(*arguments):
         threads.add(threading.current_thread())
         return start(*arguments)
 
     monkeypatch.setattr(ModelPool, "is_on_gpu", is_on_gpu)
-    monkeypatch.setattr(ModelPool, "_start", noting_the_thread)
+    monkeypatch.setattr(infer, "_start", noting_the_thread)
     project.run()
     assert (threads != {threading.main_thread()}) == is_on_gpu
     assert same(view(project.store), view(project.folder / "usual.zarr"))

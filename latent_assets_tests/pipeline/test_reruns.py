@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from latent_assets.media import decoding, loaders
+from latent_assets.media.images import decoding
+from latent_assets.media.images import modality as images
 from latent_assets.sources import contract
 from latent_assets.sources.source_file import SourceFile
 from latent_assets_tests import reference
@@ -122,7 +123,7 @@ def test_a_changed_member_is_the_only_one_decoded_and_encoded(project):
     write_tar(
         project.folder / "a.tar", dict(reversed(project.files.items())) | {"cat/4.jpg": jpeg(50)}
     )
-    with spy(loaders, "decode_image") as decode:
+    with spy(images, "decode_image") as decode:
         assert project.run() == (1, 0)
     assert {call.args[0] for call in decode.call_args_list} == {jpeg(50)}
     assert_equals_a_fresh_build(project)
@@ -201,7 +202,7 @@ def test_a_weight_changed_in_place_is_encoded_and_a_new_scale_is_not(project, va
 def test_an_added_column_is_encoded_alone(done):
     assert done.run(features=["dinov2-vit-s"]) == (0, 10)
     results, _ = done.encode(image={"size": 32, "flip": True})
-    assert {c.output.column.name: c.encoded for c in results["00000"].columns} == {
+    assert {c.producer.column.name: c.encoded for c in results["00000"].columns} == {
         "moments": 0,
         "moments_flip": 4,
     }

@@ -9,7 +9,7 @@ import yaml
 
 from latent_assets.defs import definitions_from_environment
 from latent_assets.pipeline import STAGES, encode_shards
-from latent_assets.pipeline.inference import ModelPool
+from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.recipe import load_recipe
 from latent_assets.sources import arrivals
 from latent_assets_tests.cli.calling import as_json
@@ -38,7 +38,7 @@ def requested(project):
 
 
 def computed(prepared):
-    return {output.column.name: output.precision for output in prepared.outputs}
+    return {producer.column.name: producer.precision for producer in prepared.producers}
 
 
 def test_the_commands_encode_nothing_of_a_released_store(released):

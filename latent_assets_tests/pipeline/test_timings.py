@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from latent_assets.media import loaders
+from latent_assets.media.images import modality as images
 from latent_assets.models.forms import Forms
 from latent_assets.pipeline.timings import Timings
 from latent_assets.recipe import load_recipe
@@ -23,7 +23,7 @@ from latent_assets_tests.cli.calling import as_json, invoke
         (Forms, "choose", "start_up", 1),
         (SourceFile, "__call__", "read", 10),
         (loose, "stamp_sample", "read", 10),
-        (loaders, "decode_image", "decode", 10),
+        (images, "decode_image", "decode", 10),
         (Forms, "compute", "model", 5),
         (ColumnWriter, "append", "write", 5),
         (ColumnWriter, "commit", "write", 3),

@@ -6,7 +6,7 @@ The first release printed the expected values.
 import pytest
 
 from latent_assets.hashing import digest_json
-from latent_assets.media import BucketLoader, Buckets, CacheLoader, ImageLoader, PairLoader
+from latent_assets.media import CacheLoader, ImageLoader, PairLoader
 from latent_assets.recipe import ColumnSettings, ImageSettings, MemberSettings
 from latent_assets.sources import IMAGES, CaptionRules, SourceOptions
 
@@ -14,7 +14,7 @@ REPA = CacheLoader("repa", (8, 32, 32))
 CRITERIA = {
     "corrected": ImageLoader(ImageSettings()),
     "plain, compared with corrected, Buckets(size=64, step=16, max_aspect=4.0, enlarges=True)": (
-        BucketLoader("plain", Buckets(64, 16, 4.0, True))
+        ImageLoader(ImageSettings(size=64, crop="bucket", step=16, decode="plain"))
     ),
     "CacheLoader(format='repa', shape=(8, 32, 32))": REPA,
     "CacheLoader(format='audio-npy', shape=(128, None))": CacheLoader("audio-npy", (128, None)),

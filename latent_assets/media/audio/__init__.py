@@ -1,4 +1,4 @@
-"""From a sound file's bytes to the waveform that the model sees."""
+"""This package decodes a sound file to the waveform that the model sees."""
 
 from latent_assets.media.audio.clips import Target, decoders_in_use, load_clip
 

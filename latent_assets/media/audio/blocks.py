@@ -1,4 +1,4 @@
-"""What every audio decoder gives: a clip piece by piece."""
+"""Both audio decoders give a clip block by block, in the form that this module defines."""
 
 from collections.abc import Generator
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Blocks = Generator[tuple[int, NDArray[np.float32]], None, None]
-"""The rate, and (channels, time) with full scale at 1."""
+"""Each block is the sampling rate, and an array of (channels, time) with full scale at 1."""
 
 
 def to_unit_scale(samples: NDArray[Any]) -> NDArray[np.float32]:

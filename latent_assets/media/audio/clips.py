@@ -1,4 +1,4 @@
-"""A clip at the model's rate and in its channels, or the reason why not."""
+"""This module decodes a clip, and converts it to the model's sampling rate and channels."""
 
 from contextlib import closing
 from functools import cache
@@ -17,7 +17,7 @@ MAX_RATE = 768_000
 
 
 class Target(NamedTuple):
-    """What the model takes."""
+    """A target describes the clips that the model takes. `hop` is its downsampling factor."""
 
     rate: int
     channels: int
@@ -26,13 +26,13 @@ class Target(NamedTuple):
 
 
 def load_clip(data: bytes, target: Target) -> NDArray[np.float32]:
-    """The whole clip as (channels, time), with no change of loudness, trimming or padding."""
+    """Return the whole clip as (channels, time). It is not normalised, trimmed or padded."""
     # Each channel is resampled alone, so those that will be dropped need not be kept.
     rate, clip = _decode(data, max(target.channels, 2), target.max_seconds)
     if not np.isfinite(clip).all():
         raise UnreadableError("it has samples that are NaN or infinite")
     if rate != target.rate:
-        from scipy.signal import resample_poly  # takes a second to import
+        from scipy.signal import resample_poly  # This import takes a second.
 
         clip = resample_poly(clip, target.rate, rate, axis=1).astype(np.float32, copy=False)
     if clip.shape[1] < target.hop:
@@ -58,7 +58,7 @@ def _decode(data: bytes, channels: int, max_seconds: float) -> tuple[int, NDArra
 
 
 def _gather(blocks: Blocks, channels: int, max_seconds: float) -> tuple[int, NDArray[np.float32]]:
-    """It counts as it decodes, since a header may give a wrong length or none."""
+    """Join the blocks, and count their length on the way, since a header may state it wrongly."""
     kept, length, layouts = [], 0, set()
     with closing(blocks):
         for rate, block in blocks:

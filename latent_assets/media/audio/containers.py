@@ -1,4 +1,4 @@
-"""The sound track of a video, through FFmpeg, which is an optional extra."""
+"""This module decodes a video's sound track through FFmpeg, which is an optional extra."""
 
 import io
 from importlib.util import find_spec

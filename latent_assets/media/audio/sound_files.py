@@ -1,4 +1,7 @@
-"""WAV, AIFF, FLAC, Ogg and MP3, through libsndfile, which stops early without a word."""
+"""This module decodes WAV, AIFF, FLAC, Ogg and MP3 through libsndfile.
+
+libsndfile can stop early without an error, so each clip is checked for being whole.
+"""
 
 import io
 import re
@@ -18,7 +21,7 @@ _SIZE_MISMATCH = re.compile(r"(?:data|SSND|Data Size|Riff size|riff) *: (\d+) \(
 
 
 class ReadInPartError(Exception):
-    """The file is sound, but holds more than libsndfile reads."""
+    """The file is valid, but holds more than libsndfile reads, so FFmpeg must decode it."""
 
     def __init__(self, container: str) -> None:
         self.container = container
@@ -38,7 +41,7 @@ def read_blocks(data: bytes) -> Blocks:
     with file:
         frames = 0
         try:
-            # Not past the stated length, where FLAC's decoder would stumble over a tag.
+            # Reading stops at the stated length, or FLAC's decoder would stumble over a tag.
             while len(
                 block := file.read(min(_BLOCK_FRAMES, file.frames - frames), "float32", True)
             ):
@@ -60,7 +63,7 @@ def _forward_only_file() -> Any:
 
     class ForwardOnly(soundfile.SoundFile):  # type: ignore[misc]
         def seekable(self) -> bool:
-            # Else soundfile seeks after each read, which fails in a FLAC of unknown length.
+            # Otherwise soundfile seeks after each read, which fails in a FLAC of unknown length.
             return False
 
     return ForwardOnly
@@ -76,14 +79,14 @@ def _is_cut_short(file: Any, frames: int, data: bytes) -> bool:
 
 
 def _read_rare_wav(data: bytes, refusal: str) -> Blocks:
-    """scipy reads integers of over 32 bits, which libsndfile does not."""
+    """Read a WAV with scipy, which takes integers of over 32 bits, unlike libsndfile."""
     from scipy.io import wavfile
 
     try:
-        with warnings.catch_warnings(action="error"):  # it only warns of a file cut short
+        with warnings.catch_warnings(action="error"):  # scipy only warns of a file cut short.
             warnings.filterwarnings("ignore", "Chunk .* not understood")
             rate, samples = wavfile.read(io.BytesIO(data))
-    except Exception:  # it raises nearly every type on what is no WAV
+    except Exception:  # scipy raises nearly every type on a file that is no WAV.
         raise UnreadableError(f"not audio in a supported format, or damaged: {refusal}") from None
     if samples.size:
         yield rate, to_unit_scale(samples.reshape(len(samples), -1).T)

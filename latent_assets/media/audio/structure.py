@@ -1,4 +1,4 @@
-"""What a sound file's own bytes show of its length, where libsndfile says nothing."""
+"""These functions read a sound file's headers, to tell whether libsndfile has decoded all of it."""
 
 import re
 from typing import Literal
@@ -25,22 +25,26 @@ _MAX_STRAY_BYTES = 1024
 
 
 def ends_in_its_last_page(ogg: bytes) -> bool:
-    """A page's header ends in a count of segments, which is followed by their sizes."""
+    """Tell whether an Ogg file ends in a whole page that is marked as the stream's last."""
     page = ogg[ogg.rfind(_OGG_PAGE) :]
     if len(page) < _OGG_HEADER_BYTES or not page[len(_OGG_PAGE)] & _END_OF_OGG_STREAM:
         return False
+    # A page's header ends in a count of segments, which is followed by their sizes.
     body = _OGG_HEADER_BYTES + page[_OGG_HEADER_BYTES - 1]
     return len(page) >= body + sum(page[_OGG_HEADER_BYTES:body])
 
 
 def states_its_length(mp3: bytes) -> bool:
-    """Whether its first frame, after any ID3 tag, is a Xing header."""
+    """Tell whether an MP3's first frame, after any ID3 tag, is a Xing header."""
     tag_size = sum(byte << 7 * n for n, byte in enumerate(mp3[9:5:-1])) if mp3[:3] == b"ID3" else 0
     return bool(re.search(rb"Xing|Info", mp3[tag_size : tag_size + 64]))
 
 
 def goes_on(file_format: str, data: bytes, position: int) -> bool:
-    """Oggs or MP3s joined end to end, or an MP3 whose length was underestimated."""
+    """Tell whether more sound follows `position`, where libsndfile has stopped.
+
+    That happens if Oggs or MP3s are joined end to end, or if an MP3's length was underestimated.
+    """
     if file_format == "OGG":
         return data.count(_FIRST_PAGE_OF_OGG_STREAM) > 1
     is_long = len(data) - position > _MAX_MP3_FRAME_BYTES
@@ -48,7 +52,10 @@ def goes_on(file_format: str, data: bytes, position: int) -> bool:
 
 
 def outgrows_its_header(data: bytes) -> bool:
-    """FLACs or WAVs joined end to end, or a WAV or AIFF whose recorder was killed."""
+    """Tell whether the file holds more sound than its header states.
+
+    That happens if FLACs or WAVs are joined end to end, or if a recorder was killed.
+    """
     if not (order := _BYTE_ORDERS.get(data[:4])):
         return len(_FLAC_START.findall(data)) > 1
     position = 12
@@ -56,9 +63,10 @@ def outgrows_its_header(data: bytes) -> bool:
         size = int.from_bytes(data[position + 4 : position + 8], order)
         end = position + 8 + size
         if name in _SOUND_CHUNKS and not (size and end <= len(data)):
-            return False  # libsndfile takes such a size to mean the rest of the file
+            return False  # libsndfile takes such a size to mean the rest of the file.
         if end > len(data):
             break
-        position = end + (size % 2 and data[end : end + 1] == b"\0")  # many leave the padding out
+        # A chunk of an odd size should be padded, but many programs leave that byte out.
+        position = end + 1 if size % 2 and data[end : end + 1] == b"\0" else end
     rest = data[position:].strip(b"\0")
     return len(rest) > _MAX_STRAY_BYTES and not rest.startswith(_TAGS)

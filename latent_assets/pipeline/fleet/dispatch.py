@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 
 from latent_assets.errors import RunError
-from latent_assets.pipeline.columns import Output
+from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.pipeline.fleet.contract import (
     DeviceSlot,
     Logged,
@@ -20,10 +20,10 @@ from latent_assets.pipeline.fleet.contract import (
     WorkerConfig,
 )
 from latent_assets.pipeline.fleet.devices import SECONDS_BETWEEN_CLAIMS, WAITING
-from latent_assets.pipeline.passes import Advanced, Events, Finished
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.processes import DiedError
-from latent_assets.pipeline.tasks import Task
+from latent_assets.pipeline.shard_state import WriteTask
+from latent_assets.pipeline.stages.overlap import Advanced, Events, Finished
 
 logger = logging.getLogger(__name__)
 
@@ -39,23 +39,26 @@ class Fleet:
     """For one pass. A thread tends each seat, and starts a worker if there is a shard for it."""
 
     def __init__(
-        self, prepared: PreparedRecipe, seats: Sequence[DeviceSlot], rows: Mapping[Output, int]
+        self,
+        prepared: PreparedRecipe,
+        seats: Sequence[DeviceSlot],
+        rows: Mapping[ColumnProducer, int],
     ) -> None:
-        self._job = prepared
+        self._prepared = prepared
         self._seats = seats
         self._seats_counted_on = counted_on = sum(not seat.is_spare for seat in seats)
         self._briefing = WorkerConfig(
             prepared.recipe,
             prepared.origin,
             prepared.loader,
-            fingerprints={o.column.name: o.column.fingerprint for o in prepared.outputs},
-            rows={output.column.name: count // counted_on for output, count in rows.items()},
+            fingerprints={o.column.name: o.column.fingerprint for o in prepared.producers},
+            rows={producer.column.name: count // counted_on for producer, count in rows.items()},
         )
         self._news: SimpleQueue[_News] = SimpleQueue()
         self._spent: list[Spent] = []
         # It guards all that follows.
         self._change = threading.Condition()
-        self._waiting: deque[Task] = deque()
+        self._waiting: deque[WriteTask] = deque()
         self._losses: Counter[str] = Counter()
         self._starting: dict[Worker, float] = {}
         """It gives the time until which each is expected to be ready."""
@@ -64,7 +67,7 @@ class Fleet:
         self._seats_left = counted_on
         self._is_over = False
 
-    def run(self, tasks: Sequence[Task]) -> Events:
+    def run(self, tasks: Sequence[WriteTask]) -> Events:
         self._waiting.extend(tasks)
         threads = [threading.Thread(target=self._tend, args=[s], daemon=True) for s in self._seats]
         unfinished = len(tasks)
@@ -89,14 +92,14 @@ class Fleet:
             for thread in filter(threading.Thread.is_alive, threads):
                 thread.join()
         for spent in self._spent:
-            self._job.timings.take_in(*spent, share=1 / len(self._spent))
+            self._prepared.timings.take_in(*spent, share=1 / len(self._spent))
 
     def _next_news(self) -> _News:
         try:
             return self._news.get(timeout=3 * SECONDS_OF_PATIENCE)
         except Empty:
             if self._starting and not self._working:
-                doubt = ", or Ray has no room for them" * bool(self._job.recipe.ray)
+                doubt = ", or Ray has no room for them" * bool(self._prepared.recipe.ray)
                 logger.warning("No worker is ready. They are loading%s.", doubt)
             return Advanced(0, 0)
 
@@ -138,7 +141,7 @@ class Fleet:
 
     def _employ(self, worker: Worker, seat: DeviceSlot) -> bool:
         """Until the pass is over or the worker is lost. False if it never became ready."""
-        held: dict[str, Task] = {}
+        held: dict[str, WriteTask] = {}
         try:
             with suppress(DiedError):
                 worker.send(self._briefing._replace(cores=seat.cores))
@@ -158,31 +161,31 @@ class Fleet:
         finally:
             self._dismiss(worker, seat, held)
 
-    def _keep_busy(self, worker: Worker, held: dict[str, Task]) -> None:
+    def _keep_busy(self, worker: Worker, held: dict[str, WriteTask]) -> None:
         """A second shard is read while the first is encoded, unless others may be left without."""
         with self._change:
             self._change.wait_for(lambda: held or self._waiting or self._is_over)
-            new: list[Task] = []
+            new: list[WriteTask] = []
             while not self._is_over and self._waiting and self._may_add_to(held):
                 new.append(task := self._waiting.popleft())
                 held[task.shard] = task
         for task in new:
-            columns = [output.column.name for output in task.outputs]
+            columns = [producer.column.name for producer in task.producers]
             worker.send(
                 ShardAssignment(
-                    task.shard, self._job.shards[task.shard], task.source_bytes, columns
+                    task.shard, self._prepared.shards[task.shard], task.stamp.source_bytes, columns
                 )
             )
         if not held:
             worker.send(None)
 
-    def _may_add_to(self, held: Mapping[str, Task]) -> bool:
+    def _may_add_to(self, held: Mapping[str, WriteTask]) -> bool:
         # A shard that may have killed a worker goes alone, so that no other shares its blame.
         has_suspect = any(self._losses[shard] for shard in [*held, self._waiting[0].shard])
         is_plenty = len(self._waiting) >= self._seats_counted_on
         return not held or (len(held) == 1 and is_plenty and not has_suspect)
 
-    def _dismiss(self, worker: Worker, seat: DeviceSlot, held: Mapping[str, Task]) -> None:
+    def _dismiss(self, worker: Worker, seat: DeviceSlot, held: Mapping[str, WriteTask]) -> None:
         with self._change:
             self._starting.pop(worker, None)
             self._working.discard(worker)

@@ -10,8 +10,9 @@ from functools import partial
 from queue import SimpleQueue
 
 from latent_assets.errors import LatentAssetsError, Lines, ModelError, RunError
-from latent_assets.pipeline.columns import resolve_outputs
-from latent_assets.pipeline.decoders import DecodePool
+from latent_assets.pipeline.columns.model_pool import ModelPool
+from latent_assets.pipeline.columns.table import producers_of
+from latent_assets.pipeline.columns.tf32 import in_float32
 from latent_assets.pipeline.fleet.contract import (
     Logged,
     Ready,
@@ -19,12 +20,13 @@ from latent_assets.pipeline.fleet.contract import (
     Spent,
     WorkerConfig,
 )
-from latent_assets.pipeline.inference import ModelPool
-from latent_assets.pipeline.passes import run_pass
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.processes import Channel, DiedError
-from latent_assets.pipeline.substitutes import in_float32
-from latent_assets.pipeline.tasks import Task
+from latent_assets.pipeline.shard_state import WriteTask
+from latent_assets.pipeline.stages.decode import DecodePool
+from latent_assets.pipeline.stages.infer import load_models
+from latent_assets.pipeline.stages.overlap import run_pass
+from latent_assets.sources import Stamp
 from latent_assets.store import Ledger
 
 
@@ -77,16 +79,23 @@ def serve() -> None:
 def _work(driver: _Driver) -> Spent:
     briefing = driver.briefing
     prepared = _job_of(briefing)
-    outputs = {output.column.name: output for output in prepared.outputs}
+    producers = {producer.column.name: producer for producer in prepared.producers}
 
-    def tasks() -> Iterator[Task]:
+    def tasks() -> Iterator[WriteTask]:
         while order := driver.orders.get():
             prepared.shards[order.shard] = order.planned
-            yield Task(order.shard, order.source_bytes, [outputs[name] for name in order.columns])
+            # The read stage checks the files itself, as this machine may see other inode numbers.
+            yield WriteTask(
+                order.shard,
+                Stamp("", order.source_bytes),
+                [producers[name] for name in order.columns],
+            )
 
-    engine = ModelPool(prepared.recipe, device=None)
+    models = ModelPool(prepared.recipe, device=None)
     with prepared.timings.timing("start_up"):
-        pace = engine.prepare({outputs[name]: rows for name, rows in briefing.rows.items()})
+        batching = load_models(
+            models, {producers[name]: rows for name, rows in briefing.rows.items()}
+        )
     # Only now, since a worker that is not needed after all is killed, and would leave its lease.
     with (
         prepared.lease,
@@ -94,27 +103,27 @@ def _work(driver: _Driver) -> Spent:
     ):
         driver.send(Ready())
         end_tasks = partial(driver.orders.put, None)
-        for event in run_pass(prepared, tasks(), engine, decoders, pace, end_tasks):
+        for event in run_pass(prepared, tasks(), models, decoders, batching, end_tasks):
             driver.send(event)
-    prepared.timings.add("start_up", engine.seconds_choosing)
-    return Spent(prepared.timings.seconds, engine.is_on_gpu, decoders.workers)
+    prepared.timings.add("start_up", models.seconds_choosing)
+    return Spent(prepared.timings.seconds, models.is_on_gpu, decoders.workers)
 
 
 def _job_of(briefing: WorkerConfig) -> PreparedRecipe:
     recipe, machine = briefing.recipe, socket.gethostname()
-    ledger, outputs = Ledger(recipe.store), []
-    for output in resolve_outputs(recipe):
+    ledger, producers = Ledger(recipe.store), []
+    for producer in producers_of(recipe):
         # The driver has decided for which columns float32 stands in for tf32.
-        is_as_asked = output.column.fingerprint == briefing.fingerprints.get(output.column.name)
-        outputs.append(output if is_as_asked else in_float32(output))
+        is_as_asked = producer.column.fingerprint == briefing.fingerprints.get(producer.column.name)
+        producers.append(producer if is_as_asked else in_float32(producer))
     source = briefing.origin.root
     for place, is_seen in [(ledger.path, ledger.exists()), (source, source.is_dir())]:
         if not is_seen:
             raise RunError(f"{machine} cannot see {place}. Every node needs the same mounts.")
-    for column in (output.column for output in outputs):
+    for column in (producer.column for producer in producers):
         if column.fingerprint != briefing.fingerprints.get(column.name):
             raise ModelError(
                 f"on {machine}, {column.name} would get other values than here. "
                 "Give every node the same weights and the same release."
             )
-    return PreparedRecipe(recipe, ledger, outputs, briefing.origin, briefing.loader, shards={})
+    return PreparedRecipe(recipe, ledger, producers, briefing.origin, briefing.loader, shards={})

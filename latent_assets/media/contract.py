@@ -1,0 +1,141 @@
+"""A modality is a kind of sample, such as images or audio. This module says what each one offers.
+
+A modality names the files that are samples, the loader that turns their bytes into arrays, and the
+views of those arrays that the models encode. `table.py` lists the modalities.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from latent_assets.conventions import Conventions
+from latent_assets.sources import Listing
+from latent_assets.sources.names import FileTypes
+
+Arrays = dict[str, NDArray[Any]]
+"""The models' input is under `INPUT`.
+
+Columns that the source already holds are under their names.
+"""
+INPUT = "input"
+
+
+class CropBox(NamedTuple):
+    """A crop box says where a crop lies.
+
+    Its offsets are in the resized image, as SDXL takes them.
+    """
+
+    original_height: int
+    original_width: int
+    height: int
+    width: int
+    top: int
+    left: int
+    right: int
+    """The distance from the right edge is the mirror image's `left`."""
+
+
+class Decoded(NamedTuple):
+    """A loader returns the arrays of a sample, and the facts that its sample table records."""
+
+    arrays: Arrays
+    would_differ: str | None = None
+    """Under plain decoding, this says why corrected decoding would give other pixels."""
+    frame: CropBox | None = None
+    """Only an image in an aspect bucket has a crop box."""
+    seconds: float | None = None
+    """Only a clip has a length."""
+
+
+class Loader(Protocol):
+    """A loader turns a sample's bytes into arrays. It is pickled and sent to the decode workers."""
+
+    @property
+    def samples_per_call(self) -> int:
+        """Return how many samples a worker is given at once."""
+
+    @property
+    def criteria(self) -> str:
+        """Return a text that changes whenever an accepted file might now be rejected.
+
+        Sample tables hold this text, so its wording is part of the store's format.
+        """
+
+    def accepts_what_passed(self, criteria: str) -> bool:
+        """Tell whether every file that was accepted under `criteria` still is."""
+        return criteria == self.criteria
+
+    def decoders(self) -> str:
+        """Return a text that changes whenever a rejected file might now be accepted."""
+
+    def load(self, *files: bytes) -> Decoded:
+        """Decode the files of one sample, or raise `UnreadableError` to reject it."""
+
+
+class View(NamedTuple):
+    """A view is one way to show each sample to the models, such as its crop or the mirrored crop.
+
+    Each model has one column for each view.
+    """
+
+    name: str
+    """The plain view has the empty name."""
+    settings: dict[str, Any]
+    """These settings decide what the model sees, so they enter the column's fingerprint."""
+    conventions: Conventions
+    array: str = INPUT
+    """The view starts from the loader's array of this name."""
+    is_mirrored: bool = False
+
+    def column_name(self, stem: str) -> str:
+        return f"{stem}_{self.name}" if self.name else stem
+
+    def of_batch(self, batch: Any) -> Any:
+        """Return this view of a torch batch that is already on its device."""
+        return batch.flip(-1) if self.is_mirrored else batch
+
+
+class Display(NamedTuple):
+    """A display draws samples for a preview, as (H, W, 3) or (H, W) with values from 0 to 1."""
+
+    of_input: Callable[[NDArray[Any]], NDArray[Any]]
+    of_decoded: Callable[[NDArray[Any]], NDArray[Any]]
+    latent_steps: int | None = None
+    """Only this many steps from the start of a sequence are decoded and shown."""
+
+
+class Modality(ABC):
+    """A modality is made from a recipe. Each argument `vae` is the conventions of its moments."""
+
+    is_imported: ClassVar[bool] = False
+    """If this is set, the source holds finished moments, and no VAE runs."""
+    file_types: FileTypes
+    one_sample: str
+    """Messages call a single sample by this name, such as "an image"."""
+    image_size: int | None
+    """This is the side of a square crop, or None if the samples are sequences."""
+    pixels_per_sample: int
+    """A sample takes about as much of a device's memory as an image with this many pixels."""
+    usual_shapes: int = 1
+    """A dataset's batches usually come in about this many shapes."""
+
+    @abstractmethod
+    def loader(self, listing: Listing | None, vae: Conventions) -> Loader: ...
+
+    @abstractmethod
+    def views(self, vae: Conventions) -> list[View]:
+        """Return the views that the recipe asks for. The plain one comes first."""
+
+    @abstractmethod
+    def display(self, vae: Conventions) -> Display: ...
+
+    def latent_steps(self, arrays: Arrays, vae: Conventions) -> int:
+        """Return the length that a sample's moments will have, or 0 if they are no sequence."""
+        return 0
+
+    def check_source(self, listing: Listing, vae: Conventions) -> None:
+        """Raise an error if the source as a whole does not fit the recipe. Most sources do."""
+        return

@@ -1,0 +1,1 @@
+"""This package decodes and crops images."""

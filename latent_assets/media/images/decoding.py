@@ -1,0 +1,115 @@
+"""This module decodes a file to an RGB image, or raises the reason for rejecting the file."""
+
+import io
+import warnings
+from functools import cache
+from importlib import metadata
+from typing import NamedTuple
+
+import PIL
+from PIL import Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
+
+from latent_assets.errors import UnreadableError
+from latent_assets.media.images.corrections import (
+    NO_MARGINS,
+    Margins,
+    as_viewed,
+    needed_correction,
+    with_exact_colour_key,
+)
+
+MAX_PIXELS = 175_000_000
+
+# Pillow knows more formats, but some start another program (EPS) or hold no picture (HDF5).
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "HEIF")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
+
+
+class Picture(NamedTuple):
+    image: Image.Image
+    would_differ: str | None = None
+    """If the image was not corrected, this says why a viewer shows something else."""
+    margins: Margins = NO_MARGINS
+
+
+def decode_image(data: bytes, *, corrected: bool, side_needed: int | None = None) -> Picture:
+    """Decode the first frame to RGB, as a viewer shows it if `corrected`, or else as Pillow does.
+
+    A JPEG is decoded at 1/2, 1/4 or 1/8 of its size, if both sides then still exceed `side_needed`.
+    """
+    if not data:
+        raise UnreadableError("the file is empty")
+    formats = _available_formats()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image: Image.Image = Image.open(io.BytesIO(data), formats=formats)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            margins = _reduce(image, side_needed) if side_needed else NO_MARGINS
+            image.load()
+            if corrected:
+                viewed = as_viewed(with_exact_colour_key(image, data))
+                return Picture(viewed, None, margins.as_viewed(image))
+            plain = image if image.mode == "RGB" else image.convert("RGB")
+            return Picture(plain, _would_differ(image, data), margins)
+    except UnidentifiedImageError:
+        raise UnreadableError(_describe_unknown(data)) from None
+    except Image.DecompressionBombError:
+        raise UnreadableError(f"over the limit of {MAX_PIXELS:,} pixels") from None
+    except (UnreadableError, MemoryError):  # A lack of memory is not the file's fault.
+        raise
+    except Exception as error:  # Decoders raise nearly every type on a damaged file.
+        problem = "cut short" if "truncated" in str(error).lower() else "damaged"
+        raise UnreadableError(f"the image is {problem}: {error}") from None
+
+
+def _reduce(image: Image.Image, side: int) -> Margins:
+    # In other formats, a draft may be an embedded thumbnail with other pixels.
+    if isinstance(image, JpegImageFile) and (drafted := image.draft(None, (side + 1, side + 1))):
+        _, (_, _, width, height) = drafted
+        return Margins(right=image.width - width, bottom=image.height - height)
+    return NO_MARGINS
+
+
+def _would_differ(image: Image.Image, data: bytes) -> str | None:
+    try:
+        return needed_correction(with_exact_colour_key(image, data))
+    except (ValueError, OSError):
+        return "damage for which it would be rejected"
+
+
+@cache
+def _heif_version() -> str:
+    try:
+        return metadata.version("pillow-heif")
+    except metadata.PackageNotFoundError:
+        return "absent"
+
+
+def decoders_in_use() -> str:
+    """Return a text that changes whenever a rejected file might now be read."""
+    formats = " ".join(_available_formats())
+    versions = f"Pillow {PIL.__version__}; pillow-heif {_heif_version()}"
+    return f"{versions}; {formats}; up to {MAX_PIXELS} pixels"
+
+
+@cache
+def _available_formats() -> tuple[str, ...]:
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError:
+        pass
+    else:
+        register_heif_opener()
+    Image.init()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+def _describe_unknown(data: bytes) -> str:
+    is_heif = data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS
+    if is_heif and "HEIF" not in _available_formats():
+        return "a HEIC image, which needs the extra latent-assets[heif]"
+    if data[:1024].lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype html", b"<html")):
+        return "an HTML page, not an image"
+    return "not an image in a supported format, or its header is damaged"

@@ -1,0 +1,1 @@
+"""This package reads the moments that another tool has cached, so that no VAE need run."""

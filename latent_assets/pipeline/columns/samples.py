@@ -1,0 +1,212 @@
+"""These producers fill a column from a view of each sample.
+
+`ModelProducer` runs a VAE or a vision encoder. `ImportedProducer` takes over the moments that the
+source already holds.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latent_assets.errors import ModelError, abridge
+from latent_assets.media import Modality, View
+from latent_assets.models import (
+    Description,
+    EncodedBatch,
+    Model,
+    Usage,
+    declared_vae,
+    find_feature_model,
+    find_vae,
+    moments_shape,
+)
+from latent_assets.pipeline.columns.contract import (
+    Batch,
+    ColumnProducer,
+    ComputedRows,
+    PendingRows,
+    Stage,
+    describe_column,
+)
+from latent_assets.pipeline.columns.model_pool import ModelPool
+from latent_assets.pipeline.stages.decode import LoadedSample
+from latent_assets.recipe import Recipe
+from latent_assets.store import Column, ColumnWriter, EarlierRows
+
+if TYPE_CHECKING:
+    from latent_assets.models.runner import Runner
+
+# Raise this when a change to the reading of caches changes the values.
+_IMPORT_CODE_VERSION = 1
+
+_Wait = Callable[[], EncodedBatch]
+
+
+@dataclass(frozen=True, eq=False)
+class ModelProducer(ColumnProducer):
+    model: Model
+    view: View
+
+    def load(self, models: ModelPool) -> "Runner":
+        from latent_assets.models.runner import Runner
+
+        return models.runner(Runner, self.model, self.precision, self.column.dtype)
+
+    def sample_shape(self, models: ModelPool) -> tuple[int | None, ...]:
+        if self.description.shape:
+            return self.description.shape
+        side = models.modality.image_size
+        assert side
+        blank = np.zeros((side, side, 3), np.uint8)
+        return self.load(models).output_shape(models.device.upload([blank]))
+
+    def start(self, batch: Batch, models: ModelPool) -> PendingRows:
+        samples = batch.lacking_in(self)
+        keys = [sample.key for sample in samples]
+
+        def start_part(part: slice) -> _Wait:
+            # Picking rows on a GPU would wait for it, so each choice of rows is uploaded.
+            choice = self.view.array, *map(id, samples[part])
+            arrays = _arrays(samples[part], self.view.array)
+            inputs = batch.shared(choice, partial(models.device.upload, arrays))
+            return self.load(models).start(self.view.of_batch(inputs), keys[part])
+
+        return _pending_rows(self, batch, models.batch_limit.in_parts(start_part, keys))
+
+
+@dataclass(frozen=True, eq=False)
+class ImportedProducer(ColumnProducer):
+    runs_a_model = False
+
+    def start(self, batch: Batch, models: ModelPool) -> PendingRows:
+        samples = batch.lacking_in(self)
+        return _pending_rows(self, batch, [partial(self._take_over, samples)] if samples else [])
+
+    def _take_over(self, samples: Sequence[LoadedSample]) -> EncodedBatch:
+        storage = self.column.dtype
+        with np.errstate(over="ignore"):
+            values = np.array(_arrays(samples, self.column.name), storage)
+        if large := [s.key for s, row in zip(samples, values, strict=True) if np.isinf(row).any()]:
+            raise ModelError(
+                f"{abridge(large)} hold values too large for {storage}. Set `storage: float32`."
+            )
+        usage = Usage(precisions=frozenset(["as imported"]))
+        return EncodedBatch(values, self.description.statistics_of(values), usage)
+
+
+def vae_producers(recipe: Recipe, modality: Modality) -> list[ColumnProducer]:
+    """Return a producer of the moments for each view."""
+    if modality.is_imported:
+        return _imported_producers(recipe, modality)
+    vae = find_vae(recipe.vae, modality.image_size, recipe.image.step)
+    storage = "int32" if vae.description.conventions.get("discrete") else recipe.storage
+    return [
+        _model_producer(
+            recipe, "vae_moments", vae, view, view.column_name("moments"), "latents", storage
+        )
+        for view in modality.views(vae.description.conventions)
+    ]
+
+
+def moments_of(producers: Sequence[ColumnProducer]) -> Column:
+    """Return the VAE's column of the plain view."""
+    return next(producer.column for producer in producers if producer.column.name == "moments")
+
+
+def feature_producers(recipe: Recipe, modality: Modality) -> list[ColumnProducer]:
+    """Return a producer for each vision encoder and each view."""
+    producers = []
+    for feature in recipe.features:
+        model = find_feature_model(feature, recipe.image.size)
+        statistics, storage = f"features/{feature.name}", feature.storage or recipe.storage
+        for view in modality.views(model.description.conventions):
+            name = f"{view.column_name('features')}/{feature.name}"
+            producers.append(
+                _model_producer(recipe, "encoder_features", model, view, name, statistics, storage)
+            )
+    return producers
+
+
+def _model_producer(
+    recipe: Recipe, stage: Stage, model: Model, view: View, name: str, statistics: str, storage: str
+) -> ColumnProducer:
+    described = model.description
+    settings = {"storage": storage, "model": described.settings, "precision": recipe.precision}
+    column = describe_column(
+        name, settings | view.settings, view.conventions, described, statistics
+    )
+    return ModelProducer(column, stage, described, recipe.precision, model, view)
+
+
+def _imported_producers(recipe: Recipe, modality: Modality) -> list[ColumnProducer]:
+    # What the user declares about the VAE changes no value, so it is not in the fingerprint.
+    is_audio = modality.image_size is None
+    declared = declared_vae(recipe.vae, is_audio)
+    described = Description(
+        settings={"format": recipe.cache_format, "code_version": _IMPORT_CODE_VERSION},
+        conventions={**declared, "imported": str(recipe.cache_format)},
+        dimensions=("channel", "time") if is_audio else ("channel", "height", "width"),
+        shape=moments_shape(declared, modality.image_size),
+        is_posterior=True,
+    )
+    producers: list[ColumnProducer] = []
+    for view in modality.views(declared):
+        imported = described.settings | {"mirrored": view.is_mirrored}
+        settings = {"storage": recipe.storage, "imported": imported}
+        column = describe_column(
+            view.column_name("moments"), settings, view.conventions, described, "latents"
+        )
+        producers.append(ImportedProducer(column, "vae_moments", described, recipe.precision))
+    return producers
+
+
+def _arrays(samples: Sequence[LoadedSample], name: str) -> list[NDArray[Any]]:
+    return [(sample.arrays or {})[name] for sample in samples]
+
+
+def _pending_rows(producer: ColumnProducer, batch: Batch, waits: list[_Wait]) -> PendingRows:
+    # The batch itself is not kept, so that its decoded samples are freed before the writer's turn.
+    append = partial(
+        _append_in_order,
+        producer.description,
+        batch.earlier[producer],
+        list(zip(batch.rows, batch.hashes, strict=True)),
+    )
+
+    def wait() -> ComputedRows:
+        if not waits:
+            return ComputedRows(partial(append, None), Usage(), 0.0)
+        new = EncodedBatch.joined([wait_for_part() for wait_for_part in waits])
+        return ComputedRows(partial(append, new), new.usage, new.seconds)
+
+    return wait
+
+
+def _append_in_order(
+    description: Description,
+    earlier: EarlierRows,
+    rows: list[tuple[int, str]],
+    new: EncodedBatch | None,
+    writer: ColumnWriter,
+) -> int:
+    """Append the rows, each given by its number and hash, whether they are carried over or new."""
+    used = 0
+    for is_carried, run in groupby(rows, lambda row: row[1] in earlier):
+        if is_carried:
+            for number, content in run:
+                values = earlier.read(content)[None]
+                writer.append(values, description.statistics_of(values), [number])
+        else:
+            assert new
+            numbers = [number for number, _ in run]
+            # The statistics cover all new rows, so they are counted with the first of them.
+            writer.append(
+                new.values[used : used + len(numbers)], None if used else new.stats, numbers
+            )
+            used += len(numbers)
+    return used

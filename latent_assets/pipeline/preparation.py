@@ -1,0 +1,115 @@
+"""These functions begin a run: they list the source, find the models and plan the shards."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from latent_assets.media import as_reusing_repa, modality_of
+from latent_assets.pipeline.columns.samples import moments_of
+from latent_assets.pipeline.columns.table import producers_of
+from latent_assets.pipeline.columns.tf32 import prefer_stored_float32
+from latent_assets.pipeline.prepared import PreparedRecipe
+from latent_assets.pipeline.shard_state import ShardState
+from latent_assets.pipeline.sharding import (
+    commit_plan,
+    existing_plan,
+    preview_plan,
+    with_new_shards,
+)
+from latent_assets.pipeline.trials import CutShard, Selection
+from latent_assets.recipe import Recipe
+from latent_assets.sources import CaptionRules, LabelMap, Listing, SourceOptions, list_source
+from latent_assets.store import Ledger
+
+
+def list_recipe_source(recipe: Recipe) -> Listing:
+    """Find the files of the recipe's source, without opening a sample."""
+    options = SourceOptions(
+        modality_of(recipe).file_types,
+        recipe.members,
+        LabelMap(Path(recipe.label_map)) if recipe.label_map else None,
+        recipe.columns,
+        CaptionRules(
+            recipe.captions is not False,
+            recipe.needs_captions,
+            recipe.members.caption,
+            recipe.columns.caption,
+        ),
+        recipe.strict,
+    )
+    return list_source(recipe.source, recipe.split, recipe.store, options)
+
+
+def plan_shards(recipe: Recipe, listing: Listing | None = None) -> list[str]:
+    """Return the names of the shards that a run would work on. Nothing is written."""
+    ledger, listing = Ledger(recipe.store), listing or list_recipe_source(recipe)
+    return list(with_new_shards(ledger, ledger.planned_shards(), listing, recipe).shards)
+
+
+def prepare_run(recipe: Recipe, listing: Listing | None = None) -> PreparedRecipe:
+    """Check the store, the source and the models.
+
+    Only then create the store and extend its plan.
+    """
+    return _prepare(recipe, listing, commit_plan)
+
+
+def prepare_planned_run(recipe: Recipe) -> PreparedRecipe:
+    """Prepare a run of only those files that already have a shard."""
+    return _prepare(recipe, None, existing_plan)
+
+
+def prepare_dry_run(recipe: Recipe, listing: Listing | None = None) -> PreparedRecipe:
+    """Return what `prepare_run` would, without writing anything."""
+    return _prepare(recipe, listing, preview_plan)
+
+
+def listed_again(prepared: PreparedRecipe) -> PreparedRecipe:
+    """Return the prepared recipe for its source as it is now.
+
+    Files without a shard are left out.
+    """
+    listing = list_recipe_source(prepared.recipe)
+    shards, is_trial = existing_plan(prepared.ledger, listing, prepared.recipe)
+    return _without_needless_cut(
+        replace(prepared, origin=listing.origin, shards=shards, is_trial=is_trial)
+    )
+
+
+def _prepare(
+    recipe: Recipe, listing: Listing | None, plan: Callable[[Ledger, Listing, Recipe], Selection]
+) -> PreparedRecipe:
+    started, ledger = time.perf_counter(), Ledger(recipe.store)
+    listing = listing or list_recipe_source(recipe)
+    if listing.is_paired and not recipe.cache_format:
+        recipe = as_reusing_repa(recipe, listing.origin.root)
+    producers = [prefer_stored_float32(producer, ledger) for producer in producers_of(recipe)]
+    is_all_float32 = all(p.precision == "float32" for p in producers if p.runs_a_model)
+    if recipe.precision == "tf32" and is_all_float32:
+        # The snapshot records the recipe, and a store that is up to date must not get a new one.
+        recipe = recipe.model_copy(update={"precision": "float32"})
+    modality, vae = modality_of(recipe), moments_of(producers).conventions
+    modality.check_source(listing, vae)
+    shards, is_trial = plan(ledger, listing, recipe)
+    prepared = PreparedRecipe(
+        recipe,
+        ledger,
+        producers,
+        listing.origin,
+        modality.loader(listing, vae),
+        shards,
+        is_trial=is_trial,
+        seconds_preparing=time.perf_counter() - started,
+    )
+    return _without_needless_cut(prepared)
+
+
+def _without_needless_cut(prepared: PreparedRecipe) -> PreparedRecipe:
+    """Leave a finished shard whole in a trial that publishes nothing, since no one needs a copy."""
+    for name, shard in prepared.shards.items():
+        if isinstance(shard, CutShard) and prepared.why_withheld():
+            uncut = replace(prepared, shards=prepared.shards | {name: shard.whole})
+            if ShardState.find(uncut, name).is_current:
+                return uncut
+    return prepared

@@ -1,0 +1,136 @@
+"""This module brings shards up to date. It runs one pass after another until no task is left."""
+
+import logging
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Generator, Iterable, Mapping
+from contextlib import closing
+from dataclasses import replace
+
+from latent_assets.errors import DamagedStoreError, SourceUnavailableError
+from latent_assets.models import Usage
+from latent_assets.pipeline.columns.contract import ColumnProducer, Stage
+from latent_assets.pipeline.fleet.placement import Placement
+from latent_assets.pipeline.prepared import PreparedRecipe
+from latent_assets.pipeline.reports import Observer, ShardFailure, ShardReport
+from latent_assets.pipeline.shard_state import RecheckTask, ShardState, Task, assess_all
+from latent_assets.pipeline.stages.overlap import Advanced, Finished
+from latent_assets.sources import Stamp
+from latent_assets.store import SampleTable
+
+logger = logging.getLogger(__name__)
+
+# Files that hold still need two passes. Each further one is for a change that came during the last.
+_MAX_PASSES = 4
+SECONDS_BEFORE_RETRIES = (1, 5, 25)
+
+_Result = ShardReport | ShardFailure
+
+
+def encode_shards(
+    prepared: PreparedRecipe,
+    shards: Iterable[str],
+    stages: Collection[Stage],
+    observer: Observer | None = None,
+    *,
+    rehash: bool = False,
+    stamps: Mapping[str, Stamp] | None = None,
+) -> Generator[_Result, None, None]:
+    """Give each shard a current sample table and the columns of `stages`.
+
+    One result is yielded for each shard, once it is committed. A shard that fails stops no other.
+    With `rehash`, every file is hashed, whatever its size and times. `stamps` are those that the
+    caller has just taken, which spares a second quick check of the files.
+    """
+    wanted = [producer for producer in prepared.producers if producer.stage in stages]
+    observer = observer or Observer()
+    with prepared.lease, Placement(prepared, observer) as placement:
+        run = _Run(prepared, wanted, placement, observer)
+        yield from run.results_among(assess_all(prepared, shards, wanted, rehash, stamps))
+        while run.tasks:
+            with closing(run.next_pass()) as steps:
+                yield from run.results_among(steps)
+
+
+class _Run:
+    def __init__(
+        self,
+        prepared: PreparedRecipe,
+        wanted: list[ColumnProducer],
+        placement: Placement,
+        observer: Observer,
+    ) -> None:
+        self.tasks: list[Task] = []
+        """These tasks are waiting for a pass."""
+        self._prepared = prepared
+        self._wanted = wanted
+        self._placement = placement
+        self._observer = observer
+        self._committed: dict[str, list[Finished]] = defaultdict(list)
+        self._retries: Counter[str] = Counter()
+        self._not_before = 0.0
+
+    def results_among(self, steps: Iterable[Task | _Result]) -> Generator[_Result, None, None]:
+        """Yield the steps that end a shard, and keep the others as tasks for a later pass."""
+        for step in steps:
+            if isinstance(step, Task):
+                self.tasks.append(step)
+            elif isinstance(step, ShardFailure):
+                yield step
+            else:
+                report = self._with_work_done(step)
+                self._observer.shard_finished(report)
+                yield report
+
+    def next_pass(self) -> Generator[Task | _Result, None, None]:
+        """Run some of the waiting tasks, and yield what each of their shards needs next."""
+        # Rechecks come first, because only then is it known what has to be written.
+        tasks = [task for task in self.tasks if isinstance(task, RecheckTask)] or self.tasks
+        by_shard = {task.shard: task for task in tasks}
+        self.tasks = [task for task in self.tasks if task.shard not in by_shard]
+        time.sleep(max(self._not_before - time.monotonic(), 0))
+        with closing(self._placement.run(tasks)) as events:
+            for event in events:
+                if isinstance(event, Advanced):
+                    self._observer.advanced(*event)
+                else:
+                    yield self._step_after(by_shard[event.shard], event)
+
+    def _with_work_done(self, report: ShardReport) -> ShardReport:
+        """Add to the report what the models have computed for its shard, in all passes."""
+        if not (passes := self._committed.pop(report.shard, None)):
+            return report
+        computed: Counter[str] = Counter()
+        usage: dict[str, Usage] = {}
+        for finished in passes:
+            computed.update(finished.computed)
+            for name, more in finished.usage.items():
+                if more.forms:
+                    usage[name] = usage.get(name, Usage()).merge(more)
+        columns = [
+            c._replace(encoded=computed[c.producer.column.name]) if c.producer.runs_a_model else c
+            for c in report.columns
+        ]
+        return replace(report, columns=columns, usage=usage, stamp=None)
+
+    def _step_after(self, task: Task, finished: Finished) -> Task | _Result:
+        shard, outcome = finished.shard, finished.outcome
+        if isinstance(outcome, SampleTable):
+            self._committed[shard].append(finished)
+            state = ShardState(self._prepared, shard, task.stamp, outcome)
+            step = state.step_with(outcome, self._wanted)
+            if isinstance(step, Task) and len(self._committed[shard]) == _MAX_PASSES:
+                return ShardFailure(shard, "its files keep changing. Run again when they rest.")
+            return step
+        if isinstance(outcome, DamagedStoreError):
+            logger.warning("%s, so shard %s cannot carry those rows over.", outcome, shard)
+            self._prepared.forget_earlier_rows()
+            return ShardState.find(self._prepared, shard).next_step(self._wanted)
+        waits = SECONDS_BEFORE_RETRIES[self._retries[shard] :]
+        if isinstance(outcome, SourceUnavailableError) and waits:
+            reason = str(outcome).removesuffix(" Run again.")
+            logger.warning("Shard %s is tried again in %g s or more: %s", shard, waits[0], reason)
+            self._retries[shard] += 1
+            self._not_before = max(self._not_before, time.monotonic() + waits[0])
+            return replace(task)  # The copy has not failed.
+        return ShardFailure(shard, str(outcome))

@@ -1,0 +1,200 @@
+"""This module compares a shard's files with the store. It alone decides whether a shard is current.
+
+A shard that is not current gets a task. If its files look changed, a `RecheckTask` first finds out
+what they hold now. A `WriteTask` then fills the columns that lack rows.
+"""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, takewhile
+from typing import Self
+
+from latent_assets.pipeline.columns.contract import ColumnProducer
+from latent_assets.pipeline.prepared import PreparedRecipe
+from latent_assets.pipeline.reports import ColumnReport, ShardReport
+from latent_assets.sources import KINDS, Stamp
+from latent_assets.store import Receipt, SampleTable, Versioned
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A task is one reading of a shard, which always ends in a sample table."""
+
+    shard: str
+    stamp: Stamp
+    """The reading starts from this quick check of the files."""
+    failed: threading.Event = field(default_factory=threading.Event, init=False)
+    """The stage that fails sets this, so that the earlier stages stop too."""
+
+
+@dataclass(frozen=True, eq=False)
+class RecheckTask(Task):
+    """This task hashes the files that look changed, decodes those that are, and runs no model."""
+
+    rehash: bool = False
+    """If this is set, even the files that pass the quick check are hashed."""
+
+
+@dataclass(frozen=True, eq=False)
+class WriteTask(Task):
+    """This task writes columns. It encodes the rows that they lack, and carries the others over."""
+
+    producers: list[ColumnProducer]
+    rows: int | None = None
+    """The shard is expected to have this many rows. That is unknown for an unread archive."""
+    carried: dict[ColumnProducer, int] = field(default_factory=dict)
+    """Each column can carry over this many of those rows."""
+
+    def encodes(self, producer: ColumnProducer) -> bool:
+        return self.carried.get(producer, 0) != self.rows
+
+
+@dataclass(frozen=True)
+class ShardState:
+    """A shard's state is what the store holds of its files as they are now."""
+
+    prepared: PreparedRecipe
+    shard: str
+    stamp: Stamp
+    table: SampleTable | None
+    """This is None if no sample table is known to describe the files."""
+    table_version: int | None = None
+    """This is None if the table is not known to be in the store."""
+
+    @classmethod
+    def find(cls, prepared: PreparedRecipe, shard: str, stamp: Stamp | None = None) -> Self:
+        """Look the shard up in the store. Unless their `stamp` is given, its files are checked."""
+        stamp = stamp or prepared.source(shard).stamp()
+        return cls._of(prepared, shard, stamp, current_table(prepared, shard, stamp))
+
+    @classmethod
+    def find_for_publishing(cls, prepared: PreparedRecipe, shard: str, stamp: Stamp | None) -> Self:
+        """Look the shard up, and also accept a table that was read through another mount.
+
+        Such a table has other inode numbers. It is not believed if these very files were found to
+        hold something else, as happens when a slow run read them before two folders swapped names.
+        """
+        stamp = stamp or prepared.source(shard).stamp()
+        newest = current_table(prepared, shard, stamp.without_inodes())
+        if (
+            newest
+            and prepared.recipe.check_inodes
+            and stamp.inodes not in ("", newest.record.inodes)
+        ):
+            for _, table in prepared.ledger.tables(shard).usable():
+                if (table.stamp, table.inodes) == (stamp.digest, stamp.inodes):
+                    newest = newest if table.has_the_rows_of(newest.record) else None
+                    break
+        return cls._of(prepared, shard, stamp, newest)
+
+    @classmethod
+    def _of(
+        cls,
+        prepared: PreparedRecipe,
+        shard: str,
+        stamp: Stamp,
+        found: Versioned[SampleTable] | None,
+    ) -> Self:
+        if found is None:
+            return cls(prepared, shard, stamp, None)
+        return cls(prepared, shard, stamp, found.record, found.version)
+
+    @cached_property
+    def receipts(self) -> dict[ColumnProducer, Versioned[Receipt]]:
+        """Return the receipt of each column that is whole for the rows of `table`."""
+        if not (table := self.table):
+            return {}
+        found = {p: self.prepared.receipt(p, self.shard, table) for p in self.prepared.producers}
+        return {producer: receipt for producer, receipt in found.items() if receipt}
+
+    @property
+    def is_current(self) -> bool:
+        """Tell whether the store holds the shard's files in every column."""
+        return self.table is not None and len(self.receipts) == len(self.prepared.producers)
+
+    def report(self, wanted: Sequence[ColumnProducer]) -> ShardReport:
+        """Describe the shard, with those of the wanted columns that it has."""
+        assert self.table
+        columns = [ColumnReport(p, self.receipts[p].record) for p in wanted if p in self.receipts]
+        return ShardReport(
+            self.shard, self.table, self.stamp.source_bytes, columns, stamp=self.stamp
+        )
+
+    def next_step(
+        self, wanted: Sequence[ColumnProducer], rehash: bool = False
+    ) -> RecheckTask | WriteTask | ShardReport:
+        """Return the task that the wanted columns need next, or the report if they need none."""
+        prepared, shard, table = self.prepared, self.shard, self.table
+        may_accept_more = table and table.rejects and table.decoders != prepared.decoder_versions
+        if table and not (rehash or may_accept_more):
+            return self.step_with(table, wanted)
+        earlier = prepared.ledger.tables(shard).usable()
+        if any(prepared.loader.accepts_what_passed(table.decode) for _, table in earlier):
+            return RecheckTask(shard, self.stamp, rehash)
+        # Every sample has to be decoded, so the same reading fills the columns that have no rows.
+        empty = [p for p in wanted if not prepared.ledger.receipts(p.column, shard).newest()]
+        if not empty:
+            return RecheckTask(shard, self.stamp)
+        planned = prepared.shards[shard]
+        is_archive = planned.files and KINDS[planned.kind].is_archive
+        return WriteTask(shard, self.stamp, empty, None if is_archive else len(planned.files))
+
+    def step_with(
+        self, table: SampleTable, wanted: Sequence[ColumnProducer]
+    ) -> WriteTask | ShardReport:
+        """Return the next step of a shard that is known to hold `table`."""
+        carried = {}
+        for producer in wanted:
+            if producer not in self.receipts:
+                earlier = self.prepared.earlier_rows(producer, self.shard)
+                carried[producer] = sum(
+                    content in earlier for content in table.hashes_for(producer.column)
+                )
+        if carried:
+            return WriteTask(self.shard, self.stamp, list(carried), len(table.keys), carried)
+        return self.report(wanted)
+
+
+def current_table(
+    prepared: PreparedRecipe, shard: str, stamp: Stamp
+) -> Versioned[SampleTable] | None:
+    """Return the newest sample table, if reading the files with this stamp would give it again."""
+    tables = prepared.ledger.tables(shard).usable()
+    newest = next(tables, None)
+    if not newest or newest.record.decode != prepared.loader.criteria:
+        return None
+    # Runs that have their own copies of the source find the same rows, each under its own stamp.
+    alike = takewhile(newest.record.says_the_same_as, (table.record for table in tables))
+    compares_inodes = prepared.recipe.check_inodes and stamp.inodes
+    is_of_these_files = any(
+        table.stamp == stamp.digest and (table.inodes == stamp.inodes or not compares_inodes)
+        for table in chain([newest.record], alike)
+    )
+    return newest if is_of_these_files else None
+
+
+def assess_all(
+    prepared: PreparedRecipe,
+    shards: Iterable[str],
+    wanted: Sequence[ColumnProducer],
+    rehash: bool = False,
+    stamps: Mapping[str, Stamp] | None = None,
+) -> Iterator[Task | ShardReport]:
+    """Yield each shard's next step. `stamps` are those that the caller has just taken."""
+
+    def assess(shard: str) -> RecheckTask | WriteTask | ShardReport:
+        return ShardState.find(prepared, shard, (stamps or {}).get(shard)).next_step(wanted, rehash)
+
+    return prepared.ledger.files.map(assess, shards)
+
+
+def finished_shards(prepared: PreparedRecipe, shards: Iterable[str]) -> Iterator[ShardReport]:
+    """Yield a report of each shard whose sample table is current, with the columns that it has."""
+
+    def report(shard: str) -> ShardReport | None:
+        state = ShardState.find(prepared, shard)
+        return state.report(prepared.producers) if state.table else None
+
+    return filter(None, prepared.ledger.files.map(report, shards))

@@ -1,0 +1,127 @@
+"""This module assigns files to shards. The plan only grows, so a file keeps its shard for good."""
+
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+
+from latent_assets.errors import SourceError, abridge
+from latent_assets.pipeline.trials import Selection, select
+from latent_assets.recipe import Recipe
+from latent_assets.sources import KINDS, Listing
+from latent_assets.store import Ledger, PlannedShard
+from latent_assets.strictness import warn_or_refuse
+
+
+def with_new_shards(
+    ledger: Ledger, planned: Mapping[str, PlannedShard], listing: Listing, recipe: Recipe
+) -> Selection:
+    """Select from the planned shards and from those that the new files would get."""
+    present = present_shards(
+        {**planned, **_new_shards(planned, listing, recipe.shard_size)}, listing
+    )
+    return select(present, recipe.limit, listing.origin, ledger)
+
+
+def preview_plan(ledger: Ledger, listing: Listing, recipe: Recipe) -> Selection:
+    """Return what `commit_plan` would, without writing anything."""
+    return with_new_shards(ledger, _checked_plan(ledger, listing), listing, recipe)
+
+
+def existing_plan(ledger: Ledger, listing: Listing, recipe: Recipe) -> Selection:
+    """Return what `commit_plan` would, but leave out the files that have no shard yet."""
+    ledger.require()
+    present = present_shards(_checked_plan(ledger, listing), listing)
+    return select(present, recipe.limit, listing.origin, ledger)
+
+
+def commit_plan(ledger: Ledger, listing: Listing, recipe: Recipe) -> Selection:
+    """Give every new file a shard, and return the shards, each with the files that still exist.
+
+    A trial plans only the shards that it reaches. It plans them whole, so that the full run
+    ends with the same shards as it would have without the trial.
+    """
+    ledger.create()
+    while True:
+        version = ledger.plans.next_version()
+        planned = _checked_plan(ledger, listing)
+        new = _new_shards(planned, listing, recipe.shard_size)
+        present = present_shards(planned | new, listing)
+        selection = select(present, recipe.limit, listing.origin, ledger)
+        added = {name: shard for name, shard in new.items() if name in selection.shards}
+        if not added or ledger.extend_plan(version, added):
+            _warn_of_unread(ledger, planned, present, recipe.strict)
+            return selection
+
+
+def present_shards(
+    planned: Mapping[str, PlannedShard], listing: Listing
+) -> dict[str, PlannedShard]:
+    """Return the shards in order, each with those of its files that are still listed."""
+    present = {kind: set(files) for kind, files in listing.files.items()}
+    return {
+        name: PlannedShard(
+            kind=shard.kind,
+            files=[file for file in shard.files if file in present.get(shard.kind, ())],
+        )
+        for name, shard in sorted(planned.items(), key=lambda item: int(item[0]))
+    }
+
+
+def _checked_plan(ledger: Ledger, listing: Listing) -> dict[str, PlannedShard]:
+    """Read the plan, and raise SourceError if samples that nobody has deleted would drop out."""
+    planned = ledger.planned_shards()
+    _refuse_lost_folders(planned, listing)
+    tables = set(listing.passed_over_tables)
+    concerned = (name for name, shard in planned.items() if tables.intersection(shard.files))
+    read = ((name, ledger.tables(name).newest()) for name in concerned)
+    if hidden := [planned[name].files[0] for name, table in read if table and table.record.keys]:
+        others = (file for files in listing.files.values() for file in files)
+        raise SourceError(
+            f"{abridge(hidden, 3)} held samples, but would now be passed over for "
+            f"{abridge(others, 3)}. Move one or the other away, or name `*.parquet` as the source."
+        )
+    return planned
+
+
+def _warn_of_unread(
+    ledger: Ledger,
+    planned: Mapping[str, PlannedShard],
+    present: Mapping[str, PlannedShard],
+    strict: bool,
+) -> None:
+    """Warn of planned files that went before they were read, whose loss no snapshot would show."""
+    short = (name for name, shard in planned.items() if len(present[name].files) < len(shard.files))
+    unread = (name for name in short if not ledger.tables(name).versions())
+    if gone := [f for n in unread for f in sorted({*planned[n].files} - {*present[n].files})]:
+        warn_or_refuse(
+            f"{abridge(gone)} had a place in the plan, but cannot be found, and will be left out. "
+            "If this is a copy of the source, complete it and run again.",
+            strict=strict,
+        )
+
+
+def _refuse_lost_folders(planned: Mapping[str, PlannedShard], listing: Listing) -> None:
+    """Raise SourceError if planned samples are missing only because a link is dead."""
+    if not (dead := set(listing.dead_links)):
+        return
+    folders = {file.rpartition("/")[0] for shard in planned.values() for file in shard.files}
+    for folder in map(Path, folders):
+        if lost := dead.intersection(map(str, [folder, *folder.parents])):
+            raise SourceError(
+                f"{listing.origin.root / lost.pop()} held samples, but is now a dead link. "
+                "Mount its disk, or remove the link to drop them."
+            )
+
+
+def _new_shards(
+    planned: Mapping[str, PlannedShard], listing: Listing, shard_size: int
+) -> dict[str, PlannedShard]:
+    names = (name for name in map("{:05d}".format, count()) if name not in planned)
+    shards = {}
+    for kind, files in listing.files.items():
+        placed = {file for shard in planned.values() if shard.kind == kind for file in shard.files}
+        new = [file for file in files if file not in placed]
+        step = 1 if KINDS[kind].is_archive else shard_size
+        for start in range(0, len(new), step):
+            shards[next(names)] = PlannedShard(kind=kind, files=new[start : start + step])
+    return shards

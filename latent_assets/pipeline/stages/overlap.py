@@ -1,0 +1,153 @@
+"""A pass takes a stream of shards through all stages on one device, with the stages overlapped."""
+
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import closing, suppress
+from queue import Empty, Queue
+from typing import NamedTuple, TypeVar
+
+from latent_assets.errors import LatentAssetsError
+from latent_assets.models import Usage
+from latent_assets.pipeline.columns.model_pool import BatchSettings, ModelPool
+from latent_assets.pipeline.prepared import PreparedRecipe
+from latent_assets.pipeline.shard_state import Task
+from latent_assets.pipeline.stages.decode import DecodePool
+from latent_assets.pipeline.stages.infer import StartedBatch, start_batches
+from latent_assets.pipeline.stages.read import ShardEnd, read_shards
+from latent_assets.pipeline.stages.write import ShardWriter
+from latent_assets.store import SampleTable
+
+T = TypeVar("T")
+
+# This many batches last a quarter of a second at 8,000 images a second.
+_BATCHES_DURING_A_COMMIT = 32
+
+
+class Advanced(NamedTuple):
+    """The pass has dealt with this many more samples, and about this many bytes of the source."""
+
+    samples: int
+    source_bytes: float
+
+
+class Finished(NamedTuple):
+    """The pass has committed a shard, or has given it up with an error."""
+
+    shard: str
+    outcome: SampleTable | LatentAssetsError
+    computed: dict[str, int]
+    """This counts each column's rows that were not carried over."""
+    usage: Mapping[str, Usage] = {}
+    """This says for each column how those rows were computed."""
+
+
+Events = Generator[Advanced | Finished, None, None]
+
+
+def run_pass(
+    prepared: PreparedRecipe,
+    tasks: Iterable[Task],
+    models: ModelPool,
+    pool: DecodePool,
+    batching: BatchSettings,
+    end_tasks: Callable[[], None] = lambda: None,
+) -> Events:
+    """Run the tasks, and commit each shard in the calling thread.
+
+    Reading has a thread of its own. On a GPU, inference and writing have theirs too, so that they
+    go on during a commit. If asking for the next task can block, `end_tasks` must end that wait.
+    """
+
+    def unblock() -> None:
+        end_tasks()
+        pool.abort()
+
+    batches = read_shards(prepared, tasks, pool, batching.batch_size)
+    started = start_batches(models, in_background(batches, batching.batches_ahead, unblock))
+    # A CPU's models stay in this thread. In another, glibc would not keep their large tensors,
+    # and torch would start a second pool of threads, which makes both sleep between calls.
+    if models.is_on_gpu:
+        started = in_background(started, batching.batches_ahead, unblock)
+    writers: dict[Task, ShardWriter] = {}
+    written = _write_shards(prepared, models, started, writers)
+    if models.is_on_gpu:
+        written = in_background(written, _BATCHES_DURING_A_COMMIT, unblock)
+    try:
+        with closing(written):
+            for task, item in written:
+                if isinstance(item, Advanced):
+                    yield item
+                    continue
+                with closing(writers.pop(task)) as writer:
+                    outcome = writer.commit(item.outcome)
+                yield Finished(task.shard, outcome, dict(writer.computed), dict(writer.usage))
+    finally:
+        for writer in writers.values():
+            writer.close()
+
+
+def _write_shards(
+    prepared: PreparedRecipe,
+    models: ModelPool,
+    events: Generator[tuple[Task, StartedBatch | ShardEnd], None, None],
+    writers: dict[Task, ShardWriter],
+) -> Generator[tuple[Task, Advanced | ShardEnd], None, None]:
+    """Hand each shard's rows to a new writer in `writers`, which the caller commits and closes."""
+    with closing(events):
+        started, share_left = time.perf_counter(), 1.0
+        for task, item in events:
+            if task not in writers:
+                writers[task] = ShardWriter(prepared, task, models, started)
+            if isinstance(item, StartedBatch):
+                writers[task].write(item)
+                share_left -= item.share
+                yield task, Advanced(item.samples, item.share * task.stamp.source_bytes)
+            else:
+                yield task, Advanced(0, share_left * task.stamp.source_bytes)
+                yield task, item
+                started, share_left = time.perf_counter(), 1.0
+
+
+class _Ended(NamedTuple):
+    error: BaseException | None
+
+
+def in_background(
+    items: Generator[T, None, None], ahead: int, unblock: Callable[[], None] = lambda: None
+) -> Generator[T, None, None]:
+    """Run a generator in a thread of its own, at most `ahead` items ahead, and pass on its errors.
+
+    If the result is closed early, `unblock` must end whatever the thread may be waiting for.
+    """
+    queue: Queue[T | _Ended] = Queue(ahead)
+    abandoned = threading.Event()
+
+    def produce() -> None:
+        error = None
+        try:
+            with closing(items):
+                for item in items:
+                    queue.put(item)
+                    if abandoned.is_set():
+                        break
+        except BaseException as raised:
+            error = raised
+        queue.put(_Ended(error))
+
+    # Profilers show the thread under the name of the generator.
+    thread = threading.Thread(target=produce, name=getattr(items, "__name__", None), daemon=True)
+    thread.start()
+    try:
+        while not isinstance(item := queue.get(), _Ended):
+            yield item
+        if item.error:
+            raise item.error
+        thread.join()
+    finally:
+        abandoned.set()
+        if thread.is_alive():
+            unblock()
+        while thread.is_alive():
+            with suppress(Empty):
+                queue.get(timeout=0.01)

@@ -1,0 +1,211 @@
+"""The read stage turns each shard into batches of decoded samples, and ends it with a sample table.
+
+A file is read and decoded only if it looks changed, or if some column lacks its row. Batches of
+captions follow those of the samples, since an archive's captions may come last.
+"""
+
+from collections.abc import Collection, Generator, Hashable, Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+from latent_assets.errors import LatentAssetsError, RunError, SourceError
+from latent_assets.media import CropBox
+from latent_assets.pipeline.columns.contract import Batch, ColumnProducer
+from latent_assets.pipeline.prepared import PreparedRecipe
+from latent_assets.pipeline.shard_state import RecheckTask, Task, WriteTask, current_table
+from latent_assets.pipeline.stages.decode import DecodePool, DecodeRequest, LoadedSample
+from latent_assets.sources import Sample, ShardSource, without_inodes
+from latent_assets.store import EarlierRows, SampleTable, caption_hash
+
+MAX_WAITING_BYTES = 2**30
+_ROWS_BETWEEN_REPORTS = 64
+# This many can be batched by length, and T5-XXL's embeddings of them take half a gigabyte at most.
+_CAPTIONS_AT_ONCE = 128
+
+_Earlier = dict[ColumnProducer, EarlierRows]
+
+
+class ShardEnd(NamedTuple):
+    """This follows the batches of every task."""
+
+    outcome: SampleTable | LatentAssetsError
+
+
+def read_shards(
+    prepared: PreparedRecipe, tasks: Iterable[Task], pool: DecodePool, batch_size: int
+) -> Generator[tuple[Task, Batch | ShardEnd], None, None]:
+    for task in tasks:
+        try:
+            for item in _read_shard(prepared, task, pool, batch_size):
+                yield task, item
+        except SourceError as error:
+            yield task, ShardEnd(error)
+
+
+def _read_shard(
+    prepared: PreparedRecipe, task: Task, pool: DecodePool, batch_size: int
+) -> Iterator[Batch | ShardEnd]:
+    source = prepared.source(task.shard)
+    # A task that was sent to a worker has no statuses, so the worker checks the files itself.
+    stamp = task.stamp if task.stamp.statuses else source.stamp()
+    of_samples: _Earlier = {}
+    of_captions: _Earlier = {}
+    for producer in task.producers if isinstance(task, WriteTask) else ():
+        columns = of_captions if producer.reads_captions else of_samples
+        columns[producer] = prepared.earlier_rows(producer, task.shard)
+    # The captions are in the sample table, so their columns alone need no second reading.
+    if of_captions and not of_samples and (found := current_table(prepared, task.shard, stamp)):
+        table = found.record
+    else:
+        known = KnownFiles(prepared, task.shard, isinstance(task, RecheckTask) and task.rehash)
+        batcher = _Batcher(of_samples, batch_size)
+        rows: list[LoadedSample] = []
+        rejects: list[LoadedSample] = []
+        for sample in known.load(source.samples(stamp), of_samples.values(), pool):
+            if task.failed.is_set():
+                yield ShardEnd(RunError("a later stage failed"))
+                return
+            if sample.rejection:
+                rejects.append(sample)
+            else:
+                yield from batcher.add(len(rows), sample)
+                rows.append(sample._replace(arrays=None))
+        yield from batcher.rest()
+        table = _sample_table(prepared, source, rows, rejects)
+    if of_captions:
+        yield from _caption_batches(table, of_captions)
+    yield ShardEnd(table)
+
+
+def _sample_table(
+    prepared: PreparedRecipe,
+    source: ShardSource,
+    rows: list[LoadedSample],
+    rejects: list[LoadedSample],
+) -> SampleTable:
+    # If a file changed while it was read, the table gets no stamp: the old one could come back.
+    stamp = source.stamp_as_read({sample.key: sample.stamp for sample in rows + rejects})
+    captions = [source.caption(row.key) for row in rows]
+    return SampleTable(
+        keys=[row.key for row in rows],
+        labels=[source.label(row.key) for row in rows],
+        hashes=[row.hash for row in rows],
+        rejects={sample.key: str(sample.rejection) for sample in rejects},
+        stamp=stamp.digest if stamp else "",
+        inodes=stamp.inodes if stamp else "",
+        file_stamps=[row.stamp for row in rows] if stamp else [],
+        decode=prepared.loader.criteria,
+        decoders=prepared.decoder_versions,
+        would_differ={row.key: row.would_differ for row in rows if row.would_differ},
+        captions=captions if any(captions) else [],
+        frames=[list(row.crop_box) for row in rows if row.crop_box],
+        seconds=[row.clip_seconds for row in rows if row.clip_seconds],
+    )
+
+
+def _caption_batches(table: SampleTable, earlier: _Earlier) -> Iterator[Batch]:
+    if not table.keys:
+        return
+    pairs = [*zip(table.keys, table.all_captions, strict=True), ("the empty caption", "")]
+    for start in range(0, len(pairs), _CAPTIONS_AT_ONCE):
+        batch = Batch(earlier, ends_with_extra_row=start + _CAPTIONS_AT_ONCE >= len(pairs))
+        for row, (key, caption) in enumerate(pairs[start : start + _CAPTIONS_AT_ONCE], start):
+            batch.add(
+                row, LoadedSample(key, hash=caption_hash(caption or ""), caption=caption or "")
+            )
+        yield batch
+
+
+class KnownFiles:
+    """A shard's earlier sample tables tell which of its files need no reading or decoding."""
+
+    def __init__(self, prepared: PreparedRecipe, shard: str, rehash: bool) -> None:
+        self._timings = prepared.timings
+        self._checks_inodes = prepared.recipe.check_inodes
+        self._last_seen: dict[str, tuple[str, str]] = {}
+        """This gives each key's stamp and hash, as they were when the file was last read."""
+        self._accepted: SampleTable | None = None
+        """The files in this table are known to decode."""
+        self._rows: dict[str, int] = {}
+        tables = (table.record for table in prepared.ledger.tables(shard).usable())
+        if not (newest := next(tables, None)):
+            return
+        # Only the newest table ties stamps to hashes, as a rehash may have proved older ones wrong.
+        if newest.file_stamps and not rehash:
+            seen = zip(newest.file_stamps, newest.hashes, strict=True)
+            self._last_seen = dict(zip(newest.keys, seen, strict=True))
+        for table in chain([newest], tables):
+            if prepared.loader.accepts_what_passed(table.decode):
+                self._accepted = table
+                self._rows = {key: row for row, key in enumerate(table.keys)}
+                break
+
+    def load(
+        self, samples: Iterable[Sample], columns: Collection[EarlierRows], pool: DecodePool
+    ) -> Iterator[LoadedSample]:
+        """Yield each sample, but have the pool read and decode only what these columns need."""
+        timings, workers = self._timings, pool.workers or 1
+        requests = (
+            self._request(sample, columns) for sample in timings.timing_each("read", samples)
+        )
+        for loaded in pool.load(requests):
+            timings.add("read", loaded.seconds_reading / workers)
+            timings.add("decode", loaded.seconds_decoding / workers)
+            yield self._completed(loaded)
+
+    def _request(
+        self, sample: Sample, columns: Collection[EarlierRows]
+    ) -> DecodeRequest | LoadedSample:
+        """Return what a worker must do for these columns to get the sample, or else the result."""
+        if not self._accepted or sample.key not in self._rows:
+            return DecodeRequest(sample)
+        content = self._accepted.hashes[self._rows[sample.key]]
+        if not all(content in column for column in columns):
+            return DecodeRequest(sample)
+        stamp, content_then = self._last_seen.get(sample.key, ("", ""))
+        if content_then == content and self._are_alike(stamp, sample.stamp):
+            return LoadedSample.of(sample, hash=content)
+        return DecodeRequest(sample, content)
+
+    def _completed(self, sample: LoadedSample) -> LoadedSample:
+        """Add what decoding would have told of a sample, if it was not decoded."""
+        if sample.arrays or sample.rejection or not (table := self._accepted):
+            return sample
+        row = self._rows[sample.key]
+        return sample._replace(
+            would_differ=table.would_differ.get(sample.key),
+            crop_box=CropBox(*table.frames[row]) if table.frames else None,
+            clip_seconds=table.seconds[row] if table.seconds else None,
+        )
+
+    def _are_alike(self, stamp: str, other: str) -> bool:
+        if self._checks_inodes:
+            return stamp == other
+        return without_inodes(stamp) == without_inodes(other)
+
+
+class _Batcher:
+    """The rows of each aspect bucket wait until they fill a batch, or until too many bytes wait."""
+
+    def __init__(self, earlier: _Earlier, batch_size: int) -> None:
+        self._earlier = earlier
+        self._batch_size = batch_size
+        self._waiting: dict[Hashable, Batch] = {}
+
+    def add(self, row: int, sample: LoadedSample) -> Iterator[Batch]:
+        bucket = sample.crop_box and (sample.crop_box.height, sample.crop_box.width)
+        if bucket in self._waiting and not self._waiting[bucket].fits(sample):
+            yield self._waiting.pop(bucket)
+        if bucket not in self._waiting:
+            self._waiting[bucket] = Batch(self._earlier)
+        batch = self._waiting[bucket]
+        batch.add(row, sample)
+        # A batch that needs no model is passed on in time for the progress bar to move.
+        is_idle = not batch.lacking and len(batch.rows) == _ROWS_BETWEEN_REPORTS
+        if is_idle or len(batch.lacking) == self._batch_size:
+            yield self._waiting.pop(bucket)
+        elif bucket and sum(each.bytes for each in self._waiting.values()) > MAX_WAITING_BYTES:
+            yield self._waiting.pop(max(self._waiting, key=lambda key: self._waiting[key].bytes))
+
+    def rest(self) -> Iterator[Batch]:
+        return map(self._waiting.pop, list(self._waiting))

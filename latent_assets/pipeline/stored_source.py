@@ -1,0 +1,79 @@
+"""The pixels that a store's rows were encoded from, made again from the source."""
+
+from collections.abc import Generator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latent_assets.errors import ModelError, SourceError
+from latent_assets.media import INPUT, modality_of
+from latent_assets.models import find_vae
+from latent_assets.models.contract import Vae
+from latent_assets.pipeline.preparation import list_recipe_source
+from latent_assets.pipeline.sharding import present_shards
+from latent_assets.pipeline.stages.decode import DecodePool, DecodeRequest
+from latent_assets.recipe import Recipe
+from latent_assets.recipe.file_names import with_paths_as_system_names
+from latent_assets.sources import KINDS, ShardSource
+from latent_assets.store import Column, Ledger, Store
+
+_FIX = "Run the recipe again first; or, if the source has moved, name it with --source."
+
+
+def recorded_recipe(store: Store, source: Sequence[str] | None = None) -> Recipe:
+    """`source` is where the source is, if it has moved."""
+    recipe = Recipe.model_validate(with_paths_as_system_names(store.snapshot.recipe))
+    return recipe.model_copy(update={"store": str(store.path), "source": source or recipe.source})
+
+
+def stored_vae(recipe: Recipe, moments: Column) -> Vae:
+    """Find the recipe's VAE, and raise ModelError unless it is the one that made these moments."""
+    vae = find_vae(recipe.vae, modality_of(recipe).image_size, recipe.image.step)
+    used = moments.settings.get("model")
+    if used and used["weights"] != vae.description.settings["weights"]:
+        raise ModelError(f"the weights of {moments.conventions['model']} have changed since.")
+    return vae
+
+
+class StoredSource:
+    """A store's source as it is now, in the store's shards."""
+
+    def __init__(self, store: Store, recipe: Recipe) -> None:
+        self.listing = list_recipe_source(recipe)
+        self.loader = modality_of(recipe).loader(self.listing, store.column("moments").conventions)
+        self._shards = present_shards(Ledger(store.path).planned_shards(), self.listing)
+
+    def shard(self, name: str) -> ShardSource:
+        planned = self._shards[name]
+        return KINDS[planned.kind].open(self.listing.origin, planned.files)
+
+
+def stored_crops(
+    store: Store, source: Sequence[str] | None = None
+) -> Generator[NDArray[np.uint8], None, None]:
+    """One (size, size, 3) for each row. `source` is where the source is, if it has moved."""
+    recipe = recorded_recipe(store, source)
+    try:
+        found = StoredSource(store, recipe)
+    except SourceError as error:
+        raise SourceError(f"the images are cropped from the source, but {error} {_FIX}") from None
+    if recipe.cache_format and not found.listing.is_paired:
+        raise SourceError(
+            f"{store.path} was imported from moments alone, so it has no images to crop. "
+            "The format edm2 has the same moments without them."
+        )
+    with DecodePool(found.loader, workers=None) as decoders:
+        for shard in (shard for shard in store.snapshot.shards if shard.rows):
+            table = store.table(shard)
+            stored, row = set(table.keys), 0
+            samples = found.shard(shard.name).samples()
+            for loaded in decoders.load(DecodeRequest(s, None) for s in samples if s.key in stored):
+                if (loaded.key, loaded.hash) != (table.keys[row], table.hashes[row]):
+                    break
+                assert loaded.arrays
+                yield loaded.arrays[INPUT]
+                row += 1
+            if row < shard.rows:
+                raise SourceError(
+                    f"{table.keys[row]} has changed or gone since it was encoded. {_FIX}"
+                )

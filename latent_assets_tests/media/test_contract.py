@@ -1,0 +1,96 @@
+"""Every modality is held to the same contract. A new one needs only a line in `CASES`."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from latent_assets.errors import UnreadableError
+from latent_assets.media import modality_of
+from latent_assets.media.images.crops import CROP_METHODS
+from latent_assets.media.table import MODALITIES
+from latent_assets.recipe import load_recipe
+from latent_assets_tests.datasets import jpeg, npy
+from latent_assets_tests.sounds import noise, sound_file
+
+VAE = {"downsampling": 8, "latent_channels": 4, "sampling_rate": 8000, "audio_channels": 2}
+CLIP = sound_file(noise(800), 8000)
+# Each case has the recipe's settings, a file's name and bytes, and the length of its moments.
+CASES = {
+    **{
+        crop: ({"image": {"size": 32, "crop": crop, "flip": True}}, "a.JPG", jpeg(0), 0)
+        for crop in CROP_METHODS
+    },
+    "audio": ({"audio": {}}, "a.wav", CLIP, 100),
+    "imported images": (
+        {"image": {"size": 32}, "cache_format": "edm2"},
+        "a.npy",
+        npy(np.ones((8, 4, 4), "f4")),
+        0,
+    ),
+    "imported audio": (
+        {"audio": {}, "cache_format": "audio-npy"},
+        "a.npy",
+        npy(np.ones((8, 7), "f4")),
+        7,
+    ),
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    settings, *rest = CASES[request.param]
+    return modality_of(load_recipe(None, {"source": "s", "store": "s.zarr"} | settings)), *rest
+
+
+def test_every_modality_has_a_case():
+    assert MODALITIES.keys() <= {key for settings, *_ in CASES.values() for key in settings}
+
+
+def test_it_takes_its_own_files_and_no_others(case):
+    modality, name, *_ = case
+    assert modality.file_types.includes(name)
+    assert not modality.file_types.includes("a.txt")
+
+
+def test_a_worker_gets_the_same_loader(case):
+    modality, _, data, _ = case
+    loader = modality.loader(None, VAE)
+    copy = pickle.loads(pickle.dumps(loader))
+    assert loader.accepts_what_passed(copy.criteria)
+    assert not loader.accepts_what_passed("other criteria")
+    np.testing.assert_equal(copy.load(data).arrays, loader.load(data).arrays)
+
+
+@pytest.mark.parametrize("data", [b"", b"This is no sample."])
+def test_a_bad_file_is_rejected(case, data):
+    with pytest.raises(UnreadableError):
+        case[0].loader(None, VAE).load(data)
+
+
+def test_it_knows_the_length_of_the_moments(case):
+    modality, _, data, steps = case
+    assert modality.latent_steps(modality.loader(None, VAE).load(data).arrays, VAE) == steps
+    assert (modality.image_size is None) == bool(steps)
+
+
+def test_the_views_differ_and_the_plain_one_comes_first(case):
+    views, batch = case[0].views(VAE), torch.arange(6.0).reshape(1, 2, 3)
+    assert views[0].column_name("moments") == "moments"
+    assert torch.equal(views[0].of_batch(batch), batch)
+    for view in views[1:]:
+        assert view.column_name("moments") != "moments"
+        assert view.settings != views[0].settings
+        assert not torch.equal(view.of_batch(batch), batch)
+
+
+def test_an_input_can_be_drawn(case):
+    modality, _, data, _ = case
+    arrays = modality.loader(None, VAE).load(data).arrays
+    if modality.is_imported:
+        assert list(arrays) == ["moments"]
+        return
+    picture = modality.display(VAE).of_input(arrays[modality.views(VAE)[0].array])
+    assert picture.shape[2:] in [(), (3,)]
+    assert 0 <= picture.min() < picture.max() <= 1
