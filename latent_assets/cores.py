@@ -1,4 +1,4 @@
-"""How many cores this process may use."""
+"""This module counts the cores that this process may use, which sizes its pools of workers."""
 
 import math
 import os
@@ -43,7 +43,7 @@ def _quota_of(folder: Path) -> int | None:
 
 
 def _read(path: Path) -> str:
-    """A file that this system lacks or hides reads as empty."""
+    """Return a file's text, or an empty string if this system lacks or hides the file."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:

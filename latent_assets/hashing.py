@@ -1,4 +1,4 @@
-"""The one digest used for contents and fingerprints: SHA-256, cut to 32 hex digits."""
+"""Every content hash and fingerprint comes from here, as SHA-256 cut to 32 hex digits."""
 
 import hashlib
 import json

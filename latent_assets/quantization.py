@@ -1,6 +1,7 @@
-"""int8 features. Each token is C levels from -127 to 127, then the four bytes of a float32 scale.
+"""This module defines how features are stored as int8, and reads them back as floats.
 
-A value is its level times its token's scale. Kept together, a row is one chunk and one read.
+Each token is C levels from -127 to 127, followed by the four bytes of a float32 scale. A value is
+its level times its token's scale. The two are kept together, so that a row takes one read.
 """
 
 from typing import Any
@@ -14,12 +15,12 @@ SCALE_BYTES = 4
 
 
 def split(packed: NDArray[np.int8]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    """The levels (..., C) and the scales (..., 1)."""
+    """Split packed tokens (..., C + 4) into their levels (..., C) and scales (..., 1)."""
     return packed[..., :-SCALE_BYTES], packed[..., -SCALE_BYTES:].copy().view("<f4")
 
 
 def as_values(stored: NDArray[Any]) -> NDArray[Any]:
-    """Stored rows as the floats that they stand for: float32 if they are int8."""
+    """Return int8 rows as the float32 values that they stand for, and other rows as they are."""
     if stored.dtype != DTYPE:
         return stored
     levels, scales = split(stored)

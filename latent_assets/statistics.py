@@ -1,4 +1,7 @@
-"""Per-channel statistics that merge exactly, however the data was split."""
+"""This module holds per-channel statistics that merge exactly, however the data was split.
+
+Each batch's statistics are merged into its shard's, and those into the store's.
+"""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +15,12 @@ from latent_assets.posterior import LOG_VARIANCE_RANGE
 
 @dataclass(frozen=True, eq=False)
 class ChannelStats:
-    """`count` values in each channel, with their mean and sum of squared deviations, each (C,)."""
+    """These statistics cover `count` values in each of C channels. Both arrays have the shape (C,).
+
+    Example:
+        >>> stats = store.stats("latents")
+        >>> normalized = (latents - stats.mean[:, None, None]) / stats.std[:, None, None]
+    """
 
     count: int
     mean: NDArray[np.float64]
@@ -20,7 +28,10 @@ class ChannelStats:
 
     @staticmethod
     def of(values: NDArray[Any], channel_axis: int, is_posterior: bool) -> "ChannelStats":
-        """For a posterior they are those of a sample from it: its noise adds to the deviations."""
+        """Measure a batch. For a posterior's moments, give the statistics of a sample from it.
+
+        Such a sample has the mean of the means, and the posterior's noise adds to its deviations.
+        """
         # The axes stay in order: with a few channels last, numpy's inner loops would be tiny.
         before, channels = math.prod(values.shape[:channel_axis]), values.shape[channel_axis]
         table = values.astype(np.float64, order="C").reshape(before, channels, -1)
@@ -35,16 +46,16 @@ class ChannelStats:
 
     @property
     def std(self) -> NDArray[np.float64]:
-        """The population standard deviation, (C,)."""
+        """Return the population standard deviation, (C,)."""
         return np.sqrt(self.squared_deviations / self.count)
 
     @property
     def pooled(self) -> tuple[float, float]:
-        """The mean and the std of all channels together."""
+        """Return the mean and the standard deviation of all channels together."""
         return float(self.mean.mean()), float(np.sqrt(np.mean(self.std**2) + self.mean.var()))
 
     def merge(self, other: "ChannelStats") -> "ChannelStats":
-        # Chan's update: sums of raw squares would cancel where the mean dwarfs the spread.
+        # This is Chan's update. Sums of raw squares would cancel where the mean dwarfs the spread.
         count = self.count + other.count
         gap = other.mean - self.mean
         return ChannelStats(

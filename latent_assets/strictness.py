@@ -1,4 +1,4 @@
-"""A doubt about the source or about lost samples is a warning, or under `strict` an error."""
+"""This module reports a doubt about the source as a warning, or under `strict` as an error."""
 
 import logging
 

@@ -1,4 +1,7 @@
-"""This module reads the text files that users write, whatever those files turn out to be."""
+"""This module reads the text files that users write: recipes, label maps and captions.
+
+It guards against a path that names a pipe or a device, and against JSON that is nested too deeply.
+"""
 
 import codecs
 import json
@@ -48,7 +51,8 @@ def read_file_or_pipe(path: Path, size: int) -> bytes:
 
 
 def encoding_of(start: bytes) -> str:
-    """Text is UTF-8, or UTF-16 if it has a byte order mark, as Windows' programs save it."""
+    """Return UTF-16 if the text starts with that byte order mark, as on Windows, or else UTF-8."""
+    # `webencodings.decode` has this policy too, but a streamed table needs the codec's name.
     is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return "utf-16" if is_utf16 else "utf-8-sig"
 
@@ -60,7 +64,7 @@ def decode_text(data: bytes) -> str:
 def parse_json(
     text: str | bytes, make_object: Callable[[list[tuple[str, Any]]], Any] | None = None
 ) -> Any:
-    """Raise a `ValueError` if the text is not JSON, or is nested too deeply to be handled."""
+    """Parse JSON, and raise a `ValueError` if it is malformed or nested too deeply."""
     try:
         document = json.loads(text, object_pairs_hook=make_object)
     except RecursionError:
@@ -87,7 +91,7 @@ def _is_standard_input(status: os.stat_result) -> bool:
 
 
 def _open_without_waiting(path: Path, buffering: int = -1) -> IO[bytes]:
-    """A plain `open` of a pipe would wait for a writer."""
+    """Open a file at once, where a plain `open` of a pipe would wait for a writer."""
 
     def opener(name: str, flags: int) -> int:
         descriptor = os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY)

@@ -1,4 +1,4 @@
-"""Named settings for published scripts and models. Each is a YAML file in this folder."""
+"""A preset holds the settings of a published script or model, as a YAML file in this folder."""
 
 from pathlib import Path
 from typing import Any

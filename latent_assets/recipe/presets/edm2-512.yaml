@@ -1,4 +1,4 @@
-# edm2's dataset_tool.py. Its normalisation holds only for this VAE and this pixel range.
+# This preset reproduces edm2's dataset_tool.py. Its normalisation holds only for this VAE and this pixel range.
 image: {size: 512, crop: adm, decode: plain}
 vae:
   model: stabilityai/sd-vae-ft-mse

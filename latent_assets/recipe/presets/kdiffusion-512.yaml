@@ -1,4 +1,5 @@
-# k-diffusion's imagenet_vae_loading.py. Zarr has no bfloat16, but float16 has three more bits of precision.
+# This preset reproduces k-diffusion's imagenet_vae_loading.py.
+# Zarr has no bfloat16, but float16 has three more bits of precision.
 image: {size: 512, crop: bicubic, decode: plain}
 vae:
   model: stabilityai/stable-diffusion-xl-base-0.9

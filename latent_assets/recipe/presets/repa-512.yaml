@@ -1,4 +1,4 @@
-# REPA's preprocessing and ERW's extract_latent.py, at 512 px.
+# This preset reproduces REPA's preprocessing and ERW's extract_latent.py, at 512 px.
 image: {size: 512, crop: adm, decode: plain}
 vae: {model: stabilityai/sd-vae-ft-mse}
 features: [dinov2-vit-b]
