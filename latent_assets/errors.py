@@ -1,4 +1,4 @@
-"""Errors that a user can cause and mend. Each message gives the cause and the fix.
+"""This module defines the errors that a user can mend. Each message gives the cause and the fix.
 
 A message holds users' text, such as a file's name, as it is. `printable` makes it safe to show, and
 the package's log records pass through that by themselves. It escapes line breaks too, so a message
@@ -12,7 +12,16 @@ from typing import Any, Self
 
 
 class LatentAssetsError(Exception):
-    """The base of them all. The command line prints these without a traceback."""
+    """Every error that this package raises on purpose derives from this class.
+
+    The message gives the cause and the fix, so the command line prints it without a traceback.
+
+    Example:
+        >>> try:
+        ...     store = la.open_store("train.zarr")
+        ... except la.LatentAssetsError as error:
+        ...     print(error)
+    """
 
 
 class RecipeError(LatentAssetsError):
@@ -24,11 +33,11 @@ class SourceError(LatentAssetsError):
 
 
 class SourceUnavailableError(SourceError):
-    """A disk or a server failed while the source was read. That may pass."""
+    """A disk or a server failed while the source was read. Trying again may succeed."""
 
 
 class RemoteError(LatentAssetsError, OSError):
-    """Object storage failed or refused. It takes `OSError`'s number, reason and name."""
+    """Object storage failed or refused. The arguments are those of `OSError`."""
 
     def __str__(self) -> str:
         return f"cannot use {self.filename}: {self.strerror}."
@@ -42,12 +51,29 @@ class ModelError(LatentAssetsError):
     """A model cannot be found or loaded, or gives values that cannot be stored."""
 
 
+class FactoryError(LatentAssetsError):
+    """A user's own model raised an exception, whose traceback is part of the message.
+
+    A `ModelError` fails one shard. This error ends the run, as every shard would repeat it.
+    """
+
+
 class StoreError(LatentAssetsError):
-    """The path holds no store that can be used as asked."""
+    """The path holds no store that can be used as asked, for example as nothing is published.
+
+    Example:
+        >>> la.open_store("an/empty/folder")  # raises StoreError
+    """
 
 
 class DamagedStoreError(StoreError):
-    """Something that was committed is missing or has changed."""
+    """A part of the store is missing or has changed since it was written.
+
+    `latent-assets verify STORE --repair` marks the damage, and the next run encodes it again.
+
+    Example:
+        >>> store.read("moments", [0])  # raises DamagedStoreError if that row's file is gone
+    """
 
 
 class ExportError(LatentAssetsError):
@@ -59,7 +85,7 @@ class RunError(LatentAssetsError):
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or the others if none is near."""
+    """Return a sentence that offers the nearest known name, or all of them if none is near."""
     names = list(known)
     if nearest := get_close_matches(wrong, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
@@ -67,7 +93,7 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
 
 
 def abridge(names: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
-    """The first few names, and how many more there are."""
+    """Join the first few names, and say how many more there are."""
     listed = list(names)
     more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     if separator == "\n" and listed:
@@ -77,9 +103,9 @@ def abridge(names: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
 
 
 class Lines(str):
-    """This is a text of several lines, which remembers which of its line breaks are ours.
+    """A `Lines` is a text whose line breaks are ours, so `printable` leaves them unescaped.
 
-    It stays one as an error's message or a log message, but not as a part of a longer text.
+    The text keeps this type as an error's or a log's message, but not as a part of a longer text.
     """
 
     lines: tuple[str, ...]

@@ -35,7 +35,7 @@ class Description:
     conventions: Conventions
     """What a reader of the values should know."""
     dimensions: tuple[str, ...]
-    """The axes of one sample's output. One of them is `channel`."""
+    """The axes of one sample's output. One of them is `channel`, unless it is codes."""
     shape: tuple[int | None, ...] | None
     """Their lengths, with None for a sequence. None altogether if only running the model tells."""
     is_posterior: bool = False
@@ -47,12 +47,19 @@ class Description:
         return next((n for n, name in enumerate(self.dimensions) if name in _SEQUENCES), None)
 
     @property
+    def is_discrete(self) -> bool:
+        """Tell whether the values are a tokenizer's integer codes."""
+        return self.conventions.get("discrete", False)
+
+    @property
     def channel_axis(self) -> int:
         """In a batch."""
         return self.dimensions.index("channel") + 1
 
     def statistics_of(self, stored: NDArray[Any]) -> ChannelStats:
-        """Of a batch that is not on a device."""
+        """Return the statistics of a batch on the host. Codes count as one channel."""
+        if self.is_discrete:
+            return ChannelStats.of(stored.reshape(-1, 1), channel_axis=1, is_posterior=False)
         return ChannelStats.of(as_values(stored), self.channel_axis, self.is_posterior)
 
 
@@ -73,6 +80,8 @@ class Network(NamedTuple):
     """These are faster layers for a GPU, in any precision. They too are checked before use."""
     rescalable: Mapping[str, "torch.dtype"] = MappingProxyType({})
     """If float16 fails, these layers alone run in it, rescaled. Each hands on the type given."""
+    is_from_factory: bool = False
+    """A user's module may fail in half precision, or if its tensors have their channels last."""
 
 
 class Workload(NamedTuple):

@@ -73,9 +73,10 @@ class LoadedModel:
     def _load(self) -> Network:
         with torch.inference_mode(False):
             network, device = self._model.load(), self.device
+            layout = torch.preserve_format if network.is_from_factory else device.memory_format
             try:
                 network.prepare.to(device.torch_device)
-                network.body.to(device.torch_device, memory_format=device.memory_format)  # type: ignore[call-overload]
+                network.body.to(device.torch_device, memory_format=layout)  # type: ignore[call-overload]
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -99,16 +100,24 @@ class Check:
 
     def run(self, form: Form) -> Tensor:
         values = self.model.compute(form, self._samples, self._is_recurring and not form.is_exact)
+        if self.model.description.is_discrete:
+            return values.flatten(1)
         # Log-variances are large and nearly constant, and would hide an error in the means.
         parts = 2 if self.model.description.is_posterior else 1
         return values.float().reshape(len(values), parts, -1)
 
     def measured(self, form: Form) -> Form:
-        """Return the form with the relative L2 error of its worst sample."""
+        """Return the form with the relative L2 error of its worst sample.
+
+        For codes, whose numbers say nothing of their likeness, it is the share that has changed.
+        """
         if form.is_exact:
             return form
         if self._expected is None:
             self._expected = self.run(self.exact)
+        if self.model.description.is_discrete:
+            changed = self.run(form) != self._expected
+            return form._replace(error=float(changed.float().mean(1).max()))
         distances = (self.run(form) - self._expected).norm(dim=-1)
         worst = (distances / self._expected.norm(dim=-1)).max()
         return form._replace(error=float(worst.nan_to_num(torch.nan, posinf=torch.nan)))

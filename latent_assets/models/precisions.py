@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from latent_assets.models.loaded import HALF_TYPES, Check, Form, LoadedModel
+from latent_assets.models.memory import is_out_of_memory
 from latent_assets.models.rescaling import rescaled
 from latent_assets.models.substitution import in_type
 from latent_assets.recipe import Precision
@@ -32,7 +33,9 @@ def ladder(model: LoadedModel, requested: Precision) -> list[Rung]:
         names = names[names.index(requested) :]
     elif requested in HALF_TYPES:
         names = [requested, *(name for name in names if name not in HALF_TYPES)]
-    elif requested == "tf32":
+    elif requested == "tf32" or model.description.is_discrete:
+        # Under `auto` no code may change. A check of a few samples cannot promise that, and an
+        # overflow leaves no trace in an integer.
         names = ["float32"]
     rungs = [Rung(name) for name in names]
     if names[0] == "float16" and model.network.rescalable:
@@ -42,6 +45,8 @@ def ladder(model: LoadedModel, requested: Precision) -> list[Rung]:
 
 def fastest_within_tolerance(rungs: list[Rung], check: Check) -> Form:
     """The last rung is float32, so one always qualifies."""
+    if check.model.network.is_from_factory:
+        rungs = [rung for rung in rungs if _can_run(rung, check)]
     form, errors = _first_within_tolerance(rungs, check)
     assert form
     if errors and form.precision not in HALF_TYPES:
@@ -65,6 +70,14 @@ def as_requested(rungs: list[Rung], check: Check) -> Form:
     if not finite:
         return _build(rungs[0], check)._replace(error=math.nan)
     best = min(finite, key=finite.__getitem__)
+    if check.model.description.is_discrete:
+        logger.warning(
+            "%s in %s changes %.2g%% of an image's codes. `precision: auto` changes none.",
+            check.model.name,
+            best.precision,
+            100 * finite[best],
+        )
+        return _build(best, check)._replace(error=finite[best])
     logger.warning(
         "%s in %s is %.1e from float32, and so are the values that it stores. "
         "`precision: auto` stays within %.0e.",
@@ -76,6 +89,20 @@ def as_requested(rungs: list[Rung], check: Check) -> Form:
     return _build(best, check)._replace(error=finite[best])
 
 
+def _can_run(rung: Rung, check: Check) -> bool:
+    """Try a user's module in half precision, where one that mixes types raises an exception."""
+    try:
+        if rung.precision in HALF_TYPES:
+            check.run(_build(rung, check))
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        cause = str(error).partition("\n")[0]
+        logger.warning("%s cannot run in %s (%s).", check.model.name, rung, cause)
+        return False
+    return True
+
+
 def _first_within_tolerance(
     rungs: Iterable[Rung], check: Check
 ) -> tuple[Form | None, dict[Rung, float]]:
@@ -83,7 +110,7 @@ def _first_within_tolerance(
     errors: dict[Rung, float] = {}
     for rung in rungs:
         form = check.measured(_build(rung, check))
-        if form.error <= TOLERANCE:
+        if form.error <= (0 if check.model.description.is_discrete else TOLERANCE):
             return form, errors
         errors[rung] = form.error
         del form  # The next form may need its memory.

@@ -106,6 +106,11 @@ class Runner:
     def _refusal(
         self, computed: torch.Tensor, failed: NDArray[np.intp], keys: Sequence[str]
     ) -> ModelError:
+        if self._model.description.is_discrete:
+            return ModelError(
+                f"{self._model.name} gives codes that do not fit in 32 bits, for "
+                f"{abridge(keys[row] for row in failed)}. Split each code into several."
+            )
         if broken := [keys[row] for row in failed if not computed[row].isfinite().all()]:
             return ModelError(
                 f"{self._model.name} gives NaN or infinity even in float32, for "

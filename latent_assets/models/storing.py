@@ -22,6 +22,9 @@ def cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def to_stored(computed: torch.Tensor, storage: StoredType) -> tuple[torch.Tensor, torch.Tensor]:
     """What is stored, and the values that it stands for. Those that do not fit are not finite."""
+    if not computed.is_floating_point():
+        codes = computed.to(torch.int32)
+        return codes, codes.float().masked_fill_(codes.long() != computed.long(), torch.inf)
     if storage != quantization.DTYPE:
         stored = cast(computed, getattr(torch, storage))
         return stored, stored

@@ -27,6 +27,8 @@ def in_type(body: Module, dtype: torch.dtype, kept: Sequence[str]) -> Module:
 
 def substituted(body: Module, substitutes: Sequence[Substitute]) -> Module | None:
     """None if no layer has a substitute."""
+    if not substitutes:
+        return None
     variant, is_changed = sharing_weights(body), False
     for name, layer in reversed(list(variant.named_modules())):  # a layer after its parts
         if faster := next(filter(None, (substitute(layer) for substitute in substitutes)), None):

@@ -32,7 +32,10 @@ def summarize(values: Tensor, description: Description) -> Summary:
 
 def in_torch(values: Tensor, description: Description) -> Summary:
     """Nothing here waits for a GPU."""
-    table = values.movedim(description.channel_axis, -1).flatten(end_dim=-2).double()
+    if description.is_discrete:
+        table = values.reshape(-1, 1).double()
+    else:
+        table = values.movedim(description.channel_axis, -1).flatten(end_dim=-2).double()
     mean = table.mean(0)
     is_finite = values.isfinite().flatten(1).all(1)
     noise: Tensor | float = 0.0

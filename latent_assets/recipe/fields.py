@@ -15,7 +15,7 @@ from latent_assets.errors import suggest
 from latent_assets.recipe.presets import PRESETS
 from latent_assets.remote.urls import checked_url, is_url
 
-_CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".pth.tar", ".bin")
+CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".pth.tar", ".bin")
 
 
 def _expand(text: str) -> str:
@@ -33,7 +33,9 @@ def _expand(text: str) -> str:
 
 
 def recipe_folder(info: ValidationInfo) -> Path:
-    """Return the folder at which relative paths start."""
+    """Return the folder at which relative paths start. A factory's section may name its own."""
+    if info.data and info.data.get("folder"):
+        return Path(info.data["folder"])
     return Path(info.context["folder"]) if info.context else Path.cwd()
 
 
@@ -53,7 +55,7 @@ def _anchor_model(text: str, info: ValidationInfo) -> str:
     """Make the text absolute if it looks like a path or names one. Otherwise it is a hub name."""
     expanded = _expand(text)
     path = recipe_folder(info) / expanded
-    is_path = expanded.startswith(".") or expanded.lower().endswith(_CHECKPOINT_SUFFIXES)
+    is_path = expanded.startswith(".") or expanded.lower().endswith(CHECKPOINT_SUFFIXES)
     return os.path.abspath(path) if is_path or path.exists() else expanded
 
 
@@ -114,10 +116,29 @@ def _as_preset_name(name: Any) -> Any:
     return name
 
 
+def _as_factory_name(name: str) -> str:
+    module, _, function = name.partition(":")
+    if module == "__main__" or "<" in function:
+        raise ValueError(
+            f"is {name!r}, which a worker process cannot import. Move the function out of the "
+            "script, notebook or enclosing function, to the top level of a file such as "
+            "my_models.py in the recipe's folder, or else in the working directory."
+        )
+    if module.endswith(".py") or not all(map(str.isidentifier, f"{module}.{function}".split("."))):
+        raise ValueError(f"is {name!r}. Write MODULE:FUNCTION, such as my_models:tokenizer.")
+    return name
+
+
 def _as_folder_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:-]*", name) or name == "zarr.json":
         raise ValueError(f"is {name!r}. Use letters, digits, '.', '_', ':' and '-'.")
     return name
+
+
+def _as_rising(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] >= bounds[1]:
+        raise ValueError(f"is {list(bounds)}. Give the value of black, and then that of white.")
+    return bounds
 
 
 def _as_writable(location: str) -> str:
@@ -126,6 +147,7 @@ def _as_writable(location: str) -> str:
 
 ColumnName = Annotated[str, AfterValidator(_as_folder_name)]
 PresetName = Annotated[str, BeforeValidator(_as_preset_name)]
+FactoryName = Annotated[str, AfterValidator(_as_factory_name)]
 Devices = Annotated[tuple[str, ...] | None, BeforeValidator(_as_devices)]
 RayAddress = Annotated[str, AfterValidator(_as_ray_address)]
 TimeZone = Annotated[str, AfterValidator(_as_time_zone)]
@@ -138,4 +160,5 @@ ModelLocation = Annotated[str, AfterValidator(_anchor_model)]
 Count = Annotated[int, Field(strict=True, ge=1)]
 Share = Annotated[float, Field(strict=True, ge=0, le=1), BeforeValidator(_read_exponent)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(_read_exponent)]
+PixelRange = Annotated[tuple[Number, Number], AfterValidator(_as_rising)]
 Positive = Annotated[Number, Field(gt=0)]

@@ -1,7 +1,7 @@
-"""A file's name has two spellings, which differ only under a locale that is not UTF-8.
+"""This module converts between two spellings of a file's name, which are equal under UTF-8.
 
-Its *text* is its bytes read as UTF-8, with any other byte as a lone surrogate. Keys, recipe files
-and stores use the text, so that they mean the same on every machine. Its *system name* is the
+A name's *text* is its bytes read as UTF-8, with any other byte as a lone surrogate. Keys, recipe
+files and stores use the text, so that they mean the same on every machine. Its *system name* is the
 string that Python's `open` takes and `os.listdir` gives, which follows the locale.
 """
 
@@ -14,11 +14,11 @@ from latent_assets.remote.urls import is_url
 
 _IS_UTF8 = sys.getfilesystemencoding() == "utf-8"
 _SECTIONS_WITH_PATHS = ("vae", "features", "text")
-_PATHS_IN_SECTIONS = ("model", "weights", "subfolder", "tokenizer")
+_PATHS_IN_SECTIONS = ("model", "weights", "subfolder", "tokenizer", "files", "folder")
 
 
 def text_of(name: str) -> str:
-    """Return the text of a system name. A string that no file here could be called is text."""
+    """Return the text of a system name. A string that the locale cannot encode is text already."""
     if _IS_UTF8:
         return name
     try:

@@ -10,8 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-_KEYS_OF_A_PUBLISHED_MODEL = {"model", "subfolder", "revision", "variant"}
-_KEYS_OF_A_FACTORY = {"factory", "args", "files", "folder"}
+from latent_assets.recipe.sections import FactorySettings, VaeSettings
 
 
 def as_plain(value: Any) -> Any:
@@ -45,8 +44,8 @@ def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
 def _replaced_keys(below: Mapping[str, Any], vae: Mapping[str, Any]) -> set[str]:
     """Return the keys that describe the VAE below, if the layer above names one of another kind."""
     if vae.get("factory") not in (None, below.get("factory")):
-        return _KEYS_OF_A_PUBLISHED_MODEL | _KEYS_OF_A_FACTORY
-    return _KEYS_OF_A_FACTORY if "model" in vae else set()
+        return {"model", *VaeSettings.not_for_factories, *FactorySettings.model_fields}
+    return set(FactorySettings.model_fields) if "model" in vae else set()
 
 
 def without(

@@ -77,7 +77,7 @@ def explain(error: ValidationError, prefix: str = "") -> Lines:
     return Lines(*lines)
 
 
-class InvalidRecipeError(RecipeError, ValidationError):  # type: ignore[misc]
+class InvalidRecipeError(RecipeError, ValidationError):
     """`Recipe(...)` raises this error, which is also pydantic's, and thereby a `ValueError`."""
 
     def __str__(self) -> str:
@@ -231,6 +231,12 @@ class Recipe(Section):
         for plural, names in {"features": features, "texts": texts}.items():
             if repeated := next((name for name in names if names.count(name) > 1), None):
                 raise ValueError(f"has two {plural} named {repeated!r}. Give each its own name.")
+        for file in (file for section in (self.vae, *self.features) for file in section.files):
+            if Path(self.store).is_relative_to(file):
+                raise ValueError(
+                    f"has the store inside {file}, which a factory's `files` list. Every run would "
+                    "change the fingerprint. List only the model's files."
+                )
         return self
 
     @property

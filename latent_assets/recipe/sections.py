@@ -1,12 +1,15 @@
-"""The recipe's sections: their keys, types and defaults."""
+"""This module defines the sections of a recipe, each with its keys, types and defaults."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     SerializerFunctionWrapHandler,
+    ValidationInfo,
     field_validator,
     model_serializer,
     model_validator,
@@ -16,10 +19,15 @@ from latent_assets.errors import suggest
 from latent_assets.recipe.fields import (
     ColumnName,
     Count,
+    FactoryName,
+    LocalPath,
     ModelLocation,
     Number,
+    PixelRange,
     Positive,
     TimeZone,
+    as_list,
+    recipe_folder,
 )
 
 Attention = Literal["full", "neighborhood", "none"]
@@ -35,12 +43,22 @@ BUCKET_KEYS = {"step", "max_aspect", "enlarge"}
 
 
 class Section(BaseModel):
+    """A section is a frozen group of settings that refuses unknown keys."""
+
     model_config = ConfigDict(frozen=True)
+
+    later_keys: ClassVar[tuple[str, ...]] = ()
+    """These keys are not written while unset, so that snapshots from before them compare equal."""
+
+    @model_serializer(mode="wrap")
+    def _omit_later_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        unset = [key for key in self.later_keys if getattr(self, key) in (None, ())]
+        return {key: value for key, value in serialize(self).items() if key not in unset}
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
-        if data is None:  # a heading with every line below it commented out
+        if data is None:  # Every line below the heading is commented out.
             return {}
         for key in data if isinstance(data, dict) else ():
             if key not in cls.model_fields:
@@ -56,7 +74,7 @@ class ImageSettings(Section):
     flip: bool = False
     decode: Literal["corrected", "plain"] = "corrected"
     step: Count | None = None
-    """What a bucket's sides are multiples of."""
+    """The sides of the buckets are multiples of this number."""
     max_aspect: Annotated[Number, Field(ge=1)] = 4.0
     enlarge: bool = True
 
@@ -74,7 +92,7 @@ class AudioSettings(Section):
 
 
 class MemberSettings(Section):
-    """WebDataset's names for a sample's members: what follows the stem and its dot."""
+    """These keys name a sample's members as WebDataset does, by what follows the stem's dot."""
 
     sample: str | None = None
     label: str | None = None
@@ -87,7 +105,7 @@ class MemberSettings(Section):
 
 
 class ColumnSettings(Section):
-    """The columns of Parquet files. `caption` also names the field in JSON and metadata files."""
+    """These keys name Parquet columns. `caption` also names a field of JSON and metadata files."""
 
     image: str | None = None
     caption: str | None = None
@@ -95,26 +113,65 @@ class ColumnSettings(Section):
     key: str | None = None
 
 
-class VaeSettings(Section):
+class FactorySettings(Section):
+    """These keys name a function that builds the user's own model. docs/own-models.md has more."""
+
+    factory: FactoryName | None = None
+    args: dict[str, JsonValue] | None = None
+    """The function is called with these keyword arguments."""
+    folder: LocalPath | None = None
+    """The module and relative paths are looked for here. The default is the recipe's folder."""
+    files: Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)] = ()
+    """The content of these files and folders is part of the fingerprint."""
+
+    later_keys: ClassVar[tuple[str, ...]] = ("factory", "args", "files", "folder")
+    not_for_factories: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete_a_factory(cls, data: Any, info: ValidationInfo) -> Any:
+        """Let the factory's name stand for the model's, and remember where the recipe was."""
+        if not (isinstance(data, dict) and isinstance(factory := data.get("factory"), str)):
+            return data
+        if data.get("model") not in (None, factory):
+            raise ValueError("has both `model` and `factory`. Keep one.")
+        return data | {"model": factory, "folder": data.get("folder") or str(recipe_folder(info))}
+
+    @model_validator(mode="after")
+    def _check_factory_keys(self) -> Self:
+        given = self.model_dump(exclude_defaults=True).keys()
+        if self.factory and (misplaced := given & self.not_for_factories):
+            raise ValueError(f"has {min(misplaced)}, which is not for a `factory`. Use `args`.")
+        if not self.factory and (misplaced := given & self.later_keys):
+            raise ValueError(f"has {min(misplaced)}, which is only for a `factory`.")
+        return self
+
+
+class VaeSettings(FactorySettings):
     model: ModelLocation = "stabilityai/sd-vae-ft-mse"
     subfolder: str | None = None
     revision: str | None = None
     variant: str | None = None
     attention: Attention = "full"
-    pixel_range: tuple[Number, Number] = (-1, 1)
+    pixel_range: PixelRange = (-1, 1)
     cast_pixels_first: bool = False
-    """Whether pixels go to half precision before they are stretched to that range."""
+    """If this is set, pixels go to half precision before they are stretched to that range."""
     assumed_scaling_factor: Positive | None = None
-    """For a 4-channel checkpoint that could be SD 1.x's or SDXL's."""
+    """This factor applies to a 4-channel checkpoint that could be SD 1.x's or SDXL's."""
     # These four replace the values in the model's config.
     scaling_factor: Positive | None = None
     shift_factor: Number | None = None
     latents_mean: tuple[Number, ...] | None = None
     latents_std: tuple[Positive, ...] | None = None
 
+    not_for_factories = (
+        *("subfolder", "revision", "variant"),
+        *("attention", "cast_pixels_first", "assumed_scaling_factor"),
+    )
+
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:
-        if self.pixel_range not in ((-1, 1), (0, 1)):
+        if not self.factory and self.pixel_range not in ((-1, 1), (0, 1)):
             raise ValueError(
                 f"has the pixel_range {list(self.pixel_range)}. Use [-1, 1] or [0, 1]."
             )
@@ -123,15 +180,20 @@ class VaeSettings(Section):
         return self
 
 
-class FeatureSettings(Section):
+class FeatureSettings(FactorySettings):
     name: ColumnName
-    """What the column is called."""
+    """This is the name of the column."""
     model: str | None = None
-    """Which encoder computes it, if the name does not say."""
+    """This encoder computes the column, if the name is not itself an encoder's."""
     weights: ModelLocation | None = None
     storage: StoredType | None = None
     input_size: Count | None = None
-    """The side that a `timm:` model is fed, if not the one that it was trained on."""
+    """A `timm:` model is fed images of this side, in the place of those it was trained on."""
+    pixel_range: PixelRange | None = None
+    """A factory's module takes pixels in this range. The default is [-1, 1]."""
+
+    later_keys = (*FactorySettings.later_keys, "pixel_range")
+    not_for_factories = ("weights", "input_size")
 
     @model_validator(mode="before")
     @classmethod
@@ -144,21 +206,18 @@ class TextSettings(Section):
     model: ModelLocation
     subfolder: str | None = None
     tokenizer: str | None = None
-    """Its subfolder, if not the usual one."""
+    """This is the tokenizer's subfolder, if it is not the usual one."""
     revision: str | None = None
     variant: str | None = None
-    """It chooses among the files of weights, as `fp16` does `model.fp16.safetensors`."""
+    """A variant chooses among the files of weights: `fp16` takes `model.fp16.safetensors`."""
     max_length: Annotated[Count, Field(ge=2)] | None = None
     layer: Annotated[int, Field(strict=True)] | None = None
-    """An index into transformers' `hidden_states`, instead of the last hidden state."""
+    """This index into transformers' `hidden_states` replaces the last hidden state."""
     padded: bool = False
-    """Whether padding up to `max_length` is encoded and stored as if it were text."""
+    """If this is set, padding up to `max_length` is encoded and stored as if it were text."""
     projection: bool | None = None
 
-    @model_serializer(mode="wrap")
-    def _omit_an_unset_variant(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Snapshots from before this key existed must still compare equal."""
-        return {k: v for k, v in serialize(self).items() if (k, v) != ("variant", None)}
+    later_keys = ("variant",)
 
 
 class ScheduleSettings(Section):

@@ -8,6 +8,7 @@ from latent_assets.models.contract import Model
 from latent_assets.models.encoders.any_timm import TimmModel
 from latent_assets.models.encoders.families import ENCODERS
 from latent_assets.models.encoders.vit import RepaVit
+from latent_assets.models.factories.model import FactoryEncoder
 from latent_assets.recipe import FeatureSettings
 
 _TIMM = "timm:"
@@ -19,6 +20,8 @@ FEATURE_MODELS: dict[str, Callable[[str | None, int], Model]] = {
 
 
 def find_feature_model(feature: FeatureSettings, image_size: int) -> Model:
+    if feature.factory:
+        return FactoryEncoder(feature, image_size)
     name = feature.model or feature.name
     if name.startswith(_TIMM):
         return TimmModel(name.removeprefix(_TIMM), feature.weights, feature.input_size)

@@ -6,6 +6,7 @@ from typing import Any
 from latent_assets.conventions import Conventions
 from latent_assets.errors import ModelError, RecipeError
 from latent_assets.models.contract import Vae
+from latent_assets.models.factories.model import FactoryVae
 from latent_assets.models.repository import ModelFiles, find_files, usual_weight_names
 from latent_assets.models.vaes import kl, oobleck
 from latent_assets.models.vaes.published import PUBLISHED_CONFIGS
@@ -20,6 +21,8 @@ _USUAL_SUBFOLDERS = ("", "vae")
 
 def find_vae(settings: VaeSettings, image_size: int | None, bucket_step: int | None = None) -> Vae:
     """`image_size` is None for audio. `bucket_step` is the recipe's `image.step`."""
+    if settings.factory:
+        return FactoryVae(settings, image_size)
     files = _find_files(settings)
     config = _config(files, settings, bucket_step or image_size)
     _check_class(config, settings.model, is_audio=image_size is None)
@@ -33,6 +36,11 @@ def declared_vae(settings: VaeSettings, is_audio: bool) -> Conventions:
 
     A well-known model needs no download for that.
     """
+    if settings.factory:
+        raise RecipeError(
+            f"the source holds finished moments, which {settings.factory} has not made. "
+            "Name a folder of images as the source, or the model that made them as vae.model."
+        )
     path = Path(settings.model)
     is_at_hand = path.is_absolute() and path.exists()
     published = None if is_at_hand else PUBLISHED_CONFIGS.get(path.name)

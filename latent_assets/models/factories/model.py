@@ -1,0 +1,151 @@
+"""This module describes a user's model as a VAE or a feature encoder, as the pipeline wants it.
+
+Only running the model tells what it returns. That probe is kept in the user's cache folder under
+the model's fingerprint, so that a run with nothing to do imports neither the model nor torch.
+"""
+
+import logging
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from latent_assets.conventions import Conventions
+from latent_assets.errors import ModelError, RecipeError
+from latent_assets.hashing import digest_json
+from latent_assets.models.contract import Decode, Description, Network
+from latent_assets.models.factories.factory import Factory
+from latent_assets.models.vaes.scaling import posterior_conventions
+from latent_assets.recipe import FeatureSettings, VaeSettings
+
+logger = logging.getLogger(__name__)
+
+# Raise this when a probe records something else.
+_PROBE_VERSION = 1
+
+OutputKind = Literal["moments", "latents", "codes", "features"]
+
+
+class Probe(BaseModel):
+    """A probe is what one trial of the model on square images showed."""
+
+    image_size: int
+    kind: OutputKind
+    shape: tuple[int, ...]
+    """This is the shape of one sample as it is stored."""
+    has_decoder: bool
+    state: str
+    """This is a digest of the module's parameters and buffers."""
+    warnings: list[str]
+
+
+class _FactoryModel:
+    description: Description
+
+    def __init__(self, factory: Factory, image_size: int, is_vae: bool) -> None:
+        self._factory = factory
+        key = digest_json([factory.settings, image_size, is_vae, _PROBE_VERSION])
+        caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        self._cached = Path(caches, "latent-assets", "probes", f"{key}.json")
+        self._probe = self._cached_probe() or self._new_probe(image_size, is_vae)
+        for warning in self._probe.warnings:
+            logger.warning("%s %s", factory.name, warning)
+
+    def load(self) -> Network:
+        from latent_assets.models.factories import network
+
+        module = network.build(self._factory)
+        if network.digest_of_state(module) != self._probe.state:
+            logger.warning(
+                "%s has other weights than when it was first run, although its code, `args` and "
+                "`files` are the same. So new rows may not match stored ones. List in `files` "
+                "everything that it reads, and seed what it draws at random.",
+                self._factory.name,
+            )
+            with suppress(OSError):
+                self._cached.unlink()
+        return network.as_network(self._factory, module, self._probe)
+
+    def _cached_probe(self) -> Probe | None:
+        try:
+            return Probe.model_validate_json(self._cached.read_bytes())
+        except (OSError, ValueError):
+            return None
+
+    def _new_probe(self, image_size: int, is_vae: bool) -> Probe:
+        from latent_assets.models.factories.network import run_probe
+
+        probe = run_probe(self._factory, image_size, is_vae)
+        # Several workers may write at once, and a home may be absent or read-only.
+        unfinished = self._cached.with_name(f"{uuid.uuid4().hex}.tmp")
+        with suppress(OSError):
+            self._cached.parent.mkdir(parents=True, exist_ok=True)
+            unfinished.write_text(probe.model_dump_json())
+            unfinished.replace(self._cached)
+        return probe
+
+
+class FactoryVae(_FactoryModel):
+    """This is a user's VAE, plain autoencoder or discrete tokenizer."""
+
+    def __init__(self, settings: VaeSettings, image_size: int | None) -> None:
+        if image_size is None:
+            raise RecipeError("the recipe is for audio, but a vae.factory takes images only.")
+        super().__init__(Factory(settings, settings.pixel_range), image_size, is_vae=True)
+        kind, shape = self._probe.kind, self._probe.shape
+        axes = _axes_of_codes(shape) if kind == "codes" else ("channel", "height", "width")
+        lengths = dict(zip(axes, shape, strict=True))
+        channels = lengths.get("codebook", 1) if kind == "codes" else shape[0] // 2
+        conventions = posterior_conventions(settings, channels, {"scaling_factor": 1.0})
+        conventions["pixel_range"] = self._factory.pixel_range
+        # Codes that form no grid put no demand on the sides of an image.
+        conventions["downsampling"] = max(round(image_size / lengths.get("height", image_size)), 1)
+        if kind == "latents":
+            conventions["deterministic"] = True
+        if kind == "codes":
+            conventions["discrete"] = True
+            del conventions["first_half"], conventions["second_half"]
+        self.description = Description(
+            self._factory.settings, conventions, axes, shape, is_posterior=kind != "codes"
+        )
+
+    def load_decoder(self) -> Decode:
+        if not self._probe.has_decoder:
+            raise ModelError(
+                f"the module that {self._factory.name} returns has no `decode` method."
+            )
+        from latent_assets.models.factories.network import load_decoder
+
+        return load_decoder(self._factory, is_discrete=self._probe.kind == "codes")
+
+
+class FactoryEncoder(_FactoryModel):
+    """This is a user's feature encoder."""
+
+    def __init__(self, settings: FeatureSettings, image_size: int) -> None:
+        factory = Factory(settings, settings.pixel_range or (-1, 1))
+        super().__init__(factory, image_size, is_vae=False)
+        conventions: Conventions = {
+            "model": factory.name,
+            "family": "factory",
+            "encoder": settings.name,
+            "pixel_range": factory.pixel_range,
+        }
+        shape = self._probe.shape
+        axes = ("token", "channel") if len(shape) == 2 else ("channel",)
+        self.description = Description(factory.settings, conventions, axes, shape)
+
+
+def _axes_of_codes(shape: tuple[int, ...]) -> tuple[str, ...]:
+    """Name the axes. The probe's images are square, so two equal lengths are taken for a grid."""
+    match shape:
+        case (_,):
+            return ("token",)
+        case (first, second):
+            return ("height", "width") if first == second else ("codebook", "token")
+        case (first, second, third) if first == second != third:
+            return ("height", "width", "codebook")
+    return ("codebook", "height", "width")

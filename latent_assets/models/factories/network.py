@@ -1,0 +1,256 @@
+"""This module builds a user's torch module, checks what it returns, and probes it for mistakes."""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from latent_assets.errors import FactoryError, ModelError
+from latent_assets.models.contract import Decode, Network
+from latent_assets.models.factories.factory import Factory
+from latent_assets.models.factories.model import OutputKind, Probe
+from latent_assets.posterior import LOG_VARIANCE_RANGE
+
+# Two float32 results that differ by more than this share differ by more than their rounding.
+_ROUNDING = 1e-2
+
+
+def build(factory: Factory, seed: int = 0) -> nn.Module:
+    """Return the user's module on the CPU, in float32 and in evaluation mode.
+
+    The generators are seeded, so that every worker draws the same values for unloaded weights.
+    """
+    with torch.inference_mode(False), _own_generators(seed) as reseed:
+        module = factory.call(before_each_step=reseed)
+        if not isinstance(module, nn.Module):
+            raise ModelError(
+                f"the factory {factory.name} returned {_sketch(module)}, but must return a "
+                "torch.nn.Module."
+            )
+        with factory.code.running(f"preparing the module of {factory.name}"):
+            module.cpu().float().eval()
+    return module
+
+
+def digest_of_state(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
+            digest.update(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def as_network(factory: Factory, module: nn.Module, probe: Probe) -> Network:
+    body = _CheckedBody(factory, module, probe)
+    return Network(_ToPixelRange(*factory.pixel_range), body, "module", is_from_factory=True)
+
+
+def load_decoder(factory: Factory, is_discrete: bool) -> Decode:
+    module: Any = build(factory)
+    low, high = factory.pixel_range
+
+    @torch.inference_mode()
+    def decode(latents: NDArray[Any]) -> NDArray[Any]:
+        batch = torch.from_numpy(latents.astype(np.int64 if is_discrete else np.float32))[None]
+        with factory.code.running(f"the `decode` of {factory.name}"):
+            output = module.decode(batch)
+        pixels = getattr(output, "sample", output)  # diffusers wraps the tensor in an object.
+        if not (isinstance(pixels, Tensor) and pixels.ndim == 4 and pixels.shape[:2] == (1, 3)):
+            raise ModelError(
+                f"the `decode` of {factory.name} returned {_sketch(output)} for one sample, but "
+                "must return pixels (1, 3, H, W)."
+            )
+        return np.asarray((pixels[0].float() - low) / (high - low))
+
+    return decode
+
+
+def run_probe(factory: Factory, image_size: int, is_vae: bool) -> Probe:
+    """Run the model on noise, on the CPU unless it needs a GPU."""
+    try:
+        return _probe_on("cpu", factory, image_size, is_vae)
+    except FactoryError:
+        if not torch.cuda.is_available():
+            raise
+    return _probe_on("cuda", factory, image_size, is_vae)
+
+
+def _probe_on(device: str, factory: Factory, image_size: int, is_vae: bool) -> Probe:
+    noise = np.random.default_rng(0).random((2, 3, image_size, image_size), np.float32)
+    images = torch.from_numpy(noise).to(device)
+
+    def run(module: nn.Module, count: int, seed: int = 0) -> tuple[OutputKind, Tensor]:
+        module.to(device)
+        with torch.inference_mode(), _own_generators(seed):
+            pixels = _ToPixelRange(*factory.pixel_range)(images[:count])
+            return _forward(factory, module, pixels, is_vae)
+
+    module = build(factory)
+    state, has_decoder = digest_of_state(module), callable(getattr(module, "decode", None))
+    kind, both = run(module, 2)
+    _, alone = run(module, 1)
+    warnings = list(_doubts_about_values(kind, both, image_size))
+    if _differ(run(module, 1, seed=1)[1], alone):
+        warnings.append(
+            "gives other values each time that it sees an image, so the store would keep one "
+            "draw. Do not sample in `forward`. A VAE should return its mean and log-variance."
+        )
+    else:
+        if _differ(both[:1], alone):
+            warnings.append(
+                "gives an image other values in a batch than alone, so the stored values would "
+                "depend on the batch size. Treat each image by itself."
+            )
+        del module  # Two copies of a large model may not fit in memory.
+        if _differ(run(build(factory, seed=1), 1)[1], alone):
+            warnings.append(
+                "has weights that are drawn at random. Check that the factory loads all of them."
+            )
+    return Probe(
+        image_size=image_size,
+        kind=kind,
+        shape=both.shape[1:],
+        has_decoder=has_decoder,
+        state=state,
+        warnings=warnings,
+    )
+
+
+def _doubts_about_values(kind: OutputKind, stored: Tensor, image_size: int) -> Iterator[str]:
+    if kind == "moments" and (stored.chunk(2, dim=1)[1] > 0).all():
+        yield (
+            "returns a pair whose second part is positive throughout, as a standard deviation "
+            "is. It must be the log-variance."
+        )
+    if kind == "latents" and stored.shape[1:] == (6, image_size, image_size):
+        yield (
+            "returns an array of its input's shape, which looks like a reconstruction. Its "
+            "`forward` must only encode."
+        )
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return True
+    if not first.is_floating_point():
+        return bool((first != second).float().mean() > _ROUNDING)
+    # The filling that stands for a missing log-variance would hide any difference.
+    size = second[second != LOG_VARIANCE_RANGE[0]].norm()
+    return bool((first - second).norm() > _ROUNDING * size)
+
+
+class _ToPixelRange(nn.Module):
+    """This layer always makes a contiguous copy, which the user's module may view or overwrite."""
+
+    def __init__(self, low: float, high: float) -> None:
+        super().__init__()
+        self.low, self.high = low, high
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return (pixels * (self.high - self.low) + self.low).contiguous()
+
+
+class _CheckedBody(nn.Module):
+    """This layer runs the user's module, and holds each batch to what the probe found."""
+
+    def __init__(self, factory: Factory, module: nn.Module, probe: Probe) -> None:
+        super().__init__()
+        self.module, self._factory, self._probe = module, factory, probe
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        probe = self._probe
+        kind, stored = _forward(self._factory, self.module, pixels, probe.kind != "features")
+        shape = tuple(stored.shape[1:])
+        if pixels.shape[2:] == (probe.image_size, probe.image_size):
+            fits = shape == probe.shape
+        else:
+            fits = len(shape) == len(probe.shape) and (
+                kind == "codes" or shape[0] == probe.shape[0]
+            )
+        if kind != probe.kind or not fits:
+            raise ModelError(
+                f"{self._factory.name} gave {probe.kind} stored as {probe.shape} at first, "
+                f"and now {kind} stored as {shape}. The shape may follow only the image's."
+            )
+        return stored
+
+
+def _forward(
+    factory: Factory, module: nn.Module, pixels: Tensor, is_vae: bool
+) -> tuple[OutputKind, Tensor]:
+    """Return the kind of the module's output, and the output as it is stored."""
+    with factory.code.running(f"the `forward` of {factory.name}"):
+        output = module(pixels)
+    found = _as_vae_output(output) if is_vae else _as_features(output)
+    if found and len(found[1]) == len(pixels) and found[1].numel():
+        return found
+    expected = "floats (B, tokens, C) or (B, C). For a map, return x.flatten(2).transpose(1, 2)"
+    if is_vae:
+        expected = (
+            "latents (B, C, h, w), a pair of mean and log-variance of that shape, or integer codes "
+            "with one to three axes after B"
+        )
+    raise ModelError(
+        f"{factory.name} returned {_sketch(output)} for images {tuple(pixels.shape)}, but must "
+        f"return {expected}. Wrap the model in a module whose `forward` picks that out."
+    )
+
+
+def _as_vae_output(output: Any) -> tuple[OutputKind, Tensor] | None:
+    posterior = getattr(output, "latent_dist", output)  # This is what diffusers' `encode` returns.
+    if hasattr(posterior, "mean") and hasattr(posterior, "logvar"):
+        output = posterior.mean, posterior.logvar
+    if isinstance(output, Tensor) and not (output.is_floating_point() or output.is_complex()):
+        return ("codes", output) if 2 <= output.ndim <= 4 else None
+    if _is_floats(output, 4):
+        # A posterior without width lets every reader of moments work on plain latents.
+        return "latents", torch.cat([output, torch.full_like(output, LOG_VARIANCE_RANGE[0])], 1)
+    match output:
+        case (mean, log_variance) if _is_floats(mean, 4) and _is_floats(log_variance, 4):
+            if mean.shape == log_variance.shape:
+                return "moments", torch.cat([mean, log_variance], 1)
+    return None
+
+
+def _as_features(output: Any) -> tuple[OutputKind, Tensor] | None:
+    return ("features", output) if _is_floats(output, 2) or _is_floats(output, 3) else None
+
+
+def _is_floats(value: Any, axes: int) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.ndim == axes
+
+
+def _sketch(value: Any) -> str:
+    """Describe a value by its types and shapes, for an error message."""
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
+    if isinstance(value, dict):
+        return f"a {type(value).__name__} with {', '.join(map(str, list(value)[:8]))}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {', '.join(map(_sketch, value[:8])) or 'nothing'}"
+    return "None" if value is None else f"an object of the type {type(value).__name__}"
+
+
+@contextmanager
+def _own_generators(seed: int) -> Iterator[Callable[[], None]]:
+    """Seed the global generators, give a function that does so again, and restore them after."""
+
+    def reseed() -> None:
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+
+    of_python, of_numpy, of_torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        reseed()
+        yield reseed
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        torch.set_rng_state(of_torch)

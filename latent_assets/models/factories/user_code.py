@@ -1,0 +1,194 @@
+"""This module finds a factory's source code without running it, and later imports it.
+
+Python's own import would not do. It keeps the first version of a module for the life of the
+process, trusts a .pyc file whose source changed within the same second, and has room for only one
+module of each name. So a project's modules are compiled from the very bytes that were hashed, and
+are in `sys.modules` only while their code runs.
+"""
+
+import ast
+import importlib.util
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from latent_assets.errors import FactoryError, Lines, ModelError, RecipeError
+from latent_assets.hashing import digest_bytes, digest_file, digest_json
+from latent_assets.models.memory import is_out_of_memory
+
+_NEVER_REPLACED = {*sys.stdlib_module_names, "__main__", "latent_assets"}
+# A user's traceback leaves out the frames that only lead from our code to theirs.
+_PLUMBING = ("latent_assets/models/", "<frozen importlib", "/importlib/", "/nn/modules/module.py")
+
+_import_lock = threading.RLock()
+_installed_at_first_use: dict[str, dict[str, str]] = {}
+
+
+class UserCode:
+    """This is a factory's module as it was when it was found, with the modules that it imports."""
+
+    def __init__(self, module: str, folder: Path) -> None:
+        self._root = _find_root(module, folder)
+        self._package = module.partition(".")[0]
+        # A library in site-packages may be torch itself, which cannot be imported twice.
+        self._is_installed = any(self._root.glob("*.dist-info"))
+        self._sources = {} if self._is_installed else _sources_reached(module, self._root)
+        self._own_names: set[str] | None = None
+        self.modules: dict[str, ModuleType] = {}
+        """These are the project's modules that have been imported so far."""
+
+    def digests(self) -> dict[str, str]:
+        """Return a digest for each of the project's modules, or one for the installed package."""
+        if not self._is_installed:
+            return {name: digest_bytes(source) for name, source in sorted(self._sources.items())}
+        files = sorted((self._root / self._package).rglob("*.py"))
+        files = files or [self._root / f"{self._package}.py"]
+        return {self._package: digest_json([digest_file(file) for file in files])}
+
+    def require_current(self, digests: dict[str, str]) -> None:
+        """Raise ModelError if importing would give other code than these digests describe."""
+        if not self._is_installed:
+            return
+        now = self.digests()
+        if now != digests or now != _installed_at_first_use.setdefault(self._package, now):
+            raise ModelError(
+                f"the installed package {self._package} has changed while this process was "
+                "running. Start Python again."
+            )
+
+    def unhashed_files(self) -> list[Path]:
+        """Return the files of the imported modules that no import statement leads to."""
+        found = (module for name, module in self.modules.items() if name not in self._sources)
+        return [Path(file) for module in found if (file := getattr(module, "__file__", None))]
+
+    @contextmanager
+    def running(self, activity: str) -> Iterator[None]:
+        """Let the project's modules be imported, and report an exception as the user's."""
+        with _import_lock:
+            if self._own_names is None:
+                self._own_names = set() if self._is_installed else self._top_level_names()
+            hosts = self._take_modules()
+            sys.modules.update(self.modules)
+            sys.meta_path.insert(0, self)
+            try:
+                yield
+            except (Exception, SystemExit) as error:
+                if isinstance(error, Exception) and is_out_of_memory(error):
+                    raise  # The caller tries again with a smaller batch.
+                raise FactoryError(_report(activity, error)) from error
+            finally:
+                sys.meta_path.remove(self)
+                self.modules.update(self._take_modules())
+                sys.modules.update(hosts)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        """Find one of the project's modules for Python's import system."""
+        if not self._is_own(name):
+            return None
+        spec = PathFinder.find_spec(name, path or [str(self._root)])
+        if spec and spec.submodule_search_locations:
+            # The path of a package without `__init__.py` would otherwise follow `sys.path`.
+            spec.submodule_search_locations = list(spec.submodule_search_locations)
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _LoaderWithoutCache(name, spec.loader.path, self._sources.get(name))
+        return spec
+
+    def _is_own(self, name: str) -> bool:
+        return name.partition(".")[0] in (self._own_names or ())
+
+    def _take_modules(self) -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if self._is_own(name)}
+
+    def _top_level_names(self) -> set[str]:
+        """Return the names that a script in the project's folder would import from there."""
+        importlib.invalidate_caches()
+        names = {name.partition(".")[0] for name in self._sources}
+        for path in self._root.iterdir():
+            name = path.name.removesuffix(".py")
+            with suppress(OSError):  # The folder may hold others that this user cannot enter.
+                if _source_file(name, self._root) or (path.is_dir() and _is_free_name(name)):
+                    names.add(name)
+        return names - _NEVER_REPLACED
+
+
+class _LoaderWithoutCache(SourceFileLoader):
+    def __init__(self, name: str, path: str, source: bytes | None) -> None:
+        super().__init__(name, path)
+        self._source = source
+
+    def get_code(self, fullname: str) -> CodeType:
+        source = self.get_data(self.path) if self._source is None else self._source
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+
+def _is_free_name(name: str) -> bool:
+    return name.isidentifier() and name not in sys.modules and not importlib.util.find_spec(name)
+
+
+def _source_file(module: str, root: Path) -> Path | None:
+    if not all(part.isidentifier() for part in module.split(".")):
+        return None
+    stem = root.joinpath(*module.split("."))
+    return next(filter(Path.is_file, [stem / "__init__.py", stem.with_suffix(".py")]), None)
+
+
+def _find_root(module: str, folder: Path) -> Path:
+    """Return the folder that has the module: the recipe's, or else one on Python's path."""
+    package, roots = module.partition(".")[0], [folder]
+    if package in _NEVER_REPLACED:
+        raise RecipeError(f"a factory cannot be in {package}, as that name is taken. Rename it.")
+    with _import_lock, suppress(ValueError):
+        if spec := importlib.util.find_spec(package):
+            places = spec.submodule_search_locations or [spec.origin or ""]
+            roots += [Path(place).absolute().parent for place in places]
+    for root in roots:
+        if _source_file(module, root):
+            return root
+    raise RecipeError(
+        f"the factory's module {module} is not installed, and there is no "
+        f"{folder.joinpath(*module.split('.'))}.py. Put it beside the recipe, or install it."
+    )
+
+
+def _sources_reached(module: str, root: Path) -> dict[str, bytes]:
+    """Read the module, and each one below `root` to which its import statements lead."""
+    sources: dict[str, bytes] = {}
+    waiting = [module]
+    while waiting:
+        name = waiting.pop()
+        if not name or name in sources or name.partition(".")[0] in _NEVER_REPLACED:
+            continue
+        parent = name.rpartition(".")[0]
+        waiting.append(parent)
+        if file := _source_file(name, root):
+            sources[name] = file.read_bytes()
+            # Importing the module reports a fault in its source, with the line.
+            with suppress(SyntaxError, ValueError):
+                package = name if file.name == "__init__.py" else parent
+                waiting.extend(_imported_names(sources[name], package))
+    return sources
+
+
+def _imported_names(source: bytes, package: str) -> Iterator[str]:
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):  # A relative import may be one of two alternatives.
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def _report(activity: str, error: BaseException) -> Lines:
+    """Put the traceback in the message, which is all that leaves a worker process."""
+    shown = traceback.TracebackException.from_exception(error)
+    shown.stack[:] = [f for f in shown.stack if not any(part in f.filename for part in _PLUMBING)]
+    cause = f"{type(error).__name__}: {error}".splitlines()[0]
+    return Lines(f"{activity} failed with {cause}", *"".join(shown.format()).splitlines())
