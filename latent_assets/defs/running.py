@@ -12,6 +12,7 @@ from latent_assets.defs.instances import enrolled_names, instance_for, passing_i
 from latent_assets.defs.names import shard_assets
 from latent_assets.defs.progress import pulse
 from latent_assets.pipeline import (
+    Coverage,
     Observer,
     Part,
     PreparedRecipe,
@@ -26,8 +27,8 @@ _QUIET: dict[str, Any] = {"loggers": {"console": {"config": {"log_level": "CRITI
 
 def materialize_all(
     prepared: PreparedRecipe, observer: Observer, rehash: bool = False, part: Part | None = None
-) -> None:
-    """One run, of the shards that need work or that the instance has not heard of."""
+) -> Coverage:
+    """Encode the shards that need work, publish, and return how much the store covers."""
     try:
         # One lease for all steps, so that `gc` cannot come between them.
         with (
@@ -37,13 +38,13 @@ def materialize_all(
             run = _Run(prepared, observer, instance)
             shards = [shard for shard in prepared.shards if not part or part.has(shard)]
             shards = shards if rehash else run.outstanding(shards)
-            if not part:
-                run.materialize(shards, rehash, publishes=True)
-                return
-            if shards:
-                run.materialize(shards, rehash, publishes=False)
-            recognize_other_shares(prepared, part)
-            run.materialize([], rehash, publishes=True)
+            if part:
+                if shards:
+                    run.materialize(shards, rehash, publishes=False)
+                recognize_other_shares(prepared, part)
+                shards = []
+            run.materialize(shards, rehash, publishes=True)
+            return run.coverage
     except ExplainedFailure as failure:
         raise failure.error from None
     except dg.DagsterExecutionInterruptedError:
@@ -51,6 +52,8 @@ def materialize_all(
 
 
 class _Run:
+    coverage: Coverage
+
     def __init__(
         self, prepared: PreparedRecipe, observer: Observer, instance: dg.DagsterInstance
     ) -> None:
@@ -79,6 +82,17 @@ class _Run:
     def materialize(self, shards: Sequence[str], rehash: bool, publishes: bool) -> None:
         prepared, names = self._prepared, self._names
 
+        run = self
+
+        class Recorder(Observer):
+            work_found = staticmethod(run._observer.work_found)
+            advanced = staticmethod(run._observer.advanced)
+            shard_finished = staticmethod(run._observer.shard_finished)
+
+            def surveyed(self, coverage: Coverage) -> None:
+                run.coverage = coverage
+                run._observer.surveyed(coverage)
+
         @dg.resource(required_resource_keys={"pulse"})
         def given_recipe() -> PreparedRecipe:
             return prepared
@@ -95,7 +109,7 @@ class _Run:
             instance=self._instance,
             resources={
                 names.of("job"): given_recipe,
-                "observer": self._observer,
+                "observer": Recorder(),
                 "pulse": pulse,
                 "stamps": self._stamps,
             },
