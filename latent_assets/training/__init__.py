@@ -1,4 +1,4 @@
-"""What a trainer uses. It needs torch, but not Dagster, the sources or the models."""
+"""This package turns a store into a trainer's batches. It needs torch, but no Dagster or models."""
 
 from latent_assets.training.dataset import LatentDataset
 from latent_assets.training.loader import LatentLoader

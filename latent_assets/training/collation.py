@@ -1,9 +1,13 @@
-"""Lets torch's default collate function take the dataset's items whole, and pad their sequences."""
+"""This module splits a batch into items, and teaches torch's default collation to join them again.
+
+A DataLoader wants a list of items, but the dataset reads whole arrays. So each item remembers the
+arrays that it is a row of, and collation returns those without a copy. It also pads sequences.
+"""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
@@ -11,74 +15,90 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from latent_assets.training.buffers import for_the_trainer
+from latent_assets.training.shared_memory import as_sendable_tensor
 
-_ALONG_TIME = ("latents", "moments", "mask")
-_ALONG_TOKENS = ("text", "text_mask")
-
-
-class Stacked(NamedTuple):
-    """A batch of one field, and the rows of it that the items were given."""
-
-    array: NDArray[Any]
-    rows: Sequence[Any]
-
-    @staticmethod
-    def of(array: NDArray[Any]) -> "Stacked":
-        return Stacked(
-            array, array.tolist() if array.ndim == 1 else torch.from_numpy(array).unbind()
-        )
+_Arrays = Mapping[str, NDArray[Any]]
+_PADDED_ALONG_TIME = ("latents", "moments", "mask")
+_PADDED_ALONG_TOKENS = ("text", "text_mask")
 
 
-class Item(dict[str, Any]):
-    """One sample. Its tensors may be rows of the batch that it was read with."""
+class _SplitArray:
+    """A split array holds one field's batch, and the rows of it that the items were given."""
 
-    stacks: Sequence[Stacked] = ()
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.array = array
+        self.rows = array.tolist() if array.ndim == 1 else torch.from_numpy(array).unbind()
+
+
+class _Item(dict[str, Any]):
+    """An item holds one sample's fields, and remembers the batch that they were read with."""
+
+    batch: Sequence[_SplitArray] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without its batch, and as a type that `torch.load` accepts."""
+        """Pickle the item without its batch, and as a type that `torch.load` accepts."""
         return OrderedDict, (list(self.items()),)
 
 
-def _collate_items(items: Sequence[Item], *, collate_fn_map: Any = None) -> Any:
+def split_into_items(
+    fields: _Arrays, keys: Sequence[str], captions: Sequence[str], features: _Arrays
+) -> list[dict[str, Any]]:
+    """Return an item for each row of these arrays. The features go into `item["features"]`."""
+    split_fields = {name: _SplitArray(array) for name, array in fields.items()}
+    split_features = {name: _SplitArray(array) for name, array in features.items()}
+    batch = [*split_fields.values(), *split_features.values()]
+    items: list[dict[str, Any]] = []
+    for n, key in enumerate(keys):
+        item = _Item({name: split.rows[n] for name, split in split_fields.items()})
+        item["key"], item["caption"] = key, captions[n]
+        item["features"] = {name: split.rows[n] for name, split in split_features.items()}
+        item.batch = batch
+        items.append(item)
+    return items
+
+
+def _collate_items(items: Sequence[_Item], *, collate_fn_map: Any = None) -> Any:
     if len({tuple(map(int, item.get("target_size", ()))) for item in items}) > 1:
         raise ValueError(
             "this batch has samples of several buckets. A LatentLoader keeps them apart, and so "
             "does a ResumableSampler. They see through a wrapper of your own only if it has the "
             "same rows, and keeps the dataset in `.dataset`."
         )
-    longest = max(len(item.get("mask", ())) for item in items)
-    padded = [_padded(item, longest) for item in items]
-    for field in filter(items[0].__contains__, _ALONG_TOKENS):
-        _pad_tokens(padded, field)
-    return _stack(padded, items[0].stacks, collate_fn_map)
+    padded = [dict(item) for item in items]
+    _pad_clips(padded)
+    _pad_texts(padded)
+    return _stack(padded, items[0].batch, collate_fn_map)
 
 
-def _pad_tokens(items: Sequence[dict[str, Any]], field: str) -> None:
-    names = items[0][field]
-    batches = {name: pad_sequence([item[field][name] for item in items], True) for name in names}
-    for n, item in enumerate(items):
-        item[field] = {name: batch[n] for name, batch in batches.items()}
+def _pad_clips(items: Sequence[dict[str, Any]]) -> None:
+    lengths = [len(item.get("mask", ())) for item in items]
+    longest = max(lengths)
+    for item, length in zip(items, lengths, strict=True):
+        if length < longest:
+            for field in item.keys() & _PADDED_ALONG_TIME:
+                item[field] = pad(item[field], (0, longest - length))
 
 
-def _stack(values: Sequence[Any], stacks: Sequence[Stacked], collate_fn_map: Any) -> Any:
+def _pad_texts(items: Sequence[dict[str, Any]]) -> None:
+    for field in items[0].keys() & _PADDED_ALONG_TOKENS:
+        texts = [item[field] for item in items]
+        padded = {name: pad_sequence([text[name] for text in texts], True) for name in texts[0]}
+        for n, item in enumerate(items):
+            item[field] = {name: batch[n] for name, batch in padded.items()}
+
+
+def _stack(values: Sequence[Any], batch: Sequence[_SplitArray], collate_fn_map: Any) -> Any:
     if type(values[0]) is dict:
         return {
-            name: _stack([value[name] for value in values], stacks, collate_fn_map)
+            name: _stack([value[name] for value in values], batch, collate_fn_map)
             for name in values[0]
         }
-    # Unless the caller has replaced or reordered something, the batch exists already.
-    for stacked in stacks:
-        if len(values) == len(stacked.rows) and all(map(is_, values, stacked.rows)):
-            return for_the_trainer(stacked.array)
+    # Unless the caller has replaced or reordered something, the stacked array exists already.
+    for split in batch:
+        if len(values) == len(split.rows) and all(map(is_, values, split.rows)):
+            return as_sendable_tensor(split.array)
     return collate(values, collate_fn_map=collate_fn_map)
 
 
-def _padded(item: Mapping[str, Any], length: int) -> dict[str, Any]:
-    if not (missing := length - len(item.get("mask", ()))):
-        return dict(item)
-    return {k: pad(value, (0, missing)) if k in _ALONG_TIME else value for k, value in item.items()}
-
-
-# The extension point that `default_collate` documents.
-default_collate_fn_map[Item] = _collate_items
+# The documentation of `default_collate` names this table as its extension point.
+default_collate_fn_map[_Item] = _collate_items

@@ -1,6 +1,5 @@
-"""A torch dataset that reads a batch at a time, and draws fresh noise for every epoch."""
+"""`LatentDataset` turns a store's rows into items, a whole batch of rows at a time."""
 
-import math
 import os
 from collections.abc import Collection, Sequence
 from typing import Any, get_args
@@ -12,19 +11,41 @@ from torch.utils.data import Dataset
 
 from latent_assets.errors import suggest
 from latent_assets.store import NORMALIZATIONS, Normalize, open_store
-from latent_assets.training.collation import Item, Stacked
-from latent_assets.training.latents import CodeMaker, LatentMaker, Latents
-from latent_assets.training.noise import Randomness, randomness_for
-from latent_assets.training.reading import read_clips, read_oriented
-from latent_assets.training.tables import Tables, decoded
-from latent_assets.training.text import TextColumn
+from latent_assets.training.collation import split_into_items
+from latent_assets.training.fields import TextReader, read_clip, read_oriented
+from latent_assets.training.latents import Latents, latent_transform
+from latent_assets.training.metadata import SampleMetadata, decode
+from latent_assets.training.noise import randomness_for
 
 
 class LatentDataset(Dataset[dict[str, Any]]):
-    """One snapshot of a store, with an item for each sample. docs/reading.md lists its fields.
+    """This torch dataset has an item for each stored sample. docs/reading.md lists the fields.
 
     The noise, the orientation and the window depend only on the seed, the epoch and the key.
     Under a `LatentLoader`, they also differ between two draws of one key in one epoch.
+
+    Args:
+        store: The store's path or URL.
+        normalize: "model" scales the latents as the VAE's own pipeline does, "channel" gives each
+            channel a mean of 0 and a standard deviation of `target_std`, and "none" leaves them.
+        seed: The seed of the noise, the flips, the windows and the caption dropout.
+        latents: "sample" draws from the posterior, "mean" gives its mean, and "moments" gives the
+            stored mean and log-variance. A tokenizer's codes come as int64, and are never scaled.
+        target_std: The standard deviation for `normalize="channel"`. The default is 1.
+        columns: The columns to read, such as `["moments", "text/t5"]`. The default is all.
+        flip: Whether to mirror half of the items, if the store has mirrored columns.
+        window: The number of latent steps to take from each audio clip. The default is all.
+        caption_dropout: The share of the items, from 0 to 1, that get the empty caption.
+        snapshot: The number of an earlier snapshot. The default is the published one.
+
+    Raises:
+        StoreError: The store has no such snapshot, or does not know the VAE's scale.
+        ValueError: An option is unknown, or does not suit the store.
+
+    Example:
+        >>> dataset = LatentDataset("train.zarr", normalize="channel")
+        >>> dataset[0]["latents"].shape
+        torch.Size([4, 32, 32])
     """
 
     def __init__(
@@ -41,95 +62,53 @@ class LatentDataset(Dataset[dict[str, Any]]):
         caption_dropout: float = 0.0,
         snapshot: int | None = None,
     ) -> None:
-        _require_one_of("normalize", normalize, NORMALIZATIONS)
-        _require_one_of("latents", latents, get_args(Latents))
+        require_one_of("normalize", normalize, NORMALIZATIONS)
+        require_one_of("latents", latents, get_args(Latents))
         if target_std is not None and not (normalize == "channel" and target_std > 0):
             raise ValueError("target_std takes a positive number, and needs normalize='channel'.")
         if not 0 <= caption_dropout <= 1:
             raise ValueError(
                 f"caption_dropout is {caption_dropout!r}, but takes a share from 0 to 1."
             )
-        self._caption_dropout = caption_dropout
-        self.store = open_store(store, snapshot)
-        self.seed = int(seed)
-        self._latents = latents
+        self.store, self.seed = open_store(store, snapshot), int(seed)
         self._moments = self.store.column("moments")
         self._is_audio = self._moments.sequence_axis is not None
         if window is not None and not (self._is_audio and isinstance(window, int) and window > 0):
             raise ValueError(f"window is {window!r}, but takes a number of steps, for audio only.")
-        self._window = window
+        self._normalize, self._window, self._caption_dropout = normalize, window, caption_dropout
+        self._flips = flip and "moments_flip" in self.store.columns
 
-        plain = ["moments", *(f"features/{name}" for name in self.store.feature_names)]
-        plain += (f"text/{name}" for name in self.store.text_names)
-        self._columns = (
-            [columns] if isinstance(columns, str) else list(plain if columns is None else columns)
-        )
+        features = {f"features/{name}": name for name in self.store.feature_names}
+        texts = {f"text/{name}": name for name in self.store.text_names}
+        known = ["moments", *features, *texts]
+        if isinstance(columns, str):
+            columns = [columns]
+        self._columns = known if columns is None else list(columns)
         for column in self._columns:
-            _require_one_of("a column", column, plain)
-        names = (name for name in self.store.text_names if f"text/{name}" in self._columns)
-        self._texts = {name: TextColumn(self.store, name) for name in names}
-        self._mirrors = flip and "moments_flip" in self.store.columns
+            require_one_of("a column", column, known)
+        self._features = {features[c]: c for c in self._columns if c in features}
+        self._texts = [TextReader(self.store, texts[c]) for c in texts if c in self._columns]
 
-        self._is_discrete = self._moments.conventions.get("discrete", False)
-        self._maker = (
-            CodeMaker(self.store, latents, normalize)
-            if self._is_discrete
-            else LatentMaker(self.store, latents, normalize, target_std)
-        )
-        self._rows = Tables(self.store)
-        self.has_buckets = self._rows.frames is not None
-        # Shared, so that `set_epoch` reaches persistent workers.
+        self._transform = latent_transform(self.store, latents, normalize, target_std)
+        self._metadata = SampleMetadata(self.store)
+        self.has_buckets = self._metadata.has_buckets
+        # The epoch lies in shared memory, so that `set_epoch` reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
 
     def __init_subclass__(cls) -> None:
-        # A DataLoader prefers `__getitems__`, and would pass over the subclass's own items.
+        # A DataLoader prefers `__getitems__`, and would bypass the subclass's own `__getitem__`.
         if "__getitem__" in vars(cls) and "__getitems__" not in vars(cls):
             cls.__getitems__ = None  # type: ignore[assignment]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._epoch.share_memory_()  # a plain copy has lost that
+        self._epoch.share_memory_()  # A plain copy of the tensor is no longer shared.
 
-    def set_epoch(self, epoch: int) -> None:
-        """Set the noise's epoch. `ResumableSampler` calls this, and `LatentLoader` has its own."""
-        self._epoch.fill_(epoch)
-
-    def identity(self) -> str:
-        """Equal for two datasets with the same keys, in the same order, and the same noise."""
-        return f"keys {self._rows.keys.digest()} with seed {self.seed}"
-
-    def shapes(self) -> NDArray[np.int64]:
-        """A number for each item, which is the same for those that can share a batch."""
-        conventions = self._moments.conventions
-        squares = np.full((len(self), 2), conventions.get("size", 0))
-        sides = self._rows.frames.targets if self._rows.frames else squares
-        downsampling = 1 if self._is_discrete else conventions["downsampling"]
-        return np.asarray((sides // downsampling) @ [2**32, 2] + self.has_buckets, np.int64)
-
-    def layout(self) -> dict[str, object]:
-        """Return what must be equal for two datasets' items to share a batch, besides a bucket."""
-        layout: dict[str, object] = {"has_buckets": self.has_buckets}
-        if self.has_buckets:
-            layout["downsampling"] = self._moments.conventions.get("downsampling")
-        if "moments" in self._columns:
-            layout["form"] = self._maker.form
-        pooled = (f"text_pooled/{name}" for name in self._texts)
-        for name in [*self._columns, *filter(self.store.columns.__contains__, pooled)]:
-            shape = list(self.store.stored_shape(name, 0))
-            if (axis := self.store.column(name).sequence_axis) is not None:
-                del shape[axis]  # A batch pads its sequences.
-            layout[name] = shape[:-2] if self.has_buckets and name == "moments" else shape
-        return layout
-
-    def key_hashes(self) -> NDArray[np.int64]:
-        """Return a number for each key, by which this process can find it in another dataset."""
-        keys = self._rows.keys.encoded(np.arange(len(self)))
-        return np.fromiter(map(hash, keys), np.int64)
-
-    def empty_text(self, name: str) -> dict[str, torch.Tensor]:
-        """The empty caption's `text`, `text_mask` and, if the encoder has one, `text_pooled`."""
-        _require_one_of("name", name, self.store.text_names)
-        return TextColumn(self.store, name).of_row(None)
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({str(self.store.path)!r}, snapshot={self.store.version}, "
+            f"samples={len(self)}, columns={self._columns}, normalize={self._normalize!r})"
+        )
 
     def __len__(self) -> int:
         return len(self.store)
@@ -140,91 +119,99 @@ class LatentDataset(Dataset[dict[str, Any]]):
                 f"a row is an integer, not {type(index).__name__}. "
                 "Give a ResumableSampler to the DataLoader as `batch_sampler`."
             )
-        return self._items([int(index)])[0]
+        return self._read_items([int(index)])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         if len(indices) and isinstance(indices[0], list):
-            return [self[index] for index in indices]  # which explains the mistake
-        return self._items(indices)
+            return [self[index] for index in indices]  # `__getitem__` explains the mistake.
+        return self._read_items(indices)
 
-    def _items(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        rows = self.store.checked(indices)
-        frames = self._rows.frames.of(rows) if self._rows.frames else None
-        if frames and (frames.targets != frames.targets[:1]).any():
-            return [self._items([row])[0] for row in rows]
-        keys = self._rows.keys.encoded(rows)
-        random = randomness_for(self.seed, int(self._epoch), keys)
-        flipped = random.coins() & self._mirrors
-        fields: dict[str, NDArray[Any]] = {"label": self._rows.labels[rows], "flipped": flipped}
-        captions = self._rows.captions.encoded(rows)
-        is_kept = random.chances() >= self._caption_dropout
-        fields["has_caption"] = is_kept & np.array(list(map(bool, captions)), bool)
-        fields |= frames.conditioning(flipped) if frames else {}
-        features = {
-            column.removeprefix("features/"): Stacked.of(
-                read_oriented(self.store, column, rows, flipped)
-            )
-            for column in self._columns
-            if column.startswith("features/")
-        }
-        name = "moments" if self._latents == "moments" else "latents"
-        if "moments" in self._columns and not self._is_audio:
-            fields[name] = self._maker.make(
-                read_oriented(self.store, "moments", rows, flipped), random
-            )
-
-        stacks = {field: Stacked.of(array) for field, array in fields.items()}
-        shared, items = [*stacks.values(), *features.values()], []
-        for n, key in enumerate(keys):
-            item = Item({field: stacked.rows[n] for field, stacked in stacks.items()})
-            item["key"] = decoded(key)
-            item["caption"] = decoded(captions[n]) if item["has_caption"] else ""
-            item["features"] = {feature: stacked.rows[n] for feature, stacked in features.items()}
-            item.stacks = shared
-            items.append(item)
-        if "moments" in self._columns and self._is_audio:
-            self._add_clips(items, name, rows, random)
-        if self._texts:
-            self._add_texts(items, rows)
-        return list(items)
+    def set_epoch(self, epoch: int) -> None:
+        """Set the noise's epoch. `ResumableSampler` calls this, and `LatentLoader` has its own."""
+        self._epoch.fill_(epoch)
 
     def normalize(self, latents: torch.Tensor) -> torch.Tensor:
-        """As the items are. It takes one sample or a batch, on any device."""
-        return self._maker.normalize(latents)
+        """Scale a VAE's latents as the items are scaled, for a sample or a batch on any device."""
+        return self._transform.normalize(latents)
 
     def denormalize(self, latents: torch.Tensor) -> torch.Tensor:
-        """The inverse, which gives what the VAE's decoder takes."""
-        return self._maker.denormalize(latents)
+        """Undo `normalize`, which gives the latents that the VAE's decoder takes."""
+        return self._transform.denormalize(latents)
 
     def sample(
         self, moments: torch.Tensor, generator: torch.Generator | None = None
     ) -> torch.Tensor:
-        """A normalised float32 draw from `moments`, made on their device with torch's noise."""
-        return self._maker.sample(moments, generator)
+        """Draw normalised float32 latents from `moments`, on their device, with torch's noise."""
+        return self._transform.sample(moments, generator)
 
-    def _add_texts(self, items: list[Item], rows: NDArray[np.int64]) -> None:
-        for item, row in zip(items, rows.tolist(), strict=True):
-            for encoder, column in self._texts.items():
-                for field, values in column.of_row(row if item["has_caption"] else None).items():
-                    item.setdefault(field, {})[encoder] = values
+    def empty_text(self, name: str) -> dict[str, torch.Tensor]:
+        """Return an encoder's `text`, `text_mask` and any `text_pooled` for the empty caption."""
+        require_one_of("name", name, self.store.text_names)
+        return TextReader(self.store, name).read(None)
 
-    def _add_clips(
-        self, items: list[Item], name: str, rows: NDArray[np.int64], random: Randomness
-    ) -> None:
-        conventions = self._moments.conventions
-        seconds_per_step = conventions["downsampling"] / conventions["sampling_rate"]
-        for n, clip in enumerate(read_clips(self.store, rows, self._window, random)):
-            values = self._maker.make(clip.moments[None], random[n : n + 1])[0]
-            steps = values.shape[-1]
-            length = self._window or steps
-            items[n][name] = torch.from_numpy(np.pad(values, [(0, 0), (0, length - steps)]))
-            items[n]["mask"] = torch.from_numpy(np.arange(length) < steps)
-            items[n]["start_seconds"] = clip.start * seconds_per_step
-            seconds = float(self._rows.seconds[rows[n]])
-            whole_hops = clip.total * seconds_per_step
-            items[n]["total_seconds"] = whole_hops if math.isnan(seconds) else seconds
+    def identity(self) -> str:
+        """Return a text that is equal for two datasets with the same keys, order and noise."""
+        return f"keys {self._metadata.keys.digest()} with seed {self.seed}"
+
+    def key_hashes(self) -> NDArray[np.int64]:
+        """Return a number for each key, by which this process can find it in another dataset."""
+        return np.fromiter(map(hash, self._metadata.keys.take(np.arange(len(self)))), np.int64)
+
+    def shapes(self) -> NDArray[np.int64]:
+        """Return a number for each item, which is equal for items of one height and width."""
+        conventions, sides = self._moments.conventions, self._metadata.bucket_sizes
+        if not self.has_buckets:
+            sides = np.full((len(self), 2), conventions.get("size", 0))
+        downsampling = 1 if conventions.get("discrete") else conventions["downsampling"]
+        # The lowest bit keeps buckets apart from squares, whose items have fewer fields.
+        return np.asarray((sides // downsampling) @ [2**32, 2] + self.has_buckets, np.int64)
+
+    def layout(self) -> dict[str, object]:
+        """Return what must be equal for two datasets' items to share a batch, besides a bucket."""
+        layout: dict[str, object] = {"has_buckets": self.has_buckets}
+        if self.has_buckets:
+            layout["downsampling"] = self._moments.conventions.get("downsampling")
+        if "moments" in self._columns:
+            layout["transform"] = self._transform.kind
+        for name in {*self._columns, *(c for text in self._texts for c in text.columns.values())}:
+            shape = list(self.store.stored_shape(name, 0))
+            if (axis := self.store.column(name).sequence_axis) is not None:
+                del shape[axis]  # A batch pads its sequences.
+            layout[name] = shape[:-2] if self.has_buckets and name == "moments" else shape
+        return layout
+
+    def _read_items(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        store, metadata, transform = self.store, self._metadata, self._transform
+        rows = store.checked(indices)
+        if metadata.spans_several_buckets(rows):
+            return [self._read_items([row])[0] for row in rows]
+        keys, captions = metadata.keys.take(rows), metadata.captions.take(rows)
+        random = randomness_for(self.seed, int(self._epoch), keys)
+        flipped = random.coins() & self._flips
+        has_caption = np.array(list(map(bool, captions)), bool)
+        has_caption &= random.uniform() >= self._caption_dropout
+
+        fields = {"label": metadata.labels[rows], "flipped": flipped, "has_caption": has_caption}
+        if self.has_buckets:
+            fields |= metadata.crop_conditioning(rows, flipped)
+        if "moments" in self._columns and not self._is_audio:
+            moments = read_oriented(store, "moments", rows, flipped)
+            fields[transform.field] = transform.apply(moments, random)
+        features = {n: read_oriented(store, c, rows, flipped) for n, c in self._features.items()}
+        shown = [decode(c) if has else "" for c, has in zip(captions, has_caption, strict=True)]
+        items = split_into_items(fields, list(map(decode, keys)), shown, features)
+
+        # Clips and texts differ in length from item to item, so each item reads its own.
+        for n, (item, row) in enumerate(zip(items, rows.tolist(), strict=True)):
+            if self._is_audio and "moments" in self._columns:
+                seconds = float(metadata.seconds[row])
+                item |= read_clip(store, row, seconds, self._window, transform, random[n : n + 1])
+            for text in self._texts:
+                for field, values in text.read(row if item["has_caption"] else None).items():
+                    item.setdefault(field, {})[text.name] = values
+        return items
 
 
-def _require_one_of(what: str, value: object, known: Collection[str]) -> None:
+def require_one_of(what: str, value: object, known: Collection[str]) -> None:
     if value not in known:
         raise ValueError(f"{what} is {value!r}. {suggest(str(value), known)}")

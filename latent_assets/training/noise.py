@@ -1,6 +1,6 @@
-"""Each sample's randomness, which depends on the seed, the epoch, its key and its draw alone.
+"""This module derives each item's noise and other random choices from the seed, epoch and key.
 
-A resumed run must get the values that it would have got before, so none of these may ever change.
+A resumed run must get the values that it would have got before, so none of them may ever change.
 """
 
 import hashlib
@@ -26,14 +26,14 @@ class Draws(NamedTuple):
     seed: int
     epoch: int
     numbers: NDArray[np.int64]
-    """They tell the draws of one key in one epoch apart. Each row has one, or all share one."""
+    """These numbers tell an epoch's draws of one key apart. Each row has one, or all share one."""
 
 
 _draws: ContextVar[Draws | None] = ContextVar("draws", default=None)
 
 
 @contextmanager
-def drawing(draws: Draws) -> Iterator[None]:
+def using_draws(draws: Draws) -> Iterator[None]:
     """Let the reads in this block use these draws, even through a wrapper of the user's own."""
     token = _draws.set(draws)
     try:
@@ -52,9 +52,11 @@ def randomness_for(seed: int, epoch: int, keys: Sequence[bytes]) -> "Randomness"
 
 
 class Randomness:
+    """Each method gives one random result for each sample of a batch, and always the same one."""
+
     def __init__(self, words: NDArray[np.uint64]) -> None:
+        # A sample's last two words serve the small choices, and the others seed its noise.
         self._words = words
-        """For each sample: a generator's state, then a word for each other choice."""
 
     @classmethod
     def of(cls, seed: int, epoch: int, keys: Iterable[bytes]) -> Self:
@@ -68,16 +70,16 @@ class Randomness:
     def coins(self) -> NDArray[np.bool_]:
         return (self._words[:, -2] & 1).astype(bool)
 
-    def chances(self) -> NDArray[np.float64]:
-        """From 0 up to 1, from bits that `coins` leaves alone."""
+    def uniform(self) -> NDArray[np.float64]:
+        """Return numbers from 0 up to 1, made from bits that `coins` leaves alone."""
         return (self._words[:, -2] >> 11) * 2.0**-53
 
-    def below(self, bounds: NDArray[np.int64]) -> NDArray[np.int64]:
-        """A whole number from 0 up to each sample's bound."""
-        return (self._words[:, -1] % bounds.astype(np.uint64)).astype(np.int64)
+    def integers(self, stop: int) -> NDArray[np.uint64]:
+        """Return whole numbers from 0 to `stop - 1`."""
+        return self._words[:, -1] % np.uint64(stop)
 
     def normal(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        """(samples, *shape), by Box and Muller's method over the whole batch.
+        """Return standard normal values of shape (samples, *shape), by Box and Muller's method.
 
         Seeding a `Generator` for each sample and calling its `standard_normal` takes four times
         as long, which is more than all the rest of a batch.
@@ -90,10 +92,10 @@ class Randomness:
         for n, words in enumerate(self._words[:, :_STATE_WORDS].tolist()):
             state["state"]["state"] = words
             generator.state = state
-            # Signed, because numpy converts those several times faster.
+            # numpy converts signed integers to floats several times faster than unsigned ones.
             normal[n] = generator.random_raw(pairs).view(np.int32).reshape(2, pairs)
         radius, angle = np.abs(normal[:, 0]), normal[:, 1] * (math.pi * 2**-31)
-        radius += 0.5  # keeps the logarithm finite
+        radius += 0.5  # This keeps the logarithm finite.
         radius *= 2**-31
         np.log(radius, out=radius)
         radius *= -2
@@ -104,6 +106,8 @@ class Randomness:
 
 
 class LoaderRandomness(Randomness):
+    """`LatentLoader` draws faster noise. Other loaders keep the noise that was released first."""
+
     def normal(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """Return (samples, *shape) values, each one of the normal distribution's 65,536 quantiles.
 

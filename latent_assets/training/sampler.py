@@ -1,38 +1,56 @@
-"""One shuffle of the whole dataset for all ranks, which can resume at any batch."""
+"""`ResumableSampler` gives a DataLoader of the user's own the indices of its batches.
 
+The sampler repeats an epoch until it is told the next, and cannot see which batches the trainer has
+received. That is why it keeps its position itself, and does not use the loader's tracker.
+"""
+
+import warnings
 from collections.abc import Callable, Iterator, Sized
 from itertools import pairwise
 from typing import Any, Literal, get_args
 
-import numpy as np
-from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
-from latent_assets.errors import suggest
 from latent_assets.hashing import digest_bytes
-from latent_assets.training.buckets import BucketBatches, buckets_of
-from latent_assets.training.misuse import MisuseWatch
-from latent_assets.training.order import shuffled
-from latent_assets.training.parts import identity_of, unwrapped
-from latent_assets.training.ranks import ranks_of_process_group
+from latent_assets.training import frameworks
+from latent_assets.training.dataset import require_one_of
+from latent_assets.training.ordering import BucketBatches, permutation, share_of
+from latent_assets.training.position import find_mismatch, mismatch_error
+from latent_assets.training.wrappers import buckets_of, identity_of, nested_datasets
 
 Tail = Literal["drop", "keep", "uneven"]
 
+# Fewer unfinished passes than this may be peeks at the first batch.
+_UNFINISHED_PASSES_BEFORE_WARNING = 10
+
 
 class ResumableSampler(Sampler[list[int]]):
-    """A `batch_sampler`. Each step takes the next `batch_size * world_size` samples of one order.
+    """This `batch_sampler` shuffles once for all ranks, and can resume at any batch.
 
-    `rank` and `world_size` default to those of torch.distributed. No sample is ever repeated, so
-    `tail` says what becomes of those that do not fill a step:
+    Each step takes the next `batch_size * world_size` samples, or with buckets a batch of one
+    shape for each rank. Call `set_epoch` before each epoch. `LatentLoader` needs no such call.
 
-    - `drop` leaves them out of this epoch.
-    - `keep` gives them in smaller batches, and every rank as many batches.
-    - `uneven` gives them in smaller batches, and a rank none if they are too few.
+    Args:
+        dataset: The dataset that the DataLoader reads.
+        batch_size: The number of samples in each rank's batch.
+        rank: This process's number. The default is that of the process group, or else 0.
+        world_size: The number of processes that share an epoch. The default is the group's, or 1.
+        seed: The seed of the order.
+        shuffle: Whether each epoch has a new order, and not the dataset's.
+        tail: What becomes of the samples that fill no step, or no batch of their bucket. None is
+            ever repeated. "drop" leaves them out of this epoch. "keep" gives them in smaller
+            batches, equally many for each rank. "uneven" gives a rank none if they are too few.
 
-    With buckets, the order is one of whole batches, each of one shape, and a step takes one for
-    each rank. `tail` then also says what becomes of the samples that fill no batch of their bucket.
+    Raises:
+        ValueError: An argument is out of range, or the samples are too few for the ranks.
 
-    The sampler needs a call to `set_epoch` before each epoch. `LatentLoader` needs none.
+    Example:
+        >>> sampler = ResumableSampler(dataset, batch_size=64)
+        >>> loader = DataLoader(dataset, batch_sampler=sampler, num_workers=2)
+        >>> for epoch in range(sampler.epoch, 10):
+        ...     sampler.set_epoch(epoch)
+        ...     for consumed, batch in enumerate(loader, 1):
+        ...         state = sampler.state_dict(consumed)
     """
 
     def __init__(
@@ -46,7 +64,8 @@ class ResumableSampler(Sampler[list[int]]):
         shuffle: bool = True,
         tail: Tail = "drop",
     ) -> None:
-        group, is_world_size_given = ranks_of_process_group(), world_size is not None
+        group = frameworks.ranks_of_process_group()
+        self._is_world_size_given = world_size is not None
         if world_size is None:
             world_size = group.world_size if group else 1
         if rank is None:
@@ -58,58 +77,58 @@ class ResumableSampler(Sampler[list[int]]):
                 f"batch_size is {batch_size}, rank {rank} and world_size {world_size}. Each batch "
                 "needs a sample, and ranks go from 0 to world_size - 1."
             )
-        if tail not in get_args(Tail):
-            raise ValueError(f"tail is {tail!r}. {suggest(str(tail), get_args(Tail))}")
-        self._datasets = unwrapped(dataset)
-        self._watch = MisuseWatch(world_size, is_world_size_given, shuffle)
-        self._samples, self._batch_size = len(dataset), batch_size
-        self._rank, self._world_size, self._tail = rank, world_size, tail
-        self._order_depends_on: dict[str, Any] = {
-            "samples": self._samples,
-            "dataset": identity_of(dataset),
-            "seed": int(seed),
-            "shuffle": bool(shuffle),
-        }
-        self._bucketed = None
+        require_one_of("tail", tail, get_args(Tail))
+        self._datasets, self._samples = nested_datasets(dataset), len(dataset)
+        self._batch_size, self._rank, self._world_size = batch_size, rank, world_size
+        self._seed, self._shuffle, self._tail = int(seed), bool(shuffle), tail
+        self._settings: dict[str, Any] = {"samples": self._samples, "dataset": identity_of(dataset)}
+        self._settings |= {"seed": self._seed, "shuffle": self._shuffle}
+        # A position counts units over all ranks. A unit is a sample, or with buckets a whole batch.
+        self._units, self._units_per_batch, self._bucketed = self._samples, batch_size, None
         if (buckets := buckets_of(dataset, batch_size)) is not None:
             multiple = world_size if tail == "keep" else 1
-            self._bucketed = BucketBatches(buckets, batch_size, tail != "drop", multiple)
-            self._order_depends_on["batches"] = (
-                f"{len(self._bucketed)} of {batch_size}, in {digest_bytes(buckets.tobytes())}"
-            )
-            # From here on, whole batches are dealt out as samples otherwise are.
-            self._samples, self._batch_size = len(self._bucketed), 1
+            self._bucketed = BucketBatches(buckets, batch_size, tail == "drop", multiple)
+            self._units, self._units_per_batch = len(self._bucketed), 1
+            digest = digest_bytes(buckets.tobytes())
+            self._settings["batches"] = f"{self._units} of {batch_size}, in {digest}"
         self.epoch = 0
         self._epoch_given: int | None = None
-        """What `set_epoch` was last called with."""
+        """`set_epoch` was last called with this epoch."""
         self._start = 0
-        """Where iterating starts until one runs to the end. Positions count over all ranks."""
+        """Each pass starts at this position, until one runs to the end."""
         self._reached = [0]
-        """Where the last iteration started, and where each of its batches ended."""
-        if len(self._step_bounds(0)) == 1:
+        """The last pass started at the first position, and its batches ended at the others."""
+        self._passes, self._has_finished_a_pass = 0, False
+        self._warned: set[str] = set()
+        if not self._steps(0):
             raise ValueError(
                 f"{len(dataset)} samples do not fill one step of {batch_size} on each of "
                 f"{world_size} ranks. Lower batch_size, or use tail='keep'."
             )
 
-    def set_epoch(self, epoch: int) -> None:
-        """It reaches the dataset too. For the epoch of a loaded state, it keeps the position."""
-        self._epoch_given = int(epoch)
-        self._move_to(self._epoch_given, self._start if epoch == self.epoch else 0)
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(samples={self._samples}, batch_size={self._batch_size}, "
+            f"epoch={self.epoch}, rank={self._rank}, world_size={self._world_size})"
+        )
 
     def __len__(self) -> int:
-        """This rank's batches in a whole epoch."""
-        steps = pairwise(self._step_bounds(0))
-        return sum(bool(self._own_part(start, stop)) for start, stop in steps)
+        """Return the number of batches that this rank gets in a whole epoch."""
+        return sum(bool(share_of(step, self._rank, self._world_size)) for step in self._steps(0))
 
     def __iter__(self) -> Iterator[list[int]]:
         self._reached = [self._start]
-        return _Iteration(self._batches(self._reached), self._refuse_overruled_epoch)
+        return _RestorableIterator(self._batches(self._reached), self._check_restored_epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the epoch, also in the dataset. For a loaded state's epoch, the position is kept."""
+        self._epoch_given = int(epoch)
+        self._move_to(self._epoch_given, self._start if epoch == self.epoch else 0)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """`consumed` counts the batches used since iteration last began.
+        """Return the place after `consumed` batches of the current loop over the loader.
 
-        Without it, the state is that after all batches yielded, which prefetching runs ahead of.
+        The default is all the batches yielded, which includes those that workers have prefetched.
         """
         yielded = len(self._reached) - 1
         if consumed is not None and not 0 <= consumed <= yielded:
@@ -118,17 +137,13 @@ class ResumableSampler(Sampler[list[int]]):
                 "Count from the start of the current loop over the loader."
             )
         position = self._reached[yielded if consumed is None else consumed]
-        return {"epoch": self.epoch, "position": position, **self._order_depends_on}
+        return {"epoch": self.epoch, "position": position, **self._settings}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, ours in ({"batches": None} | self._order_depends_on).items():
-            if state.get(name) != ours:
-                raise ValueError(
-                    f"the state is for {name} = {state.get(name)!r}, but this sampler has "
-                    f"{ours!r}, so its batches would differ. Use the same settings and snapshot "
-                    "(`LatentDataset(..., snapshot=N)`), or start a new epoch without the state."
-                )
-        is_finished = len(self._step_bounds(state["position"])) == 1
+        """Make the next pass continue from this state, on any number of ranks."""
+        if mismatch := find_mismatch(state, {"batches": None} | self._settings, "sampler"):
+            raise mismatch_error(mismatch, "start a new epoch without the state")
+        is_finished = not self._steps(state["position"])
         # StatefulDataLoader loads a state only after the caller may have set the next epoch.
         if is_finished and self._epoch_given == self.epoch == state["epoch"] + 1:
             self._move_to(self.epoch, 0)
@@ -137,15 +152,15 @@ class ResumableSampler(Sampler[list[int]]):
 
     def _move_to(self, epoch: int, position: int) -> None:
         self.epoch, self._start, self._reached = epoch, position, [position]
-        self._watch.epoch_was_set()
-        self._tell_datasets()
+        self._passes, self._has_finished_a_pass = 0, False
+        self._set_datasets_epoch()
 
-    def _tell_datasets(self) -> None:
+    def _set_datasets_epoch(self) -> None:
         for dataset in self._datasets:
             if hasattr(dataset, "set_epoch"):
                 dataset.set_epoch(self.epoch)
 
-    def _refuse_overruled_epoch(self) -> None:
+    def _check_restored_epoch(self) -> None:
         if self._epoch_given not in (None, self.epoch):
             raise ValueError(
                 f"set_epoch({self._epoch_given}) was called, but the loader's state is from epoch "
@@ -154,58 +169,79 @@ class ResumableSampler(Sampler[list[int]]):
             )
 
     def _batches(self, reached: list[int]) -> Iterator[list[int]]:
-        epoch, order = self.epoch, self._order(self._samples)
-        batches = self._bucketed and self._bucketed.of(
-            self._order(len(self._datasets[0]), "samples"), order
-        )
-        bounds = self._step_bounds(reached[0])
-        if len(bounds) > 1:
-            self._watch.pass_begins()
-        for start, stop in pairwise(bounds):
-            if stop == bounds[-1] and epoch == self.epoch:
-                self._watch.pass_finishes()
-            if part := self._own_part(start, stop):
+        epoch, steps, batches = self.epoch, self._steps(reached[0]), None
+        order = permutation(self._units, self._shuffle, self._seed, epoch)
+        if self._bucketed:
+            samples = permutation(self._samples, self._shuffle, self._seed, epoch, "samples")
+            batches = self._bucketed.fill(samples, order)
+        if steps:
+            self._warn_of_misuse()
+            self._passes += 1
+        for step in steps:
+            if step is steps[-1] and epoch == self.epoch:
+                self._has_finished_a_pass = True
+            if own := share_of(step, self._rank, self._world_size):
                 if self.epoch or self._epoch_given is not None:
-                    self._tell_datasets()  # again, as another sampler may share them
-                reached.append(stop)
-                yield (batches[part.start] if batches else order[part.start : part.stop]).tolist()
+                    self._set_datasets_epoch()  # Another sampler may have changed it meanwhile.
+                reached.append(step.stop)
+                yield (batches[own.start] if batches else order[own.start : own.stop]).tolist()
         # StatefulDataLoader passes over a finished epoch twice, which must not bring it back.
         if epoch == self.epoch and (len(reached) > 1 or self._epoch_given is None):
             self._start = 0
 
-    def _order(self, count: int, *salt: str) -> NDArray[np.int64]:
-        if not self._order_depends_on["shuffle"]:
-            return np.arange(count)
-        return shuffled(count, self._order_depends_on["seed"], self.epoch, *salt)
-
-    def _step_bounds(self, position: int) -> list[int]:
-        ranks = self._world_size
-        bounds = list(range(position, self._samples + 1, self._batch_size * ranks))
-        left = self._samples - bounds[-1]
-        if not left or self._tail == "drop":
-            return bounds
-        if left < ranks and self._tail == "keep":
-            if self._batch_size == 1 or len(bounds) == 1:
+    def _steps(self, position: int) -> list[range]:
+        """Return the span of each step from this position on, for all ranks together."""
+        end, ranks = self._units, self._world_size
+        bounds = list(range(position, end + 1, self._units_per_batch * ranks))
+        left = end - bounds[-1]
+        if 0 < left < ranks and self._tail == "keep":
+            if self._units_per_batch == 1 or len(bounds) == 1:
                 raise ValueError(
-                    f"{self._samples - position} samples cannot give {ranks} ranks equally many "
-                    f"batches of 1 to {self._batch_size}. Use tail='drop', or 'uneven' if the "
-                    "ranks do not wait for each other at every step."
+                    f"{end - position} samples cannot give {ranks} ranks equally many batches of 1 "
+                    f"to {self._units_per_batch}. Use tail='drop', or 'uneven' if the ranks do not "
+                    "wait for each other at every step."
                 )
-            bounds[-1] = self._samples - ranks  # the step before gives up a few
-        return [*bounds, self._samples]
+            bounds[-1] = end - ranks  # The step before gives up a few, so that each rank gets one.
+        if left and self._tail != "drop":
+            bounds.append(end)
+        return [range(start, stop) for start, stop in pairwise(bounds)]
 
-    def _own_part(self, start: int, stop: int) -> range:
-        each, extra = divmod(stop - start, self._world_size)
-        first = start + self._rank * each + min(self._rank, extra)
-        return range(first, first + each + (self._rank < extra))
+    def _warn_of_misuse(self) -> None:
+        """Warn if the pass that begins will lose or repeat samples."""
+        group, ranks = frameworks.ranks_of_process_group(), self._world_size
+        if frameworks.is_sharded_by_accelerate():
+            if ranks > 1:
+                self._warn_once(
+                    f"This ResumableSampler shares the samples among {ranks} ranks, and "
+                    "accelerate shares its batches among them again, so each epoch loses samples. "
+                    "Use LatentLoader, which `accelerator.prepare` does not shard again."
+                )
+        elif group and group.world_size > ranks and not self._is_world_size_given:
+            self._warn_once(
+                "This ResumableSampler was made before the process group, so each of the "
+                f"{group.world_size} ranks gets the same batches. Make it afterwards, or use "
+                "LatentLoader, which finds the ranks when a pass begins."
+            )
+        repeats = self._has_finished_a_pass or self._passes >= _UNFINISHED_PASSES_BEFORE_WARNING
+        # An evaluation has no shuffle, and is meant to repeat. Lightning may cut every pass short.
+        if self._shuffle and self._passes and (repeats or frameworks.is_under_lightning()):
+            self._warn_once(
+                "This ResumableSampler begins another pass without a call to `set_epoch`, so the "
+                "order repeats, and so may the noise. Call `sampler.set_epoch(epoch)` before each "
+                "epoch, or use LatentLoader, which needs no such call."
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
 
 
-class _Iteration(Iterator[list[int]]):
-    """StatefulDataLoader restores an iterator right after its sampler. No other caller does."""
+class _RestorableIterator(Iterator[list[int]]):
+    """This iterator reveals a resume by StatefulDataLoader, the only caller that restores one."""
 
     def __init__(self, batches: Iterator[list[int]], on_restore: Callable[[], None]) -> None:
-        self._batches = batches
-        self._on_restore = on_restore
+        self._batches, self._on_restore = batches, on_restore
 
     def __next__(self) -> list[int]:
         return next(self._batches)

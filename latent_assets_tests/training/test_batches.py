@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import os
+from collections import deque
 from unittest import mock
 
 import numpy as np
@@ -12,7 +13,7 @@ from scipy.stats import kstest
 from torch.utils.data import DataLoader, default_collate
 
 from latent_assets import LatentDataset
-from latent_assets.training import buffers, lending
+from latent_assets.training import shared_memory
 from latent_assets.training.noise import Randomness
 from latent_assets_tests.datasets import spy
 
@@ -52,10 +53,10 @@ def test_batches_and_views_that_are_kept_stay_as_they_were(dataset, workers):
 @pytest.mark.parametrize(("workers", "forks"), [(0, False), (1, False), (1, True)])
 def test_memory_is_used_again_or_let_go(dataset, workers, forks):
     def blocks_made(items):
-        return default_collate(items), len(buffers._pool._blocks)
+        return default_collate(items), len(shared_memory._pool)
 
     loader = DataLoader(dataset, batch_sampler=ORDER, num_workers=workers, collate_fn=blocks_made)
-    with mock.patch.object(buffers, "_pool", buffers._Pool()):
+    with mock.patch.object(shared_memory, "_pool", deque()):
         for _, blocks in loader:
             assert 0 < blocks < 10
             if forks:
@@ -65,22 +66,22 @@ def test_memory_is_used_again_or_let_go(dataset, workers, forks):
 @pytest.mark.parametrize("forks", [False, True])
 def test_the_trainer_keeps_only_the_blocks_that_may_come_again(dataset, forks):
     loader = DataLoader(dataset, batch_sampler=ORDER, num_workers=1)
-    with spy(lending, "_keep") as handed_over:
+    with spy(shared_memory, "_add_to_cache") as handed_over:
         for _ in range(5):
             for batch, rows in zip(loader, ORDER, strict=True):
                 assert torch.equal(features_of(batch), expected(dataset, rows))
-                assert 0 < len(lending._kept) < 10
+                assert 0 < len(shared_memory._cache) < 10
                 if forks and rows[0] == 0:
                     os.waitpid(os.fork() or os._exit(0), 0)
     assert handed_over.call_count < 5 * len(ORDER) / 2
 
 
-@pytest.mark.parametrize(("limit", "value"), [("_MAX_KEPT", 3), ("_MAX_KEPT_BYTES", 2**20)])
+@pytest.mark.parametrize(("limit", "value"), [("_MAX_CACHED", 3), ("_MAX_CACHED_BYTES", 2**20)])
 def test_the_trainer_keeps_a_bounded_amount(dataset, monkeypatch, limit, value):
-    monkeypatch.setattr(lending, limit, value)
+    monkeypatch.setattr(shared_memory, limit, value)
     batches = list(DataLoader(dataset, batch_sampler=ORDER, num_workers=1))
-    assert 0 < len(lending._kept) <= lending._MAX_KEPT
-    assert sum(map(len, lending._kept.values())) <= lending._MAX_KEPT_BYTES
+    assert 0 < len(shared_memory._cache) <= shared_memory._MAX_CACHED
+    assert sum(map(len, shared_memory._cache.values())) <= shared_memory._MAX_CACHED_BYTES
     assert torch.equal(features_of(batches[-1]), expected(dataset, ORDER[-1]))
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, StackDataset
 
 from latent_assets import LatentDataset, LatentLoader, ResumableSampler
 from latent_assets.store import ColumnWriter, Ledger, PublishedShard, Snapshot
@@ -72,6 +72,7 @@ def test_codes_in_buckets_are_kept_apart_but_two_stores_share_a_bucket(tmp_path)
 
     first, rows = dataset("first", [(2, 3), (3, 2)] * 6)
     assert_holds_each_row(list(LatentLoader(first, 4)), rows)
+    assert_holds_each_row([pair[0] for pair in LatentLoader(StackDataset(first, rows), 4)], rows)
     joined = first + dataset("second", [(3, 2), (2, 3)])[0]
     shapes = sorted(batch["latents"].shape for batch in LatentLoader(joined, 7))
     assert shapes == [(7, 2, 3), (7, 3, 2)]

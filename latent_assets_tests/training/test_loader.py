@@ -122,7 +122,7 @@ def test_workers_change_nothing_and_the_state_ignores_what_they_prefetched(datas
 
 @pytest.mark.parametrize("stop", range(7))
 @pytest.mark.parametrize("sets_the_epoch", [False, True])
-def test_a_resume_at_any_batch_even_after_a_look(dataset, stop, sets_the_epoch):
+def test_a_resume_at_any_batch_even_after_a_peek(dataset, stop, sets_the_epoch):
     loader = LatentLoader(dataset, 4)
     seen = summaries(loader) + summaries(islice(loader, stop))
     resumed = LatentLoader(dataset, 4)
@@ -145,7 +145,7 @@ def test_a_finished_epoch_that_a_resumed_loop_asks_for_is_not_repeated(dataset):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
-def test_a_look_at_one_batch_uses_nothing_up_even_inside_a_loop(dataset, options):
+def test_a_peek_at_one_batch_uses_nothing_up_even_inside_a_loop(dataset, options):
     loader, seen, positions = LatentLoader(dataset, 4, **options), [], []
     first = summary(next(iter(loader)))
     for batch in loader:
@@ -156,7 +156,7 @@ def test_a_look_at_one_batch_uses_nothing_up_even_inside_a_loop(dataset, options
     assert [seen, summaries(loader)] == epochs(dataset, 2)
 
 
-def test_a_loop_that_only_ever_looks_is_warned(dataset):
+def test_a_loop_that_only_ever_peeks_is_warned(dataset):
     loader = LatentLoader(dataset, 4)
     with pytest.warns(UserWarning, match="gives the same batch every time") as warned:
         [next(iter(loader)) for _ in range(30)]
@@ -169,13 +169,13 @@ def test_a_pass_that_is_cut_short_is_followed_by_the_next_epoch(dataset):
     assert seen == [epoch[:2] for epoch in epochs(dataset, 3)]
 
 
-def test_an_epoch_of_one_batch_is_no_look(dataset):
+def test_an_epoch_of_one_batch_is_no_peek(dataset):
     whole, loader = samples(epochs(dataset, 3, 22)), LatentLoader(dataset, 22)
     assert distinct_noises(whole) == 3 * 22
     assert samples(summaries(islice(loader, len(loader))) for _ in range(3)) == whole
 
 
-def test_a_look_at_the_last_batch_of_a_resumed_epoch_does_not_finish_it(dataset):
+def test_a_peek_at_the_last_batch_of_a_resumed_epoch_does_not_finish_it(dataset):
     loader, resumed = LatentLoader(dataset, 4), LatentLoader(dataset, 4)
     seen = summaries(islice(loader, 5))
     resumed.load_state_dict(loader.state_dict())
@@ -382,3 +382,18 @@ def test_wrong_calls(dataset, options, message):
 def test_a_path_is_no_dataset(dataset):
     with pytest.raises(TypeError, match=r"LatentLoader\(LatentDataset\(path\)"):
         LatentLoader(str(dataset.store.path))
+
+
+def test_a_repr_says_what_is_read_and_where(dataset):
+    loader = LatentLoader(dataset, 4, rank=1, world_size=2)
+    list(loader)
+    assert repr(dataset) == (
+        f"LatentDataset('{dataset.store.path}', snapshot=1, samples=22, columns=['moments'], "
+        "normalize='none')"
+    )
+    assert repr(loader) == (
+        "LatentLoader(samples=22, batch_size=4, epoch=1, rank=1, world_size=2, num_workers=0)"
+    )
+    assert repr(ResumableSampler(dataset, 3)) == (
+        "ResumableSampler(samples=22, batch_size=3, epoch=0, rank=0, world_size=1)"
+    )

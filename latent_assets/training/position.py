@@ -1,38 +1,60 @@
-"""Keeps track of where a `LatentLoader` is, and decides where its next pass begins."""
+"""This module tracks where a `LatentLoader` is, and decides where its next pass begins.
+
+A pass is one loop over the loader. A peek is a pass that takes only one batch, as
+`next(iter(loader))` does, and it uses nothing up.
+"""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 _PEEKS_BEFORE_WARNING = 10
 
 
+def find_mismatch(state: dict[str, Any], settings: dict[str, Any], owner: str) -> str | None:
+    """Describe the first of a loader's or a sampler's settings that a saved state differs in."""
+    for name, ours in settings.items():
+        if state.get(name) != ours:
+            return f"state is for {name} = {state.get(name)!r}, but this {owner} has {ours!r}"
+    return None
+
+
+def mismatch_error(mismatch: str, alternative: str) -> ValueError:
+    return ValueError(
+        f"the {mismatch}, so its batches would differ. Use the same settings and snapshot "
+        f"(`LatentDataset(..., snapshot=N)`), or {alternative}."
+    )
+
+
 @dataclass
 class Pass:
-    """A pass is one loop over the loader. Its positions count samples over all ranks."""
+    """A pass records how far one loop has come. Its positions count samples over all ranks."""
 
     epoch: int
     start: int
     position: int
     batches: int = 0
-    """The trainer has received this many. Those that workers have prefetched do not count."""
+    """The trainer has received this many batches. Prefetched ones do not count."""
     is_running: bool = False
     ran_to_the_end: bool = False
 
     @property
     def is_unused(self) -> bool:
-        """A look at the first batch, as with `next(iter(loader))`, uses nothing up."""
+        """A pass is unused if it has not begun, or if it was only a peek."""
         return self.batches <= 1 and not self.ran_to_the_end
 
 
-class Progress:
+class PositionTracker:
+    """The tracker follows the passes over a loader whose epochs have `samples` samples."""
+
     def __init__(self, samples: int) -> None:
         self._samples = samples
         self.latest = Pass(0, 0, 0)
         self._is_epoch_given = False
         self._loaded: Pass | None = None
-        """This is the place of a loaded state, until a pass begins."""
+        """The place of a loaded state is kept here until a pass begins."""
         self._lead = 0
         """The loader's epoch is this much higher than the number that a framework gives it."""
         self._peeks = 0
@@ -40,25 +62,24 @@ class Progress:
     @property
     def finished_epochs(self) -> int:
         latest = self.latest
-        was_a_look = latest.is_unused and not latest.is_running
-        return latest.epoch + ((latest.start if was_a_look else latest.position) >= self._samples)
+        position = latest.start if latest.is_unused and not latest.is_running else latest.position
+        return latest.epoch + 1 if position >= self._samples else latest.epoch
 
     def state(self) -> dict[str, int]:
-        latest = self.latest
-        return {"epoch": latest.epoch, "position": latest.position, "lead": self._lead}
+        return {"epoch": self.latest.epoch, "position": self.latest.position, "lead": self._lead}
 
     def load(self, epoch: int, position: int, lead: int) -> None:
         self.latest = self._loaded = Pass(epoch, position, position)
         self._is_epoch_given, self._lead = False, lead
 
     def set_epoch(self, epoch: int) -> None:
-        """The epoch starts anew, unless it is that of a loaded position which is still unused."""
+        """Start an epoch anew, unless it is that of a loaded position which is still unused."""
         start = self.latest.start if epoch == self.latest.epoch and self.latest.is_unused else 0
         self.latest = Pass(epoch, start, start)
         self._is_epoch_given, self._peeks = True, 0
 
-    def follow(self, epoch: int, is_mid_epoch: bool) -> None:
-        """Take a framework's epoch, unless the framework has lost count in a resume.
+    def set_framework_epoch(self, epoch: int, is_mid_epoch: bool) -> None:
+        """Take a framework's epoch, corrected if the framework has lost count in a resume.
 
         With `is_mid_epoch`, the framework expects the rest of the loaded epoch, under any number.
         """
@@ -73,7 +94,7 @@ class Progress:
                 self._lead = min(self._lead, loaded.epoch + (loaded.position > 0) - epoch)
         self.set_epoch(epoch + self._lead)
 
-    def upcoming(self) -> Pass:
+    def next_pass(self) -> Pass:
         """Return the pass that a new loop would make."""
         last = self.latest
         # A loop that asks for a finished epoch by its number gets what is left of it: nothing.
@@ -83,6 +104,7 @@ class Progress:
 
     @contextmanager
     def running(self, current: Pass) -> Iterator[None]:
+        """Track a pass while the block runs. The pass is whole if the block ends normally."""
         previous, self.latest = self.latest, current
         self._is_epoch_given, self._loaded = False, None
         if self._peeks == _PEEKS_BEFORE_WARNING:
@@ -100,7 +122,7 @@ class Progress:
             current.is_running = False
             self._peeks = self._peeks + 1 if current.is_unused else 0
             if current.is_unused and previous.is_running and self.latest is current:
-                self.latest, self._peeks = previous, 0  # It was a look from inside another loop.
+                self.latest, self._peeks = previous, 0  # The peek came from inside another loop.
 
     def record_batch(self, current: Pass, position: int) -> None:
         if self._loaded:
@@ -112,6 +134,6 @@ class Progress:
             )
         current.position = position
         current.batches += 1
-        # An epoch's only batch is no look, even if the loop asks for no second one.
+        # An epoch's only batch is no peek, even if the loop asks for no second one.
         current.ran_to_the_end = current.start == 0 and position >= self._samples
         self.latest = current
