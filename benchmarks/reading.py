@@ -1,8 +1,8 @@
-"""Rows a second from our store and from other caches of the same rows. It needs 25 GB of disk.
+"""This benchmark measures the rows a second from our store, and from other caches of the same rows.
 
 python benchmarks/reading.py [moments|features]
 
-It needs the `benchmarks` extra, which docs/development.md says how to install.
+It needs 25 GB of disk and the `benchmarks` extra, which docs/development.md says how to install.
 Each measurement runs in a new process, so that none inherits another's heap or mapped files.
 """
 
@@ -33,7 +33,7 @@ OURS = "latent-assets"
 BATCH = 64
 REPEATS = 3
 SECONDS = 1.5
-"""A measurement ends then, or with a cold cache after one epoch."""
+"""A measurement ends after this time. With a cold cache, it ends after one epoch at the latest."""
 WARM_UP_BATCHES = 10
 WORKERS = 2
 OUR_NAMES = {"moments": "moments", "features": "features/dinov2-vit-b"}
@@ -42,7 +42,7 @@ SHAPES = {"moments": (8, 32, 32), "features": (256, 768)}
 
 class Workload(NamedTuple):
     names: list[str]
-    """The columns of a training batch. `read` takes the last alone."""
+    """A training batch has these columns. A bare read takes only the last."""
     count: int
 
 
@@ -55,9 +55,9 @@ WORKLOADS = {
 class Case(NamedTuple):
     is_cold: bool = False
     workers: int | None = None
-    """None for bare reads, without a DataLoader."""
+    """None means bare reads, without a DataLoader."""
     on_one_core: bool = False
-    """Ours reads large rows with several threads, as no rival but zarr-python does."""
+    """One core is fairer to the rivals, since only we and zarr-python read with several threads."""
 
 
 CASES = {
@@ -114,7 +114,7 @@ def bare_reads(name: str, folder: Path, workload: Workload, epochs: int) -> Iter
 
 
 def collate_with_noise(samples: list[dict[str, np.ndarray]]) -> dict[str, object]:
-    """It draws for the whole batch at once, so a sample's noise depends on its company."""
+    """Draw a rival's latents for the whole batch, so a sample's noise depends on its batch."""
     moments = torch.from_numpy(np.stack([sample["moments"] for sample in samples])).float()
     mean, log_variance = moments.chunk(2, 1)
     std = log_variance.clamp_(-30, 20).mul_(0.5).exp_()

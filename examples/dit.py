@@ -1,4 +1,4 @@
-"""A small diffusion transformer that also predicts an encoder's tokens, for REPA's loss."""
+"""train_dit.py trains this small diffusion transformer, with a head for REPA's loss."""
 
 import math
 
@@ -10,7 +10,7 @@ HEAD_WIDTH = 32
 
 
 class Block(nn.Module):
-    """Attention and an MLP, each shifted, scaled and gated by the time and the class."""
+    """A block has attention and an MLP, which the time and the class shift, scale and gate."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -20,7 +20,7 @@ class Block(nn.Module):
             nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
         self.modulation = nn.Linear(width, 6 * width)
-        nn.init.zeros_(self.modulation.weight)  # so that each block starts as the identity
+        nn.init.zeros_(self.modulation.weight)  # Each block starts as the identity.
         nn.init.zeros_(self.modulation.bias)
 
     def forward(self, tokens: torch.Tensor, condition: torch.Tensor) -> torch.Tensor:
@@ -46,7 +46,7 @@ class DiT(nn.Module):
         self.positions = nn.Parameter(0.02 * torch.randn((side // PATCH) ** 2, width))
         self.frequencies = nn.Buffer(torch.logspace(0, math.log10(1000), width // 2))
         self.time = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
-        self.labels = nn.Embedding(classes + 1, width)  # the first is for no label
+        self.labels = nn.Embedding(classes + 1, width)  # Row 0 is for samples without a label.
         self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
         self.project = nn.Sequential(
             nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, feature_width)
@@ -56,7 +56,7 @@ class DiT(nn.Module):
     def forward(
         self, noisy: torch.Tensor, time: torch.Tensor, label: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The velocity, and from halfway through, a token for each of the encoder's."""
+        """Return the velocity, and the encoder's tokens as the middle block predicts them."""
         phases = time[:, None] * self.frequencies
         condition = self.time(torch.cat([phases.sin(), phases.cos()], 1)) + self.labels(label + 1)
         grid = self.embed(noisy)

@@ -1,9 +1,9 @@
-"""Trains a diffusion transformer with REPA's alignment loss from a store, on the CPU.
+"""This script trains a diffusion transformer from a store, with REPA's loss, on the CPU.
 
     python examples/train_dit.py latent-assets-demo/demo.zarr
     torchrun --nproc-per-node 2 examples/train_dit.py latent-assets-demo/demo.zarr
 
-With --checkpoint it resumes mid-epoch, on any number of processes.
+With --checkpoint, a run resumes in mid-epoch, on any number of processes.
 """
 
 import argparse
@@ -25,15 +25,15 @@ ALIGNMENT_WEIGHT = 0.5
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store")
-    parser.add_argument("--steps", type=int, default=100, help="in all, those resumed included")
-    parser.add_argument("--batch-size", type=int, default=8, help="over all processes")
+    parser.add_argument("--steps", type=int, default=100, help="the step at which to stop")
+    parser.add_argument("--batch-size", type=int, default=8, help="samples over all processes")
     parser.add_argument("--workers", type=int, default=0)
-    parser.add_argument("--checkpoint", type=Path, help="read if it exists, and written at the end")
+    parser.add_argument("--checkpoint", type=Path, help="a file to resume from and to save to")
     return parser.parse_args()
 
 
 def losses(model: torch.nn.Module, batch: dict) -> torch.Tensor:
-    """Flow matching's, and the alignment with the first encoder's tokens."""
+    """Return the flow-matching loss, and the loss of alignment with the first encoder's tokens."""
     clean, (features, *_) = batch["latents"], batch["features"].values()
     noise, time = torch.randn_like(clean), torch.rand(len(clean))
     velocity, projected = model(clean.lerp(noise, time.view(-1, 1, 1, 1)), time, batch["label"])
@@ -48,7 +48,7 @@ def main() -> None:
         distributed.init_process_group("gloo")
     dataset = LatentDataset(arguments.store, normalize="channel")
     if not dataset.store.feature_names or arguments.batch_size % ranks:
-        raise SystemExit("This needs a store with features, and a batch that the processes divide.")
+        raise SystemExit(f"The store needs features, and --batch-size a multiple of {ranks}.")
     loader = LatentLoader(dataset, arguments.batch_size // ranks, num_workers=arguments.workers)
 
     first, classes = dataset[0], int(dataset.store.labels.max()) + 1
