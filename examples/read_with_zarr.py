@@ -1,4 +1,4 @@
-"""Reads a store with zarr-python alone: python examples/read_with_zarr.py STORE"""
+"""Reads a store's first row with zarr-python alone: python examples/read_with_zarr.py STORE"""
 
 import sys
 

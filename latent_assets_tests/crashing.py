@@ -15,7 +15,10 @@ class Crash(BaseException):
 
 @contextmanager
 def crashing_at(operation):
-    """Yields a list that is filled if the crash came. No clean-up gets through after it."""
+    """Crash at the operation with this number, and at every later one, so that nothing cleans up.
+
+    The list that is yielded gets the operation's name if the crash came.
+    """
     count, crashed, counting = 0, [], threading.RLock()
 
     def guarded(function, applies=lambda *_, **__: True, torn=lambda *_: None):

@@ -82,7 +82,7 @@ def write_image(path: Path, seed: int, size: tuple[int, int] = (50, 40)) -> None
 
 
 def make_image_store(folder: Path) -> None:
-    """Two snapshots, a reject, an archive, and a compressed shard with rows carried over."""
+    """The store has two snapshots, a reject, an archive, and a compressed shard of old rows."""
     source, recipe = folder / "images", folder / "images.yaml"
     for seed, name in enumerate(["cat/0.jpg", "cat/1.jpg", "dog/é.png", "dog/2.jpg"]):
         write_image(source / name, seed)
@@ -95,7 +95,7 @@ def make_image_store(folder: Path) -> None:
 
 
 def make_audio_store(folder: Path) -> None:
-    """Sequences, in an imported column."""
+    """The store has sequences, in an imported column."""
     with tempfile.TemporaryDirectory() as cache:
         for length in (3, 70):
             moments = np.random.default_rng(length).uniform(0.1, 1, (128, length))
@@ -136,6 +136,7 @@ def make_imported_image_store(folder: Path) -> None:
 
 
 def note_expectations(store: Path) -> None:
+    """Write beside the store what a reader must find in it, as JSON and as NPZ."""
     (source,) = re.findall(
         r"```python\n(.*?)```", (REPOSITORY / "docs/format.md").read_text(), re.S
     )

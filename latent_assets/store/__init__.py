@@ -1,4 +1,8 @@
-"""The only package that knows the layout on disk. docs/format.md specifies it."""
+"""Writes, reads and maintains the Zarr store. No other package knows its layout on disk.
+
+The pipeline writes rows with `ColumnWriter` and commits records through `Ledger`. A trainer reads
+the published snapshot through `Store`. docs/format.md specifies the layout.
+"""
 
 from latent_assets.aliases import keep_released_names
 from latent_assets.store.earlier import EarlierRows, RowIndex
@@ -9,6 +13,7 @@ from latent_assets.store.normalization import NORMALIZATIONS, Normalize
 from latent_assets.store.reader import Store, open_store
 from latent_assets.store.records import (
     Column,
+    ColumnKind,
     PlannedShard,
     PublishedShard,
     Receipt,
@@ -25,6 +30,7 @@ from latent_assets.store.writer import ColumnWriter
 __all__ = [
     "NORMALIZATIONS",
     "Column",
+    "ColumnKind",
     "ColumnWriter",
     "EarlierRows",
     "GcReport",

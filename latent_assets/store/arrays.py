@@ -1,13 +1,15 @@
-"""Zarr v3 sharded arrays, written as a stream.
+"""Streams rows into the files of a sharded Zarr array, on several threads.
 
-zarr-python needs an array's length before its first write, and holds a whole file in memory. The
-tests hold this module to zarr-python's and TensorStore's reading of the same files.
+A file holds chunks, each followed by its CRC-32C, and ends with an index of their offsets and
+sizes. `rows.py` reads the files back.
 """
 
 import math
-import struct
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -16,189 +18,183 @@ from numpy.typing import NDArray
 
 from latent_assets.recipe import Compression
 from latent_assets.store.files import Files, NewFile
-from latent_assets.store.lanes import Lane, Lanes
-from latent_assets.store.nodes import encode_node, metadata_path
-from latent_assets.store.records import ArrayRecord
+from latent_assets.store.nodes import ZSTD_LEVEL, array_metadata, metadata_path
+from latent_assets.store.records import ArrayRecord, Column
 
 FILE_BYTES = 128 * 2**20
-_MAX_CHUNKS_PER_FILE = 2**16  # keeps the index of tiny rows small
-_ABSENT = 2**64 - 1
-CHECKSUM = struct.Struct("<I")
-INDEX_ENTRY = struct.Struct("<QQ")
-_ZSTD_LEVEL = 3
+# Rows arrive file by file, so several files are written at once only if several may wait.
+MAX_WAITING_BYTES = 512 * 2**20
+CHECKSUM_BYTES = 4
+
+_THREADS = 8
+_SEQUENCE_CHUNK_LENGTH = 64
+_MAX_CHUNKS_PER_FILE = 2**16  # This limit keeps the index small when rows are tiny.
+_ABSENT_CHUNK = 2**64 - 1
+
+
+class WriterThreads:
+    """The threads that write one column's files. Only one caller at a time may use them.
+
+    Each file keeps to one thread, since Linux lets only one thread at a time write to a file.
+    """
+
+    def __init__(self) -> None:
+        self._threads = [ThreadPoolExecutor(1, f"writing-{number}") for number in range(_THREADS)]
+        self.turns = cycle(self._threads)
+        self._writes: deque[tuple[Future[None], int]] = deque()
+        self._waiting_bytes = 0
+
+    def submit(self, thread: ThreadPoolExecutor, write: Callable[[], None], size: int) -> None:
+        """Queue a write of `size` bytes once there is room. Raise an earlier write's error."""
+        while self._writes and (
+            self._writes[0][0].done() or self._waiting_bytes + size > MAX_WAITING_BYTES
+        ):
+            self._wait_for_oldest()
+        self._writes.append((thread.submit(write), size))
+        self._waiting_bytes += size
+
+    def wait(self) -> None:
+        """Return once every write has succeeded, or raise the error of the first that failed."""
+        while self._writes:
+            self._wait_for_oldest()
+
+    def close(self) -> None:
+        """Drop the work that has not begun, and wait for the work that has."""
+        for thread in self._threads:
+            thread.shutdown(wait=False, cancel_futures=True)
+        for thread in self._threads:
+            thread.shutdown()
+
+    def _wait_for_oldest(self) -> None:
+        # A write that failed stays in the queue, so that no later `wait` can succeed.
+        self._writes[0][0].result()
+        self._waiting_bytes -= self._writes.popleft()[1]
 
 
 class ArrayWriter:
-    """Appends along the first axis of a new array, holding back less than one chunk."""
+    """Appends entries along the first axis of a new array. An entry is a row or a sequence's step.
+
+    zarr-python needs an array's length before the first write, rewrites a whole file to add to it,
+    never syncs, and is several times slower (benchmarks/zarr_python.py). So the files are ours.
+    """
 
     def __init__(
         self,
         files: Files,
-        lanes: Lanes,
+        threads: WriterThreads,
         path: str,
-        *,
+        column: Column,
         entry_shape: tuple[int, ...],
-        dtype: str,
-        dimensions: list[str],
-        chunk_length: int,
         compression: Compression,
     ) -> None:
-        self._files = files
-        self._lanes = lanes
-        self._path = path
-        self._dimensions = dimensions
-        self._chunk_length = chunk_length
-        self._compression = compression
-        self._held = np.empty((0, *entry_shape), np.dtype(dtype).newbyteorder("<"))
-        chunk_bytes = chunk_length * math.prod(entry_shape) * self._held.itemsize
-        self._chunks_per_file = min(max(FILE_BYTES // chunk_bytes, 1), _MAX_CHUNKS_PER_FILE)
-        self._length = 0
+        self._files, self._threads = files, threads
+        names, axis = list(column.dimensions), column.sequence_axis
+        self._remainder = np.empty((0, *entry_shape), np.dtype(column.dtype).newbyteorder("<"))
+        chunk_length = 1 if axis is None else _SEQUENCE_CHUNK_LENGTH
+        chunk_bytes = chunk_length * math.prod(entry_shape) * self._remainder.itemsize
+        self._array = ArrayRecord(
+            path=path,
+            shape=[0, *entry_shape],
+            dtype=column.dtype,
+            dimensions=["sample" if axis is None else names.pop(axis), *names],
+            chunk_length=chunk_length,
+            chunks_per_file=min(max(FILE_BYTES // chunk_bytes, 1), _MAX_CHUNKS_PER_FILE),
+            compression=compression,
+            file_sizes=[],
+        )
         self._chunks = 0
-        self._begun: list[tuple[_ArrayFile, Lane]] = []
+        self._begun: list[_ArrayFile] = []
+        self._file_sizes: list[Future[int]] = []
 
     def append(self, entries: NDArray[Any]) -> None:
-        """Other threads write the entries later, so the caller must not change them."""
-        self._length += len(entries)
-        entries = entries.astype(self._held.dtype, casting="equiv", copy=False)
-        if len(self._held):
-            entries = np.concatenate([self._held, entries])
-        whole = len(entries) - len(entries) % self._chunk_length
-        self._queue(entries[:whole].reshape(-1, self._chunk_length, *entries.shape[1:]))
-        self._held = entries[whole:].copy()
+        """Add entries. Other threads write them later, so the caller must not change them."""
+        entries = entries.astype(self._remainder.dtype, casting="equiv", copy=False)
+        if len(self._remainder):
+            entries = np.concatenate([self._remainder, entries])
+        whole = len(entries) - len(entries) % self._array.chunk_length
+        self._queue(entries[:whole].reshape(-1, self._array.chunk_length, *entries.shape[1:]))
+        self._remainder = entries[whole:].copy()
 
     def finish(self) -> ArrayRecord:
-        """Make the array durable."""
-        if len(self._held):
-            last = np.zeros((self._chunk_length, *self._held.shape[1:]), self._held.dtype)
-            last[: len(self._held)] = self._held
-            self._queue(last[None])
-        is_last_file_open = self._chunks % self._chunks_per_file != 0
+        """Make the array durable, and return its description for the receipt."""
+        array, left = self._array, len(self._remainder)
+        shape = [self._chunks * array.chunk_length + left, *array.shape[1:]]
+        if left:
+            self.append(np.zeros((array.chunk_length - left, *shape[1:]), array.dtype))
         # A lone file needs no index entries beyond its own chunks.
-        self._chunks_per_file = min(self._chunks_per_file, self._chunks)
-        if is_last_file_open:
-            self._end_file()
-        self._lanes.wait()
-        for file, _ in self._begun:
-            file.wait_until_durable()
-        array = ArrayRecord(
-            path=self._path,
-            shape=[self._length, *self._held.shape[1:]],
-            dtype=self._held.dtype.name,
-            dimensions=self._dimensions,
-            chunk_length=self._chunk_length,
-            chunks_per_file=self._chunks_per_file,
-            compression=self._compression,
-            file_sizes=[file.size for file, _ in self._begun],
-        )
-        self._files.create(metadata_path(self._path), array_metadata(array))
-        return array
+        index_length = min(array.chunks_per_file, self._chunks or 1)
+        if len(self._file_sizes) < len(self._begun):
+            self._end_file(index_length)
+        array = array.model_copy(update={"shape": shape, "chunks_per_file": index_length})
+        metadata = array_metadata(array)  # The first call imports zarr while the threads work.
+        self._threads.wait()
+        sizes = [size.result() for size in self._file_sizes]
+        self._files.create(metadata_path(array.path), metadata)
+        return array.model_copy(update={"file_sizes": sizes})
 
     def close(self) -> None:
-        """Abandon the unfinished files. The lanes must be closed first."""
-        for file, _ in self._begun:
-            file.close()
+        """Abandon the unfinished files. The threads must be closed first."""
+        for file in self._begun:
+            if file.output:
+                file.output.close()
 
     def _queue(self, chunks: NDArray[Any]) -> None:
+        array = self._array
         while len(chunks):
-            room = self._chunks_per_file - self._chunks % self._chunks_per_file
-            if room == self._chunks_per_file:
-                name = file_name(self._path, len(self._begun), self._held.ndim)
-                new = _ArrayFile(self._files, name, self._compression)
-                self._begun.append((new, self._lanes.next_lane()))
-            (file, lane), part, chunks = self._begun[-1], chunks[:room], chunks[room:]
-            self._lanes.submit(lane, partial(file.write, part), part.nbytes)
+            room = array.chunks_per_file - self._chunks % array.chunks_per_file
+            if room == array.chunks_per_file:
+                name = array.file_name(len(self._begun))
+                self._begun.append(_ArrayFile(self._files, name, next(self._threads.turns)))
+            file, part, chunks = self._begun[-1], chunks[:room], chunks[room:]
+            write = partial(file.write, part, array.compression)
+            self._threads.submit(file.thread, write, part.nbytes)
             self._chunks += len(part)
             if len(part) == room:
-                self._end_file()
+                self._end_file(array.chunks_per_file)
 
-    def _end_file(self) -> None:
-        file, lane = self._begun[-1]
-        self._lanes.submit(lane, partial(file.finish, self._chunks_per_file))
+    def _end_file(self, index_length: int) -> None:
+        file = self._begun[-1]
+        self._file_sizes.append(file.thread.submit(file.finish, index_length))
 
 
 class _ArrayFile:
-    """One file of an array holds its chunks, each with a checksum, and then their index."""
+    """One file of an array. Its methods run on its `thread`."""
 
-    def __init__(self, files: Files, name: str, compression: Compression) -> None:
+    def __init__(self, files: Files, name: str, thread: ThreadPoolExecutor) -> None:
         self._open = partial(files.open_new, name)
-        self._compression = compression
-        self._file: NewFile | None = None
         self._chunk_sizes: list[int] = []
-        self.size = 0
-        self.wait_until_durable: Callable[[], object] = lambda: None
+        self.thread = thread
+        self.output: NewFile | None = None
 
-    def write(self, chunks: NDArray[Any]) -> None:
-        self._file = self._file or self._open()
+    def write(self, chunks: NDArray[Any], compression: Compression) -> None:
+        self.output = self.output or self._open()
         pieces: list[bytes | memoryview] = []
         for chunk in np.ascontiguousarray(chunks).reshape(len(chunks), -1).view(np.uint8):
             data = chunk.data
-            if self._compression == "zstd":
+            if compression == "zstd":
                 data = blosc_codec(chunks.itemsize).encode(data)
-            pieces += data, CHECKSUM.pack(crc32c(data))
-            self._chunk_sizes.append(len(data) + CHECKSUM.size)
-        self._file.write(pieces)
+            pieces += data, checksum(data)
+            self._chunk_sizes.append(len(data) + CHECKSUM_BYTES)
+        self.output.write(pieces)
 
-    def finish(self, index_length: int) -> None:
-        assert self._file
+    def finish(self, index_length: int) -> int:
+        """Write the index, make the file durable, and return the file's size."""
+        assert self.output
         sizes = np.array(self._chunk_sizes)
-        index = np.full((index_length, 2), _ABSENT, "<u8")
+        index = np.full((index_length, 2), _ABSENT_CHUNK, "<u8")
         index[: len(sizes)] = np.stack([np.cumsum(sizes) - sizes, sizes], axis=1)
-        trailer = _with_checksum(index.tobytes())
-        self._file.write([trailer])
-        self.wait_until_durable = self._file.finish()
-        self._file, self.size = None, sum(self._chunk_sizes) + len(trailer)
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
+        self.output.write([index.tobytes(), checksum(index.tobytes())])
+        self.output.finish()
+        return sum(self._chunk_sizes) + index.nbytes + CHECKSUM_BYTES
 
 
-def _with_checksum(data: bytes) -> bytes:
-    return data + CHECKSUM.pack(crc32c(data))
-
-
-def file_name(array_path: str, number: int, dimensions: int) -> str:
-    return f"{array_path}/c.{number}" + ".0" * (dimensions - 1)
+def checksum(data: bytes | memoryview) -> bytes:
+    return int.to_bytes(crc32c(data), CHECKSUM_BYTES, "little")
 
 
 @cache
 def blosc_codec(itemsize: int) -> Any:
-    from numcodecs import Blosc  # slow to import, and most stores are not compressed
+    """Return the numcodecs codec that zarr-python itself uses for these arrays."""
+    from numcodecs import Blosc  # The import is slow, and most stores are not compressed.
 
-    return Blosc("zstd", _ZSTD_LEVEL, Blosc.SHUFFLE, typesize=itemsize)
-
-
-def array_metadata(array: ArrayRecord) -> bytes:
-    def named(name: str, **configuration: object) -> dict[str, object]:
-        return {"name": name, "configuration": configuration}
-
-    little_endian, checksum = named("bytes", endian="little"), {"name": "crc32c"}
-    blosc = named(
-        "blosc",
-        cname="zstd",
-        clevel=_ZSTD_LEVEL,
-        shuffle="shuffle",
-        typesize=np.dtype(array.dtype).itemsize,
-        blocksize=0,
-    )
-    sharding = named(
-        "sharding_indexed",
-        chunk_shape=[array.chunk_length, *array.shape[1:]],
-        codecs=[little_endian, *([blosc] if array.compression == "zstd" else []), checksum],
-        index_codecs=[little_endian, checksum],
-        index_location="end",
-    )
-    file_shape = [array.chunk_length * array.chunks_per_file, *array.shape[1:]]
-    metadata = {
-        "node_type": "array",
-        "shape": array.shape,
-        "data_type": array.dtype,
-        "dimension_names": array.dimensions,
-        # A lost file must not pass for data in other readers. No code is -1, and in int8 features
-        # four bytes of -1 make a scale of NaN.
-        "fill_value": -1 if np.issubdtype(array.dtype, np.integer) else "NaN",
-        "chunk_grid": named("regular", chunk_shape=file_shape),
-        "chunk_key_encoding": named("default", separator="."),
-        "codecs": [sharding],
-    }
-    return encode_node(metadata, {})
+    return Blosc("zstd", ZSTD_LEVEL, Blosc.SHUFFLE, typesize=itemsize)

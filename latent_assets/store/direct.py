@@ -1,14 +1,18 @@
 """The fast path of reading: one system call and one checksum for each row, straight into the batch.
 
-It takes uncompressed rows of one chunk each. It reports no error: it hands back whatever it cannot
-read, and the general path then reads that or says what is wrong.
+This path takes uncompressed rows of one chunk each, on a local disk. It reports no errors. It hands
+back the rows that it cannot read, and `rows.py` then reads them or says what is wrong.
 """
 
+import itertools
 import math
 import os
+import resource
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,35 +20,105 @@ from awscrt.checksums import crc32c
 from numpy.typing import NDArray
 
 from latent_assets.cores import usable_cores
-from latent_assets.store.arrays import CHECKSUM
-from latent_assets.store.open_files import NO_FILE, OPEN_FILES
-from latent_assets.store.rows import ShardRows
+from latent_assets.errors import DamagedStoreError
+from latent_assets.store.arrays import CHECKSUM_BYTES
+from latent_assets.store.files import reading
+from latent_assets.store.rows import ArrayReader, ShardRows
 
+_MAX_OPEN_FILES = 4096
 _MAX_THREADS = 4
-_LARGE_ROW = 2**17  # below this, threads spend their time waiting for the GIL
-_UNMAPPED = 0
+_LARGE_ROW_BYTES = 2**17  # With smaller rows, threads spend their time waiting for the GIL.
+# These two file ids name no file. A row's shard is not mapped yet, or it needs the general path.
+_UNMAPPED, _NO_FILE = 0, 1
 
-_Chunk = tuple[Any, int, int]
-"""A target, a file's number and an offset."""
+_Read = tuple[Any, int, int]
+"""A read is an array to fill, a file's id and an offset in that file."""
 
 
-class _Map(NamedTuple):
-    """For each row of a column: the number of its file, and its offset there."""
+class _OpenFile:
+    """The file closes with its last reference, so that no thread can close it under another."""
 
-    files: NDArray[np.int32]
+    __slots__ = ("descriptor", "row_shape")
+
+    def __init__(self, descriptor: int = -1, row_shape: tuple[int, ...] | None = None) -> None:
+        self.descriptor = descriptor
+        self.row_shape = row_shape
+
+    def prefetch(self, offset: int, length: int) -> None:
+        if sys.platform == "linux" and self.descriptor >= 0:
+            os.posix_fadvise(self.descriptor, offset, length, os.POSIX_FADV_WILLNEED)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+
+class OpenFiles:
+    """Gives ids to array files, and keeps the `limit` most recently used files open."""
+
+    def __init__(self, limit: int) -> None:
+        self._files: dict[int, tuple[ArrayReader, int]] = {}
+        self._checked: set[int] = set()
+        self._ids = itertools.count(_NO_FILE + 1)
+        self.open = lru_cache(limit)(self._open)
+
+    def register(self, array: ArrayReader) -> list[int]:
+        """Return a new id for each of the array's files."""
+        ids = [next(self._ids) for _ in array.record.file_sizes]
+        self._files.update({file_id: (array, number) for number, file_id in enumerate(ids)})
+        return ids
+
+    def forget(self, ids: Iterable[int]) -> None:
+        """Close these files, since an open file would keep its room on the disk after `gc`."""
+        for file_id in ids:
+            del self._files[file_id]
+            self._checked.discard(file_id)
+        self.open.cache_clear()
+
+    def _open(self, file_id: int) -> _OpenFile:
+        """Open a file whose size and index are sound. Any other file matches no row's shape."""
+        if file_id == _NO_FILE:
+            return _OpenFile()
+        array, number = self._files[file_id]
+        try:
+            if file_id not in self._checked:
+                array.read_index(number)
+                self._checked.add(file_id)
+            with reading(name := array.record.file_name(number)):
+                descriptor = os.open(f"{array.files.root}/{name}", os.O_RDONLY)
+        except DamagedStoreError:
+            return _OpenFile()
+        return _OpenFile(descriptor, tuple(array.record.shape[1:]))
+
+
+def _open_file_limit() -> int:
+    """Allow all of this process's stores together a quarter of the files that it may open."""
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if allowed == resource.RLIM_INFINITY:
+        return _MAX_OPEN_FILES
+    return min(allowed // 4, _MAX_OPEN_FILES)
+
+
+OPEN_FILES = OpenFiles(_open_file_limit())
+
+
+class _RowMap(NamedTuple):
+    """A column's map gives the file and the offset of each row."""
+
+    file_ids: NDArray[np.int32]
     offsets: NDArray[np.int64]
 
 
 class DirectReader:
-    """For all columns of one snapshot. `starts` are its shards' first rows, then its length."""
+    """Reads any column of a snapshot. `starts` has each shard's first row, and then the length."""
 
     def __init__(self, starts: NDArray[np.int64]) -> None:
         self._starts = starts
-        self._maps: dict[str, _Map] = {}
-        self._enrolled: list[int] = []
-        weakref.finalize(self, OPEN_FILES.forget, self._enrolled)
+        self._maps: dict[str, _RowMap] = {}
+        self._file_ids: list[int] = []
+        weakref.finalize(self, OPEN_FILES.forget, self._file_ids)
         self._threads = min(usable_cores(), _MAX_THREADS)
-        self._without_waiting = getattr(os, "RWF_NOWAIT", 0)
+        self._cached_only_flag = getattr(os, "RWF_NOWAIT", 0)
 
     def read_into(
         self,
@@ -54,77 +128,75 @@ class DirectReader:
         shape: tuple[int, ...],
         shard_rows: Callable[[int], ShardRows],
     ) -> list[int]:
-        """Fill the contiguous targets, each of this shape. Returns the positions left unread."""
+        """Fill the contiguous targets, each of this shape. Return the positions left unread."""
         if column not in self._maps:
             count = self._starts[-1]
-            self._maps[column] = _Map(np.zeros(count, np.int32), np.zeros(count, np.int64))
-        mapped = self._maps[column]
-        if not (files := mapped.files[rows]).all():
-            for shard in np.unique(
-                np.searchsorted(self._starts, rows[files == _UNMAPPED], "right")
-            ):
-                self._map_shard(mapped, int(self._starts[shard - 1]), shard_rows(shard - 1))
-            files = mapped.files[rows]
+            self._maps[column] = _RowMap(np.zeros(count, np.int32), np.zeros(count, np.int64))
+        row_map = self._maps[column]
+        if not (file_ids := row_map.file_ids[rows]).all():
+            shards = np.searchsorted(self._starts, rows[file_ids == _UNMAPPED], "right") - 1
+            for shard in np.unique(shards):
+                self._map_shard(row_map, int(self._starts[shard]), shard_rows(shard))
+            file_ids = row_map.file_ids[rows]
 
-        chunks = list(zip(targets, files.tolist(), mapped.offsets[rows].tolist(), strict=True))
-        threads = (
-            min(self._threads, len(chunks)) if chunks and chunks[0][0].nbytes >= _LARGE_ROW else 1
-        )
-        if threads < 2:
-            return self._read_cached_first(chunks, range(len(chunks)), shape)
+        reads = list(zip(targets, file_ids.tolist(), row_map.offsets[rows].tolist(), strict=True))
+        threads = min(self._threads, len(reads))
+        if threads < 2 or reads[0][0].nbytes < _LARGE_ROW_BYTES:
+            return self._read_cached_first(reads, range(len(reads)), shape)
         # One core cannot copy as fast as memory delivers. New threads need no care after a fork.
-        own, *others = (range(first, len(chunks), threads) for first in range(threads))
+        own, *others = (range(first, len(reads), threads) for first in range(threads))
         with ThreadPoolExecutor(len(others)) as pool:
-            parts = [pool.submit(self._read_cached_first, chunks, part, shape) for part in others]
-            unread = self._read_cached_first(chunks, own, shape)
+            parts = [pool.submit(self._read_cached_first, reads, part, shape) for part in others]
+            unread = self._read_cached_first(reads, own, shape)
         return sorted(unread + [position for part in parts for position in part.result()])
 
     def _read_cached_first(
-        self, chunks: Sequence[_Chunk], positions: Iterable[int], shape: tuple[int, ...]
+        self, reads: Sequence[_Read], positions: Iterable[int], shape: tuple[int, ...]
     ) -> list[int]:
-        if self._without_waiting:
+        """Read what the page cache has, and then ask the disk for all the other rows at once."""
+        if self._cached_only_flag:
             try:
-                positions = self._read(chunks, positions, shape, self._without_waiting)
-            except OSError:  # not every file system offers it
-                self._without_waiting = 0
+                positions = _read(reads, positions, shape, self._cached_only_flag)
+            except OSError:  # Not every file system knows the flag.
+                self._cached_only_flag = 0
             else:
-                # Asked for together, the other rows come from the disk in parallel.
-                for target, number, offset in map(chunks.__getitem__, positions):
-                    OPEN_FILES.open(number).prefetch(offset, target.nbytes + CHECKSUM.size)
-        return self._read(chunks, positions, shape, 0)
+                for target, file_id, offset in map(reads.__getitem__, positions):
+                    OPEN_FILES.open(file_id).prefetch(offset, target.nbytes + CHECKSUM_BYTES)
+        return _read(reads, positions, shape, 0)
 
-    def _read(
-        self, chunks: Sequence[_Chunk], positions: Iterable[int], shape: tuple[int, ...], flags: int
-    ) -> list[int]:
-        # Every microsecond in this loop is a quarter of the time that a row of moments takes.
-        unread, stored = [], bytearray(CHECKSUM.size)
-        open_file, read, checksum = OPEN_FILES.open, os.preadv, crc32c
-        for position in positions:
-            target, number, offset = chunks[position]
-            file = open_file(number)
-            try:
-                if (
-                    file.shape == shape
-                    and read(file.descriptor, (target, stored), offset, flags)
-                    == target.nbytes + len(stored)
-                    and checksum(target) == int.from_bytes(stored, "little")
-                ):
-                    continue
-            except BlockingIOError:
-                pass
-            unread.append(position)
-        return unread
-
-    def _map_shard(self, mapped: _Map, start: int, shard: ShardRows) -> None:
+    def _map_shard(self, row_map: _RowMap, start: int, shard: ShardRows) -> None:
         for array, members in shard.arrays_with_rows():
             record, rows = array.record, start + members[members < shard.samples]
             if record.compression != "none" or shard.is_sequence:
-                mapped.files[rows] = NO_FILE
+                row_map.file_ids[rows] = _NO_FILE
                 continue
-            numbers = OPEN_FILES.enrol(array)
-            self._enrolled += numbers
+            file_ids = OPEN_FILES.register(array)
+            self._file_ids += file_ids
             file_numbers, chunks = np.divmod(np.arange(len(rows)), record.chunks_per_file)
             row_bytes = math.prod(record.shape[1:]) * np.dtype(record.dtype).itemsize
-            # The offsets first: another thread takes a row with a file for a mapped one.
-            mapped.offsets[rows] = chunks * (row_bytes + CHECKSUM.size)
-            mapped.files[rows] = np.array(numbers)[file_numbers]
+            # The offsets come first, since another thread takes any row with a file id as mapped.
+            row_map.offsets[rows] = chunks * (row_bytes + CHECKSUM_BYTES)
+            row_map.file_ids[rows] = np.array(file_ids)[file_numbers]
+
+
+def _read(
+    reads: Sequence[_Read], positions: Iterable[int], shape: tuple[int, ...], flags: int
+) -> list[int]:
+    # Every microsecond in this loop is a quarter of the time that a row of moments takes.
+    unread, stored = [], bytearray(CHECKSUM_BYTES)
+    open_file, read, checksum = OPEN_FILES.open, os.preadv, crc32c
+    for position in positions:
+        target, file_id, offset = reads[position]
+        file = open_file(file_id)
+        try:
+            if (
+                file.row_shape == shape
+                and read(file.descriptor, (target, stored), offset, flags)
+                == target.nbytes + len(stored)
+                and checksum(target) == int.from_bytes(stored, "little")
+            ):
+                continue
+        except BlockingIOError:
+            pass
+        unread.append(position)
+    return unread

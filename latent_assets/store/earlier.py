@@ -1,6 +1,7 @@
 """Finds the rows that a store already has, so that a run copies them and does not encode them."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -8,40 +9,39 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latent_assets.errors import DamagedStoreError
-from latent_assets.store.ledger import Ledger, column_node
+from latent_assets.store.files import Files
+from latent_assets.store.ledger import Ledger, Series, column_node
 from latent_assets.store.records import Column, Receipt, caption_hash
 from latent_assets.store.rows import ShardRows
 
 MAX_INDEXED_ROWS = 4_000_000
 """An index of this many rows takes 96 MB."""
 
-_HASH = np.dtype([("high", "u8"), ("low", "u8")])
 
-
+@dataclass(eq=False)
 class _CommittedRows:
-    """These are the rows of one receipt. The receipt is read only when a row is wanted."""
+    """The rows of one receipt. The receipt is read only when a row is wanted."""
 
-    def __init__(self, ledger: Ledger, column: Column, shard: str, version: int) -> None:
-        self._files = ledger.files
-        self._column = column
-        self._series = ledger.receipts(column, shard)
-        self._version = version
+    files: Files
+    column: Column
+    series: Series[Receipt]
+    version: int
 
     @cached_property
     def receipt(self) -> Receipt:
-        return self._series.read(self._version)
+        return self.series.read(self.version)
 
     def read(self, row: int) -> NDArray[Any]:
-        """Damage raises, and is marked, so that the next attempt does without this receipt."""
+        """Read a row. Damage raises and marks the receipt, so that the next attempt avoids it."""
         try:
             return self._rows.read(row)
         except DamagedStoreError as damage:
-            self._series.mark_bad(self._version, str(damage))
+            self.series.mark_bad(self.version, str(damage))
             raise
 
     @cached_property
     def _rows(self) -> ShardRows:
-        return ShardRows(self._files, self._column, self.receipt)
+        return ShardRows(self.files, self.column, self.receipt)
 
 
 _Place = tuple[_CommittedRows, int]
@@ -63,10 +63,11 @@ class RowIndex:
                 self._receipts.append(rows)
                 packed += bytes.fromhex("".join(hashes))
                 starts.append(starts[-1] + len(hashes))
-        found = np.frombuffer(packed, _HASH)
+        # Each 128-bit hash is kept as two integers, and the rows are sorted by the first.
+        high, low = np.frombuffer(packed, "u8").reshape(-1, 2).T
         self._starts = np.array(starts)
-        self._order = np.argsort(found["high"], kind="stable")
-        self._high, self._low = found["high"][self._order], found["low"][self._order]
+        self._order = np.argsort(high, kind="stable")
+        self._high, self._low = high[self._order], low[self._order]
 
     def find(self, content: str) -> _Place | None:
         if not self._receipts:
@@ -80,7 +81,7 @@ class RowIndex:
 
 
 class EarlierRows:
-    """These are the rows of one column that a shard can carry over, by the hash of their source.
+    """The rows of one column that a shard can carry over, by the hash of their source.
 
     A row comes from one of the shard's own receipts if it can, and otherwise from `index`.
     """
@@ -97,7 +98,7 @@ class EarlierRows:
 
     @property
     def provenances(self) -> list[dict[str, Any]]:
-        """This has the provenance of each receipt that a row has been read from."""
+        """The provenance of each receipt that a row has been read from."""
         return [rows.receipt.provenance for rows in self._used]
 
     def __contains__(self, content: str) -> bool:
@@ -129,17 +130,18 @@ def _receipts_of(
     ledger: Ledger, column: Column, shard: str
 ) -> Iterator[tuple[_CommittedRows, list[str]]]:
     """Yield each of the shard's usable receipts, with the hash of each of its rows."""
-    unplaced = {found.record.content: found for found in ledger.receipts(column, shard).usable()}
+    series = ledger.receipts(column, shard)
+    unplaced = {found.record.content: found for found in series.usable()}
     tables = ledger.tables(shard).usable()
     while unplaced and (table := next(tables, None)):
         if receipt := unplaced.pop(table.record.content_for(column), None):
             extra = [caption_hash("")] * receipt.record.extra_rows
-            rows = _CommittedRows(ledger, column, shard, receipt.version)
+            rows = _CommittedRows(ledger.files, column, series, receipt.version)
             yield rows, table.record.hashes_for(column) + extra
 
 
 def _changed_shards_first(ledger: Ledger, column: Column) -> list[str]:
-    """A shard that has lost a file has a second table, and its rows are the likeliest to return."""
+    """List the shards with several tables first, since a file that left one may come back."""
     shards = ledger.shards_below(column_node(column))
     tables = ledger.files.map(lambda shard: ledger.tables(shard).numbered_folders(), shards)
     is_unchanged = {shard: len(found) == 1 for shard, found in zip(shards, tables, strict=True)}

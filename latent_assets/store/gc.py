@@ -1,32 +1,49 @@
-"""`gc`: removes superseded results and the debris of crashes, and nothing that it does not know."""
+"""`gc` removes superseded results and the debris of crashes. It leaves files it does not know."""
 
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from latent_assets.errors import DamagedStoreError
 from latent_assets.store.files import TEMPORARY_PREFIX
 from latent_assets.store.leases import EXPIRY_SECONDS, Lease, live_leases
-from latent_assets.store.ledger import Ledger, column_node
+from latent_assets.store.ledger import Ledger
 from latent_assets.store.nodes import METADATA
-from latent_assets.store.records import Receipt, Snapshot
+from latent_assets.store.records import Receipt
 
 _ARRAY_NAME = re.compile(r"[0-9a-f]{16}-\d+")
 
 
 @dataclass
 class GcReport:
-    """What was removed, or in a dry run would be, and what was spared."""
+    """What `gc` removed, or in a dry run would remove, and what it spared.
+
+    Attributes:
+        removed_files: The number of files removed.
+        removed_bytes: The total size of those files.
+        kept_snapshots: The versions of the snapshots that are kept, newest first.
+        unpublished_bytes: The size of finished work that is kept for a later run to publish.
+        running_writers: The number of runs at work. Their columns are spared.
+
+    Example:
+        >>> GcReport(12, 3_400_000, [3, 2])
+        <GcReport: 12 files (3.4 MB) of garbage, snapshots [3, 2] kept>
+    """
 
     removed_files: int = 0
     removed_bytes: int = 0
     kept_snapshots: list[int] = field(default_factory=list)
     unpublished_bytes: int = 0
-    """Finished work that no snapshot has yet, kept for the run that will publish it."""
     running_writers: int = 0
+
+    def __repr__(self) -> str:
+        from rich.filesize import decimal
+
+        removed = f"{self.removed_files:,} files ({decimal(self.removed_bytes)})"
+        return f"<GcReport: {removed} of garbage, snapshots {self.kept_snapshots} kept>"
 
 
 def collect_garbage(
@@ -37,76 +54,59 @@ def collect_garbage(
     files, lease = ledger.files, Lease(ledger.files, "gc")
     with nullcontext() if dry_run else lease:
         writers = live_leases(files, "writer", remove_dead=not dry_run)
-        garbage = _Garbage(ledger, keep, unpublished, writers)
-        counted: dict[str, int] = {}
-        for name in list(garbage.names()):
-            with suppress(DamagedStoreError):  # another collection has taken it
-                counted |= {file: files.size(file) for file in files.below(name)}
+        finder = _GarbageFinder(ledger, keep, unpublished)
+        sizes: dict[str, int] = {}
+        for name in list(finder.names(writers)):
+            with suppress(DamagedStoreError):  # Another `gc` may have removed the file.
+                sizes |= {file: files.size(file) for file in files.below(name)}
             if not dry_run:
                 lease.renew()
                 files.remove(name)
-    garbage.report.removed_files, garbage.report.removed_bytes = len(counted), sum(counted.values())
-    return garbage.report
+    spared = finder.kept_snapshots, finder.unpublished_bytes, len(writers)
+    return GcReport(len(sizes), sum(sizes.values()), *spared)
 
 
-class _Use(NamedTuple):
-    """The versions that some snapshots name."""
+class _GarbageFinder:
+    """Lists the files and folders that neither a kept snapshot nor a later run needs."""
 
-    tables: set[tuple[str, int]]
-    receipts: dict[tuple[str, str], set[int]]
-    """By the column's group and the shard."""
-
-    def add(self, snapshot: Snapshot) -> None:
-        for shard in snapshot.shards:
-            self.tables.add((shard.name, shard.table))
-            for column in snapshot.columns:
-                versions = self.receipts.setdefault((column_node(column), shard.name), set())
-                versions.add(shard.receipts[column.name])
-
-
-class _Garbage:
-    def __init__(
-        self, ledger: Ledger, keep: int, unpublished: bool, writers: list[list[str]]
-    ) -> None:
-        self._ledger = ledger
-        self._takes_unpublished = unpublished
-        self._busy_columns = {column for columns in writers for column in columns}
-        self._needed, self._once_published = _Use(set(), {}), _Use(set(), {})
+    def __init__(self, ledger: Ledger, keep: int, takes_unpublished: bool) -> None:
+        self._ledger, self._takes_unpublished = ledger, takes_unpublished
         self._current_contents: dict[str, tuple[str, ...]] = {}
-        self.report = GcReport(running_writers=len(writers))
-
+        self.unpublished_bytes = 0
         snapshots = dict(ledger.snapshots.usable())
         if published := ledger.published_version():
-            # If it is damaged, this raises, as its needs are unknown.
+            # A damaged snapshot raises here, because nobody can tell what it needs.
             snapshots[published] = ledger.read_snapshot(published)
-        for version, snapshot in sorted(snapshots.items(), reverse=True):
-            self._once_published.add(snapshot)
-            if len(self.report.kept_snapshots) < keep:
-                self.report.kept_snapshots.append(version)
-                self._needed.add(snapshot)
+        self.kept_snapshots = sorted(snapshots, reverse=True)[: max(keep, 0)]
+        # Both of these map the group of a series to versions in it.
+        self._needed: dict[str, set[int]] = defaultdict(set)
+        self._once_published: dict[str, set[int]] = defaultdict(set)
+        for snapshot_version, snapshot in snapshots.items():
+            for node, version, _ in ledger.records_of(snapshot):
+                self._once_published[node].add(version)
+                if snapshot_version in self.kept_snapshots:
+                    self._needed[node].add(version)
 
-    def names(self) -> Iterator[str]:
-        """In an order that leaves a sound store wherever the removal stops."""
+    def names(self, writers: list[list[str]]) -> Iterator[str]:
+        """Yield the garbage in an order that leaves a sound store wherever the removal stops."""
         yield from self._abandoned_temporaries()
         for column in self._ledger.column_nodes():
-            if column not in self._busy_columns:
+            if not any(column in leased for leased in writers):
                 yield from self._in_column(column)
         # A writer may be reading any table, or have chosen the number that a snapshot would free.
-        if self.report.running_writers:
+        if writers:
             return
-        yield from self._old_tables()  # after the columns, whose unpublished receipts need theirs
-        # Last, since only they tell a superseded receipt from one that awaits publishing.
+        yield from self._old_tables()  # The columns have just said which tables they still need.
+        # Snapshots go last, since only they tell a superseded receipt from an unpublished one.
         for version in self._ledger.snapshots.versions():
-            if version not in self.report.kept_snapshots:
+            if version not in self.kept_snapshots:
                 yield from self._ledger.snapshots.parts(version)
 
     def _old_tables(self) -> Iterator[str]:
-        for shard in self._ledger.shards_below("samples"):
-            tables = self._ledger.tables(shard)
+        for tables in map(self._ledger.tables, self._ledger.shards_below("samples")):
             newest = tables.newest()
             for version in tables.numbered_folders():
-                is_old = newest and version < newest.version
-                if is_old and (shard, version) not in self._needed.tables:
+                if newest and version < newest.version and version not in self._needed[tables.node]:
                     yield from tables.parts(version)
 
     def _abandoned_temporaries(self) -> Iterator[str]:
@@ -117,6 +117,7 @@ class _Garbage:
                         yield name
 
     def _in_column(self, column: str) -> Iterator[str]:
+        """Yield the garbage in a column's shards, and the groups that would be left empty."""
         left = set(self._ledger.files.children(column))
         for shard in self._ledger.shards_below(column):
             names = list(self._in_shard(column, shard))
@@ -131,32 +132,30 @@ class _Garbage:
 
     def _in_shard(self, column: str, shard: str) -> Iterator[str]:
         series = self._ledger.receipts_below(column, shard)
-        needed = self._needed.receipts.get((column, shard), set())
+        needed, published = self._needed[series.node], self._once_published[series.node]
         try:
             kept = {version: series.read(version) for version in needed & {*series.versions()}}
         except DamagedStoreError:
-            return  # an open reader may have read it in time, and its arrays are unknown
-        published = self._once_published.receipts.get((column, shard), set())
+            return  # The damaged receipt's arrays are unknown, and a reader may still use them.
         for rank, (version, receipt) in enumerate(series.usable()):
             if version not in published and self._awaits_publishing(shard, receipt, rank == 0):
                 kept[version] = receipt
-                self._needed.tables.add((shard, receipt.table))
-                self.report.unpublished_bytes += receipt.stored_bytes
+                self._needed[self._ledger.tables(shard).node].add(receipt.table)
+                self.unpublished_bytes += receipt.stored_bytes
         for version in set(series.numbered_folders()) - kept.keys():
             yield from series.parts(version)
         if not needed <= kept.keys():
-            return
+            return  # A lost receipt's arrays are unknown as well.
         arrays = {array.path for receipt in kept.values() for array in receipt.arrays}
-        for name in self._ledger.files.children(f"{column}/{shard}"):
-            if _ARRAY_NAME.fullmatch(name) and f"{column}/{shard}/{name}" not in arrays:
-                yield f"{column}/{shard}/{name}"
+        for name in self._ledger.files.children(series.node):
+            if _ARRAY_NAME.fullmatch(name) and f"{series.node}/{name}" not in arrays:
+                yield f"{series.node}/{name}"
 
     def _awaits_publishing(self, shard: str, receipt: Receipt, is_newest: bool) -> bool:
-        """Whether a run could publish it as it is, or would carry its rows over."""
+        """Tell whether a run could publish this receipt, or would carry its rows over."""
         if shard not in self._current_contents:
             table = self._ledger.tables(shard).newest()
-            self._current_contents[shard] = (
-                (table.record.content, table.record.caption_content) if table else ()
-            )
+            contents = (table.record.content, table.record.caption_content) if table else ()
+            self._current_contents[shard] = contents
         is_useful = is_newest or receipt.content in self._current_contents[shard]
         return is_useful and not self._takes_unpublished

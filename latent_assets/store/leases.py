@@ -1,7 +1,7 @@
-"""How writers and `gc` keep out of each other's way.
+"""Leases keep writers and `gc` out of each other's way.
 
-Each makes its own lease and only then looks for the other's, so at least one sees the other. A
-writer that sees `gc` waits for it. A `gc` that sees a writer spares the columns in its lease.
+Each side creates its own lease file and only then looks for the other's, so at least one sees the
+other. A writer that sees `gc` waits for it. A `gc` that sees a writer spares that writer's columns.
 """
 
 import logging
@@ -30,12 +30,11 @@ Role = Literal["writer", "gc"]
 
 
 class Lease:
-    """Held inside `with`, which may be nested. `columns` are the groups that a writer uses."""
+    """A lease is held inside `with`, which may be nested. A writer lists its `columns`' groups."""
 
     def __init__(self, files: Files, role: Role, columns: Iterable[str] = ()) -> None:
-        self._files = files
-        self._role = role
-        # That of `gc` is an empty file, which can be made on a full disk.
+        self._files, self._role = files, role
+        # The lease of `gc` is an empty file, so that it can be made on a full disk.
         self._content = "\n".join(columns).encode()
         self._name = ""
         self._depth = 0
@@ -59,7 +58,7 @@ class Lease:
             self._ending.close()
 
     def renew(self) -> None:
-        """Call this before each commit or removal. It raises if the lease was given up on."""
+        """Renew the lease before a commit or a removal. Raise if it was removed as dead."""
         try:
             with self._renewing:
                 self._files.touch(self._name)
@@ -71,15 +70,16 @@ class Lease:
 
     def _take(self, undo: ExitStack) -> None:
         self._name = f"{LEASE_PREFIX}{self._role}-{_this_machine()}-{secrets.token_hex(8)}"
-        held = self._files.create_held(self._name, self._content)
+        lock = self._files.create_locked(self._name, self._content)
         undo.callback(self._remove)
-        undo.enter_context(held)
+        undo.enter_context(lock)
         ended = threading.Event()
         undo.callback(ended.set)
         threading.Thread(target=self._keep_alive, args=[ended], daemon=True).start()
 
     def _remove(self) -> None:
-        with suppress(StoreError):  # it ends by itself, and must not hide what ended the work
+        # The lease expires anyway, and an error here must not hide the one that ended the work.
+        with suppress(StoreError):
             self._files.remove(self._name)
 
     def _keep_alive(self, ended: threading.Event) -> None:
@@ -95,12 +95,15 @@ class Lease:
 
 
 def live_leases(files: Files, role: Role, *, remove_dead: bool) -> list[list[str]]:
-    """The columns of each. Removing a dead one, of any role, is what stops a stalled holder."""
+    """Return the columns of each live lease that has this role.
+
+    `remove_dead` removes the dead leases of both roles, which stops a holder that had only stalled.
+    """
     found = []
     for name in files.children(""):
         if not name.startswith(LEASE_PREFIX):
             continue
-        with suppress(FileNotFoundError, DamagedStoreError):  # it has ended meanwhile
+        with suppress(FileNotFoundError, DamagedStoreError):  # The lease may have just ended.
             if not _is_live(files, name):
                 if remove_dead:
                     files.remove(name)
@@ -110,10 +113,10 @@ def live_leases(files: Files, role: Role, *, remove_dead: bool) -> list[list[str
 
 
 def _is_live(files: Files, name: str) -> bool:
-    is_held = files.is_held(name)
+    is_locked = files.is_locked(name)
     # Some network mounts keep locks to one machine, so only there does a free lock prove death.
-    if is_held or (is_held is False and f"-{_this_machine()}-" in name):
-        return is_held
+    if is_locked or (is_locked is False and f"-{_this_machine()}-" in name):
+        return is_locked
     return time.time() - files.modified(name) < EXPIRY_SECONDS
 
 

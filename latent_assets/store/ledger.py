@@ -1,27 +1,37 @@
-"""The store's record of what is planned, done and published."""
+"""The ledger records what a store has planned, written and published.
+
+Every commit adds a numbered record to a `Series`, with no lock and no rename. A record is created
+only if its number is free, and the writer that loses a race reads again and retries.
+"""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Generic
 
 from latent_assets.errors import DamagedStoreError, StoreError
 from latent_assets.remote import as_path_or_url
+from latent_assets.store import nodes
 from latent_assets.store.files import TEMPORARY_PREFIX, Files
 from latent_assets.store.local_files import LocalFiles
-from latent_assets.store.nodes import METADATA, create_group, read_attributes, restore_group
+from latent_assets.store.nodes import METADATA
 from latent_assets.store.records import (
     Column,
     Plan,
     PlannedShard,
+    PublishedShard,
     Receipt,
+    RecordT,
     SampleTable,
     Snapshot,
     Versioned,
 )
 from latent_assets.store.s3_files import S3Files
-from latent_assets.store.series import Series
+
+logger = logging.getLogger(__name__)
 
 FORMAT = "latent-assets"
 FORMAT_VERSION = 1
@@ -29,8 +39,96 @@ FORMAT_VERSION = 1
 _ROOT_ATTRIBUTES = {"format": FORMAT, "format_version": FORMAT_VERSION}
 _FINGERPRINT = re.compile(r"[0-9a-f]{32}")
 
-# What a file system or a file browser leaves in a folder that its owner calls empty.
+# A file system or a file browser may leave these in a folder that its owner calls empty.
 _NOT_CONTENT = (TEMPORARY_PREFIX, "lost+found", ".DS_Store")
+
+
+class Series(Generic[RecordT]):
+    """The groups `000001`, `000002`, ... below one group, each of which holds one record.
+
+    A record's group may have marks, which are child groups named `bad` or `confirmed`.
+    """
+
+    def __init__(self, files: Files, node: str, record_type: type[RecordT]) -> None:
+        self._files, self.node, self._record_type = files, node, record_type
+
+    def version_node(self, version: int) -> str:
+        return f"{self.node}/{version:06d}"
+
+    def numbered_folders(self) -> list[int]:
+        return sorted(int(name) for name in self._files.children(self.node) if name.isdecimal())
+
+    def versions(self) -> list[int]:
+        """Return the versions that have a record or a mark. A crash can leave an empty folder."""
+        folders = self.numbered_folders()
+        return [n for n in folders if self._has_group(n) or self.marks(n)]
+
+    def read(self, version: int) -> RecordT:
+        node = self.version_node(version)
+        # Marking a lost record as bad leaves an empty group in its place.
+        if not (attributes := nodes.read_attributes(self._files, node)):
+            raise DamagedStoreError(f"the record {node} is lost")
+        return self._record_type.model_validate(attributes)
+
+    def usable(self) -> Iterator[Versioned[RecordT]]:
+        """Yield the records that are neither damaged nor marked bad, newest first."""
+        for version in reversed(self.versions()):
+            if self.is_bad(version):
+                continue
+            try:
+                yield Versioned(version, self.read(version))
+            except DamagedStoreError as damage:
+                logger.warning("%s, so it is not used.", damage)
+
+    def newest(self) -> Versioned[RecordT] | None:
+        """Return the newest usable record, if there is one."""
+        return next(self.usable(), None)
+
+    def next_version(self) -> int:
+        """Return the next number. Ask before reading, so that `create` notices a rival's record."""
+        return max(self.versions(), default=0) + 1
+
+    def create(self, version: int, record: RecordT) -> bool:
+        """Commit a record under this number. Return False if another writer took it first."""
+        return nodes.create_group(self._files, self.version_node(version), record.model_dump())
+
+    def commit(self, record: RecordT) -> Versioned[RecordT]:
+        """Make this the newest record, unless an equal one already is."""
+        while True:
+            version = self.next_version()
+            if self.newest() == (version - 1, record):
+                return Versioned(version - 1, record)
+            if self.create(version, record):
+                return Versioned(version, record)
+
+    def mark_bad(self, version: int, reason: str) -> None:
+        nodes.create_group(self._files, f"{self.version_node(version)}/bad", {"reason": reason})
+
+    def give_up(self, version: int, reason: str) -> None:
+        """Mark an unreadable record as bad, and empty it, or Zarr libraries would fail on it."""
+        if not self.is_bad(version):
+            nodes.restore_group(self._files, self.version_node(version), {})
+            self.mark_bad(version, reason)
+
+    def is_bad(self, version: int) -> bool:
+        return self._has_group(version, "/bad")
+
+    def confirm(self, version: int) -> None:
+        """Leave proof of a record, so that its loss cannot make an older one the newest."""
+        nodes.create_group(self._files, f"{self.version_node(version)}/confirmed", {})
+
+    def marks(self, version: int) -> list[str]:
+        """Return the groups of the marks that this version has."""
+        marks = [mark for mark in ("/bad", "/confirmed") if self._has_group(version, mark)]
+        return [self.version_node(version) + mark for mark in marks]
+
+    def parts(self, version: int) -> list[str]:
+        """List what to remove, in an order in which the record never looks lost or good again."""
+        node = self.version_node(version)
+        return [f"{node}/confirmed", nodes.metadata_path(node), node]
+
+    def _has_group(self, version: int, mark: str = "") -> bool:
+        return self._files.exists(nodes.metadata_path(self.version_node(version) + mark))
 
 
 class Ledger:
@@ -51,14 +149,14 @@ class Ledger:
 
     def create(self) -> None:
         """Create the store, unless it exists."""
-        create_group(self.files, "", _ROOT_ATTRIBUTES)
+        nodes.create_group(self.files, "", _ROOT_ATTRIBUTES)
 
     def require(self) -> None:
         if not self.exists():
             raise StoreError(f"there is no store at {self.path}. `latent-assets run` makes one.")
 
     def published_version(self) -> int | None:
-        """The highest, whatever its state: an older one must never stand in for it."""
+        """Return the highest snapshot's version, even if it is damaged. No older one stands in."""
         return max(self.snapshots.versions(), default=None)
 
     def read_snapshot(self, version: int) -> Snapshot:
@@ -78,8 +176,15 @@ class Ledger:
     def receipts_below(self, column: str, shard: str) -> Series[Receipt]:
         return Series(self.files, f"{column}/{shard}", Receipt)
 
+    def records_of(self, snapshot: Snapshot) -> Iterator[tuple[str, int, PublishedShard]]:
+        """Yield the series' group, the version and the shard of each record in a snapshot."""
+        for shard in snapshot.shards:
+            yield self.tables(shard.name).node, shard.table, shard
+            for column in snapshot.columns:
+                yield self.receipts(column, shard.name).node, shard.receipts[column.name], shard
+
     def column_nodes(self, below: str = "columns") -> Iterator[str]:
-        """The group of every column and fingerprint on disk."""
+        """Yield the group of every column on disk, once for each of its fingerprints."""
         for name in sorted(self.files.children(below)):
             node = f"{below}/{name}"
             # A feature's name may look like a fingerprint, but then it has one below it.
@@ -93,24 +198,24 @@ class Ledger:
         return sorted(name for name in self.files.children(node) if name.isdecimal())
 
     def planned_shards(self) -> dict[str, PlannedShard]:
-        """All shards, by name. Those of a damaged plan are left out, and so are planned anew."""
+        """Return the shards by name. A damaged plan's are left out, so that a run plans them."""
         plans = (plan.record for plan in self.plans.usable())
         return {name: shard for plan in plans for name, shard in plan.shards.items()}
 
     def extend_plan(self, version: int, shards: dict[str, PlannedShard]) -> bool:
-        """False if another writer took this version first."""
-        # Were a lost plan restored, it could put a file in a second shard.
+        """Add shards to the plan. Return False if another writer took this version first."""
+        # If a lost plan were restored later, it could put a file in a second shard.
         for lost in set(range(1, version)) - {plan.version for plan in self.plans.usable()}:
             self.plans.give_up(lost, "damaged or missing, and planned anew")
         return self.plans.create(version, Plan(shards=shards))
 
     def find_receipt(self, column: Column, shard: str, content: str) -> Versioned[Receipt] | None:
-        """The receipt that holds this column for rows with this content, if there is one."""
+        """Return the column's receipt for rows with this content, if there is one."""
         receipts = self.receipts(column, shard).usable()
         return next((found for found in receipts if found.record.content == content), None)
 
     def commit_receipt(self, column: Column, shard: str, receipt: Receipt) -> Receipt:
-        """The receipt that stands: this one, or that of a run which did the same work first."""
+        """Commit and return this receipt, or return that of a run which did the work first."""
         series = self.receipts(column, shard)
         while True:
             version = series.next_version()
@@ -120,14 +225,14 @@ class Ledger:
                 return receipt
 
     def _is_a_copy(self, column: str) -> bool:
-        """As a user's `cp -r columns/moments columns/moments.bak` makes."""
+        """Tell whether this is a user's copy of a column, such as `columns/moments.bak`."""
         with suppress(DamagedStoreError, KeyError):
-            name = read_attributes(self.files, column)["name"]
+            name = nodes.read_attributes(self.files, column)["name"]
             return column.rpartition("/")[0] != f"columns/{name}"
         return False
 
     def _check_format(self) -> None:
-        # Listed first: a store being created beside us gets its document before anything else.
+        # The listing comes first, since a store that is being created starts with its document.
         contents = [name for name in self.files.children("") if not name.startswith(_NOT_CONTENT)]
         if not contents:
             return
@@ -143,7 +248,7 @@ class Ledger:
                 f"{METADATA} is damaged: delete that, and use `latent-assets verify --repair`.)"
             )
         with suppress(DamagedStoreError):
-            if ours and read_attributes(self.files, ""):
+            if ours and nodes.read_attributes(self.files, ""):
                 return
         # Our checksum on a record tells a store with a damaged root from another program's folder.
         if self.plans.newest() or self.snapshots.newest():
@@ -158,12 +263,13 @@ class Ledger:
 
 
 def restore_root(path: str | os.PathLike[str]) -> Ledger:
-    """For a store that `Ledger` has refused as damaged."""
-    restore_group(_files_at(path), "", _ROOT_ATTRIBUTES)
+    """Restore the root document of a store that `Ledger` has refused as damaged."""
+    nodes.restore_group(_files_at(path), "", _ROOT_ATTRIBUTES)
     return Ledger(path)
 
 
 def column_node(column: Column) -> str:
+    """Return the path of a column's group."""
     return f"columns/{column.name}/{column.fingerprint}"
 
 

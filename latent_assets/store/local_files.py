@@ -1,4 +1,4 @@
-"""A store's files on a local or mounted disk."""
+"""Implements the operations of `files.py` on a local or mounted disk."""
 
 import errno
 import fcntl
@@ -8,23 +8,23 @@ import shutil
 import stat
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import IO
 
-from latent_assets.errors import DamagedStoreError, StoreError
-from latent_assets.store.files import TEMPORARY_PREFIX, R, T
+from latent_assets.errors import StoreError
+from latent_assets.store.files import TEMPORARY_PREFIX, reading
 
 _BYTES_BETWEEN_FLUSHES = 8 * 2**20
 _PIECES_PER_CALL = 1024  # This is IOV_MAX on Linux and macOS.
-# Unlike a lack of permission or of descriptors, these say that the file itself is bad.
-_DAMAGE = (errno.EIO, errno.EBADMSG, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
 _SYNC_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 class NewLocalFile:
+    """A new file that takes many pieces in one system call, without copying them first."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._unflushed = 0
@@ -45,18 +45,17 @@ class NewLocalFile:
             if self._unflushed >= _BYTES_BETWEEN_FLUSHES:
                 self._start_flushing()
 
-    def finish(self) -> Callable[[], object]:
+    def finish(self) -> None:
         with _writing(self._path):
             with self._file:
                 os.fsync(self._file.fileno())
             sync(self._path.parent)
-        return lambda: None
 
     def close(self) -> None:
         self._file.close()
 
     def _start_flushing(self) -> None:
-        """The disk works meanwhile, so that `finish` has little left to wait for."""
+        """Let the disk start writing, so that `finish` has little left to wait for."""
         length, self._unflushed = self._unflushed, 0
         if sys.platform == "linux":
             # For pages that are not yet written, this advice only starts the writing.
@@ -66,19 +65,18 @@ class NewLocalFile:
 
 
 class LocalFiles:
+    map = staticmethod(map)
+
     def __init__(self, root: Path) -> None:
         if file := next(filter(Path.is_file, [root, *root.parents]), None):
             raise StoreError(f"{file} is a file, so it cannot hold a store. Choose another path.")
         self.root = root
 
-    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        return map(function, items)
-
     def exists(self, name: str) -> bool:
         return (self.root / name).exists()
 
     def size(self, name: str) -> int:
-        with _reading(name):
+        with reading(name):
             return (self.root / name).stat().st_size
 
     def modified(self, name: str) -> float:
@@ -102,20 +100,16 @@ class LocalFiles:
         return usage.free if usage.total else None
 
     def read(self, name: str) -> bytes:
-        with _reading(name):
+        with reading(name):
             return (self.root / name).read_bytes()
 
-    def open_descriptor(self, name: str) -> int:
-        with _reading(name):
-            return os.open(f"{self.root}/{name}", os.O_RDONLY)
-
     def read_range(self, name: str, offset: int, length: int) -> bytes:
-        descriptor = self.open_descriptor(name)
-        try:
-            with _reading(name):
+        with reading(name):
+            descriptor = os.open(f"{self.root}/{name}", os.O_RDONLY)
+            try:
                 return os.pread(descriptor, length, offset)
-        finally:
-            os.close(descriptor)
+            finally:
+                os.close(descriptor)
 
     def open_new(self, name: str) -> NewLocalFile:
         return NewLocalFile(self.root / name)
@@ -128,16 +122,16 @@ class LocalFiles:
             sync(path.parent)
         return created
 
-    def create_held(self, name: str, data: bytes) -> IO[bytes]:
+    def create_locked(self, name: str, data: bytes) -> IO[bytes]:
         path = self.root / name
         with _writing(path), _temporary(path, data) as temporary:
             file = temporary.open("rb")
-            with suppress(OSError):  # some network mounts have no locks
+            with suppress(OSError):  # Some network mounts have no locks.
                 fcntl.flock(file, fcntl.LOCK_SH)
             _link(temporary, path)
         return file
 
-    def is_held(self, name: str) -> bool | None:
+    def is_locked(self, name: str) -> bool | None:
         try:
             with (self.root / name).open("r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -156,18 +150,6 @@ class LocalFiles:
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise DamagedStoreError(f"{name} is missing") from None
-    except OSError as error:
-        if error.errno not in _DAMAGE:
-            raise
-        raise DamagedStoreError(f"{name} cannot be read ({error.strerror})") from error
-
-
-@contextmanager
 def _writing(path: Path) -> Iterator[None]:
     try:
         yield
@@ -180,6 +162,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _temporary(path: Path, data: bytes) -> Iterator[Path]:
+    """Yield a synced temporary file beside `path` that holds `data`."""
     _make_folder(path.parent)
     temporary = path.with_name(TEMPORARY_PREFIX + secrets.token_hex(8))
     try:
@@ -193,6 +176,7 @@ def _temporary(path: Path, data: bytes) -> Iterator[Path]:
 
 
 def _link(existing: Path, new: Path) -> bool:
+    """Give a file a second name, atomically. Return False if that name is taken."""
     try:
         os.link(existing, new)
     except FileExistsError:
@@ -215,7 +199,7 @@ def _make_folder(folder: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    with suppress(FileNotFoundError):  # two collections may run at once
+    with suppress(FileNotFoundError):  # Another `gc` may be removing the same files.
         if path.is_dir() and not path.is_symlink():
             for child in path.iterdir():
                 _remove(child)
@@ -225,7 +209,7 @@ def _remove(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    """A power cut can lose a synced file's name until its folder is synced too."""
+    """Sync a file or a folder. A power cut can lose a file's name until its folder is synced."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,57 +1,120 @@
-"""Zarr's `zarr.json` documents, each sealed with a checksum of its own bytes."""
+"""Writes and checks the `zarr.json` documents of the store's groups and arrays.
+
+Zarr calls a group or an array a node, and this package names a node by its path. Every document is
+sealed: its last attribute holds the CRC-32C of all the bytes before that value.
+"""
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from awscrt.checksums import crc32c
 
 from latent_assets.errors import DamagedStoreError
 from latent_assets.store.files import Files
+from latent_assets.store.records import ArrayRecord
 
 METADATA = "zarr.json"
+ZSTD_LEVEL = 3
 
-_SEAL = "crc32c"
-_BLANK_SEAL = "0" * 8
-_CLOSING = b'"}}'
-_TAIL = len(_BLANK_SEAL) + len(_CLOSING)
+_SEAL_LENGTH = len('01234567"}}')
+_RELEASED_KEY_ORDER = (  # noqa: SIM905
+    "node_type shape data_type dimension_names fill_value chunk_grid chunk_key_encoding name "
+    "configuration chunk_shape separator codecs index_codecs index_location endian cname clevel "
+    "shuffle typesize blocksize"
+).split()
 
 
 def metadata_path(node: str) -> str:
     return f"{node}/{METADATA}" if node else METADATA
 
 
-def encode_node(metadata: Mapping[str, Any], attributes: Mapping[str, Any]) -> bytes:
-    """The document, ending in an attribute that holds the CRC-32C of all bytes before its value."""
-    document = {"zarr_format": 3, **metadata, "attributes": {**attributes, _SEAL: _BLANK_SEAL}}
-    return _sealed(json.dumps(document, separators=(",", ":"), allow_nan=False).encode())
-
-
 def create_group(files: Files, node: str, attributes: Mapping[str, Any]) -> bool:
-    """Create a group, and the groups above it, unless it exists. True if this call made it."""
+    """Create a group and the groups above it. Return False if the group existed already."""
+    # Groups do without zarr-python, which cannot seal a document or commit it durably. Importing
+    # it would also make opening a store half as slow again (benchmarks/zarr_python.py).
     if files.exists(metadata_path(node)):
         return False
     if parent := node.rpartition("/")[0]:
         create_group(files, parent, {})
-    return files.create(metadata_path(node), encode_node({"node_type": "group"}, attributes))
+    return files.create(metadata_path(node), _encode({"node_type": "group"}, attributes))
 
 
 def restore_group(files: Files, node: str, attributes: Mapping[str, Any]) -> None:
-    """Put a sound document in the place of a damaged one that held no record."""
+    """Replace a group's damaged document with a sound one."""
     files.remove(metadata_path(node))
     create_group(files, node, attributes)
 
 
 def read_attributes(files: Files, node: str) -> dict[str, Any]:
-    path = metadata_path(node)
-    document = files.read(path)
-    if document != _sealed(document):
-        raise DamagedStoreError(f"{path} fails its checksum")
-    attributes: dict[str, Any] = json.loads(document)["attributes"]
-    del attributes[_SEAL]
+    """Return a group's attributes, or raise `DamagedStoreError` if its seal is broken."""
+    attributes: dict[str, Any] = json.loads(_read_sealed(files, node))["attributes"]
+    del attributes["crc32c"]
     return attributes
 
 
-def _sealed(document: bytes) -> bytes:
-    body = document[:-_TAIL]
-    return b"%s%08x%s" % (body, crc32c(body), _CLOSING)
+def array_metadata(array: ArrayRecord) -> bytes:
+    """Return the sealed `zarr.json` document of an array."""
+    return _encode(json.loads(json.dumps(_describe(array)), object_hook=_as_released), {})
+
+
+def verify_array_metadata(files: Files, array: ArrayRecord) -> None:
+    """Raise `DamagedStoreError` unless zarr-python opens the array as its receipt describes it."""
+    import zarr
+    from zarr.buffer.cpu import Buffer
+
+    in_memory: Any = {METADATA: Buffer.from_bytes(_read_sealed(files, array.path))}
+    with suppress(ValueError):  # zarr-python raises this if the document is not an array's.
+        found = zarr.open_array(in_memory, mode="r", zarr_format=3).metadata.to_dict()
+        if found | {"attributes": {}} == _describe(array):
+            return
+    raise DamagedStoreError(f"{metadata_path(array.path)} has changed")
+
+
+def _describe(array: ArrayRecord) -> dict[str, Any]:
+    """Create the array in memory with zarr-python, and return its metadata."""
+    import zarr  # Only writing and verifying arrays pay for this import.
+    from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec
+
+    blosc = BloscCodec(cname="zstd", clevel=ZSTD_LEVEL, shuffle="shuffle")
+    return zarr.create_array(
+        {},
+        zarr_format=3,
+        shape=array.shape,
+        dtype=array.dtype,
+        dimension_names=array.dimensions,
+        chunks=(array.chunk_length, *array.shape[1:]),
+        shards=(array.chunk_length * array.chunks_per_file, *array.shape[1:]),
+        serializer=BytesCodec(endian="little"),
+        compressors=[blosc, Crc32cCodec()] if array.compression == "zstd" else [Crc32cCodec()],
+        chunk_key_encoding={"name": "default", "separator": "."},
+        # A lost file must not pass for data in other readers. No code is -1, and in int8 features
+        # four bytes of -1 make a scale of NaN.
+        fill_value=-1 if np.issubdtype(array.dtype, np.integer) else np.nan,
+    ).metadata.to_dict()
+
+
+def _as_released(part: dict[str, Any]) -> dict[str, Any]:
+    """Spell a JSON object as the first release did, whose `verify` compares the very bytes."""
+    if part.get("name") == "bytes":  # zarr-python leaves out the byte order of int8.
+        return {"name": "bytes", "configuration": {"endian": "little"}}
+    return {key: part[key] for key in _RELEASED_KEY_ORDER if key in part}
+
+
+def _encode(metadata: Mapping[str, Any], attributes: Mapping[str, Any]) -> bytes:
+    document = {"zarr_format": 3, **metadata, "attributes": {**attributes, "crc32c": "0" * 8}}
+    return _seal(json.dumps(document, separators=(",", ":"), allow_nan=False).encode())
+
+
+def _read_sealed(files: Files, node: str) -> bytes:
+    document = files.read(metadata_path(node))
+    if document != _seal(document):
+        raise DamagedStoreError(f"{metadata_path(node)} fails its checksum")
+    return document
+
+
+def _seal(document: bytes) -> bytes:
+    body = document[:-_SEAL_LENGTH]
+    return b'%s%08x"}}' % (body, crc32c(body))

@@ -34,13 +34,13 @@ class Affine(NamedTuple):
             latents = patches.transpose(0, 2, 4, 1, 3).reshape(-1, height, width)
         shape = -1, *[1] * (latents.ndim - 1)
         shift, scale = (np.asarray(part, np.float32).reshape(shape) for part in self[:2])
-        return (latents - shift) * scale
+        return np.asarray((latents - shift) * scale)
 
 
 def _from_model_config(store: Store) -> Affine:
-    config = store.column("moments").conventions
-    if config.get("discrete"):
+    if store.moments_column.is_discrete:
         return Affine()
+    config = store.moments_column.conventions
     if config["scaling_factor"] is None:
         raise StoreError(
             f"the scale of {config['model']} is not known. Set vae.scaling_factor, and "
@@ -54,7 +54,7 @@ def _from_model_config(store: Store) -> Affine:
 
 
 def _from_channel_stats(store: Store) -> Affine:
-    if store.column("moments").conventions.get("discrete"):
+    if store.moments_column.is_discrete:
         return Affine()
     stats = store.stats("latents")
     return Affine(stats.mean, 1 / stats.std)

@@ -1,4 +1,4 @@
-"""Reading a published snapshot."""
+"""`Store` reads the rows and the records of a published snapshot, for trainers and exports."""
 
 import os
 from bisect import bisect_right
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,16 +15,29 @@ from latent_assets.errors import DamagedStoreError, StoreError, abridge, suggest
 from latent_assets.quantization import as_values
 from latent_assets.statistics import ChannelStats
 from latent_assets.store.direct import DirectReader
-from latent_assets.store.ledger import Ledger
+from latent_assets.store.ledger import Ledger, Series
 from latent_assets.store.local_files import LocalFiles
 from latent_assets.store.records import Column, PublishedShard, Receipt, SampleTable, Snapshot
 from latent_assets.store.rows import ShardRows
 
 Rows = Sequence[int] | NDArray[np.integer]
+_Record = TypeVar("_Record", SampleTable, Receipt)
 
 
 def open_store(path: str | os.PathLike[str], snapshot: int | None = None) -> "Store":
-    """The published snapshot, or an earlier one. Raises `StoreError` if there is none."""
+    """Open a store for reading.
+
+    Args:
+        path: The store's folder, or its `s3://` URL.
+        snapshot: The version of an earlier snapshot. The default is the published one.
+
+    Raises:
+        StoreError: There is no store at `path`, or it has no such snapshot.
+
+    Example:
+        >>> open_store("train.zarr")
+        <Store '/.../train.zarr': snapshot 1, 4 samples, columns moments, text/t5, ...>
+    """
     ledger = Ledger(path)
     ledger.require()
     if not (published := ledger.published_version()):
@@ -40,7 +53,22 @@ def open_store(path: str | os.PathLike[str], snapshot: int | None = None) -> "St
 
 
 class Store:
-    """One snapshot, which stays the same while runs publish later ones."""
+    """One snapshot of a store, which stays the same while runs publish later ones.
+
+    `open_store` returns one. Rows count from 0, or from the end if they are negative. A row outside
+    the store raises `IndexError`, an unknown column `StoreError`, and missing or damaged data
+    `DamagedStoreError`. A store may be shared by threads, and pickled for other processes.
+
+    Args:
+        ledger: The ledger of the store.
+        version: The number of the snapshot.
+        snapshot: That snapshot's record, if it has been read already.
+
+    Example:
+        >>> store = open_store("train.zarr")
+        >>> store.keys[3], store.read("moments", [3, 0]).shape
+        ('3.png', (2, 8, 4, 4))
+    """
 
     def __init__(self, ledger: Ledger, version: int, snapshot: Snapshot | None = None) -> None:
         self.path = ledger.path
@@ -54,16 +82,23 @@ class Store:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process opens its own files, and checks them against this very snapshot.
+    def __repr__(self) -> str:
+        contents = f"{len(self):,} samples, columns {abridge(self.columns)}"
+        return f"<Store {str(self.path)!r}: snapshot {self.version}, {contents}>"
 
-        The snapshot's number would not do, because another store may have taken the path by then.
-        """
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The whole snapshot is pickled, since another store may have taken the path by then.
         return _reopen, (self.path, self.version, self.snapshot)
 
     @property
     def columns(self) -> list[str]:
+        """The names of the columns, such as `moments`, `features/NAME` and `text/NAME`."""
         return list(self._columns)
+
+    @property
+    def moments_column(self) -> Column:
+        """The description of the VAE's column. A store without a VAE raises `StoreError`."""
+        return self.column("moments")
 
     @property
     def feature_names(self) -> list[str]:
@@ -72,26 +107,27 @@ class Store:
 
     @property
     def text_names(self) -> list[str]:
-        """The NAME of each column `text/NAME`."""
+        """The NAME of each column `text/NAME`, in the recipe's order."""
         return [c.removeprefix("text/") for c in self._columns if c.startswith("text/")]
 
     @property
     def classes(self) -> list[str]:
-        """The class folders' names, by label. Empty for other sources."""
+        """The names of the class folders, by label. The list is empty for other sources."""
         return self.snapshot.classes
 
     @property
     def keys(self) -> list[str]:
+        """Each row's key, which is its path below the source's root."""
         return self._keys_and_labels[0]
 
     @property
     def labels(self) -> NDArray[np.int64]:
-        """One per row; -1 where a sample has none."""
+        """Each row's label, or -1 where a sample has none."""
         return self._keys_and_labels[1]
 
     @cached_property
     def captions(self) -> list[str | None]:
-        """One per row; None where a sample has none."""
+        """Each row's caption, or None where a sample has none."""
         return [caption for table in self.tables() for caption in table.all_captions]
 
     @cached_property
@@ -101,19 +137,36 @@ class Store:
         return {key: reason for table in tables for key, reason in table.rejects.items()}
 
     def column(self, name: str) -> Column:
+        """Return the type, axes and conventions of the column `name`, which is one of `columns`."""
         if name not in self._columns:
             raise StoreError(f"{self.path} has no column {name!r}. {suggest(name, self._columns)}")
         return self._columns[name]
 
     def stats(self, name: str) -> ChannelStats:
-        """Per-channel statistics of `latents`, `features/NAME` or a column of text embeddings."""
+        """Return statistics whose `mean` and `std` have a float64 for each channel.
+
+        Args:
+            name: `latents`, `features/NAME`, or the name of a text column.
+
+        Example:
+            >>> store.stats("latents").std.shape
+            (4,)
+        """
         known = self.snapshot.statistics
         if name not in known:
             raise StoreError(f"{self.path} has no statistics {name!r}. {suggest(name, known)}")
         return known[name].as_stats()
 
     def read(self, column: str, rows: Rows) -> NDArray[Any]:
-        """Rows of one shape, stacked in the order asked for: as stored, or float32 from int8."""
+        """Return rows stacked along a new first axis, as stored, except that int8 becomes float32.
+
+        Args:
+            column: The column's name.
+            rows: The rows, in any order. Rows of different shapes raise `StoreError`.
+
+        Example:
+            >>> mean, log_variance = np.split(store.read("moments", [3, 0]), 2, axis=1)
+        """
         indices = self.checked(rows)
         shape = self.stored_shape(column, int(indices[0]) if len(indices) else 0)
         batch = np.empty((len(indices), *shape), self.column(column).dtype)
@@ -121,7 +174,17 @@ class Store:
         return as_values(batch)
 
     def read_into(self, column: str, rows: Rows, out: NDArray[Any], at: Rows | None = None) -> None:
-        """Rows as they are stored, into `out`, or into the positions `at` along its first axis."""
+        """Read rows exactly as they are stored, into an array of the caller's.
+
+        Args:
+            column: The column's name.
+            rows: The rows, in any order.
+            out: A contiguous array of the column's type, (N, *shape of a row).
+            at: Each row's place along the first axis of `out`. The default fills `out` in order.
+
+        Example:
+            >>> store.read_into("moments", [3, 0], np.empty((5, 8, 4, 4), "float16"), at=[0, 4])
+        """
         indices, dtype = self.checked(rows), self.column(column).dtype
         positions = None if at is None else np.asarray(at).tolist()
         if out.dtype != dtype or not out.flags.c_contiguous:
@@ -131,7 +194,18 @@ class Store:
         self._fill(column, indices, out, positions)
 
     def read_window(self, column: str, row: int, start: int, stop: int) -> NDArray[Any]:
-        """The steps from `start` up to `stop` of one sequence. Only their chunks are read."""
+        """Return a part of one sequence, reading only the chunks that hold that part.
+
+        Args:
+            column: The name of a column of sequences, such as audio moments.
+            row: The row.
+            start: The first step.
+            stop: The step after the last. A window beyond the sequence raises `IndexError`.
+
+        Example:
+            >>> store.read_window("text/t5", 0, start=1, stop=3).shape
+            (2, 512)
+        """
         axis = self.column(column).sequence_axis
         length = 0 if axis is None else self.stored_shape(column, row)[axis]
         if not 0 <= start < stop <= length:
@@ -139,20 +213,21 @@ class Store:
         return self._read_row(column, row, range(start, stop))
 
     def read_empty(self, column: str) -> NDArray[Any]:
-        """The empty caption's row, of a column of text embeddings."""
+        """Return the empty caption's embedding in the text column `column`, such as `text/t5`."""
         if not self.column(column).is_of_captions:
             raise StoreError(f"{column} holds no text embeddings, so it has no empty caption.")
         shard, _ = self._locate(0)
         rows = self._shard_rows(column, shard)
-        with self._naming_damage(self.snapshot.shards[shard]):
+        with self._explaining_damage(self.snapshot.shards[shard]):
             return rows.read(rows.samples).copy()
 
     def stored_shape(self, column: str, row: int) -> tuple[int, ...]:
+        """Return the shape in which `column` stores `row`, without reading the values."""
         shard, row = self._locate(row)
         return self._shard_rows(column, shard).shape(row)
 
     def checked(self, rows: Rows) -> NDArray[np.int64]:
-        """The rows as an array, counted from 0. Raises if one is not in the store."""
+        """Check that `rows` are in the store, and return them as an array without negatives."""
         indices = np.asarray(rows)
         if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
             raise TypeError(f"rows must be a flat sequence of integers, not {rows!r}")
@@ -162,20 +237,25 @@ class Store:
         return indices.astype(np.int64) % len(self)
 
     def table(self, shard: PublishedShard) -> SampleTable:
-        with self._naming_damage(shard):
-            table = self._ledger.tables(shard.name).read(shard.table)
-            _check_published(table, shard, "the sample table")
-        return table
+        """Read the sample table of `shard`, which is one of `snapshot.shards`."""
+        return self._read_record(self._ledger.tables(shard.name), shard.table, shard)
 
     def tables(self) -> Iterator[SampleTable]:
-        """Of all shards, in order."""
+        """Yield the sample tables of all shards, in order."""
         return self._ledger.files.map(self.table, self.snapshot.shards)
 
     def receipt(self, column: Column, shard: PublishedShard) -> Receipt:
-        with self._naming_damage(shard):
-            receipt = self._ledger.receipts(column, shard.name).read(shard.receipts[column.name])
-            _check_published(receipt, shard, f"the receipt of {column.name}")
-        return receipt
+        """Read the receipt for `column` of `snapshot.columns` and `shard` of `snapshot.shards`."""
+        receipts = self._ledger.receipts(column, shard.name)
+        return self._read_record(receipts, shard.receipts[column.name], shard)
+
+    def _read_record(self, series: Series[_Record], version: int, shard: PublishedShard) -> _Record:
+        with self._explaining_damage(shard):
+            record = series.read(version)
+            if not shard.describes(record):
+                node = series.version_node(version)
+                raise DamagedStoreError(f"the record {node} is not the one that was published")
+        return record
 
     @cached_property
     def _keys_and_labels(self) -> tuple[list[str], NDArray[np.int64]]:
@@ -194,6 +274,7 @@ class Store:
     def _fill(
         self, column: str, rows: NDArray[np.int64], out: NDArray[Any], at: list[int] | None
     ) -> None:
+        """Read by the direct path where it applies, and the other rows by the general path."""
         targets, shape = out if at is None else map(out.__getitem__, at), out.shape[1:]
         shard_rows = partial(self._shard_rows, column)
         files = self._ledger.files
@@ -213,14 +294,15 @@ class Store:
     def _read_row(self, column: str, row: int, window: range | None = None) -> NDArray[Any]:
         shard, row = self._locate(row)
         rows = self._shard_rows(column, shard)
-        with self._naming_damage(self.snapshot.shards[shard]):
+        with self._explaining_damage(self.snapshot.shards[shard]):
             return rows.read(row, window)
 
     def _locate(self, row: int) -> tuple[int, int]:
-        """The number of its shard, and its row there."""
+        """Return the number of the row's shard, and the row's number within that shard."""
         if not -len(self) <= row < len(self):
             raise IndexError(f"row {row} is outside this store of {len(self):,} rows")
-        shard = bisect_right(self._starts, row := row % len(self)) - 1
+        row %= len(self)
+        shard = bisect_right(self._starts, row) - 1
         return shard, row - self._starts[shard]
 
     def _shard_rows(self, column: str, shard: int) -> ShardRows:
@@ -231,7 +313,8 @@ class Store:
         return self._rows[column, shard]
 
     @contextmanager
-    def _naming_damage(self, shard: PublishedShard) -> Iterator[None]:
+    def _explaining_damage(self, shard: PublishedShard) -> Iterator[None]:
+        """Add the shard, the likely cause and the fix to a `DamagedStoreError`."""
         try:
             yield
         except DamagedStoreError as damage:
@@ -260,8 +343,3 @@ class Store:
 
 def _reopen(path: str | os.PathLike[str], version: int, snapshot: Snapshot) -> Store:
     return Store(Ledger(path), version, snapshot)
-
-
-def _check_published(record: SampleTable | Receipt, shard: PublishedShard, holder: str) -> None:
-    if not shard.describes(record):
-        raise DamagedStoreError(f"{holder} is not the one that was published")

@@ -1,8 +1,11 @@
-"""What the store's groups hold in their attributes."""
+"""The records that the store's groups hold as attributes: plans, tables, receipts and snapshots.
+
+The fields' names are part of the stored format, and docs/format.md specifies every field.
+"""
 
 from collections import Counter
 from functools import cached_property
-from typing import Annotated, Any, Generic, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, GetPydanticSchema
@@ -14,6 +17,12 @@ from latent_assets.statistics import ChannelStats
 
 # A record keeps the keys that this release does not know, and the types that its numbers have.
 _KEPT_AS_WRITTEN = GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any]))
+
+ColumnKind = Literal["moments", "features", "text_pooled", "text", "unknown"]
+"""A column holds a VAE's output, a vision encoder's, or a text encoder's pooled or whole output.
+
+Only a later release can have written a column of an unknown kind.
+"""
 
 
 class Record(BaseModel):
@@ -31,10 +40,10 @@ class Versioned(NamedTuple, Generic[RecordT]):
 
 
 class PlannedShard(Record):
+    """A shard's files, as paths below the source's root, and the kind of source that reads them."""
+
     kind: str
-    """How its files are read: a name in the table of source kinds."""
     files: list[str]
-    """Paths below the source's root."""
 
 
 class Plan(Record):
@@ -48,34 +57,36 @@ def caption_hash(caption: str) -> str:
 
 
 class SampleTable(Record):
-    """What one shard held when it was read. `keys`, `labels` and `hashes` go row for row."""
+    """The samples that one shard held when it was read. Each list has one item for each row.
+
+    An optional list is empty if it does not apply, as `captions` is when no sample has one.
+    """
 
     keys: list[str]
     labels: list[int]
     hashes: list[str]
     rejects: dict[str, str]
     stamp: str
-    """A digest of the files' names, sizes, times and labels: the quick check for changes."""
+    """The stamp is a digest of the files' names, sizes, times and labels, to notice changes."""
     inodes: str = ""
-    """This is a digest of the files' inode numbers, or empty if they had no steady ones."""
+    """The files' inode numbers have this digest. It is empty if they had no steady ones."""
     decode: str
-    """The settings that have a say in what is rejected."""
+    """These decoding settings decided which samples were rejected."""
     decoders: str
-    """What judged the rejects. Other decoders may accept them."""
+    """These versions of the decoders rejected the samples. Other versions may accept them."""
     file_stamps: list[str] = []
-    """The quick check for each row. Empty if a file changed while the shard was read."""
+    """Each row has a stamp of its own, unless a file changed while the shard was read."""
     would_differ: dict[str, str] = {}
-    """Under plain decoding, why corrected decoding would give these keys other pixels."""
+    """Corrected decoding would give these keys other pixels than plain did, for these reasons."""
     captions: list[str | None] = []
-    """For each row. Empty if none has one."""
     frames: list[list[int]] = []
-    """With buckets, for each row: where its crop lies. docs/format.md lists the numbers."""
+    """With buckets, these numbers say where each row's crop lies in its image."""
     seconds: list[float] = []
-    """This gives the length of each row's clip. It is empty for images and for imported rows."""
+    """Each audio clip has this length. Imported clips have none."""
 
     @cached_property
     def content(self) -> str:
-        """A digest of the rows' contents, in order. It ties a column's rows to this table."""
+        """The digest of the rows' hashes, in order, which ties a column's rows to this table."""
         return digest_bytes("".join(self.hashes).encode())
 
     @property
@@ -88,11 +99,11 @@ class SampleTable(Record):
 
     @cached_property
     def caption_content(self) -> str:
-        """As `content`, for the columns that are computed from the captions."""
+        """The digest of the captions' hashes, which ties a text column's rows to this table."""
         return digest_bytes("".join(self.caption_hashes).encode())
 
     def hashes_for(self, column: "Column") -> list[str]:
-        """Of what each of the column's rows is computed from."""
+        """Return the hash of what each of the column's rows is computed from."""
         return self.caption_hashes if column.is_of_captions else self.hashes
 
     def content_for(self, column: "Column") -> str:
@@ -100,45 +111,57 @@ class SampleTable(Record):
 
     @property
     def buckets(self) -> Counter[str]:
-        """How many rows each has, by `WIDTHxHEIGHT`."""
+        """The number of rows in each bucket, by `WIDTHxHEIGHT`."""
         return Counter(f"{width}x{height}" for _, _, height, width, *_ in self.frames)
 
     def has_the_rows_of(self, other: "SampleTable") -> bool:
         return (self.hashes, self.captions) == (other.hashes, other.captions)
 
     def says_the_same_as(self, other: "SampleTable") -> bool:
-        """Apart from the stamps."""
+        """Tell whether the two tables are equal apart from their stamps."""
         facts = type(self).model_fields.keys() - {"stamp", "inodes", "file_stamps"}
         return all(getattr(self, name) == getattr(other, name) for name in facts)
 
 
 class Column(Record):
+    """The description of a column, which has one array for each sample."""
+
     name: str
     fingerprint: str
     settings: dict[str, Any]
-    """All that decides the values. The fingerprint is its digest."""
+    """The settings are all that decides the values, and the fingerprint is their digest."""
     conventions: Annotated[Conventions, _KEPT_AS_WRITTEN]
-    """What a reader needs to interpret the values, and where they came from."""
     dtype: str
     dimensions: list[str]
-    """The names of one sample's axes."""
+    """One sample's axes have these names."""
     sequence_axis: int | None = None
-    """The axis along which samples differ in length and are joined, if there is one."""
+    """If samples differ in length, they are joined along this axis."""
     statistics: str
-    """The name of the statistics that this column counts toward."""
+    """The column counts toward the snapshot's statistics of this name."""
 
     @property
-    def is_imported(self) -> bool:
-        """Whether another tool computed it, so that its conventions are only what was declared."""
-        return "imported" in self.settings
+    def kind(self) -> ColumnKind:
+        """What the column holds. The stored format says so only by how the name begins."""
+        kinds: tuple[ColumnKind, ...] = "moments", "features", "text_pooled", "text"
+        return next(filter(self.name.startswith, kinds), "unknown")
 
     @property
     def is_of_captions(self) -> bool:
-        return self.name.startswith(("text/", "text_pooled/"))
+        return self.kind in ("text", "text_pooled")
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether the column holds a tokenizer's integer codes in the place of moments."""
+        return self.conventions.get("discrete", False)
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether another tool computed the values, so that the conventions are only declared."""
+        return "imported" in self.settings
 
 
 class Sums(Record):
-    """`ChannelStats` as it is written down."""
+    """The stored form of `ChannelStats`."""
 
     count: int
     mean: list[float]
@@ -146,11 +169,8 @@ class Sums(Record):
 
     @classmethod
     def of(cls, stats: ChannelStats) -> Self:
-        return cls(
-            count=stats.count,
-            mean=stats.mean.tolist(),
-            squared_deviations=stats.squared_deviations.tolist(),
-        )
+        mean, deviations = stats.mean.tolist(), stats.squared_deviations.tolist()
+        return cls(count=stats.count, mean=mean, squared_deviations=deviations)
 
     def as_stats(self) -> ChannelStats:
         return ChannelStats(self.count, np.array(self.mean), np.array(self.squared_deviations))
@@ -168,26 +188,29 @@ class ArrayRecord(Record):
     compression: Compression
     file_sizes: list[int]
 
+    def file_name(self, number: int) -> str:
+        return f"{self.path}/c.{number}" + ".0" * (len(self.shape) - 1)
+
 
 class Receipt(Record):
     """The proof, written last, that a column of a shard is whole."""
 
     content: str
     table: int
-    """The version of the sample table whose hashes these rows were encoded from."""
+    """The rows were encoded from this version of the sample table."""
     rows: int
     arrays: list[ArrayRecord]
     array_of_row: list[int] | None
-    """Which array holds each row, if there are several."""
+    """If there are several arrays, this list says which one holds each row."""
     lengths: list[int] | None
-    """Each row's length, in a column of sequences."""
+    """In a column of sequences, this list has each row's length."""
     sums: Sums | None
     provenance: dict[str, Any]
-    """How it was computed: the device, the precision used, the rate."""
+    """The provenance names the device, the precision and the rate of the computation."""
     extra_rows: int = 0
-    """Rows after the samples'. A column of captions has one, for the empty caption."""
+    """Extra rows follow the samples' rows. A text column has one, for the empty caption."""
     truncated: list[int] = []
-    """The rows whose caption was cut to the encoder's length."""
+    """These rows' captions were cut to the encoder's length."""
     with_unknown_tokens: list[int] = []
     """In these rows' captions, the tokenizer read some text as its unknown token."""
 
@@ -197,20 +220,20 @@ class Receipt(Record):
 
 
 class PublishedShard(Record):
+    """A snapshot's entry for a shard, with the versions of its table and each column's receipt."""
+
     name: str
     rows: int
     rejected: int
     content: str
     table: int
     receipts: dict[str, int]
-    """The version of each column's receipt."""
     stamp: str | None = None
-    """The table's. It covers the keys and the labels, as the content does not."""
+    """The table's stamp covers the keys and the labels, which the content does not."""
     caption_content: str | None = None
-    """If the snapshot has columns of captions."""
 
     def describes(self, record: SampleTable | Receipt) -> bool:
-        """A lost record's number can be taken again, by a record of other rows."""
+        """Tell whether this record was published. A lost record's number can be taken again."""
         if isinstance(record, Receipt):
             return record.content in (self.content, self.caption_content)
         return self.stamp in (None, record.stamp) and record.content == self.content
@@ -231,5 +254,5 @@ class Snapshot(Record):
 
     @property
     def digest(self) -> str:
-        """A store that is built anew counts its snapshots from 1 again."""
+        """The snapshot's identity. Its version is not one, as a rebuilt store starts at 1 again."""
         return digest_json(self.model_dump())

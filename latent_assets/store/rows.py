@@ -1,5 +1,9 @@
-"""Finds the rows of one column of one shard in the arrays that its receipt names."""
+"""The general path of reading: finds a row in a receipt's arrays, and checks every chunk of it.
 
+`Store` takes this path for whatever `direct.py` cannot read. Runs and `verify` always take it.
+"""
+
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -7,17 +11,72 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latent_assets.store.array_reader import ArrayReader
+from latent_assets.errors import DamagedStoreError
+from latent_assets.store.arrays import CHECKSUM_BYTES, blosc_codec, checksum
 from latent_assets.store.files import Files
-from latent_assets.store.records import Column, Receipt
+from latent_assets.store.records import ArrayRecord, Column, Receipt
+
+_INDEX_ENTRY_BYTES = 16
+
+
+class ArrayReader:
+    """Reads ranges of an array's first axis. It holds no file open.
+
+    zarr-python reads a missing file as the fill value, where we must raise, and takes many times
+    as long for a row (benchmarks/zarr_python.py). So the chunks and their index are read here.
+    """
+
+    def __init__(self, files: Files, record: ArrayRecord) -> None:
+        self.files = files
+        self.record = record
+        self._dtype = np.dtype(record.dtype).newbyteorder("<")
+        self._indexes: dict[int, NDArray[np.uint64]] = {}
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        step = self.record.chunk_length
+        chunks = [self._read_chunk(n) for n in range(start // step, math.ceil(stop / step))]
+        joined = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+        return joined[start % step :][: stop - start]
+
+    def verify(self) -> None:
+        """Raise `DamagedStoreError` unless every byte of the array's files is sound."""
+        for number in range(math.ceil(self.record.shape[0] / self.record.chunk_length)):
+            self._read_chunk(number)
+
+    def read_index(self, file_number: int) -> NDArray[np.uint64]:
+        """Check a file's size, and return the offset and the size of each chunk in it."""
+        name = self.record.file_name(file_number)
+        expected, found = self.record.file_sizes[file_number], self.files.size(name)
+        if found != expected:
+            raise DamagedStoreError(f"{name} has {found:,} bytes, not {expected:,}")
+        size = self.record.chunks_per_file * _INDEX_ENTRY_BYTES + CHECKSUM_BYTES
+        return np.frombuffer(self._read_checked(name, expected - size, size), "<u8").reshape(-1, 2)
+
+    def _read_chunk(self, number: int) -> NDArray[Any]:
+        file_number, position = divmod(number, self.record.chunks_per_file)
+        if file_number not in self._indexes:
+            self._indexes[file_number] = self.read_index(file_number)
+        offset, size = self._indexes[file_number][position].tolist()
+        data = self._read_checked(self.record.file_name(file_number), offset, size)
+        if self.record.compression == "zstd":
+            data = blosc_codec(self._dtype.itemsize).decode(data)
+        return np.frombuffer(data, self._dtype).reshape(-1, *self.record.shape[1:])
+
+    def _read_checked(self, name: str, offset: int, size: int) -> bytes:
+        stored = self.files.read_range(name, offset, size)
+        data = stored[:-CHECKSUM_BYTES]
+        if len(stored) != size or stored[-CHECKSUM_BYTES:] != checksum(data):
+            raise DamagedStoreError(f"{name} fails its checksum at byte {offset:,}")
+        return data
 
 
 class ShardRows:
+    """The rows of one column in one shard. The first `samples` rows belong to the samples."""
+
     def __init__(self, files: Files, column: Column, receipt: Receipt) -> None:
+        self.samples = receipt.rows
         self._sequence_axis = column.sequence_axis
         self._arrays = [ArrayReader(files, array) for array in receipt.arrays]
-        self.samples = receipt.rows
-        """The extra rows follow those of the samples."""
         self._array_of_row = _per_row(receipt.array_of_row, 0, receipt.rows + receipt.extra_rows)
         self._lengths = _per_row(receipt.lengths, 1, receipt.rows + receipt.extra_rows)
 
@@ -26,6 +85,7 @@ class ShardRows:
         return self._sequence_axis is not None
 
     def arrays_with_rows(self) -> Iterator[tuple[ArrayReader, NDArray[np.int64]]]:
+        """Yield each array with the numbers of the rows that it holds."""
         for number, array in enumerate(self._arrays):
             yield array, np.flatnonzero(self._array_of_row == number)
 
@@ -36,7 +96,7 @@ class ShardRows:
         return tuple(shape)
 
     def read(self, row: int, window: range | None = None) -> NDArray[Any]:
-        """`window` is a part of a sequence."""
+        """Return one row, or only the steps in `window` if the row is a sequence."""
         start, window = int(self._starts[row]), window or range(self._lengths[row])
         array: ArrayReader = self._arrays[self._array_of_row[row]]
         entries = array.read(start + window.start, start + window.stop)
@@ -52,6 +112,6 @@ class ShardRows:
         return starts
 
 
-def _per_row(listed: list[int] | None, usual: int, rows: int) -> NDArray[np.int32]:
-    """It takes no memory in the usual case."""
-    return np.array(listed, np.int32) if listed else np.broadcast_to(np.int32(usual), rows)
+def _per_row(listed: list[int] | None, default: int, rows: int) -> NDArray[np.int32]:
+    """Return a number for each row. The default is broadcast, so that it takes no memory."""
+    return np.array(listed, np.int32) if listed else np.broadcast_to(np.int32(default), rows)

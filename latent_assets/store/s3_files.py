@@ -1,16 +1,14 @@
-"""A store's files as objects on S3."""
+"""Implements the operations of `files.py` on S3, where each file is an object."""
 
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 
-from latent_assets.errors import DamagedStoreError, StoreError
+from latent_assets.errors import StoreError
 from latent_assets.remote import concurrently, s3
 from latent_assets.remote.streaming import BLOCK_BYTES
-from latent_assets.store.files import R, T
+from latent_assets.store.files import reading
 
 _BYTES_IN_MEMORY = 16 * 2**20
 _UPLOADS = threading.BoundedSemaphore(8)
@@ -19,7 +17,7 @@ _TOUCH_ATTEMPTS = 5
 
 
 class _Upload:
-    """One request, since the parts of an interrupted upload would linger, unseen but billed."""
+    """A file is sent whole, since the parts of an interrupted upload linger, unseen but billed."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -29,38 +27,22 @@ class _Upload:
         for piece in pieces:
             self._spool.write(piece)
 
-    def finish(self) -> Callable[[], object]:
-        _UPLOADS.acquire()
-        thread = ThreadPoolExecutor(1)
-        sent = thread.submit(self._send)
-        thread.shutdown(wait=False)
-        return sent.result
+    def finish(self) -> None:
+        with _UPLOADS, self._spool:
+            self._spool.seek(0)
+            s3.put(self._url, self._spool)
 
     def close(self) -> None:
         self._spool.close()
 
-    def _send(self) -> None:
-        try:
-            with self._spool:
-                self._spool.seek(0)
-                s3.put(self._url, self._spool)
-        finally:
-            _UPLOADS.release()
-
-
-class _Block(NamedTuple):
-    offset: int
-    data: bytes
-
 
 class S3Files:
+    map = staticmethod(concurrently)
+
     def __init__(self, root: str) -> None:
         self.root = root
-        self._last_read: dict[str, _Block] = {}
-        self._has_tried_conditions = False
-
-    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        return concurrently(function, items)
+        self._last_read: dict[str, tuple[int, bytes]] = {}  # Each block has its offset.
+        self._has_checked_server = False
 
     def exists(self, name: str) -> bool:
         try:
@@ -70,7 +52,7 @@ class S3Files:
         return True
 
     def size(self, name: str) -> int:
-        with _reading(name):
+        with reading(name):
             return s3.head(self._url(name)).size
 
     def modified(self, name: str) -> float:
@@ -90,18 +72,19 @@ class S3Files:
         return None
 
     def read(self, name: str) -> bytes:
-        with _reading(name):
+        with reading(name):
             return s3.read(self._url(name))
 
     def read_range(self, name: str, offset: int, length: int) -> bytes:
-        """Whoever reads a file in order gets ever more of it with each request."""
-        start, data = self._last_read.pop(name, _Block(-1, b""))
+        """Read ahead, by more with each request, for as long as a file is read in order."""
+        start, data = self._last_read.pop(name, (-1, b""))
         if not start <= offset <= start + len(data) - length:
-            is_in_order = start <= offset <= start + len(data)
-            wanted = max(length, min(4 * len(data), BLOCK_BYTES) * is_in_order)
-            with _reading(name):
+            wanted = length
+            if start <= offset <= start + len(data):
+                wanted = max(length, min(4 * len(data), BLOCK_BYTES))
+            with reading(name):
                 start, data = offset, s3.read(self._url(name), range(offset, offset + wanted))
-        self._last_read[name] = _Block(start, data)
+        self._last_read[name] = start, data
         for oldest in list(self._last_read)[:-_FILES_READ_AHEAD]:
             self._last_read.pop(oldest, None)
         return data[offset - start : offset - start + length]
@@ -111,26 +94,27 @@ class S3Files:
 
     def create(self, name: str, data: bytes) -> bool:
         created = s3.create(self._url(name), data)
-        if created and not self._has_tried_conditions:
+        if created and not self._has_checked_server:
+            # A server that honours the condition must refuse the same request a second time.
             if s3.create(self._url(name), data):
                 raise StoreError(
                     f"the server of {self.root} ignores If-None-Match, so runs could overwrite "
                     "each other's records. Upgrade it, or put the store elsewhere."
                 )
-            self._has_tried_conditions = True
+            self._has_checked_server = True
         return created
 
-    def create_held(self, name: str, data: bytes) -> AbstractContextManager[object]:
+    def create_locked(self, name: str, data: bytes) -> AbstractContextManager[object]:
         self.create(name, data)
         return nullcontext()
 
-    def is_held(self, name: str) -> bool | None:
+    def is_locked(self, name: str) -> bool | None:
         return None
 
     def touch(self, name: str) -> None:
         """Write the object again, on the condition that it has not been removed meanwhile.
 
-        An unmet condition does not prove that it was. Equal bytes can get a new ETag, so a request
+        An unmet condition does not prove a removal. Equal bytes can get a new ETag, so a request
         that is repeated after its answer was lost finds the ETag that its first attempt left.
         """
         url = self._url(name)
@@ -149,11 +133,3 @@ class S3Files:
 
     def _url(self, name: str) -> str:
         return f"{self.root}/{name}" if name else self.root
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise DamagedStoreError(f"{name} is missing") from None

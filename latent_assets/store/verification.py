@@ -1,40 +1,26 @@
-"""`verify`: checks every byte that a reader or a later run could use."""
+"""`verify` checks every byte that a reader or a later run could use, and can mark the damage."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from functools import partial
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 from latent_assets.errors import DamagedStoreError, abridge
-from latent_assets.store.array_reader import ArrayReader
 from latent_assets.store.leases import Lease
-from latent_assets.store.ledger import Ledger, column_node, restore_root
-from latent_assets.store.nodes import read_attributes, restore_group
+from latent_assets.store.ledger import Ledger, Series, column_node, restore_root
+from latent_assets.store.nodes import read_attributes, restore_group, verify_array_metadata
 from latent_assets.store.records import PublishedShard, Receipt, Snapshot
-from latent_assets.store.series import Series
+from latent_assets.store.rows import ArrayReader
 
 Progress = Callable[[int, int], None]
-"""Takes the rows just checked, and the number of all rows, over all columns."""
-
-
-class _Damage(NamedTuple):
-    message: str
-    mend: Callable[[], object]
-
-
-class _Use(NamedTuple):
-    """What the published snapshot takes from a series."""
-
-    version: int
-    shard: PublishedShard | None = None
+"""The callback takes the number of rows just checked, and the total over all columns."""
 
 
 def verify_store(
     path: str | os.PathLike[str], *, repair: bool, progress: Progress | None = None
 ) -> list[str]:
-    """A message for each damaged part. With `repair`, the next run writes those parts anew."""
+    """Return a message for each damaged part. With `repair`, the next run writes those anew."""
     messages = []
     try:
         ledger = Ledger(path)
@@ -45,107 +31,107 @@ def verify_store(
         ledger = restore_root(path)
     ledger.require()
     with Lease(ledger.files, "writer", ledger.column_nodes()) if repair else nullcontext():
-        for message, mend in _Inspection(ledger, progress).damage():
-            messages.append(message)
-            if repair:
-                mend()
-    return messages
+        verifier = _Verifier(ledger, repair)
+        verifier.check_records()
+        verifier.check_arrays(progress)
+    return messages + verifier.messages
 
 
-class _Inspection:
-    def __init__(self, ledger: Ledger, progress: Progress | None) -> None:
-        self._ledger = ledger
-        self._progress = progress or (lambda rows, total: None)
-        self._groups: set[str] = set()
-        """Those that hold no record, which only Zarr libraries read."""
+class _Verifier:
+    """Walks a store once, and collects a message for each damaged part."""
+
+    def __init__(self, ledger: Ledger, repair: bool) -> None:
+        self._ledger, self._repair = ledger, repair
+        self.messages: list[str] = []
+        self._plain_groups: set[str] = set()  # These hold no record, but Zarr libraries read them.
         self._receipts: list[tuple[Series[Receipt], int, Receipt]] = []
-        self._uses: dict[str, _Use] = {}
-        self._snapshot: Snapshot | None = None
-        if version := ledger.published_version():
-            self._uses[ledger.snapshots.node] = _Use(version)
+        self._snapshot = Snapshot(recipe={}, classes=[], columns=[], shards=[], statistics={})
+        self._version = ledger.published_version()
+        # For each series, this has the version that readers use, and the shard that it describes.
+        self._published: dict[str, tuple[int, PublishedShard | None]] = {}
+        if self._version:
+            self._published[ledger.snapshots.node] = self._version, None
             with suppress(DamagedStoreError):
-                self._snapshot = ledger.snapshots.read(version)
-        self._shards = self._snapshot.shards if self._snapshot else []
-        self._columns = self._snapshot.columns if self._snapshot else []
-        for shard in self._shards:
-            self._uses[ledger.tables(shard.name).node] = _Use(shard.table, shard)
-            for column in self._columns:
-                node = ledger.receipts(column, shard.name).node
-                self._uses[node] = _Use(shard.receipts[column.name], shard)
+                self._snapshot = ledger.snapshots.read(self._version)
+        for node, version, shard in ledger.records_of(self._snapshot):
+            self._published[node] = version, shard
 
-    def damage(self) -> Iterator[_Damage]:
-        ledger, columns = self._ledger, {column_node(column): column for column in self._columns}
-        # First, or marking a lost receipt would make its column's group anew, and blank.
+    def check_records(self) -> None:
+        ledger, shards = self._ledger, {shard.name for shard in self._snapshot.shards}
+        columns = {column_node(column): column for column in self._snapshot.columns}
+        # The columns come first, or marking a lost receipt would recreate their groups blank.
         for node, column in columns.items():
-            yield from self._in_group(node, column.model_dump())
-        yield from self._in_series(ledger.snapshots)
-        yield from self._in_plans()
-        published = {shard.name for shard in self._shards}
-        for shard in sorted({*ledger.shards_below("samples"), *published}):
-            yield from self._in_series(ledger.tables(shard))
+            self._check_group(node, column.model_dump())
+        self._check_series(ledger.snapshots)
+        self._check_plans(shards)
+        for shard in sorted({*ledger.shards_below("samples"), *shards}):
+            self._check_series(ledger.tables(shard))
         for node in sorted({*ledger.column_nodes(), *columns}):
-            for shard in sorted({*ledger.shards_below(node), *published}):
-                yield from self._in_series(ledger.receipts_below(node, shard))
-        for node in sorted(self._groups - columns.keys()):
-            # One that `gc` has emptied meanwhile is not damaged.
-            yield from (
-                damage for damage in self._in_group(node, {}) if ledger.files.children(node)
-            )
-        yield from self._in_arrays()
+            for shard in sorted({*ledger.shards_below(node), *shards}):
+                self._check_series(ledger.receipts_below(node, shard))
+        for node in sorted(self._plain_groups - columns.keys()):
+            self._check_group(node, {})
 
-    def _in_plans(self) -> Iterator[_Damage]:
-        damage = list(self._in_series(self._ledger.plans))
-        published = {shard.name for shard in self._shards}
-        if not damage and (lost := published - self._ledger.planned_shards().keys()):
-            message = f"the plan of the shards {abridge(sorted(lost))} is missing from plans/"
-            damage.append(_Damage(message, lambda: None))  # any run plans them again
-        yield from damage
-
-    def _in_series(self, series: Series[Any]) -> Iterator[_Damage]:
-        use = self._uses.get(series.node)
-        for version in sorted({*series.versions(), *([use.version] if use else [])}):
-            self._groups.update(series.marks(version))
-            is_published = use is not None and use.version == version
-            if series.is_bad(version) and not is_published:
-                continue
-            self._groups.update([series.node, *map(str, PurePosixPath(series.node).parents[:-1])])
-            try:
-                record = series.read(version)
-            except DamagedStoreError as error:
-                yield from self._report(series, version, error, series.give_up)
-                continue
-            if is_published and use and use.shard and not use.shard.describes(record):
-                other = f"{series.version_node(version)} is not the record that was published"
-                yield from self._report(series, version, other, series.mark_bad)
-            elif isinstance(record, Receipt):
-                self._receipts.append((series, version, record))
-
-    def _in_group(self, node: str, attributes: dict[str, Any]) -> Iterator[_Damage]:
-        try:
-            read_attributes(self._ledger.files, node)
-        except DamagedStoreError as error:
-            yield _Damage(str(error), partial(restore_group, self._ledger.files, node, attributes))
-
-    def _in_arrays(self) -> Iterator[_Damage]:
+    def check_arrays(self, progress: Progress | None) -> None:
+        """Check the arrays of the receipts that `check_records` has found."""
         total = sum(receipt.rows for *_, receipt in self._receipts)
         for series, version, receipt in self._receipts:
             try:
                 for array in receipt.arrays:
+                    verify_array_metadata(self._ledger.files, array)
                     ArrayReader(self._ledger.files, array).verify()
             except DamagedStoreError as error:
-                yield from self._report(series, version, error, series.mark_bad)
-            self._progress(receipt.rows, total)
+                self._report(series, version, error, series.mark_bad)
+            if progress:
+                progress(receipt.rows, total)
+
+    def _check_plans(self, shards: set[str]) -> None:
+        reported = len(self.messages)
+        self._check_series(self._ledger.plans)
+        if len(self.messages) > reported:
+            return
+        # A lost plan needs no repair, because any run plans its shards again.
+        if lost := sorted(shards - self._ledger.planned_shards().keys()):
+            self.messages.append(f"the plan of the shards {abridge(lost)} is missing from plans/")
+
+    def _check_series(self, series: Series[Any]) -> None:
+        published, shard = self._published.get(series.node, (None, None))
+        for version in sorted(filter(None, {*series.versions(), published})):
+            self._plain_groups.update(series.marks(version))
+            if series.is_bad(version) and version != published:
+                continue
+            parents = PurePosixPath(series.version_node(version)).parents[:-1]
+            self._plain_groups.update(map(str, parents))
+            try:
+                record = series.read(version)
+            except DamagedStoreError as error:
+                self._report(series, version, error, series.give_up)
+                continue
+            if version == published and shard and not shard.describes(record):
+                problem = f"{series.version_node(version)} is not the record that was published"
+                self._report(series, version, problem, series.mark_bad)
+            elif isinstance(record, Receipt):
+                self._receipts.append((series, version, record))
+
+    def _check_group(self, node: str, attributes: dict[str, Any]) -> None:
+        try:
+            read_attributes(self._ledger.files, node)
+        except DamagedStoreError as error:
+            # A plain group that `gc` has emptied meanwhile is not damaged.
+            if attributes or self._ledger.files.children(node):
+                self.messages.append(str(error))
+                if self._repair:
+                    restore_group(self._ledger.files, node, attributes)
 
     def _report(
-        self, series: Series[Any], version: int, problem: object, mend: Callable[[int, str], None]
-    ) -> Iterator[_Damage]:
-        """Unless `gc`, which removes a record before its arrays, has taken it meanwhile."""
-        use = self._uses.get(series.node)
-        is_published = use and use.version == version and self._is_still_published()
-        if is_published or version in series.versions():
+        self, series: Series[Any], version: int, problem: object, mark: Callable[[int, str], None]
+    ) -> None:
+        """Report a damaged record, unless `gc` has removed it meanwhile."""
+        published, _ = self._published.get(series.node, (None, None))
+        is_in_use = version == published and self._ledger.published_version() == self._version
+        if is_in_use or version in series.versions():
             name = series.node.rpartition("/")[2]
             message = f"shard {name} is damaged: {problem}" if name.isdecimal() else str(problem)
-            yield _Damage(message, partial(mend, version, message))
-
-    def _is_still_published(self) -> bool:
-        return self._ledger.published_version() == self._uses[self._ledger.snapshots.node].version
+            self.messages.append(message)
+            if self._repair:
+                mark(version, message)

@@ -1,4 +1,4 @@
-"""Writes one column of one shard: the arrays first, the receipt last."""
+"""Writes one column of one shard: the arrays first, and the receipt last."""
 
 import secrets
 from collections.abc import Sequence
@@ -9,29 +9,24 @@ from numpy.typing import NDArray
 
 from latent_assets.recipe import Compression
 from latent_assets.statistics import ChannelStats
-from latent_assets.store.arrays import ArrayWriter
-from latent_assets.store.lanes import Lanes
+from latent_assets.store.arrays import ArrayWriter, WriterThreads
 from latent_assets.store.leases import Lease
 from latent_assets.store.ledger import Ledger, column_node
 from latent_assets.store.nodes import create_group
 from latent_assets.store.records import Column, Receipt, SampleTable, Sums, Versioned
 
-_SEQUENCE_CHUNK_LENGTH = 64
-
 
 class ColumnWriter:
-    """Takes each shape's rows in order. None of them exists for a reader until `commit`."""
+    """Collects a shard's rows in one array for each shape. No reader sees them until `commit`."""
 
     def __init__(
         self, ledger: Ledger, column: Column, shard: str, compression: Compression = "none"
     ) -> None:
-        self._ledger = ledger
-        self._column = column
-        self._shard = shard
+        self._ledger, self._column, self._shard = ledger, column, shard
         self._compression = compression
         # A random name gives every file one writer, however many runs work on this shard.
-        self._attempt = secrets.token_hex(8)
-        self._lanes = Lanes()
+        self._attempt = f"{column_node(column)}/{shard}/{secrets.token_hex(8)}"
+        self._threads = WriterThreads()
         self._arrays: dict[tuple[int, ...], ArrayWriter] = {}
         self._array_of_row: dict[int, int] = {}
         self._extra_rows = 0
@@ -53,33 +48,39 @@ class ColumnWriter:
     ) -> None:
         """Add rows of one shape, (N, *dimensions). `stats` is None if they are counted already.
 
-        `at` is their places in the sample table, if not the next ones. Other threads write the
-        rows later, so the caller must not change them, and a later call may raise their error.
+        `at` gives their places in the sample table, if those are not the next ones. Rows of one
+        shape must come in the table's order. Other threads write the rows later, so the caller
+        must not change them, and a later call may raise their error.
         """
         at = at or range(len(self._array_of_row), len(self._array_of_row) + len(rows))
-        self._truncated += at if is_truncated else ()
-        self._with_unknown_tokens += at if has_unknown_tokens else ()
+        if is_truncated:
+            self._truncated += at
+        if has_unknown_tokens:
+            self._with_unknown_tokens += at
         entries = rows
         if (axis := self._column.sequence_axis) is not None:
             self._lengths += [rows.shape[axis + 1]] * len(rows)
             entries = np.concatenate(np.moveaxis(rows, axis + 1, 1))
         shape = entries.shape[1:]
         if shape not in self._arrays:
-            self._arrays[shape] = self._new_array(shape)
+            path = f"{self._attempt}-{len(self._arrays)}"
+            self._arrays[shape] = ArrayWriter(
+                self._ledger.files, self._threads, path, self._column, shape, self._compression
+            )
         self._arrays[shape].append(entries)
         self._array_of_row |= dict.fromkeys(at, list(self._arrays).index(shape))
         if stats:
             self._stats = self._stats.merge(stats) if self._stats else stats
 
     def append_extra(self, row: NDArray[Any]) -> None:
-        """One that belongs to no sample, after all that do."""
+        """Add a row that belongs to no sample. It must come after all the samples' rows."""
         self.append(row[None], None)
         self._extra_rows += 1
 
     def commit(
         self, table: Versioned[SampleTable], provenance: dict[str, Any], lease: Lease | None = None
     ) -> Receipt:
-        """Make the rows durable, then record that they are those of `table`."""
+        """Make the rows durable, and then record in a receipt that they are those of `table`."""
         rows = len(self._array_of_row) - self._extra_rows
         if rows != len(table.record.keys):
             raise ValueError(f"{rows} rows were written for {len(table.record.keys)} samples")
@@ -97,27 +98,13 @@ class ColumnWriter:
             truncated=self._truncated,
             with_unknown_tokens=self._with_unknown_tokens,
         )
-        self._lanes.close()
-        if lease:  # only now, since syncing the arrays is where a writer would stall
+        self._threads.close()
+        if lease:  # The lease is checked last, since a writer that stalls does so while it syncs.
             lease.renew()
         return self._ledger.commit_receipt(self._column, self._shard, receipt)
 
     def close(self) -> None:
-        self._lanes.close()
+        """Stop the threads, and abandon whatever has not been committed."""
+        self._threads.close()
         for array in self._arrays.values():
             array.close()
-
-    def _new_array(self, entry_shape: tuple[int, ...]) -> ArrayWriter:
-        axis = self._column.sequence_axis
-        others = list(self._column.dimensions)
-        first = "sample" if axis is None else others.pop(axis)
-        return ArrayWriter(
-            self._ledger.files,
-            self._lanes,
-            f"{column_node(self._column)}/{self._shard}/{self._attempt}-{len(self._arrays)}",
-            entry_shape=entry_shape,
-            dtype=self._column.dtype,
-            dimensions=[first, *others],
-            chunk_length=1 if axis is None else _SEQUENCE_CHUNK_LENGTH,
-            compression=self._compression,
-        )

@@ -1,4 +1,4 @@
-"""Stores made from given rows, without a source or a model."""
+"""Builds stores from given rows, without a source or a model."""
 
 import numpy as np
 

@@ -1,9 +1,12 @@
-"""Our writer and reader, held to zarr-python and TensorStore."""
+"""These tests hold our writer and our reader to zarr-python and TensorStore."""
+
+import json
 
 import numpy as np
 import pytest
 import tensorstore
 import zarr
+from awscrt.checksums import crc32c
 
 from latent_assets import DamagedStoreError, StoreError, open_store
 from latent_assets.store import NORMALIZATIONS, ShardRows, arrays, verify_store
@@ -70,6 +73,39 @@ def test_sequences_are_joined_along_time(tmp_path, monkeypatch):
         np.testing.assert_array_equal(store.read("moments", [row])[0], clip)
 
 
+def test_sequences_may_all_be_empty(tmp_path):
+    described = column(dimensions=("channel", "time"), sequence_axis=1)
+    (array,) = publish_rows(tmp_path, described, [random_rows(2, 4, 0)]).arrays
+    assert_other_readers_give(tmp_path / array.path, random_rows(0, 4), ("time", "channel"))
+    assert damage_to(array, tmp_path) == []
+
+
+def damage_to(array, path):
+    return [message for message in verify_store(path, repair=False) if array.path in message]
+
+
+@pytest.mark.parametrize(
+    ("change", "is_damage"),
+    [
+        ({}, False),
+        ({"storage_transformers": []}, False),
+        ({"shape": [2, 4, 6]}, True),
+        ({"fill_value": 0}, True),
+        ({"node_type": "group"}, True),
+    ],
+)
+def test_verify_takes_any_spelling_of_an_arrays_metadata_but_no_other_meaning(
+    tmp_path, change, is_damage
+):
+    (array,) = publish_rows(tmp_path, column(), [random_rows(3, 4, 6)]).arrays
+    path = tmp_path / array.path / "zarr.json"
+    metadata = json.loads(path.read_bytes()) | change
+    del metadata["attributes"]
+    body = json.dumps(metadata, sort_keys=True)[:-1].encode() + b',"attributes":{"crc32c":"'
+    path.write_bytes(body + b'%08x"}}' % crc32c(body))
+    assert bool(damage_to(array, tmp_path)) == is_damage
+
+
 def publish_codes(path, shape, compression="none"):
     """Most of these codes are too large for float32 to hold exactly."""
     codes = np.random.default_rng(0).integers(2**31, size=(5, *shape), dtype=np.int32)
@@ -88,14 +124,14 @@ def test_every_reader_gives_integer_codes_back(tmp_path, compression, shape):
         read = open_store(tmp_path).read("moments", [4, 0, 2])
     np.testing.assert_array_equal(read, codes[[4, 0, 2]], strict=True)
     assert general_path.called == (compression == "zstd")
-    assert not [damage for damage in verify_store(tmp_path, repair=False) if array.path in damage]
+    assert damage_to(array, tmp_path) == []
 
 
 def test_lost_codes_cannot_pass_for_data(tmp_path):
     _, array = publish_codes(tmp_path, (7,))
     (tmp_path / array.path / "c.0.0").unlink()
     assert (zarr.open_array(tmp_path / array.path, mode="r")[:] == -1).all()
-    assert any(array.path in damage for damage in verify_store(tmp_path, repair=False))
+    assert damage_to(array, tmp_path)
     with pytest.raises(DamagedStoreError, match="shard 00000"):
         open_store(tmp_path).read("moments", [0])
 

@@ -1,4 +1,4 @@
-"""The fast path of reading, under strain. test_arrays.py holds it to zarr-python's values."""
+"""These tests strain the fast path of reading. test_arrays.py holds it to zarr-python's values."""
 
 import errno
 import os
@@ -11,7 +11,7 @@ import pytest
 
 from latent_assets import DamagedStoreError, StoreError, open_store
 from latent_assets.store import arrays, direct
-from latent_assets.store.open_files import OpenFiles
+from latent_assets.store.direct import OpenFiles
 from latent_assets.store.rows import ShardRows
 from latent_assets_tests.datasets import spy
 from latent_assets_tests.store.building import column, publish_rows, random_rows
@@ -22,7 +22,7 @@ LARGE_ROWS = random_rows(9, 128, 512)
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
-    """30 files, of which 4 may be open."""
+    """The store has 30 array files, of which 4 may be open."""
     monkeypatch.setattr(arrays, "FILE_BYTES", 2 * ROWS[0].nbytes)
     monkeypatch.setattr(direct, "OPEN_FILES", OpenFiles(4))
     publish_rows(tmp_path, column(), [ROWS])

@@ -1,4 +1,4 @@
-"""The store as other programs see it."""
+"""These tests read the store as other programs do, with zarr-python alone."""
 
 import sys
 import warnings

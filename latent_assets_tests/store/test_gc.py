@@ -1,4 +1,4 @@
-"""What `gc` takes and what it leaves, alone and beside a writer."""
+"""These tests check what `gc` removes and what it leaves, alone and beside a writer."""
 
 import os
 import shutil
@@ -26,7 +26,7 @@ def gc(project, **options):
 
 
 def at_sizes(project, *sizes):
-    """A reader on each size's snapshot, which has read nothing yet."""
+    """Run at each size, and return a reader on each snapshot that has read nothing yet."""
     readers = []
     for size in sizes:
         project.run(image={"size": size})

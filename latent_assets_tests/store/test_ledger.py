@@ -1,4 +1,4 @@
-"""The commit protocol."""
+"""These tests check the commit protocol: races, durability, and paths that are no store."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

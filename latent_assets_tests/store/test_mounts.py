@@ -1,4 +1,4 @@
-"""Network mounts that refuse to sync."""
+"""These tests imitate network mounts that refuse to sync."""
 
 import errno
 import os

@@ -1,8 +1,12 @@
+"""`Store` reads one snapshot, and raises rather than return damaged data."""
+
 import shutil
+import sys
 
 import pytest
 
 from latent_assets import DamagedStoreError, StoreError, open_store
+from latent_assets_tests.datasets import call
 from latent_assets_tests.store.building import column, publish_rows, random_rows, write_rows
 
 ROWS = random_rows(3, 2, 2)
@@ -87,3 +91,40 @@ def test_wrong_calls(tmp_path):
     for rows in ([0.5], [True, False, True], 1):
         with pytest.raises(TypeError, match="integers"):
             store.read("moments", rows)
+
+
+def test_the_repr_reads_no_file(tmp_path):
+    publish_rows(tmp_path / "store", column(), [ROWS])
+    store = open_store(tmp_path / "store")
+    shutil.rmtree(store.path)
+    assert repr(store) == f"<Store '{tmp_path}/store': snapshot 1, 3 samples, columns moments>"
+    assert store.moments_column == column()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("moments", "moments"),
+        ("moments_flip", "moments"),
+        ("features/text", "features"),
+        ("features_flip/moments", "features"),
+        ("text/t5", "text"),
+        ("text_pooled/clip", "text_pooled"),
+        ("masks", "unknown"),
+    ],
+)
+def test_a_column_has_a_kind_without_storing_it(name, kind):
+    described = column().model_copy(update={"name": name})
+    assert described.kind == kind
+    assert described.is_of_captions == (name in ("text/t5", "text_pooled/clip"))
+    assert "kind" not in described.model_dump()
+
+
+def test_reading_does_not_import_zarr(tmp_path):
+    publish_rows(tmp_path, column(), [ROWS], "zstd")
+    script = """import sys, latent_assets
+sys.modules["zarr"] = None
+store = latent_assets.open_store(sys.argv[1])
+store.keys, store.read("moments", [0])"""
+    result = call(sys.executable, "-c", script, tmp_path)
+    assert result.returncode == 0, result.stderr

@@ -1,14 +1,17 @@
-"""Stores written by earlier releases. Never edit or replace an archive here: add another."""
+"""Earlier releases wrote these stores. Never edit or replace an archive here: add another."""
 
+import doctest
 import json
 import tarfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from latent_assets import LatentDataset, open_store
-from latent_assets.store import Ledger, collect_garbage, verify_store
+from latent_assets.store import Ledger, collect_garbage, gc, reader, verify_store
+from latent_assets.store.nodes import array_metadata
 from latent_assets_tests.cli.calling import as_json
 from latent_assets_tests.datasets import jpeg
 
@@ -44,7 +47,7 @@ def assert_whole(released, name):
 
 
 @pytest.mark.parametrize("name", ARCHIVES)
-def test_it_opens_whole_before_and_after_gc(tmp_path, name):
+def test_a_store_opens_whole_before_and_after_gc(tmp_path, name):
     assert_whole(unpacked(name, tmp_path), name)
     collect_garbage(Ledger(tmp_path / f"{name}.zarr"), keep=1)
     assert_whole(tmp_path, name)
@@ -58,7 +61,24 @@ def test_a_run_encodes_nothing_and_loses_nothing(tmp_path, name):
     assert_whole(tmp_path, name)
 
 
-def test_a_run_builds_on_it(tmp_path):
+@pytest.mark.parametrize("name", ARCHIVES)
+def test_array_metadata_has_the_very_bytes_that_the_release_verifies(tmp_path, name):
+    store = open_store(unpacked(name, tmp_path) / f"{name}.zarr")
+    for column, shard in product(store.snapshot.columns, store.snapshot.shards):
+        for array in store.receipt(column, shard).arrays:
+            assert array_metadata(array) == (store.path / array.path / "zarr.json").read_bytes()
+
+
+@pytest.mark.parametrize("module", [reader, gc])
+def test_the_examples_in_the_docstrings_hold(tmp_path, monkeypatch, module):
+    monkeypatch.chdir(unpacked("text", tmp_path))
+    names = {"store": open_store(Path("text.zarr").rename("train.zarr"))}
+    results = doctest.testmod(module, extraglobs=names, optionflags=doctest.ELLIPSIS)
+    assert results.attempted
+    assert not results.failed
+
+
+def test_a_run_builds_on_a_store(tmp_path):
     recipe = unpacked("images", tmp_path) / "images.yaml"
     assert set(as_json("run", recipe)["encoded"].values()) == {0}
     (tmp_path / "images/cat/0.jpg").write_bytes(jpeg(50))

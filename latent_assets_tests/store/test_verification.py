@@ -39,7 +39,7 @@ def test_every_file_in_turn(project, harm):
     project.run()
     whole, backup = view(project.store), shutil.copytree(project.store, project.folder / "backup")
     files = sorted(contents(project.store))
-    if harm is os.unlink:  # a crash may leave it out, and nothing is lost with it
+    if harm is os.unlink:  # A crash may leave this mark out, and nothing is lost with it.
         files.remove(project.store / "snapshots/000001/confirmed/zarr.json")
     for path in files:
         shutil.rmtree(project.store)

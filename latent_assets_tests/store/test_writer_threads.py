@@ -11,7 +11,7 @@ import pytest
 import zarr
 
 from latent_assets import StoreError
-from latent_assets.store import ColumnWriter, Ledger, arrays, lanes
+from latent_assets.store import ColumnWriter, Ledger, arrays
 from latent_assets_tests.store.building import SHARD, column, random_rows, table, write_rows
 
 ROWS = random_rows(40, 6, 50)
@@ -65,7 +65,7 @@ def test_a_slow_disk_holds_up_the_caller_before_rows_pile_up(ledger, monkeypatch
         return writev(*arguments)
 
     monkeypatch.setattr(os, "writev", held_up)
-    monkeypatch.setattr(lanes, "MAX_WAITING_BYTES", 10 * ROWS[0].nbytes)
+    monkeypatch.setattr(arrays, "MAX_WAITING_BYTES", 10 * ROWS[0].nbytes)
     writer, release = ColumnWriter(ledger, column(), SHARD), threading.Timer(0.5, disk_may_go.set)
     release.start()
     for row in ROWS:
