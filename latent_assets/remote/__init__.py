@@ -1,4 +1,7 @@
-"""S3 and the Hugging Face Hub. Their libraries are imported when a URL first needs them."""
+"""This package reads and writes remote storage for sources and stores: S3 and the Hugging Face Hub.
+
+Their client libraries are imported only when a URL first needs them.
+"""
 
 from latent_assets.aliases import keep_released_names
 from latent_assets.remote.concurrency import concurrently

@@ -1,4 +1,4 @@
-"""Hides the latency of requests behind each other."""
+"""This module runs requests side by side, so that they wait at the same time."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +12,8 @@ REQUESTS_AT_ONCE = 32
 
 
 def concurrently(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Like `map`, a bounded number ahead. Its threads are new, so a fork does them no harm."""
+    """Yield the results in order as `map` does, while threads compute the next few."""
+    # `Executor.map` would submit every item at once. The pool is new, so a fork does it no harm.
     calls: deque[Future[R]] = deque()
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
         for item in items:

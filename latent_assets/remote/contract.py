@@ -1,21 +1,27 @@
-"""What every kind of remote storage offers a source."""
+"""This module states what a kind of remote storage must offer to serve as a source.
+
+fsspec's file systems are not used in its place, because a source must read exactly the version that
+it listed, and an error must not repeat a server's answer, which may quote credentials.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 
-class Entry(NamedTuple):
+class ObjectInfo(NamedTuple):
+    """This describes an object. `tag` changes with its content, and `version` is for `read`."""
+
     size: int
     modified: float
     tag: str
-    """Changes with the content."""
     version: str
-    """Makes `read` give this content or none."""
 
 
-class Folder(NamedTuple):
+class FolderContents(NamedTuple):
+    """These are a folder's subfolders and objects, by their names relative to the folder."""
+
     folders: list[str]
-    objects: dict[str, Entry]
+    objects: dict[str, ObjectInfo]
 
 
 class Storage(Protocol):
@@ -24,11 +30,13 @@ class Storage(Protocol):
     def pinned(self, top: str) -> str:
         """Return a URL for the bucket or dataset that later changes do not reach, if it has one."""
 
-    def head(self, url: str) -> Entry: ...
+    def head(self, url: str) -> ObjectInfo: ...
 
-    def read(self, url: str, part: range | None = None, version: str | None = None) -> bytes: ...
+    def read(self, url: str, part: range | None = None, version: str | None = None) -> bytes:
+        """Return the bytes in `part`, which may reach past the end. Read only this `version`."""
 
-    def list_folder(self, url: str) -> Folder: ...
+    def list_folder(self, url: str) -> FolderContents:
+        """List one folder. A folder that does not exist is empty."""
 
-    def list_folders(self, url: str, names: Sequence[str]) -> dict[str, Folder]:
+    def list_folders(self, url: str, names: Sequence[str]) -> dict[str, FolderContents]:
         """List these folders below `url` by their URLs, and any others that come cheaply."""

@@ -1,21 +1,27 @@
-"""The S3 requests that sources and stores need.
+"""This module makes the S3 requests of sources and stores. It is the `Storage` for `s3://`.
 
-A missing object raises `FileNotFoundError`, an unmet condition `FileExistsError`, and anything
-else `RemoteError`. Of a server's answer only its code is repeated: the rest may quote credentials.
+A missing object raises `FileNotFoundError`, an unmet condition `FileExistsError`, and anything else
+`RemoteError`. An error repeats only the code of an answer, since the rest may quote credentials.
 """
 
 import errno
+import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any
+from urllib.parse import urlsplit
 
 from latent_assets.errors import RecipeError, RemoteError
-from latent_assets.remote.concurrency import concurrently
-from latent_assets.remote.contract import Entry, Folder
-from latent_assets.remote.s3_clients import ATTEMPTS, UNSIGNED_VARIABLE, client, signs_requests
+from latent_assets.remote.concurrency import REQUESTS_AT_ONCE, concurrently
+from latent_assets.remote.contract import FolderContents, ObjectInfo
 from latent_assets.remote.urls import S3, split_url
 
+_ATTEMPTS = 6
 _READ_ATTEMPTS = 3
+_UNSIGNED_VARIABLE = "AWS_NO_SIGN_REQUEST"
+_AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
+_CHECKSUM_SETTINGS = ("request_checksum_calculation", "response_checksum_validation")
 _CREDENTIALS_FIX = "Check the credentials in the environment, and AWS_ENDPOINT_URL"
 _CODES_ABOUT_CREDENTIALS = (
     "AuthorizationHeaderMalformed",
@@ -33,23 +39,26 @@ _PERMISSIONS = {
     "list_objects_v2": "s3:ListBucket, without which even a missing object is refused",
 }
 
+_clients: dict[int, Any] = {}
+"""Each process has its own client, since a forked one must not share connections."""
+_connecting = threading.Lock()
+
 
 def pinned(top: str) -> str:
-    """A bucket has no commits, so its URL stays as it is."""
+    """Return the bucket's URL as it is, since a bucket has no commits."""
     return top
 
 
-def head(url: str) -> Entry:
+def head(url: str) -> ObjectInfo:
     answer = _request("head_object", url)
-    return _entry(answer["ContentLength"], answer)
+    return _describe(answer["ContentLength"], answer)
 
 
 def read(url: str, part: range | None = None, version: str | None = None) -> bytes:
-    """`part` may reach beyond the end. `version` is an ETag."""
+    """Return an object's bytes, or a part of them. `version` is an ETag."""
     options = {"IfMatch": version} if version else {}
     if part is not None:
         options["Range"] = f"bytes={part.start}-{part.stop - 1}"
-    failure = None
     # botocore retries a request, but not a body that breaks off.
     for _ in range(_READ_ATTEMPTS):
         try:
@@ -57,19 +66,18 @@ def read(url: str, part: range | None = None, version: str | None = None) -> byt
         except EOFError:
             return b""
         try:
-            with _translating(url, "get_object"):
+            with _translating_errors(url, "get_object"):
                 return bytes(body.read())
         except RemoteError as error:
             failure = error
-    assert failure
     raise failure
 
 
 def create(url: str, content: bytes) -> bool:
-    """True if this call made it."""
-    for _ in range(ATTEMPTS):
+    """Write an object unless it exists, and tell whether this call wrote it."""
+    for _ in range(_ATTEMPTS):
         try:
-            with suppress(BlockingIOError):  # a rival's request is under way, and may yet fail
+            with suppress(BlockingIOError):  # Another writer's request may yet fail.
                 _request("put_object", url, Body=content, IfNoneMatch="*")
                 return True
         except FileExistsError:
@@ -87,43 +95,77 @@ def delete(url: str) -> None:
         _request("delete_object", url)
 
 
-def list_folder(url: str, *, whole_tree: bool = False) -> Folder:
-    """Names are relative to `url`. A folder that does not exist is empty."""
-    bucket, key = _split(url)
-    prefix, found = key and f"{key}/", Folder([], {})
+def list_folder(url: str, *, whole_tree: bool = False) -> FolderContents:
+    """List a folder. With `whole_tree`, the objects are all those below it, at any depth."""
+    bucket, key = _bucket_and_key(url)
+    prefix, found = f"{key}/" if key else "", FolderContents([], {})
     options = {} if whole_tree else {"Delimiter": "/"}
-    with _translating(url, "list_objects_v2"):
-        pages = client().get_paginator("list_objects_v2")
+    with _translating_errors(url, "list_objects_v2"):
+        pages = _client().get_paginator("list_objects_v2")
         for page in pages.paginate(Bucket=bucket, Prefix=prefix, **options):
             for folder in page.get("CommonPrefixes", []):
                 found.folders.append(folder["Prefix"].removeprefix(prefix)[:-1])
             for item in page.get("Contents", []):
-                if not item["Key"].endswith("/"):  # consoles mark a folder with such an object
-                    found.objects[item["Key"].removeprefix(prefix)] = _entry(item["Size"], item)
+                if not item["Key"].endswith("/"):  # Consoles mark a folder with such an object.
+                    found.objects[item["Key"].removeprefix(prefix)] = _describe(item["Size"], item)
     return found
 
 
-def list_folders(url: str, names: Sequence[str]) -> dict[str, Folder]:
+def list_folders(url: str, names: Sequence[str]) -> dict[str, FolderContents]:
     urls = [f"{url}/{name}" for name in names]
     return dict(zip(urls, concurrently(list_folder, urls), strict=True))
 
 
-def _entry(size: int, described: dict[str, Any]) -> Entry:
-    # Whole seconds, as some servers list fractions that they leave out of a header.
-    modified, tag = int(described["LastModified"].timestamp()), described["ETag"]
-    return Entry(size, modified, tag, version=tag)
+def _client() -> Any:
+    if os.getpid() not in _clients:
+        with _connecting:
+            if os.getpid() not in _clients:
+                _clients[os.getpid()] = _connect()
+    return _clients[os.getpid()]
 
 
-def _split(url: str) -> tuple[str, str]:
+def _connect() -> Any:
+    """Make a client with settings that suit its server and its credentials."""
+    from botocore import UNSIGNED
+    from botocore.config import Config
+    from botocore.session import get_session
+
+    session = get_session()
+    attempts = int(os.environ.get("AWS_MAX_ATTEMPTS") or _ATTEMPTS)
+    settings = {
+        "retries": {"mode": "standard", "total_max_attempts": attempts},
+        "max_pool_connections": 2 * REQUESTS_AT_ONCE,
+    }
+    wants_unsigned = os.environ.get(_UNSIGNED_VARIABLE, "").lower() in ("1", "true", "yes")
+    if wants_unsigned or session.get_credentials() is None:
+        settings["signature_version"] = UNSIGNED
+    usual = session.create_client("s3", config=Config(**settings))
+    if (urlsplit(usual.meta.endpoint_url).hostname or "").endswith(_AWS_DOMAINS):
+        return usual
+    # Many other servers refuse the checksums that botocore adds by default. Without those, the
+    # signature covers a SHA-256 of each upload. AWS keeps them, as Object Lock demands one.
+    for name in _CHECKSUM_SETTINGS:
+        if not (os.environ.get(f"AWS_{name.upper()}") or name in session.get_scoped_config()):
+            settings[name] = "when_required"
+    return session.create_client("s3", config=Config(**settings))
+
+
+def _describe(size: int, answer: dict[str, Any]) -> ObjectInfo:
+    # The time is cut to seconds, as some servers list fractions that they leave out of a header.
+    modified, tag = int(answer["LastModified"].timestamp()), answer["ETag"]
+    return ObjectInfo(size, modified, tag, version=tag)
+
+
+def _bucket_and_key(url: str) -> tuple[str, str]:
     bucket, key = split_url(url)
     return bucket.removeprefix(S3), key
 
 
 def _request(operation: str, url: str, **options: Any) -> Any:
-    bucket, key = _split(url)
+    bucket, key = _bucket_and_key(url)
     try:
-        with _translating(url, operation):
-            return getattr(client(), operation)(Bucket=bucket, Key=key, **options)
+        with _translating_errors(url, operation):
+            return getattr(_client(), operation)(Bucket=bucket, Key=key, **options)
     except RemoteError as error:
         is_refused_read = error.errno == errno.EACCES and operation in ("head_object", "get_object")
         # S3 answers 403 for a missing object unless the whole bucket may be listed, and policies
@@ -134,14 +176,14 @@ def _request(operation: str, url: str, **options: Any) -> Any:
 
 
 def _is_listed(url: str) -> bool:
-    bucket, key = _split(url)
-    with _translating(url, "list_objects_v2"):
-        page = client().list_objects_v2(Bucket=bucket, Prefix=key, MaxKeys=1)
+    bucket, key = _bucket_and_key(url)
+    with _translating_errors(url, "list_objects_v2"):
+        page = _client().list_objects_v2(Bucket=bucket, Prefix=key, MaxKeys=1)
     return any(item["Key"] == key for item in page.get("Contents", []))
 
 
 @contextmanager
-def _translating(url: str, operation: str) -> Iterator[None]:
+def _translating_errors(url: str, operation: str) -> Iterator[None]:
     try:
         from botocore import exceptions
         from urllib3.exceptions import HTTPError
@@ -192,13 +234,15 @@ def _refusal(url: str, operation: str, status: int, code: str) -> Exception:
 
 
 def _fix_for(operation: str, status: int, code: str) -> str:
-    if status in (401, 403) and not signs_requests():
+    from botocore import UNSIGNED
+
+    if status in (401, 403) and _client().meta.config.signature_version is UNSIGNED:
         return (
-            f"The request was unsigned, since there are no credentials or {UNSIGNED_VARIABLE} is "
+            f"The request was unsigned, since there are no credentials or {_UNSIGNED_VARIABLE} is "
             f"set, and the public lacks {_PERMISSIONS[operation]}. {_CREDENTIALS_FIX}"
         )
     if status == 401 or code in _CODES_ABOUT_CREDENTIALS:
-        return f"{_CREDENTIALS_FIX}. For a public bucket, set {UNSIGNED_VARIABLE}=true"
+        return f"{_CREDENTIALS_FIX}. For a public bucket, set {_UNSIGNED_VARIABLE}=true"
     if status == 403:
         return f"The policy must allow {_PERMISSIONS[operation]}"
     return "Check AWS_ENDPOINT_URL and the region, and that the server supports this request"

@@ -1,11 +1,11 @@
-"""One version of a large object as a file, with the next blocks always on their way."""
+"""This module opens a large remote object as a file, so that an archive needs no download."""
 
 import io
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from latent_assets.remote.contract import Entry
+from latent_assets.remote.contract import ObjectInfo
 from latent_assets.remote.table import storage_of
 
 BLOCK_BYTES = 8 * 2**20
@@ -13,9 +13,11 @@ _BLOCKS_AT_ONCE = 4
 
 
 class ObjectReader(io.RawIOBase):
-    def __init__(self, url: str, entry: Entry) -> None:
+    """This file reads one version of an object in blocks, and fetches the next few ahead."""
+
+    def __init__(self, url: str, info: ObjectInfo) -> None:
         self._url = url
-        self._entry = entry
+        self._info = info
         self._position = 0
         self._blocks: dict[int, Future[bytes]] = {}
         self._threads = ThreadPoolExecutor(_BLOCKS_AT_ONCE)
@@ -28,18 +30,18 @@ class ObjectReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        base = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._entry.size}[whence]
+        base = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._info.size}[whence]
         if base + offset < 0:
             raise OSError("a seek to before the start")
         self._position = base + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        if self._position >= self._entry.size:
+        if self._position >= self._info.size:
             return 0
         within = self._position % BLOCK_BYTES
         first = self._position - within
-        starts = range(first, self._entry.size, BLOCK_BYTES)[:_BLOCKS_AT_ONCE]
+        starts = range(first, self._info.size, BLOCK_BYTES)[:_BLOCKS_AT_ONCE]
         self._blocks = {start: self._blocks.get(start) or self._fetch(start) for start in starts}
         self._failure = self._blocks[first].exception() or self._failure
         data = memoryview(self._blocks[first].result())[within : within + len(buffer)]
@@ -57,6 +59,4 @@ class ObjectReader(io.RawIOBase):
 
     def _fetch(self, start: int) -> Future[bytes]:
         part = range(start, start + BLOCK_BYTES)
-        return self._threads.submit(
-            storage_of(self._url).read, self._url, part, self._entry.version
-        )
+        return self._threads.submit(storage_of(self._url).read, self._url, part, self._info.version)

@@ -1,17 +1,17 @@
-"""Keeps the libraries that this package runs from reporting their use."""
+"""This module keeps the libraries that the package runs from reporting their use."""
 
 import os
 
 TELEMETRY_OFF = {
     "DAGSTER_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",  # diffusers, transformers and hf_xet obey it too
+    "HF_HUB_DISABLE_TELEMETRY": "1",  # diffusers, transformers and hf_xet obey it too.
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
 
 def turn_off_telemetry() -> None:
-    """Each entry point calls this first, since huggingface_hub reads its variable on import.
+    """Set the variables in this process, and so in its children.
 
-    Child processes inherit the variables.
+    Each entry point calls this first, since huggingface_hub reads its variable on import.
     """
     os.environ.update(TELEMETRY_OFF)

@@ -1,4 +1,4 @@
-"""Tells a URL from a path."""
+"""This module tells a URL from a path, and checks and splits the URLs that users give."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _TOP = re.compile(
 )
 
 PathOrUrl = Path | str
-"""An absolute path, or a URL."""
+"""A location is an absolute path or a URL."""
 
 
 def is_url(location: object) -> bool:
@@ -24,6 +24,7 @@ def is_url(location: object) -> bool:
 
 
 def as_path_or_url(location: str | os.PathLike[str], for_writing: bool = False) -> PathOrUrl:
+    """Return an absolute path or a checked URL. Raise `RecipeError` for a URL that is wrong."""
     if not is_url(location):
         return Path(location).expanduser().absolute()
     try:
@@ -33,7 +34,7 @@ def as_path_or_url(location: str | os.PathLike[str], for_writing: bool = False) 
 
 
 def checked_url(url: str, for_writing: bool = False) -> str:
-    """Without a final slash. No error repeats the URL, which may hold a secret."""
+    """Return the URL without a final slash. A `ValueError` omits it, as it may hold a secret."""
     known = (S3,) if for_writing else (S3, HUB)
     if not url.startswith(known):
         raise ValueError(
@@ -52,7 +53,7 @@ def checked_url(url: str, for_writing: bool = False) -> str:
 
 
 def split_url(url: str) -> tuple[str, str]:
-    """The URL of the bucket or the dataset, and the path in it."""
+    """Return the URL of the bucket or the dataset, and the path in it."""
     found = _TOP.fullmatch(url)
     assert found
     return found[1], found[2] or ""

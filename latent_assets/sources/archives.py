@@ -1,43 +1,90 @@
-"""A shard in a tar or a zip: which members are samples, and what labels and captions them."""
+"""This module reads a shard that is an archive, which is a file that holds many samples.
+
+It decides which members are samples, labels and captions. The modules `tar` and `zip` only yield
+the members.
+"""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import islice
-from typing import IO
+from typing import IO, Literal
 
 from latent_assets.errors import SourceError, UnreadableError, abridge
-from latent_assets.sources.archive_files import ArchiveFiles, deliver
-from latent_assets.sources.contract import NO_LABEL, Sample
-from latent_assets.sources.labels import DATASET_JSON, listed_labels, member_label
-from latent_assets.sources.member_captions import MemberCaptions
-from latent_assets.sources.members import Member
-from latent_assets.sources.names import NUMBERED, Skipped, is_clutter_file, is_clutter_folder
-from latent_assets.sources.origin import SourceContext
-from latent_assets.sources.stamps import stamp_sample, total_size
+from latent_assets.sources import contract, file_types, labels, stamps
+from latent_assets.sources.captions.pairing import MemberCaptions
+from latent_assets.sources.context import SourceContext
+from latent_assets.sources.contract import NO_LABEL, BrokenArchiveError, Member, Sample
+from latent_assets.sources.paths import join_key, open_seekable
+from latent_assets.sources.stamps import Stamp
 from latent_assets.strictness import warn_or_refuse
 
 logger = logging.getLogger(__name__)
 
-_LABEL_MEMBERS = ("cls", "cls.txt", "cls.npy")
+_LABEL_ENDINGS = (".cls", ".cls.txt", ".cls.npy")
 _MAX_LABEL_BYTES = 2**16
-_SIDECAR_SUFFIXES = (".json", ".txt")
+_SIDECAR_ENDINGS = (".json", ".txt")
+
+_Role = Literal["sample", "label", "caption", "near miss", "other"]
+"""A near miss ends in `members.sample`, but has more than that after its first dot."""
 
 
-class Archives(ArchiveFiles):
+class ArchiveFiles(ABC):
+    """This is the base of the shards whose files each hold many samples, Parquet's among them."""
+
+    def __init__(self, context: SourceContext, archives: Sequence[str]) -> None:
+        self._root = context.root
+        self._options = context.rules
+        self._archives = archives
+        self._stamp_at_start: Stamp | None = None
+
+    def stamp(self) -> Stamp:
+        statuses = stamps.statuses_of(self._root, self._archives)
+        return stamps.stamp_files(self._archives, statuses, self._options.as_stamped())
+
+    def samples(self, stamp: Stamp | None = None) -> Iterator[Sample]:
+        # A shard has one archive, so a new stamp costs too little to make do with an old one.
+        self._stamp_at_start = self.stamp()
+        statuses = stamps.split_statuses(self._stamp_at_start.statuses)
+        for archive, status in zip(self._archives, statuses, strict=True):
+            path = join_key(self._root, archive)
+            try:
+                with open_seekable(path) as file:
+                    yield from self._read(archive, status, file)
+            except BrokenArchiveError as error:
+                raise SourceError(
+                    f"{path} is cut short or damaged ({error}). Replace it or remove it."
+                ) from error
+            except OSError as error:
+                raise contract.read_failure(path, error) from error
+
+    def stamp_as_read(self, seen: Mapping[str, str]) -> Stamp | None:
+        now = self.stamp()
+        if not self._stamp_at_start or now.digest != self._stamp_at_start.digest:
+            return None
+        return now if now.inodes == self._stamp_at_start.inodes else now.without_inodes()
+
+    @abstractmethod
+    def _read(self, archive: str, status: bytes, file: IO[bytes]) -> Iterator[Sample]:
+        """Yield the samples of one open archive, or raise `BrokenArchiveError`."""
+
+
+class MemberArchives(ArchiveFiles):
+    """This shard is an archive of named members, as WebDataset's tars and edm2's zips are."""
+
     def __init__(
         self,
-        members_of: Callable[[IO[bytes]], Iterator[Member]],
-        origin: SourceContext,
+        read_members: Callable[[IO[bytes]], Iterator[Member]],
+        context: SourceContext,
         archives: Sequence[str],
     ) -> None:
-        super().__init__(origin, archives)
-        self._members_of = members_of
-        self._captions = MemberCaptions(origin.rules.captions)
-        named = origin.rules.members
-        self._label_endings = [f".{n}" for n in ([named.label] if named.label else _LABEL_MEMBERS)]
+        super().__init__(context, archives)
+        self._read_members = read_members
+        self._captions = MemberCaptions(self._options.captions)
+        named = self._options.members.label
+        self._label_endings = (f".{named}",) if named else _LABEL_ENDINGS
         self._labels_by_stem: dict[str, int] = {}
-        self._near_misses: list[str] = []
         self._labels_by_key: dict[str, int] = {}
 
     def label(self, key: str) -> int:
@@ -53,97 +100,85 @@ class Archives(ArchiveFiles):
 
     def _read(self, archive: str, status: bytes, file: IO[bytes]) -> Iterator[Sample]:
         keys: dict[str, None] = {}
-        skipped, position = Skipped(), 0
-        stamp, size = stamp_sample(status), total_size(status)
-        for number, (key, member, is_hidden) in enumerate(self._entries(archive, file)):
-            name = key.rpartition("/")[2]
-            if not is_hidden and self._holds_labels(name):
-                self._take_labels(key, member)
-                continue
-            if not is_hidden and self._captions.may_be_in(name):
-                self._captions.add(number, key, member, len(keys))
-                continue
-            if is_hidden or not self._is_sample(name):
-                if not name.endswith(_SIDECAR_SUFFIXES):
-                    skipped.add(name)
-                continue
-            if key in keys:
-                raise SourceError(
-                    f"{archive} holds {key.removeprefix(f'{archive}/')} twice. "
-                    "Pack it again with one."
-                )
-            keys[key] = None
-            read = partial(deliver, member.content())
-            before, position = position, file.tell()
-            yield Sample(key, read, (position - before) / (size or 1), stamp=stamp)
+        skipped, near_misses, position = file_types.SkippedFiles(), [], 0
+        stamp, size = stamps.stamp_sample(status), stamps.total_size(status) or 1
+        for key, member, role in self._members(archive, file):
+            if role == "sample":
+                if key in keys:
+                    name = key.removeprefix(f"{archive}/")
+                    raise SourceError(f"{archive} holds {name} twice. Pack it again with one.")
+                keys[key] = None
+                read = partial(contract.return_or_raise, member.bytes_or_error())
+                before, position = position, file.tell()
+                yield Sample(key, read, (position - before) / size, stamp=stamp)
+            elif role == "label":
+                self._add_labels(key, member)
+            elif role == "caption":
+                self._captions.add(key, member, len(keys))
+            elif not key.endswith(_SIDECAR_ENDINGS):
+                skipped.add(key)
+            if role == "near miss":
+                near_misses.append(posixpath.basename(key))
         if skipped:
-            logger.info("Skipped in %s, being hidden or no samples: %s.", archive, skipped)
-        if self._near_misses:
+            logger.info("Skipped in %s, as they are hidden or not samples: %s.", archive, skipped)
+        if near_misses:
             warn_or_refuse(
-                f"{abridge(self._near_misses, 3)} in {archive} are no samples, as a member's name "
+                f"{abridge(near_misses, 3)} in {archive} are no samples, as a member's name "
                 "starts at the first dot.",
-                strict=self._rules.strict,
+                strict=self._options.strict,
             )
-        if (first := self._captions.first_put_off) is not None:
-            self._captions.add_put_off(self._texts_from(first, archive, file), keys)
-        self._captions.assign(keys)
+        again = self._members(archive, file)
+        self._captions.assign(keys, ((k, member) for k, member, role in again if role == "caption"))
         self._check_labelled(archive, list(keys))
 
-    def _entries(self, archive: str, file: IO[bytes]) -> Iterator[tuple[str, Member, bool]]:
-        """Yield each member that is no clutter, with its key and whether its folder is hidden."""
+    def _members(self, archive: str, file: IO[bytes]) -> Iterator[tuple[str, Member, _Role]]:
+        """Go through the archive from its start, and yield each member with its key and role."""
         file.seek(0)
-        for member in self._members_of(file):
+        for member in self._read_members(file):
             *folders, name = member.name.split("/")
             folders = [folder for folder in folders if folder != "."]
-            if not is_clutter_file(name):
-                is_hidden = any(map(is_clutter_folder, folders))
-                yield "/".join([archive, *folders, name]), member, is_hidden
+            if not file_types.is_clutter_file(name):
+                is_hidden = any(map(file_types.is_clutter_folder, folders))
+                role = "other" if is_hidden else self._role_of(name)
+                yield "/".join([archive, *folders, name]), member, role
 
-    def _texts_from(
-        self, first: int, archive: str, file: IO[bytes]
-    ) -> Iterator[tuple[str, Member]]:
-        """Go through the archive again, and yield the members that may hold captions."""
-        for key, member, is_hidden in islice(self._entries(archive, file), first, None):
-            name = key.rpartition("/")[2]
-            if not is_hidden and not self._holds_labels(name) and self._captions.may_be_in(name):
-                yield key, member
+    def _role_of(self, name: str) -> _Role:
+        if name == labels.DATASET_JSON or name.lower().endswith(self._label_endings):
+            return "label"
+        if self._captions.may_be_in(name):
+            return "caption"
+        if not (named := self._options.members.sample):
+            return "sample" if self._options.content.includes(name) else "other"
+        if name.lower().partition(".")[2] == named:
+            return "sample"
+        return "near miss" if name.lower().endswith(f".{named}") else "other"
 
-    def _is_sample(self, name: str) -> bool:
-        if named := self._rules.members.sample:
-            is_exact = name.lower().partition(".")[2] == named
-            if not is_exact and name.lower().endswith(f".{named}"):
-                self._near_misses.append(name)
-            return is_exact
-        return self._rules.content.includes(name)
-
-    def _holds_labels(self, name: str) -> bool:
-        return name == DATASET_JSON or name.lower().endswith(tuple(self._label_endings))
-
-    def _take_labels(self, key: str, member: Member) -> None:
-        folder, _, name = key.rpartition("/")
-        label_map = self._rules.label_map
-        ending = next((e for e in self._label_endings if name.lower().endswith(e)), None)
+    def _add_labels(self, key: str, member: Member) -> None:
+        """Read a sample's label member, or a `dataset.json` with the labels of a whole folder."""
+        ending = next((each for each in self._label_endings if key.lower().endswith(each)), None)
         if ending and member.size > _MAX_LABEL_BYTES:
             raise SourceError(
                 f"{key} has {member.size:,} bytes, but the limit for a label is "
                 f"{_MAX_LABEL_BYTES:,}. Pack it again with one number in it, or check `members`."
             )
-        if isinstance(data := member.content(), UnreadableError):
+        if isinstance(data := member.bytes_or_error(), UnreadableError):
             raise SourceError(f"cannot read the labels in {key}: {data}.")
-        if not ending:
-            listed = listed_labels(data, key, label_map)
+        if ending:
+            label = labels.parse_label_member(data, key, self._options.label_map)
+            if self._labels_by_stem.setdefault(key[: -len(ending)], label) != label:
+                raise SourceError(f"{key} gives its sample a second label. Pack it again with one.")
+        else:
+            listed = labels.parse_dataset_json(data, key, self._options.label_map)
+            folder = key.rpartition("/")[0]
             self._labels_by_key |= {f"{folder}/{path}": label for path, label in listed.items()}
-            return
-        label = member_label(data, key, label_map)
-        if self._labels_by_stem.setdefault(key[: -len(ending)], label) != label:
-            raise SourceError(f"{key} gives its sample a second label. Pack it again with one.")
 
     def _check_labelled(self, archive: str, keys: Sequence[str]) -> None:
+        """Report an archive without labels, if the recipe or its folders suggest it has some."""
         if not keys or self._labels_by_stem or self._labels_by_key:
             return
-        if named := self._rules.members.label:
+        if named := self._options.members.label:
             raise SourceError(f"{archive} has no member that ends in .{named}. Check `members`.")
-        is_numbered = NUMBERED.search(keys[0])
+        is_numbered = file_types.NUMBERED_FILE.search(keys[0])
         if len({key.rpartition("/")[0] for key in keys}) > 1 and not is_numbered:
             doubt = f"The folders in {archive} give no labels. If they are classes, unpack it."
-            warn_or_refuse(doubt, strict=self._rules.strict)
+            warn_or_refuse(doubt, strict=self._options.strict)

@@ -1,4 +1,4 @@
-"""Tells which files are still being copied into the source."""
+"""This module tells which files are still being copied into the source, so that a run can wait."""
 
 import os
 import time
@@ -8,18 +8,19 @@ from pathlib import Path
 
 from latent_assets.recipe.file_names import system_name_of
 from latent_assets.sources.kinds import KINDS, archive_kind
-from latent_assets.sources.remote_paths import SourcePath
+from latent_assets.sources.paths import SourcePath
 
 SECONDS_AT_REST = 5
+"""A file must stay unchanged for this long to count as complete."""
 SECONDS_IN_DOUBT = 60
-"""For an archive whose end cannot be seen."""
+"""A compressed archive, whose end cannot be seen, must stay unchanged for this long."""
 STALL_SECONDS = 600
 """A copy that has stood still for longer is taken as it is, so that its damage is reported."""
 
 
 def still_arriving(root: SourcePath, names: Iterable[str]) -> set[str]:
-    """It watches files that have only just changed, for a few seconds."""
-    if not isinstance(root, Path):  # an object appears whole
+    """Return the names that are still being written. Sleep a few seconds if any is very new."""
+    if not isinstance(root, Path):  # A remote object appears only when it is whole.
         return set()
     now = time.time()
     times = ((name, _changed_at(root, name)) for name in names)
@@ -34,7 +35,7 @@ def still_arriving(root: SourcePath, names: Iterable[str]) -> set[str]:
 
 
 def _changed_at(root: Path, name: str) -> float:
-    """Not the modification time, which `cp -p` and rsync set to the original's."""
+    """Return the change time, since `cp -p` and rsync copy the original's modification time."""
     try:
         return os.stat(f"{root}/{system_name_of(name)}").st_ctime
     except OSError:
@@ -42,7 +43,8 @@ def _changed_at(root: Path, name: str) -> float:
 
 
 def _lacks_its_end(root: Path, name: str, age: float) -> bool:
-    if (kind := archive_kind(name)) and (path := root / system_name_of(name)).is_file():
+    kind = archive_kind(name)
+    if kind and (path := root / system_name_of(name)).is_file():
         with suppress(OSError), path.open("rb") as file:
             has_end = KINDS[kind].has_its_end(file)
             return age < SECONDS_IN_DOUBT if has_end is None else not has_end

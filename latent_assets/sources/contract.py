@@ -1,11 +1,11 @@
-"""What every kind of shard offers the pipeline."""
+"""This module states what every kind of shard offers the pipeline, and the limit on a sample."""
 
 import errno
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from latent_assets.errors import SourceError, SourceUnavailableError
+from latent_assets.errors import SourceError, SourceUnavailableError, UnreadableError
 from latent_assets.sources.stamps import Stamp
 
 NO_LABEL = -1
@@ -16,54 +16,97 @@ _LASTING_FAULTS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errn
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """A sample is one image or clip of a shard, before it is decoded.
+
+    Attributes:
+        key: The sample's path below the source's root.
+        read: Returns the bytes or raises `UnreadableError`. It pickles, so a worker can call it.
+        share: The sample's part of the shard's size, from 0 to 1, which measures progress.
+        read_partner: Reads the sample's second file, such as the moments in a REPA dataset.
+        stamp: The stamp of the files that hold the sample, taken before they are read.
+        is_remote: Whether reading mostly waits, so that it pays to read several samples at once.
+    """
+
     key: str
     read: Callable[[], bytes]
-    """Gives its bytes or raises `UnreadableError`. It pickles, so that workers can call it."""
     share: float
-    """Its part of the shard's size, from 0 to 1, to measure progress."""
     read_partner: Callable[[], bytes] | None = None
-    """The same for its second file, if it has one."""
     stamp: str = ""
-    """The quick check of the files that hold it, taken before it is read."""
     is_remote: bool = False
-    """Whether reading it mostly waits, so that it pays to read several at once."""
 
 
 class ShardSource(Protocol):
+    """A shard source reads the files of one shard. `kinds.KINDS` lists the implementations."""
+
     def stamp(self) -> Stamp:
-        """The quick check: it opens no file."""
+        """Return a stamp that changes when the shard's files do, without opening any of them."""
 
     def samples(self, stamp: Stamp | None = None) -> Iterator[Sample]:
-        """Every sample once, in a fixed order. Raises `SourceError` if the shard is broken.
+        """Yield every sample once, in a fixed order. Raise `SourceError` if the shard is broken.
 
-        An earlier `stamp` of this shard, however old, saves asking about each file again.
+        An earlier `stamp` of this shard, however old, saves asking for each file's status again.
         """
 
     def stamp_as_read(self, seen: Mapping[str, str]) -> Stamp | None:
-        """Return the stamp that vouches for what `samples` gave, or None if there is none.
+        """Return the stamp of what `samples` gave, or None if the files have changed since.
 
-        `seen` has the stamp of each sample, by key, as the process that read it found it.
+        `seen` maps each key to the sample's stamp, as the process that read the sample found it.
         """
 
     def label(self, key: str) -> int:
-        """A sample's label. Valid once `samples` is exhausted, as labels may come last."""
+        """Return a sample's label. Exhaust `samples` first, since the labels may come last."""
 
     def caption(self, key: str) -> str | None:
-        """Likewise."""
+        """Return a sample's caption. Exhaust `samples` first, since the captions may come last."""
+
+
+class Member(NamedTuple):
+    """A member is one file in an archive. A format such as tar only has to yield these."""
+
+    name: str
+    size: int
+    read: Callable[[], Iterator[bytes]] | None
+    """The function works until the next member is asked for. A link or a device has None."""
+
+    def chunks(self) -> Iterator[bytes]:
+        """Yield the member's bytes in chunks, or raise `UnreadableError`."""
+        if self.read is None:
+            raise UnreadableError("a link or device in the archive")
+        if problem := size_problem(self.size):
+            raise UnreadableError(problem)
+        yield from self.read()
+
+    def bytes_or_error(self) -> bytes | UnreadableError:
+        try:
+            return b"".join(self.chunks())
+        except UnreadableError as reason:
+            return reason
+
+
+class BrokenArchiveError(Exception):
+    """An archive is cut short or damaged, so that some of its samples cannot be found."""
+
+
+def return_or_raise(data: bytes | UnreadableError) -> bytes:
+    """With `partial`, this makes the `Sample.read` of a sample that has been read already."""
+    if isinstance(data, UnreadableError):
+        raise data
+    return data
 
 
 def limits_in_use() -> str:
-    """Changes whenever a sample that was too large might now be read."""
+    """Return a text that changes whenever a sample that was too large might now be read."""
     return f"up to {MAX_SAMPLE_BYTES} bytes"
 
 
 def size_problem(size: int) -> str | None:
+    """Return the reason to reject a file of this many bytes, or None if it is within the limit."""
     if size > MAX_SAMPLE_BYTES:
         return f"{size:,} bytes is over the limit of {MAX_SAMPLE_BYTES:,}"
     return None
 
 
 def read_failure(path: object, error: OSError) -> SourceError:
-    """A failing disk or a lost mount is no fault of the file, and must not become a reject."""
-    kind = SourceError if error.errno in _LASTING_FAULTS else SourceUnavailableError
-    return kind(f"cannot read {path}: {error.strerror}. Run again.")
+    """Return an error that fails the shard, because a failing disk must not reject a sample."""
+    error_type = SourceError if error.errno in _LASTING_FAULTS else SourceUnavailableError
+    return error_type(f"cannot read {path}: {error.strerror}. Run again.")

@@ -1,78 +1,176 @@
-"""A shard of loose files."""
+"""This module reads a shard of loose files, in which each sample is a file of its own."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from errno import ELOOP, ENOENT, ENOTDIR, ENXIO, EOPNOTSUPP
+from pathlib import Path
 
 from latent_assets.errors import SourceError, UnreadableError
-from latent_assets.remote import concurrently, is_url
-from latent_assets.sources.caption_rules import Doubts
-from latent_assets.sources.captions import agreed, caption_in_file, check_caption_file
-from latent_assets.sources.contract import Sample
-from latent_assets.sources.origin import SourceContext
-from latent_assets.sources.separate_files import SeparateFiles
-from latent_assets.sources.stamps import (
-    NO_STATUS,
-    Stamp,
-    digest_inodes,
-    stamp_files,
-    stamp_sample,
-    total_size,
-)
+from latent_assets.recipe.file_names import system_name_of
+from latent_assets.remote import concurrently, is_url, storage_of
+from latent_assets.sources import stamps
+from latent_assets.sources.captions.pairing import agreed_caption
+from latent_assets.sources.captions.parsing import CaptionErrorPolicy, read_sidecar
+from latent_assets.sources.context import SourceContext
+from latent_assets.sources.contract import MAX_SAMPLE_BYTES, Sample, read_failure, size_problem
+from latent_assets.sources.stamps import Stamp, stamp_sample, total_size, without_inodes
+
+_NOT_REGULAR = "not a regular file"
 
 
-class LooseFiles(SeparateFiles):
-    def __init__(self, origin: SourceContext, keys: Sequence[str]) -> None:
+@dataclass(slots=True)
+class SourceFile:
+    """Calling a source file returns its bytes, or raises `UnreadableError`.
+
+    `status` begins as what the shard's stamp found. Reading replaces it with the status of the open
+    file, so that the store records the version that was really read.
+    """
+
+    path: str
+    status: bytes
+
+    def __call__(self) -> bytes:
+        if is_url(self.path):
+            return self._read_object()
+        try:
+            return self._read_from_disk()
+        except OSError as error:
+            self.status = stamps.file_status(self.path)
+            if isinstance(error, PermissionError):
+                raise UnreadableError("no permission to read it") from None
+            if error.errno in (ENOENT, ENOTDIR, ELOOP) and os.path.islink(self.path):
+                raise UnreadableError("a dead link") from None
+            if error.errno in (ENXIO, EOPNOTSUPP) and not os.path.isfile(self.path):
+                raise UnreadableError(_NOT_REGULAR) from None  # A socket cannot even be opened.
+            raise read_failure(self.path, error) from error
+
+    def _read_from_disk(self) -> bytes:
+        # Without O_NONBLOCK, opening a pipe would wait for a writer.
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            before = os.fstat(descriptor)
+            self.status = stamps.packed_status(before)
+            if not stat.S_ISREG(before.st_mode):
+                raise UnreadableError(_NOT_REGULAR)
+            if problem := size_problem(before.st_size):
+                raise UnreadableError(problem)
+            os.set_blocking(descriptor, True)
+            with open(descriptor, "rb", buffering=0, closefd=False) as file:
+                data = file.readall()
+            if not stamps.is_same_version(stamps.packed_status(os.fstat(descriptor)), self.status):
+                self.status = stamps.NO_STATUS
+            return data
+        finally:
+            os.close(descriptor)
+
+    def _read_object(self) -> bytes:
+        storage = storage_of(self.path)
+        try:
+            data = storage.read(self.path, range(MAX_SAMPLE_BYTES + 1))
+            if len(data) > MAX_SAMPLE_BYTES:
+                raise UnreadableError(size_problem(storage.head(self.path).size))
+        except OSError as error:  # A refusal may be for expired credentials, so it rejects nothing.
+            raise read_failure(self.path, error) from None
+        return data
+
+
+def stamp_as_read(sample: Sample) -> str:
+    """Return the sample's stamp for the versions of its files that this process has read."""
+    files = [file for file in (sample.read, sample.read_partner) if isinstance(file, SourceFile)]
+    return stamps.stamp_sample(b"".join(file.status for file in files)) if files else sample.stamp
+
+
+class LooseFiles:
+    """In this shard, each sample is a file, and a sidecar file may hold its caption.
+
+    The stamp asks for each file's status once, and reading the file then confirms that status.
+    """
+
+    def __init__(self, context: SourceContext, keys: Sequence[str]) -> None:
+        self._context = context
+        self._folder = str(context.root)
         self._keys = keys
-        self._classes = origin.classes
-        self._sources = origin.captions
-        self._rules = origin.rules.captions
-        self._doubts = Doubts(self._rules)
-        self._captions: dict[str, str | None] = {}
-        self._sidecars = [file for key in keys for file in self._sources.sidecars.get(key, ())]
+        self._sidecars = [file for key in keys for file in context.captions.sidecars.get(key, ())]
+        self._files = [*keys, *self._sidecars]
+        """The stamp has the status of each of these files, in this order."""
+        self._stamp_at_start: Stamp | None = None
+        self._statuses: dict[str, bytes] = {}
         self._sidecars_seen: dict[str, str] = {}
-        super().__init__(origin.root, [*keys, *self._sidecars])
+        self._caption_errors = CaptionErrorPolicy(context.rules.captions.are_needed)
+        self._captions: dict[str, str | None] = {}
+
+    def stamp(self) -> Stamp:
+        statuses = stamps.statuses_of(self._context.root, self._files)
+        boundary = len(self._keys) * len(stamps.NO_STATUS)
+        in_tables, rules = self._context.captions.listed, self._context.rules.captions
+        listed = {key: in_tables[key] for key in self._keys if key in in_tables}
+        annotations: object = self._context.classes.labels(self._keys)
+        if self._sidecars or listed:
+            sidecars = stamps.stamp_files(self._sidecars, statuses[boundary:], "")
+            annotations = [annotations, listed, rules.as_stamped(), sidecars.digest]
+        stamp = stamps.stamp_files(self._keys, statuses[:boundary], annotations)
+        return stamp._replace(statuses=statuses, inodes=stamps.digest_inodes(statuses))
+
+    def samples(self, stamp: Stamp | None = None) -> Iterator[Sample]:
+        self._stamp_at_start = stamp or self.stamp()
+        self._statuses = self._statuses_by_file(self._stamp_at_start)
+        # The captions come first, so that a faulty one fails the shard before it is encoded.
+        if self._context.captions.sidecars or self._context.captions.listed:
+            map_keys = concurrently if is_url(self._folder) else map
+            captions = map_keys(self._read_caption, self._keys)
+            self._captions = dict(zip(self._keys, captions, strict=True))
+        yield from self._samples(is_remote=is_url(self._folder))
 
     def stamp_as_read(self, seen: Mapping[str, str]) -> Stamp | None:
-        return super().stamp_as_read({**seen, **self._sidecars_seen})
+        seen = {**seen, **self._sidecars_seen}
+        if self._stamp_at_start and self._sample_stamps(self._stamp_at_start, seen) == seen:
+            return self._stamp_at_start
+        # A file may have changed long ago, between the first stamp and the shard's turn.
+        now = self.stamp()
+        if (found := self._sample_stamps(now, seen)) == seen:
+            return now
+        is_steady = all(without_inodes(found[key]) == without_inodes(seen[key]) for key in seen)
+        return now.without_inodes() if is_steady else None
 
     def label(self, key: str) -> int:
-        return self._classes.label(key)
+        return self._context.classes.label(key)
 
     def caption(self, key: str) -> str | None:
         return self._captions.get(key)
 
-    def _stamp_of(self, statuses: bytes) -> Stamp:
-        boundary = len(self._keys) * len(NO_STATUS)
-        listed = {key: text for key in self._keys if (text := self._sources.listed.get(key))}
-        labelling: object = self._classes.labels(self._keys)
-        if self._sidecars or listed:
-            sidecars = stamp_files(self._sidecars, statuses[boundary:], "")
-            labelling = [labelling, listed, self._rules.as_stamped(), sidecars.digest]
-        of_samples = stamp_files(self._keys, statuses[:boundary], labelling)
-        return of_samples._replace(statuses=statuses, inodes=digest_inodes(statuses))
-
-    def _samples(self) -> Iterator[Sample]:
-        is_remote = is_url(self._folder)
-        # First, so that one that cannot be used fails the shard before it is encoded.
-        if self._sources.sidecars or self._sources.listed:
-            captions = (concurrently if is_remote else map)(self._read_caption, self._keys)
-            self._captions = dict(zip(self._keys, captions, strict=True))
+    def _samples(self, is_remote: bool) -> Iterator[Sample]:
         total = total_size(b"".join([self._statuses[key] for key in self._keys])) or 1
         for key in self._keys:
-            file = self._file(key)
+            file = self._source_file(key)
             share, stamp = total_size(file.status) / total, stamp_sample(file.status)
             yield Sample(key, file, share, stamp=stamp, is_remote=is_remote)
 
+    def _source_file(self, name: str) -> SourceFile:
+        below = system_name_of(name) if isinstance(self._context.root, Path) else name
+        return SourceFile(f"{self._folder}/{below}", self._statuses[name])
+
+    def _sample_stamp(self, key: str, statuses: Mapping[str, bytes]) -> str:
+        return stamps.stamp_sample(statuses[key])
+
+    def _sample_stamps(self, stamp: Stamp, keys: Iterable[str]) -> dict[str, str]:
+        statuses = self._statuses_by_file(stamp)
+        return {key: self._sample_stamp(key, statuses) for key in keys}
+
+    def _statuses_by_file(self, stamp: Stamp) -> dict[str, bytes]:
+        return dict(zip(self._files, stamps.split_statuses(stamp.statuses), strict=True))
+
     def _read_caption(self, key: str) -> str | None:
-        with self._doubts.judged():
-            beside = map(self._caption_in, self._sources.sidecars.get(key, ()))
-            return agreed(key, [*self._sources.listed.get(key, ()), *beside])
+        with self._caption_errors.applied():
+            beside = map(self._read_sidecar, self._context.captions.sidecars.get(key, ()))
+            return agreed_caption(key, [*self._context.captions.listed.get(key, ()), *beside])
         return None
 
-    def _caption_in(self, name: str) -> str | None:
-        file = self._file(name)
+    def _read_sidecar(self, name: str) -> str | None:
+        file, field = self._source_file(name), self._context.rules.captions.field
         try:
-            check_caption_file(total_size(file.status), file.path)
-            return caption_in_file(file(), file.path, self._rules.field)
+            return read_sidecar(file, total_size(file.status), file.path, field)
         except UnreadableError as reason:
             raise SourceError(f"cannot read the caption {file.path}: {reason}.") from None
         finally:

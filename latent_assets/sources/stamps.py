@@ -1,6 +1,9 @@
-"""The quick check for changes, which opens no file.
+"""This module makes stamps, which tell a run whether files have changed without opening them.
 
-A file's size and times tell whether it has changed. Its inode number tells whether its name now
+A file's *status* is its size, its two times and its inode number, packed into 32 bytes. A *stamp*
+digests the statuses of a shard or of a sample. Stores record stamps, so their form must stay.
+
+The size and the times tell whether a file has changed. The inode number tells whether its name now
 leads to another file, which matters because files that were unpacked together share their times.
 Some mounts number their inodes anew on each machine or day, so the numbers are kept apart from the
 rest: a new number makes a run hash the file, but does not by itself stop a store's publication.
@@ -17,12 +20,14 @@ import numpy as np
 from latent_assets.hashing import digest_bytes, digest_json
 from latent_assets.recipe.file_names import system_name_of
 from latent_assets.remote import concurrently
-from latent_assets.sources.remote_paths import RemotePath, SourcePath
+from latent_assets.sources.paths import RemotePath, SourcePath
 
 _FILE_STAMP_DIGITS = 16
 _STATUS = struct.Struct("<QQQQ")
-_STATUS_PARTS = np.dtype([("version", "V24"), ("inode", "<u8")])
-_SPLIT_STATUS = struct.Struct("<24sQ")
+_VERSION_BYTES = 24
+"""A file's *version* is the start of its status: its size and its times."""
+_STATUS_PARTS = np.dtype([("version", f"V{_VERSION_BYTES}"), ("inode", "<u8")])
+_SPLIT_STATUS = struct.Struct(f"<{_VERSION_BYTES}sQ")
 _BEFORE_AN_INODE = ":"
 _FILES_PER_GROUP = 16
 # A group takes a tenth of this on a local disk whose metadata is cached.
@@ -30,27 +35,33 @@ _SECONDS_OF_A_SLOW_GROUP = 1e-3
 _SLOW_GROUPS_IN_A_ROW = 2
 
 NO_STATUS = bytes(_STATUS.size)
-"""The status of a file that cannot be found, or that changed while it was read."""
+"""A file has this status if it cannot be found, or if it changed while it was read."""
 
 
 class Stamp(NamedTuple):
+    """This is the stamp of a shard.
+
+    Attributes:
+        digest: Changes whenever the files' sizes or times, or the samples' labels, do.
+        source_bytes: The total size of the files that hold the samples.
+        statuses: The status of each file, so that reading the shard need not ask again.
+        inodes: A digest of the files' inode numbers, or `""` if they are not to be compared.
+    """
+
     digest: str
-    """This changes whenever the files' sizes or times, or the samples' labels, do."""
     source_bytes: int
     statuses: bytes = b""
-    """The status of each file is kept, so that reading the shard need not ask again."""
     inodes: str = ""
-    """This is a digest of the files' inode numbers. It is empty if they have no say."""
 
     def without_inodes(self) -> "Stamp":
         return self._replace(inodes="")
 
 
-def stamp_files(names: Sequence[str], statuses: bytes, labelling: object) -> Stamp:
-    """`labelling` is JSON for whatever else decides the samples or their labels."""
+def stamp_files(names: Sequence[str], statuses: bytes, annotations: object) -> Stamp:
+    """Stamp a shard. `annotations` is JSON for all else that decides its samples and labels."""
     listed = "\0".join(names).encode(errors="surrogatepass")
     versions = np.frombuffer(statuses, _STATUS_PARTS)["version"].tobytes()
-    digest = digest_json([digest_bytes(listed), labelling, digest_bytes(versions)])
+    digest = digest_json([digest_bytes(listed), annotations, digest_bytes(versions)])
     return Stamp(digest, total_size(statuses), statuses, digest_inodes(statuses))
 
 
@@ -60,11 +71,12 @@ def digest_inodes(statuses: bytes) -> str:
 
 
 def stamp_sample(statuses: bytes) -> str:
-    """Digest the statuses of a sample's files. It is short, since a table has one for every row."""
+    """Return the stamp of a sample's files, which is short because a store has one for each row."""
     versions, inodes = b"", ""
     for version, inode in _SPLIT_STATUS.iter_unpack(statuses):
         versions += version
-        inodes += f"{_BEFORE_AN_INODE}{inode:x}" if inode else ""
+        if inode:
+            inodes += f"{_BEFORE_AN_INODE}{inode:x}"
     return digest_bytes(versions)[:_FILE_STAMP_DIGITS] + inodes
 
 
@@ -79,7 +91,7 @@ def statuses_of(root: SourcePath, names: Sequence[str]) -> bytes:
         return b"".join([_object_status(root, name) for name in names])
     folder = str(root)
 
-    def of_group(start: int) -> bytes:
+    def group_statuses(start: int) -> bytes:
         group = names[start : start + _FILES_PER_GROUP]
         return b"".join([file_status(f"{folder}/{system_name_of(name)}") for name in group])
 
@@ -88,11 +100,11 @@ def statuses_of(root: SourcePath, names: Sequence[str]) -> bytes:
     starts, found, slow_groups = iter(range(0, len(names), _FILES_PER_GROUP)), [], 0
     for start in starts:
         started = time.monotonic()
-        found.append(of_group(start))
+        found.append(group_statuses(start))
         is_slow = time.monotonic() - started > _SECONDS_OF_A_SLOW_GROUP
         slow_groups = slow_groups + 1 if is_slow else 0
         if slow_groups == _SLOW_GROUPS_IN_A_ROW:
-            found += concurrently(of_group, starts)
+            found += concurrently(group_statuses, starts)
     return b"".join(found)
 
 
@@ -112,18 +124,18 @@ def file_status(path: str) -> bytes:
 
 
 def packed_status(status: os.stat_result) -> bytes:
-    """The change time shows a rename, and also makes `chmod` retry an unreadable file."""
+    # The change time shows a rename, and also makes a run retry an unreadable file after `chmod`.
     times = status.st_mtime_ns % 2**64, status.st_ctime_ns % 2**64
     return _STATUS.pack(status.st_size, *times, status.st_ino % 2**64)
 
 
 def is_same_version(status: bytes, other: bytes) -> bool:
     """Say whether two statuses have the same size and times."""
-    return bool(_SPLIT_STATUS.unpack(status)[0] == _SPLIT_STATUS.unpack(other)[0])
+    return status[:_VERSION_BYTES] == other[:_VERSION_BYTES]
 
 
 def _object_status(root: RemotePath, name: str) -> bytes:
-    if not (entry := root.entry(name)):
+    if not (info := root.info(name)):
         return NO_STATUS
-    tag = int(digest_bytes(entry.tag.encode()), 16) % 2**64
-    return _STATUS.pack(entry.size, int(entry.modified), tag, 0)
+    tag = int(digest_bytes(info.tag.encode()), 16) % 2**64
+    return _STATUS.pack(info.size, int(info.modified), tag, 0)

@@ -1,4 +1,4 @@
-"""These helpers pass large data on in chunks, so that it never has to fit in memory."""
+"""This module passes large data on in chunks, so that it never has to fit in memory."""
 
 import io
 import tempfile

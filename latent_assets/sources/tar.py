@@ -1,4 +1,8 @@
-"""The members of a tar archive, plain or gzip, streamed once."""
+"""This module yields the members of a tar archive, plain or gzip, in one forward pass.
+
+`tarfile` parses the headers. By itself it would take a damaged header for the archive's end, and
+hold headers of any size in memory, so it reads through a stream that watches for both.
+"""
 
 import gzip
 import os
@@ -9,8 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO, cast
 
-from latent_assets.sources.archive_files import BrokenArchiveError
-from latent_assets.sources.members import Member
+from latent_assets.sources.contract import BrokenArchiveError, Member
 from latent_assets.sources.streams import chunks_of
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -20,50 +23,51 @@ _DAMAGE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
 
 
 def tar_members(file: IO[bytes]) -> Iterator[Member]:
+    """Yield every member but the folders. Raise `BrokenArchiveError` unless the tar is whole."""
     try:
-        for member, content in _entries(file):
-            if not member.isdir():
-                yield Member(member.name, member.size, partial(_read, content) if content else None)
+        is_compressed = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+        file.seek(0)
+        unpacked = cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_compressed else file
+        stream = _WatchedStream(unpacked)
+        # Reading past the end marker finds archives joined by `cat`, and reaches gzip's checksum.
+        while stream.skip_padding():
+            yield from _members_up_to_end_marker(stream)
+        if not stream.tell():
+            raise tarfile.ReadError("the file is empty")
     except _DAMAGE as error:
         raise BrokenArchiveError(error) from error
 
 
 def has_end_marker(file: IO[bytes]) -> bool | None:
-    """None for a compressed one, which would have to be read whole."""
+    """Tell whether a tar has its end, or return None if it is compressed and cannot be skimmed."""
     if file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC:
         return None
     file.seek(max(file.seek(0, os.SEEK_END) - tarfile.BLOCKSIZE, 0))
     return file.tell() % tarfile.BLOCKSIZE == 0 and file.read() == bytes(tarfile.BLOCKSIZE)
 
 
-def _read(content: IO[bytes]) -> Iterator[bytes]:
+def _members_up_to_end_marker(stream: "_WatchedStream") -> Iterator[Member]:
+    with stream.reading_headers():
+        archive = tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8")
+    with archive:
+        while member := _next_member(archive, stream):
+            if not member.isdir():
+                read = partial(_read, archive, member) if member.isreg() else None
+                yield Member(member.name, member.size, read)
+            # tarfile would keep the header of every member.
+            archive.members.clear()  # type: ignore[attr-defined]
+    if stream.last_read != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError("a header is missing or invalid")
+
+
+def _read(archive: tarfile.TarFile, member: tarfile.TarInfo) -> Iterator[bytes]:
     try:
-        yield from chunks_of(content)
+        yield from chunks_of(cast(IO[bytes], archive.extractfile(member)))
     except _DAMAGE as error:
         raise BrokenArchiveError(error) from error
 
 
-def _entries(file: IO[bytes]) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
-    """Each member, with its content if it is a file. Raises unless the archive is whole."""
-    compressed = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
-    file.seek(0)
-    stream = _Blocks(cast(IO[bytes], gzip.GzipFile(fileobj=file)) if compressed else file)
-    # Reading past the end marker finds archives joined by `cat`, and reaches gzip's checksum.
-    while stream.skip_padding():
-        with stream.reading_headers():
-            archive = tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8")
-        with archive:
-            while member := _next_member(archive, stream):
-                yield member, archive.extractfile(member) if member.isreg() else None
-                archive.members.clear()  # type: ignore[attr-defined]  # else it keeps them all
-        # tarfile stops without a word at a missing or damaged header, too.
-        if stream.last_read != bytes(tarfile.BLOCKSIZE):
-            raise tarfile.ReadError("a header is missing or invalid")
-    if not stream.tell():
-        raise tarfile.ReadError("the file is empty")
-
-
-def _next_member(archive: tarfile.TarFile, stream: "_Blocks") -> tarfile.TarInfo | None:
+def _next_member(archive: tarfile.TarFile, stream: "_WatchedStream") -> tarfile.TarInfo | None:
     # tarfile keeps the global headers, so they count toward every later member's.
     kept = sum(len(name) + len(value) for name, value in archive.pax_headers.items())
     with stream.reading_headers(kept):
@@ -78,8 +82,8 @@ def _next_member(archive: tarfile.TarFile, stream: "_Blocks") -> tarfile.TarInfo
     return member
 
 
-class _Blocks:
-    """A stream that is read forward only and remembers the last read."""
+class _WatchedStream:
+    """This stream limits the size of headers, and remembers what tarfile has read last."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -99,7 +103,7 @@ class _Blocks:
             self._header_bytes = None
 
     def skip_padding(self) -> bool:
-        """Move to the next block that is not zeros. False at the end of the stream."""
+        """Move to the next block that is not all zeros. Return False at the stream's end."""
         while block := self.read(tarfile.BLOCKSIZE):
             if any(block):
                 self._ahead = block

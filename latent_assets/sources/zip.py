@@ -1,4 +1,4 @@
-"""The members of a zip archive."""
+"""This module yields the members of a zip archive."""
 
 import lzma
 import stat
@@ -10,22 +10,22 @@ from operator import attrgetter
 from typing import IO
 
 from latent_assets.errors import UnreadableError
-from latent_assets.sources.archive_files import BrokenArchiveError
-from latent_assets.sources.members import Member
+from latent_assets.sources.contract import BrokenArchiveError, Member
 from latent_assets.sources.streams import chunks_of
 
 _ENCRYPTED = 0x1
 _UTF8_NAME = 0x800
+_DAMAGE = (zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, UnicodeError, OSError)
 
 
 def zip_members(file: IO[bytes]) -> Iterator[Member]:
-    """In the order in which they lie, so that the file is read forward."""
+    """Yield every member but the folders, in the file's order, so that it is read forward."""
     try:
         archive = zipfile.ZipFile(file)
     except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
         raise BrokenArchiveError(error) from error
     with archive:
-        file.seek(0)  # from the table at its end, since the position measures progress
+        file.seek(0)  # The position measures progress, and zipfile has left it at the end.
         for member in sorted(archive.infolist(), key=attrgetter("header_offset")):
             if not member.is_dir():
                 is_link = stat.S_ISLNK(member.external_attr >> 16)
@@ -39,11 +39,11 @@ def _name(member: zipfile.ZipInfo) -> str:
     if not member.flag_bits & _UTF8_NAME and name == member.orig_filename:
         # Many tools write UTF-8 without saying so, and zipfile takes that for a DOS code page.
         name = name.encode("cp437").decode(errors="surrogateescape")
-    return name.replace("\\", "/")  # as some Windows tools write them
+    return name.replace("\\", "/")  # Some Windows tools write backslashes.
 
 
 def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    """Each member has its own checksum, so damage to one costs no other."""
+    """Yield a member's bytes. Each has a checksum, so damage rejects only that member."""
     if member.flag_bits & _ENCRYPTED:
         raise UnreadableError("encrypted in the archive")
     try:
@@ -51,14 +51,9 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
             yield from chunks_of(content)
     except NotImplementedError:
         raise UnreadableError("packed by a method that Python's zipfile lacks") from None
-    except (
-        zipfile.BadZipFile,
-        EOFError,
-        zlib.error,
-        lzma.LZMAError,
-        UnicodeError,
-        OSError,
-    ) as error:
-        if isinstance(error, OSError) and error.errno:  # the disk's; bzip2's has no number
+    except _DAMAGE as error:
+        if (
+            isinstance(error, OSError) and error.errno
+        ):  # The disk's errors have one, but not bzip2's.
             raise
         raise UnreadableError(f"damaged in the archive: {error}") from None

@@ -1,4 +1,4 @@
-"""A server on loopback that answers as the Hugging Face Hub does, for the dataset `owner/name`."""
+"""This server on loopback answers as the Hugging Face Hub does, for the dataset `owner/name`."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ class Hub(ThreadingHTTPServer):
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.refs, self.requests, self.user_agents = {}, {}, [], set()
         self.fault = lambda path: None
-        """It is called with each request's path, and may return a status to answer with."""
+        """This function gets each request's path, and may return a status to answer with."""
 
     def commit(self, files, ref="main"):
         """The commit maps each path to its bytes, or to None for a folder."""

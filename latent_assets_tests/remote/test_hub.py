@@ -1,5 +1,6 @@
-"""Datasets on the Hugging Face Hub as sources."""
+"""A dataset on the Hugging Face Hub can be a source."""
 
+import json
 import re
 
 import pytest
@@ -10,7 +11,9 @@ from latent_assets.recipe import load_recipe
 from latent_assets_tests.cli.calling import invoke
 from latent_assets_tests.datasets import (
     as_image_column,
+    call,
     jpeg,
+    tool,
     write_parquet,
     write_tar,
     write_zip,
@@ -118,3 +121,20 @@ def test_a_file_that_the_hub_fails_to_send_is_neither_absent_nor_damaged(project
     prepared = project.prepared(source=DATASET)
     with pytest.raises(SourceUnavailableError, match=r"the request failed \(503\)"):
         [sample.read() for sample in prepared.source("00000").samples()]
+
+
+def test_the_command_line_reads_parquet_files_on_the_hub(project, hub):
+    captions = [f"photo {number}" for number in range(10)]
+    columns = {"image": as_image_column(project.files), "text": captions}
+    names = [f"data/{split}-00000-of-00001.parquet" for split in ("train", "test")]
+    hub.commit({name: write_parquet(project.folder / name, columns).read_bytes() for name in names})
+    project.run(source="data/train-*")
+    recipe = project.recipe_file(source=f"{DATASET}/data/train-*")
+    result = call(tool("latent-assets"), "run", recipe, "--json")
+    assert result.returncode == 0, result.stderr
+    # Every row has the hash of the file on disk.
+    assert (json.loads(result.stdout)["encoded"]["vae_moments"], project.open().version) == (0, 2)
+    assert project.open().captions == captions
+
+    recipe = project.recipe_file(source="hf://datasets/owner/nme")
+    assert "the hub answers 404. Check" in call(tool("latent-assets"), "plan", recipe).stderr

@@ -102,7 +102,7 @@ def test_a_killed_run_resumes_and_equals_one_on_disk(long_project, bucket):
 
     def batches(path, **options):
         dataset = LatentDataset(path)
-        dataset[0]  # so that the workers are forked from a process with connections
+        dataset[0]  # The workers are then forked from a process with connections.
         return torch.cat(
             [b["latents"] for b in torch.utils.data.DataLoader(dataset, 16, **options)]
         )
@@ -131,7 +131,7 @@ def test_a_location_names_what_it_does_on_disk(project, bucket, source):
     write_files(project.source, {".git/x.jpg": b"", "cat/._1.jpg": b"", "old/zarr.json": b""})
     write_files(project.source, {"old/x.jpg": b"", "cat/deep/7.jpg": b"", "notes.txt": b""})
     bucket.upload(project.source)
-    bucket.put("images/cat/", b"")  # as a web console marks a folder
+    bucket.put("images/cat/", b"")  # A web console marks a folder like this.
 
     def listed(root):
         listing = list_recipe_source(load_recipe(project.recipe_file(source=root + source)))

@@ -1,4 +1,4 @@
-"""Buckets and servers that differ from the plain S3. moto plays each, behind a filter."""
+"""Some buckets and servers differ from the plain S3. moto plays each, behind a filter."""
 
 import io
 import os
@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import pytest
 
 from latent_assets.errors import RemoteError, StoreError
-from latent_assets.remote import s3, s3_clients
+from latent_assets.remote import s3
 from latent_assets.store import Lease, Ledger
 from latent_assets_tests.cli.calling import invoke
 from latent_assets_tests.views import same, view
@@ -59,12 +59,12 @@ def aws_environment(monkeypatch, tmp_path):
         "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "aws-credentials"),
     }.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(s3_clients, "_clients", {})
+    monkeypatch.setattr(s3, "_clients", {})
 
 
 @pytest.fixture
 def server(aws_environment, monkeypatch, project):
-    """Its bucket holds the project's images, which anyone may read."""
+    """The server's bucket holds the project's images, which anyone may read."""
     import boto3
     from werkzeug.serving import make_server
 
@@ -231,7 +231,7 @@ def test_checksums_that_the_user_asks_for_are_sent(server, monkeypatch):
 
 def test_a_host_of_aws_keeps_its_checksums(server, monkeypatch):
     server.filter = without_checksums
-    monkeypatch.setattr(s3_clients, "_AWS_DOMAINS", ("127.0.0.1",))
+    monkeypatch.setattr(s3, "_AWS_DOMAINS", ("127.0.0.1",))
     with pytest.raises(RemoteError, match="InvalidArgument"):
         s3.put(f"{server.url}/object", b"content")
 

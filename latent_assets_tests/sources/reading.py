@@ -20,14 +20,14 @@ _POOLS = []
 
 
 def open_archive(path, label_map=None, **members):
-    rules = SourceOptions(IMAGES, MemberSettings(**members), label_map and LabelMap(label_map))
+    options = SourceOptions(IMAGES, MemberSettings(**members), label_map and LabelMap(label_map))
     return KINDS[archive_kind(path.name)].open(
-        SourceContext(path.parent, rules, Classes({""})), [path.name]
+        SourceContext(path.parent, options, Classes({""})), [path.name]
     )
 
 
 def read_archive(path, label_map=None, **members):
-    """Each member's bytes and label, by name."""
+    """Return each member's bytes and label by its name."""
     source = open_archive(path, label_map, **members)
     found = {sample.key: sample.read() for sample in source.samples()}
     return {key.partition("/")[2]: (data, source.label(key)) for key, data in found.items()}

@@ -85,6 +85,12 @@ def test_what_is_ambiguous_is_an_error_if_captions_are_needed_and_else_a_warning
     assert re.search(message, caplog.text)
 
 
+def test_blank_rows_above_a_header_do_not_count_as_titles(pack):
+    assert (
+        captions(pack({"metadata.csv": b",\n" * 20 + b"file_name,text\na.jpg,x"}))["a.jpg"] == "x"
+    )
+
+
 def test_a_heading_may_be_written_as_words(pack):
     assert captions(pack({"metadata.csv": b"File Name,Text\na.jpg,x"}))["a.jpg"] == "x"
 
@@ -130,7 +136,7 @@ def test_a_pattern_or_a_split_finds_the_captions_that_it_does_not_name(tmp_path,
     files = {"train/x/a.jpg": b"", "train/x/a.txt": b"beside", "train/x/b.jpg": b""}
     write_files(tmp_path, files | {"metadata.csv": table})
     assert captions(tmp_path, split="train") == {"x/a.jpg": "beside", "x/b.jpg": "above"}
-    assert "no sample" not in caplog.text
+    assert "not samples" not in caplog.text
     (tmp_path / "train/metadata.csv").write_text("file_name,text\nx/b.jpg,on the way")
     assert captions(tmp_path / "train/*/*.jpg") == {"x/a.jpg": "beside", "x/b.jpg": "on the way"}
     assert captions(tmp_path / "train/x/a.jpg") == {"a.jpg": "beside"}
@@ -149,7 +155,7 @@ def test_a_named_field_is_read_in_the_place_of_the_text_files(pack):
 
 def test_a_row_that_names_no_sample_is_warned_of(pack, caplog):
     assert captions(pack({"metadata.csv": b"file_name,text\na.jpg,x\nc.JPG,y"}))["a.jpg"] == "x"
-    assert re.search(r"what is no sample: \S*c\.JPG\.", caplog.text)
+    assert re.search(r"files that are not samples: \S*c\.JPG\.", caplog.text)
 
 
 def test_a_table_beside_an_archive_is_warned_of(tmp_path, caplog):

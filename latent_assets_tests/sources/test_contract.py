@@ -1,5 +1,6 @@
-"""What every kind of shard must do."""
+"""Every kind of shard in `KINDS` must pass these tests. A new kind needs a line in `LAYOUTS`."""
 
+import io
 import os
 import pickle
 from functools import partial
@@ -7,7 +8,16 @@ from functools import partial
 import pytest
 
 from latent_assets.errors import UnreadableError
-from latent_assets.sources import IMAGES, KINDS, Classes, SourceContext, SourceOptions, contract
+from latent_assets.sources import (
+    IMAGES,
+    KINDS,
+    Classes,
+    SourceContext,
+    SourceOptions,
+    archive_kind,
+    contract,
+    stamp_as_read,
+)
 from latent_assets_tests.datasets import (
     as_image_column,
     contents,
@@ -44,7 +54,7 @@ def lay_out_archive(write, name, root):
 
 
 def lay_out_table(root):
-    files = {key.replace("\udcff", "x"): data for key, data in FILES.items()}  # it holds only UTF-8
+    files = {key.replace("\udcff", "x"): data for key, data in FILES.items()}  # Parquet is UTF-8.
     write_parquet(root / "x.parquet", {"image": as_image_column(files), "label": LABELS})
     return ["x.parquet"], [f"x.parquet/{key}" for key in files], {}
 
@@ -61,10 +71,10 @@ LAYOUTS = {
 @pytest.fixture(params=KINDS)
 def shard(request, tmp_path):
     files, keys, partners = LAYOUTS[request.param](tmp_path)
-    origin = SourceContext(
+    context = SourceContext(
         tmp_path, SourceOptions(IMAGES), Classes({""}, {"a": 0, "b": 1}), partners
     )
-    return KINDS[request.param].open(origin, files), files, keys
+    return KINDS[request.param].open(context, files), files, keys
 
 
 def test_keys_bytes_and_labels(shard, tmp_path):
@@ -87,6 +97,31 @@ def test_the_stamp_follows_the_files(shard, tmp_path):
     assert stamp.source_bytes == sum(map(len, contents(tmp_path).values()))
     os.utime(tmp_path / files[-1], (0, 0))
     assert stamp != source.stamp()
+
+
+def test_what_was_read_keeps_its_stamp_only_until_a_file_changes(shard, tmp_path):
+    source, files, _ = shard
+    stamp, seen = source.stamp(), {}
+    for sample in source.samples(stamp):
+        sample.read()
+        seen[sample.key] = stamp_as_read(sample)
+    assert source.stamp_as_read(seen) == stamp
+
+    seen = {}
+    for sample in source.samples(stamp):
+        os.utime(tmp_path / files[0], (len(seen), len(seen)))
+        sample.read()
+        seen[sample.key] = stamp_as_read(sample)
+    assert source.stamp_as_read(seen) is None
+
+
+@pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if kind.is_archive])
+def test_an_archive_is_known_by_its_name_and_shows_that_it_is_cut_short(kind, tmp_path):
+    (name,), _, _ = LAYOUTS[kind](tmp_path)
+    data = (tmp_path / name).read_bytes()
+    assert archive_kind(name.upper()) == kind
+    assert KINDS[kind].has_its_end(io.BytesIO(data))
+    assert not KINDS[kind].has_its_end(io.BytesIO(data[:-30]))
 
 
 def test_an_oversized_sample_is_refused(shard, monkeypatch):

@@ -1,4 +1,4 @@
-"""Named members, `dataset.json` in a folder, and the table that remaps labels."""
+"""Labels come from named members or a folder's `dataset.json`, and a table can remap them."""
 
 import json
 
@@ -12,13 +12,15 @@ from latent_assets_tests.sources.reading import open_archive, read_archive
 
 
 def labels_of(root, label_map=None, split=None):
-    rules = SourceOptions(IMAGES, label_map=label_map and LabelMap(label_map))
-    listing = list_source([str(root)], split, root / "store", rules)
+    options = SourceOptions(IMAGES, label_map=label_map and LabelMap(label_map))
+    listing = list_source([str(root)], split, root / "store", options)
     classes = listing.origin.classes
     return [classes.label(key) for key in listing.files["files"]], classes.names
 
 
-@pytest.mark.parametrize("label", [b"7\n", npy(7), npy(np.array([7], "u1")), npy(7.0)])
+@pytest.mark.parametrize(
+    "label", [b"7\n", "7\r\n".encode("utf-16"), npy(7), npy(np.array([7], "u1")), npy(7.0)]
+)
 def test_members_under_chosen_names(tmp_path, label, caplog):
     members = {"0.img": b"x", "0.mask.img": b"y", "0.cls": b"1", "0.Target.npy": label}
     path = write_tar(tmp_path / "a.tar", members)
@@ -137,4 +139,10 @@ def test_a_label_map_may_have_a_title_but_no_mapping_above_its_header(tmp_path):
     assert LabelMap(path).look_up("cat", "cat/") == 7
     path.write_bytes(b"dog,3\nfrom,to\ncat,7")
     with pytest.raises(RecipeError, match=r"has the row \['from', 'to'\]"):
+        LabelMap(path)
+
+
+def test_a_label_map_with_an_endless_row_is_refused(tmp_path):
+    (path := tmp_path / "map.csv").write_bytes(b"cat,0\n" + b"x" * 2**24 + b",1\n")
+    with pytest.raises(RecipeError, match="line 2, ends a row that is over the limit"):
         LabelMap(path)

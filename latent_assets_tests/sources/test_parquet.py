@@ -1,22 +1,15 @@
-import json
 import os
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
 
 from latent_assets import open_store
 from latent_assets.errors import RecipeError, SourceError
-from latent_assets.hashing import digest_bytes
 from latent_assets.pipeline import ShardFailure
 from latent_assets_tests.datasets import (
     as_image_column,
-    call,
     jpeg,
-    tool,
     write_files,
     write_parquet,
     write_tar,
@@ -143,62 +136,3 @@ def test_a_split_may_be_named_anywhere_in_a_path(project, layout):
 def test_columns_that_nothing_could_have_are_refused(project, settings):
     with pytest.raises(RecipeError, match="would have no effect"):
         project.prepared(**settings)
-
-
-@pytest.fixture
-def hub(project):
-    """The three calls of the Hub's API that are used, for the dataset `owner/name`."""
-    root, commit = project.folder / "hub", "c" * 40
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            path = unquote(urlsplit(self.path).path)
-            listed = re.fullmatch(f"/api/datasets/owner/name/tree/{commit}/?(.*)", path)
-            read = re.fullmatch(f"/datasets/owner/name/resolve/({commit}|main)/(.*)", path)
-            if path == "/api/datasets/owner/name":
-                return self.answer(200, json.dumps({"id": "owner/name", "sha": commit}).encode())
-            if listed and (folder := root / listed[1]).is_dir():
-                return self.answer(200, json.dumps(list(map(describe, folder.iterdir()))).encode())
-            if read and (span := re.findall(r"\d+", self.headers["Range"] or "")):
-                return self.answer(
-                    206, (root / read[2]).read_bytes()[int(span[0]) : int(span[1]) + 1]
-                )
-            return self.answer(404, b"", "EntryNotFound" if listed else "RepoNotFound")
-
-        def answer(self, status, body, error=""):
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("X-Error-Code", error)
-            self.end_headers()
-            self.wfile.write(body)
-
-    def describe(path):
-        data = path.read_bytes() if path.is_file() else b""
-        kind = "file" if path.is_file() else "directory"
-        return {
-            "type": kind,
-            "path": str(path.relative_to(root)),
-            "size": len(data),
-            "oid": digest_bytes(data),
-        }
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        yield {"HF_ENDPOINT": endpoint, "NO_PROXY": "*", "no_proxy": "*", "HF_HUB_OFFLINE": 0}
-        server.shutdown()
-
-
-def test_a_dataset_on_a_hub(project, hub):
-    for split in ("train", "test"):
-        table(project, f"hub/data/{split}-00000-of-00001.parquet")
-    project.run(source="hub/data/train-*")
-    recipe = project.recipe_file(source="hf://datasets/owner/name/data/train-*")
-    result = call(tool("latent-assets"), "run", recipe, "--json", **hub)
-    assert result.returncode == 0, result.stderr
-    # Every row has the hash of the file on disk.
-    assert (json.loads(result.stdout)["encoded"]["vae_moments"], project.open().version) == (0, 2)
-    assert project.open().captions == CLEAN
-
-    recipe = project.recipe_file(source="hf://datasets/owner/nme")
-    assert "the hub answers 404. Check" in call(tool("latent-assets"), "plan", recipe, **hub).stderr

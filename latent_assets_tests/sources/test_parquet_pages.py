@@ -24,7 +24,7 @@ FILES += [NOISE[n : n * 50] for n in range(20)] + [b"same"] * 20 + [PHRASES[1:]]
 @pytest.fixture
 def streamed(monkeypatch):
     """Stream every column, however small. The result lists the columns that Arrow was asked for."""
-    from latent_assets.sources import parquet_rows
+    from latent_assets.sources.parquet import samples
 
     asked, usual = [], pyarrow.parquet.ParquetFile.iter_batches
 
@@ -32,7 +32,7 @@ def streamed(monkeypatch):
         asked.extend(columns)
         return usual(table, size, groups, columns, **options)
 
-    monkeypatch.setattr(parquet_rows, "_MAX_CHUNK_FOR_ARROW", 0)
+    monkeypatch.setattr(samples, "_MAX_CHUNK_FOR_ARROW", 0)
     monkeypatch.setattr(pyarrow.parquet.ParquetFile, "iter_batches", iter_batches)
     return asked
 
@@ -125,9 +125,9 @@ def test_arrow_reads_what_cannot_be_streamed(tmp_path, streamed, options):
 
 def test_arrow_goes_on_where_streaming_stops(tmp_path, streamed, monkeypatch):
     """Without the earlier output, a copy fails as one would that reaches too far back."""
-    from latent_assets.sources.parquet_pages import snappy
+    from latent_assets.sources.parquet import encodings
 
-    monkeypatch.setattr(snappy, "_WINDOW_BYTES", 1)
+    monkeypatch.setattr(encodings, "_WINDOW_BYTES", 1)
     files = [b"first", b"second", *(PHRASES[n:] for n in range(8))]
     path = write(tmp_path, {"image": files}, use_dictionary=False)
     assert (contents(path), streamed) == (files, ["image"])

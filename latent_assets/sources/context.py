@@ -1,20 +1,22 @@
-"""What a shard needs to know of the source that it is part of."""
+"""This module holds what a shard must know of its source: the options, and the listing's finds."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from latent_assets.recipe import ColumnSettings, MemberSettings
-from latent_assets.sources.caption_rules import CaptionRules
-from latent_assets.sources.captioning import Captions
-from latent_assets.sources.classes import Classes
-from latent_assets.sources.label_map import LabelMap
-from latent_assets.sources.names import FileTypes
-from latent_assets.sources.remote_paths import SourcePath
+from latent_assets.sources.captions.pairing import CaptionSources
+from latent_assets.sources.captions.parsing import CaptionRules
+from latent_assets.sources.file_types import FileTypes
+from latent_assets.sources.labels import Classes, LabelMap
+from latent_assets.sources.paths import SourcePath
 
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """Which files are samples, and how their labels and captions are read."""
+    """These are the recipe's settings that decide how the source is read.
+
+    `content` says which files are samples. Under `strict`, a doubt about the layout is an error.
+    """
 
     content: FileTypes
     members: MemberSettings = field(default_factory=MemberSettings)
@@ -22,7 +24,6 @@ class SourceOptions:
     columns: ColumnSettings = field(default_factory=ColumnSettings)
     captions: CaptionRules = field(default_factory=CaptionRules)
     strict: bool = False
-    """If this is set, a doubt about the layout is an error."""
 
     def as_stamped(self) -> list[object]:
         """Return the options as an archive's stamp digests them.
@@ -42,9 +43,18 @@ class SourceOptions:
 
 @dataclass(frozen=True)
 class SourceContext:
+    """A shard is opened with this context, so that a worker need not list the source again.
+
+    Attributes:
+        root: The folder at which the keys start.
+        rules: The options with which the source was listed.
+        classes: The labels of the loose files.
+        partners: The file of moments for each image of a REPA dataset, by the image's key.
+        captions: The files and tables that caption the loose files.
+    """
+
     root: SourcePath
     rules: SourceOptions
     classes: Classes
     partners: Mapping[str, str] = field(default_factory=dict)
-    """In a REPA dataset, each image's file of moments."""
-    captions: Captions = field(default_factory=Captions)
+    captions: CaptionSources = field(default_factory=CaptionSources)

@@ -1,4 +1,9 @@
-"""This module walks through the pages of one column of bytes in one row group."""
+"""This module reads a Parquet column of files one value at a time.
+
+Arrow holds a whole page in memory, both packed and unpacked, whatever its buffer and batch sizes
+are. By default it writes 1,024 rows to a page, which for photos or clips comes to gigabytes.
+`benchmarks/parquet.py` compares the two readers.
+"""
 
 import io
 import zlib
@@ -9,14 +14,14 @@ from typing import IO, Any, NamedTuple, cast
 
 from latent_assets.errors import UnreadableError
 from latent_assets.sources.contract import size_problem
-from latent_assets.sources.parquet_pages.encodings import (
+from latent_assets.sources.parquet.encodings import (
     CannotStreamError,
     read_exactly,
     read_integer,
     read_runs,
     read_struct,
+    unpack_snappy,
 )
-from latent_assets.sources.parquet_pages.snappy import unpack_snappy
 from latent_assets.sources.streams import CHUNK_BYTES, chunks_of, spooled, stream_of
 
 Value = bytes | UnreadableError | None
@@ -28,7 +33,7 @@ _LENGTH_BYTES = 4
 _MAX_LEVEL_BYTES = 2**24
 
 
-class _Header(NamedTuple):
+class _PageHeader(NamedTuple):
     kind: int
     packed_size: int
     checksum: int | None
@@ -40,7 +45,7 @@ class _Header(NamedTuple):
 
 
 def stream_column(file: IO[bytes], chunk: Any, defined_level: int) -> Iterator[Value]:
-    """Yield each row's bytes, or None for a null. Others may seek in `file` between two rows.
+    """Yield each row's bytes, or None for a null. The caller may seek in `file` between rows.
 
     `chunk` is Arrow's metadata of the column chunk, and `defined_level` is the column's highest
     definition level, which marks the rows that have a value.
@@ -64,7 +69,7 @@ def stream_column(file: IO[bytes], chunk: Any, defined_level: int) -> Iterator[V
                 remaining -= header.values
 
 
-def _read_header(file: IO[bytes]) -> _Header:
+def _read_header(file: IO[bytes]) -> _PageHeader:
     fields = read_struct(file)
     try:
         kind, packed_size = fields[1], fields[3]
@@ -72,12 +77,14 @@ def _read_header(file: IO[bytes]) -> _Header:
         if packed_size < 0:
             raise CannotStreamError("a page has a negative size")
         if kind == _DICTIONARY_PAGE and fields[7][2] in (_PLAIN, _PLAIN_DICTIONARY):
-            return _Header(*common, values=fields[7][1], encoding=_PLAIN)
+            return _PageHeader(*common, values=fields[7][1], encoding=_PLAIN)
         if kind == _DATA_PAGE and fields[5][3] == _RLE and fields[5][1] >= 0:
-            return _Header(*common, values=fields[5][1], encoding=fields[5][2], level_bytes=None)
+            return _PageHeader(
+                *common, values=fields[5][1], encoding=fields[5][2], level_bytes=None
+            )
         if kind == _DATA_PAGE_V2 and fields[8][6] == 0 and fields[8][1] >= 0:
             page = fields[8]
-            return _Header(*common, page[1], page[4], page[5], is_packed=page.get(7, True))
+            return _PageHeader(*common, page[1], page[4], page[5], is_packed=page.get(7, True))
     except (KeyError, TypeError) as error:
         raise CannotStreamError("a page's header lacks a field") from error
     raise CannotStreamError("a page is of an unusual kind")
@@ -91,7 +98,7 @@ def _read_range(file: IO[bytes], start: int, end: int) -> Iterator[bytes]:
 
 @contextmanager
 def _checked(chunks: Iterator[bytes], checksum: int | None) -> Iterator[IO[bytes]]:
-    """A page that has a checksum is checked whole, before any of its rows is given out."""
+    """Open a page. If it has a checksum, check all of it before any row is given out."""
     if checksum is None:
         yield stream_of(chunks)
         return
@@ -121,7 +128,7 @@ def _unpack(page: IO[bytes], compression: str) -> Iterator[bytes]:
 
 
 class _Dictionary:
-    """The rows of a column chunk may refer to these values in any order."""
+    """A dictionary keeps its values in a file, since the rows may refer to them in any order."""
 
     def __init__(self, entries: IO[bytes], count: int) -> None:
         self._entries = entries
@@ -139,7 +146,7 @@ class _Dictionary:
 
 def _read_rows(
     page: IO[bytes],
-    header: _Header,
+    header: _PageHeader,
     compression: str,
     defined_level: int,
     dictionary: _Dictionary | None,
