@@ -1,5 +1,7 @@
 """This measures the memory and the speed of reading a Parquet file with pyarrow's default layout.
 
+It compares our page reader with pyarrow's own, under the options that take the least memory.
+
 python benchmarks/parquet.py
 """
 
@@ -20,12 +22,23 @@ MEASURE = """
 import sys, time
 from pathlib import Path
 import pyarrow.parquet
-from latent_assets.sources import IMAGES, Rules, KINDS, list_source
-def peak(): return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) / 1e3
-listing = list_source([sys.argv[1]], None, "/no-store", Rules(IMAGES))
-shard = KINDS["parquet"].open(listing.origin, listing.files["parquet"])
+from latent_assets.sources import IMAGES, KINDS, SourceOptions, list_source
+
+def ours(path):
+    listing = list_source([path], None, "/no-store", SourceOptions(IMAGES))
+    for sample in KINDS["parquet"].open(listing.origin, listing.files["parquet"]).samples():
+        yield sample.read()
+
+def arrow(path):
+    file = pyarrow.parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False)
+    for batch in file.iter_batches(batch_size=1, use_threads=False):
+        yield batch.to_pylist()[0]["image"]["bytes"]
+
+def peak():
+    return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) / 1e3
+
 before, started = peak(), time.perf_counter()
-size = sum(len(sample.read()) for sample in shard.samples()) / 1e6
+size = sum(map(len, {"ours": ours, "pyarrow": arrow}[sys.argv[1]](sys.argv[2]))) / 1e6
 print(f"{peak() - before:,.0f} MB more memory, {size / (time.perf_counter() - started):,.0f} MB/s")
 """
 
@@ -39,10 +52,12 @@ def main() -> None:
     for name, content in contents.items():
         with tempfile.TemporaryDirectory() as folder:
             rows = [{"bytes": content[n : n + FILE_BYTES], "path": f"{n}"} for n in range(ROWS)]
-            pyarrow.parquet.write_table(pyarrow.table({"image": rows}), f"{folder}/a.parquet")
+            path = f"{folder}/a.parquet"
+            pyarrow.parquet.write_table(pyarrow.table({"image": rows}), path)
             del rows
-            print(f"1 GB of {name}: ", end="", flush=True)
-            subprocess.run([sys.executable, "-c", MEASURE, folder], check=True)
+            for reader in ("ours", "pyarrow"):
+                print(f"1 GB of {name}, {reader}: ", end="", flush=True)
+                subprocess.run([sys.executable, "-c", MEASURE, reader, path], check=True)
 
 
 if __name__ == "__main__":
