@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from awscrt.checksums import crc32c
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from latent_assets.cores import usable_cores
 from latent_assets.errors import DamagedStoreError
 from latent_assets.store.arrays import CHECKSUM_BYTES
-from latent_assets.store.files import reading
+from latent_assets.store.local_files import reading
 from latent_assets.store.rows import ArrayReader, ShardRows
 
 _MAX_OPEN_FILES = 4096
@@ -33,6 +33,8 @@ _UNMAPPED, _NO_FILE = 0, 1
 
 _Read = tuple[Any, int, int]
 """A read is an array to fill, a file's id and an offset in that file."""
+_RowMap = tuple[NDArray[np.int32], NDArray[np.int64]]
+"""A column's map has each row's file id, and each row's offset in that file."""
 
 
 class _OpenFile:
@@ -102,13 +104,6 @@ def _open_file_limit() -> int:
 OPEN_FILES = OpenFiles(_open_file_limit())
 
 
-class _RowMap(NamedTuple):
-    """A column's map gives the file and the offset of each row."""
-
-    file_ids: NDArray[np.int32]
-    offsets: NDArray[np.int64]
-
-
 class DirectReader:
     """Reads any column of a snapshot. `starts` has each shard's first row, and then the length."""
 
@@ -131,15 +126,15 @@ class DirectReader:
         """Fill the contiguous targets, each of this shape. Return the positions left unread."""
         if column not in self._maps:
             count = self._starts[-1]
-            self._maps[column] = _RowMap(np.zeros(count, np.int32), np.zeros(count, np.int64))
-        row_map = self._maps[column]
-        if not (file_ids := row_map.file_ids[rows]).all():
+            self._maps[column] = np.zeros(count, np.int32), np.zeros(count, np.int64)
+        file_of_row, offsets = self._maps[column]
+        if not (file_ids := file_of_row[rows]).all():
             shards = np.searchsorted(self._starts, rows[file_ids == _UNMAPPED], "right") - 1
             for shard in np.unique(shards):
-                self._map_shard(row_map, int(self._starts[shard]), shard_rows(shard))
-            file_ids = row_map.file_ids[rows]
+                self._map_shard(self._maps[column], int(self._starts[shard]), shard_rows(shard))
+            file_ids = file_of_row[rows]
 
-        reads = list(zip(targets, file_ids.tolist(), row_map.offsets[rows].tolist(), strict=True))
+        reads = list(zip(targets, file_ids.tolist(), offsets[rows].tolist(), strict=True))
         threads = min(self._threads, len(reads))
         if threads < 2 or reads[0][0].nbytes < _LARGE_ROW_BYTES:
             return self._read_cached_first(reads, range(len(reads)), shape)
@@ -165,18 +160,19 @@ class DirectReader:
         return _read(reads, positions, shape, 0)
 
     def _map_shard(self, row_map: _RowMap, start: int, shard: ShardRows) -> None:
+        file_of_row, offsets = row_map
         for array, members in shard.arrays_with_rows():
             record, rows = array.record, start + members[members < shard.samples]
             if record.compression != "none" or shard.is_sequence:
-                row_map.file_ids[rows] = _NO_FILE
+                file_of_row[rows] = _NO_FILE
                 continue
             file_ids = OPEN_FILES.register(array)
             self._file_ids += file_ids
             file_numbers, chunks = np.divmod(np.arange(len(rows)), record.chunks_per_file)
             row_bytes = math.prod(record.shape[1:]) * np.dtype(record.dtype).itemsize
             # The offsets come first, since another thread takes any row with a file id as mapped.
-            row_map.offsets[rows] = chunks * (row_bytes + CHECKSUM_BYTES)
-            row_map.file_ids[rows] = np.array(file_ids)[file_numbers]
+            offsets[rows] = chunks * (row_bytes + CHECKSUM_BYTES)
+            file_of_row[rows] = np.array(file_ids)[file_numbers]
 
 
 def _read(

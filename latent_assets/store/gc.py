@@ -8,9 +8,9 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
 from latent_assets.errors import DamagedStoreError
-from latent_assets.store.files import TEMPORARY_PREFIX
 from latent_assets.store.leases import EXPIRY_SECONDS, Lease, live_leases
 from latent_assets.store.ledger import Ledger
+from latent_assets.store.local_files import TEMPORARY_PREFIX
 from latent_assets.store.nodes import METADATA
 from latent_assets.store.records import Receipt
 

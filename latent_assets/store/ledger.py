@@ -13,10 +13,9 @@ from contextlib import suppress
 from typing import Generic
 
 from latent_assets.errors import DamagedStoreError, StoreError
-from latent_assets.remote import as_path_or_url
 from latent_assets.store import nodes
-from latent_assets.store.files import TEMPORARY_PREFIX, Files
-from latent_assets.store.local_files import LocalFiles
+from latent_assets.store.files import Files, files_at
+from latent_assets.store.local_files import TEMPORARY_PREFIX
 from latent_assets.store.nodes import METADATA
 from latent_assets.store.records import (
     Column,
@@ -29,7 +28,6 @@ from latent_assets.store.records import (
     Snapshot,
     Versioned,
 )
-from latent_assets.store.s3_files import S3Files
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +58,7 @@ class Series(Generic[RecordT]):
 
     def versions(self) -> list[int]:
         """Return the versions that have a record or a mark. A crash can leave an empty folder."""
-        folders = self.numbered_folders()
-        return [n for n in folders if self._has_group(n) or self.marks(n)]
+        return [n for n in self.numbered_folders() if self._has_group(n) or self.marks(n)]
 
     def read(self, version: int) -> RecordT:
         node = self.version_node(version)
@@ -138,7 +135,7 @@ class Ledger:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.files = _files_at(path)
+        self.files = files_at(path)
         self.path = self.files.root
         self.plans = Series(self.files, "plans", Plan)
         self.snapshots = Series(self.files, "snapshots", Snapshot)
@@ -264,15 +261,10 @@ class Ledger:
 
 def restore_root(path: str | os.PathLike[str]) -> Ledger:
     """Restore the root document of a store that `Ledger` has refused as damaged."""
-    nodes.restore_group(_files_at(path), "", _ROOT_ATTRIBUTES)
+    nodes.restore_group(files_at(path), "", _ROOT_ATTRIBUTES)
     return Ledger(path)
 
 
 def column_node(column: Column) -> str:
     """Return the path of a column's group."""
     return f"columns/{column.name}/{column.fingerprint}"
-
-
-def _files_at(path: str | os.PathLike[str]) -> Files:
-    address = as_path_or_url(path, for_writing=True)
-    return S3Files(address) if isinstance(address, str) else LocalFiles(address)

@@ -1,4 +1,4 @@
-"""Implements the operations of `files.py` on a local or mounted disk."""
+"""The few file operations that the store is built on, for a local or mounted disk."""
 
 import errno
 import fcntl
@@ -14,16 +14,19 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
-from latent_assets.errors import StoreError
-from latent_assets.store.files import TEMPORARY_PREFIX, reading
+from latent_assets.errors import DamagedStoreError, StoreError
+
+TEMPORARY_PREFIX = ".partial-"
 
 _BYTES_BETWEEN_FLUSHES = 8 * 2**20
 _PIECES_PER_CALL = 1024  # This is IOV_MAX on Linux and macOS.
+# Unlike a lack of permission or of descriptors, these errors say that the file itself is bad.
+_DAMAGE = (errno.EIO, errno.EBADMSG, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
 _SYNC_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 class NewLocalFile:
-    """A new file that takes many pieces in one system call, without copying them first."""
+    """A file that only its writer knows of. `finish` makes it durable, and `close` abandons it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -65,7 +68,13 @@ class NewLocalFile:
 
 
 class LocalFiles:
-    map = staticmethod(map)
+    """The files below `root`, named by relative paths. No method changes a committed file.
+
+    Reading a missing file raises `DamagedStoreError`, but `modified` and `touch` raise
+    `FileNotFoundError`.
+    """
+
+    map = staticmethod(map)  # Callers map their reads with this, so that S3 can overlap them.
 
     def __init__(self, root: Path) -> None:
         if file := next(filter(Path.is_file, [root, *root.parents]), None):
@@ -89,12 +98,14 @@ class LocalFiles:
             return []
 
     def below(self, name: str) -> Iterator[str]:
+        """Yield every file at or below this name."""
         if (self.root / name).is_file():
             yield name
         for folder, _, names in os.walk(self.root / name):
             yield from (str(Path(folder, file).relative_to(self.root)) for file in names)
 
     def free_bytes(self) -> int | None:
+        """Return the free space, or None if it is unknown. The root need not exist yet."""
         root = self.root.resolve()
         usage = shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists()))
         return usage.free if usage.total else None
@@ -104,6 +115,7 @@ class LocalFiles:
             return (self.root / name).read_bytes()
 
     def read_range(self, name: str, offset: int, length: int) -> bytes:
+        """Return `length` bytes, or fewer if the file ends early."""
         with reading(name):
             descriptor = os.open(f"{self.root}/{name}", os.O_RDONLY)
             try:
@@ -115,6 +127,7 @@ class LocalFiles:
         return NewLocalFile(self.root / name)
 
     def create(self, name: str, data: bytes) -> bool:
+        """Make a file appear whole and durable. Return False if it existed already."""
         path = self.root / name
         with _writing(path):
             with _temporary(path, data) as temporary:
@@ -123,6 +136,7 @@ class LocalFiles:
         return created
 
     def create_locked(self, name: str, data: bytes) -> IO[bytes]:
+        """Create a file that stays locked until the result is closed or this process dies."""
         path = self.root / name
         with _writing(path), _temporary(path, data) as temporary:
             file = temporary.open("rb")
@@ -132,6 +146,7 @@ class LocalFiles:
         return file
 
     def is_locked(self, name: str) -> bool | None:
+        """Tell whether a process has the file locked. Return None if the storage cannot tell."""
         try:
             with (self.root / name).open("r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -143,10 +158,24 @@ class LocalFiles:
         os.utime(self.root / name)
 
     def remove(self, name: str) -> None:
+        """Durably remove a file, or a folder and everything in it. It may be gone already."""
         path = self.root / name
         with _writing(path), suppress(FileNotFoundError):
             _remove(path)
             sync(path.parent)
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turn the errors of a missing or unreadable file into `DamagedStoreError`."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise DamagedStoreError(f"{name} is missing") from None
+    except OSError as error:
+        if error.errno not in _DAMAGE:
+            raise
+        raise DamagedStoreError(f"{name} cannot be read ({error.strerror})") from error
 
 
 @contextmanager

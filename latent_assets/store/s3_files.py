@@ -1,4 +1,4 @@
-"""Implements the operations of `files.py` on S3, where each file is an object."""
+"""The operations of `local_files.py` for a store on S3, which has no locks and no folders."""
 
 import tempfile
 import threading
@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from latent_assets.errors import StoreError
 from latent_assets.remote import concurrently, s3
 from latent_assets.remote.streaming import BLOCK_BYTES
-from latent_assets.store.files import reading
+from latent_assets.store.local_files import reading
 
 _BYTES_IN_MEMORY = 16 * 2**20
 _UPLOADS = threading.BoundedSemaphore(8)
@@ -16,7 +16,7 @@ _FILES_READ_AHEAD = 8
 _TOUCH_ATTEMPTS = 5
 
 
-class _Upload:
+class S3Upload:
     """A file is sent whole, since the parts of an interrupted upload linger, unseen but billed."""
 
     def __init__(self, url: str) -> None:
@@ -89,8 +89,8 @@ class S3Files:
             self._last_read.pop(oldest, None)
         return data[offset - start : offset - start + length]
 
-    def open_new(self, name: str) -> _Upload:
-        return _Upload(self._url(name))
+    def open_new(self, name: str) -> S3Upload:
+        return S3Upload(self._url(name))
 
     def create(self, name: str, data: bytes) -> bool:
         created = s3.create(self._url(name), data)
