@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from latent_assets import DamagedStoreError, StoreError
-from latent_assets.pipeline import STAGES, Observer, PreparedRecipe, encode_shards, publish
+from latent_assets.pipeline import STAGES, Observer, encode_shards, publish
 from latent_assets.store import Lease, Ledger, collect_garbage, leases, verify_store
 from latent_assets.store.arrays import ArrayWriter
 from latent_assets_tests.crashing import crashing_at
@@ -167,14 +167,14 @@ def test_a_lease_is_renewed_while_its_holder_is_busy(project, monkeypatch):
     [
         (ArrayWriter, "append", "samples/*/*"),
         (ArrayWriter, "finish", "columns/*/*/*/000001"),
-        (PreparedRecipe, "current_table", "snapshots/*"),
+        (Ledger, "planned_shards", "snapshots/*"),
     ],
 )
 def test_a_writer_that_was_taken_for_dead_commits_nothing(
     project, monkeypatch, owner, stalls_in, uncommitted
 ):
     prepared, original = project.prepared(), getattr(owner, stalls_in)
-    if owner is PreparedRecipe:
+    if owner is Ledger:
         list(encode_shards(prepared, prepared.shards, STAGES))
 
     def stall(*arguments):
@@ -184,7 +184,7 @@ def test_a_writer_that_was_taken_for_dead_commits_nothing(
 
     monkeypatch.setattr(owner, stalls_in, stall)
     with pytest.raises(StoreError, match="taken for dead"):
-        publish(prepared) if owner is PreparedRecipe else project.run()
+        publish(prepared) if owner is Ledger else project.run()
     assert list(project.store.glob(uncommitted)) == []
 
 

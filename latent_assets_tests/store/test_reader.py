@@ -128,3 +128,9 @@ store = latent_assets.open_store(sys.argv[1])
 store.keys, store.read("moments", [0])"""
     result = call(sys.executable, "-c", script, tmp_path)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_run_that_writes_no_array_does_not_import_zarr(project, monkeypatch):
+    project.run()
+    monkeypatch.setitem(sys.modules, "zarr", None)
+    assert project.run() == (0, 0)
