@@ -1,4 +1,4 @@
-"""One of several processes that divide a source's shards, and share nothing but the store."""
+"""A part is one of several processes that divide the shards, and share nothing but the store."""
 
 import re
 from collections import deque
@@ -7,8 +7,6 @@ from typing import NamedTuple, Self
 from latent_assets.errors import RecipeError
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.running import encode_shards
-from latent_assets.pipeline.shard_state import ShardState
-from latent_assets.sources import Stamp
 
 
 class Part(NamedTuple):
@@ -29,21 +27,22 @@ class Part(NamedTuple):
         return self.owner_of(shard) == self.number
 
     def owner_of(self, shard: str) -> int:
-        """By its name alone, so that parts which see plans of different lengths agree."""
+        # The name alone decides, so that parts which see plans of different lengths agree.
         return int(shard) % self.total
 
 
 def recognize_other_shares(prepared: PreparedRecipe, part: Part) -> None:
-    """If the other parts seem done, compare their shards with the files as this one sees them.
+    """If the other parts seem done, compare their shards with the files as this part sees them.
 
-    A node with its own copy of the source has other time stamps, and would never publish.
+    A node with its own copy of the source sees other time stamps, and would never publish.
     """
     others = [shard for shard in prepared.shards if not part.has(shard)]
 
     def seems_done(shard: str) -> bool:
-        table = prepared.ledger.tables(shard).newest()
-        return ShardState(prepared, shard, Stamp("", 0), table.record if table else None).is_current
+        if not (table := prepared.ledger.tables(shard).newest()):
+            return False
+        return all(prepared.receipt(each, shard, table.record) for each in prepared.producers)
 
     if all(prepared.ledger.files.map(seems_done, others)):
-        # A shard that fails is its own part's to report.
+        # The results are dropped, since a shard that fails is reported by its own part.
         deque(encode_shards(prepared, others, stages=()), maxlen=0)

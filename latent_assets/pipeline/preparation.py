@@ -110,6 +110,6 @@ def _without_needless_cut(prepared: PreparedRecipe) -> PreparedRecipe:
     for name, shard in prepared.shards.items():
         if isinstance(shard, CutShard) and prepared.why_withheld():
             uncut = replace(prepared, shards=prepared.shards | {name: shard.whole})
-            if ShardState.find(uncut, name).is_current:
+            if ShardState.find(uncut, name, uncut.producers).is_current:
                 return uncut
     return prepared

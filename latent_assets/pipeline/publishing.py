@@ -129,7 +129,7 @@ class _Survey:
         self.missing = []
 
         def current_state(shard: str) -> ShardState | None:
-            state = ShardState.find_for_publishing(prepared, shard, stamps.get(shard))
+            state = ShardState.find(prepared, shard, prepared.producers, stamps.get(shard), True)
             return state if state.is_current else None
 
         states = prepared.ledger.files.map(current_state, prepared.shards)

@@ -117,15 +117,15 @@ class _Run:
         shard, outcome = finished.shard, finished.outcome
         if isinstance(outcome, SampleTable):
             self._committed[shard].append(finished)
-            state = ShardState(self._prepared, shard, task.stamp, outcome)
-            step = state.step_with(outcome, self._wanted)
+            state = ShardState(self._prepared, shard, self._wanted, task.stamp, outcome)
+            step = state.step_after_reading()
             if isinstance(step, Task) and len(self._committed[shard]) == _MAX_PASSES:
                 return ShardFailure(shard, "its files keep changing. Run again when they rest.")
             return step
         if isinstance(outcome, DamagedStoreError):
             logger.warning("%s, so shard %s cannot carry those rows over.", outcome, shard)
             self._prepared.forget_earlier_rows()
-            return ShardState.find(self._prepared, shard).next_step(self._wanted)
+            return ShardState.find(self._prepared, shard, self._wanted).next_step()
         waits = SECONDS_BEFORE_RETRIES[self._retries[shard] :]
         if isinstance(outcome, SourceUnavailableError) and waits:
             reason = str(outcome).removesuffix(" Run again.")

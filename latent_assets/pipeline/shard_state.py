@@ -20,21 +20,19 @@ from latent_assets.store import Receipt, SampleTable, Versioned
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """A task is one reading of a shard, which always ends in a sample table."""
+    """A task is one reading of a shard, which starts from its stamp and ends in a sample table."""
 
     shard: str
     stamp: Stamp
-    """The reading starts from this quick check of the files."""
     failed: threading.Event = field(default_factory=threading.Event, init=False)
-    """The stage that fails sets this, so that the earlier stages stop too."""
+    """The stage that fails sets this event, so that the earlier stages stop too."""
 
 
 @dataclass(frozen=True, eq=False)
 class RecheckTask(Task):
-    """This task hashes the files that look changed, decodes those that are, and runs no model."""
+    """A recheck runs no model. It hashes the files that look changed, or with `rehash` all."""
 
     rehash: bool = False
-    """If this is set, even the files that pass the quick check are hashed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,108 +51,78 @@ class WriteTask(Task):
 
 @dataclass(frozen=True)
 class ShardState:
-    """A shard's state is what the store holds of its files as they are now."""
+    """A shard's state is what the wanted columns hold of its files as they are now."""
 
     prepared: PreparedRecipe
     shard: str
+    wanted: Sequence[ColumnProducer]
     stamp: Stamp
     table: SampleTable | None
-    """This is None if no sample table is known to describe the files."""
+    """The table is None if no sample table is known to describe the files."""
     table_version: int | None = None
-    """This is None if the table is not known to be in the store."""
 
     @classmethod
-    def find(cls, prepared: PreparedRecipe, shard: str, stamp: Stamp | None = None) -> Self:
-        """Look the shard up in the store. Unless their `stamp` is given, its files are checked."""
-        stamp = stamp or prepared.source(shard).stamp()
-        return cls._of(prepared, shard, stamp, current_table(prepared, shard, stamp))
-
-    @classmethod
-    def find_for_publishing(cls, prepared: PreparedRecipe, shard: str, stamp: Stamp | None) -> Self:
-        """Look the shard up, and also accept a table that was read through another mount.
-
-        Such a table has other inode numbers. It is not believed if these very files were found to
-        hold something else, as happens when a slow run read them before two folders swapped names.
-        """
-        stamp = stamp or prepared.source(shard).stamp()
-        newest = current_table(prepared, shard, stamp.without_inodes())
-        if (
-            newest
-            and prepared.recipe.check_inodes
-            and stamp.inodes not in ("", newest.record.inodes)
-        ):
-            for _, table in prepared.ledger.tables(shard).usable():
-                if (table.stamp, table.inodes) == (stamp.digest, stamp.inodes):
-                    newest = newest if table.has_the_rows_of(newest.record) else None
-                    break
-        return cls._of(prepared, shard, stamp, newest)
-
-    @classmethod
-    def _of(
+    def find(
         cls,
         prepared: PreparedRecipe,
         shard: str,
-        stamp: Stamp,
-        found: Versioned[SampleTable] | None,
+        wanted: Sequence[ColumnProducer],
+        stamp: Stamp | None = None,
+        on_any_mount: bool = False,
     ) -> Self:
-        if found is None:
-            return cls(prepared, shard, stamp, None)
-        return cls(prepared, shard, stamp, found.record, found.version)
+        """Look the shard up in the store. Unless their `stamp` is given, its files are checked."""
+        stamp = stamp or prepared.source(shard).stamp()
+        find_table = _table_from_any_mount if on_any_mount else current_table
+        version, table = find_table(prepared, shard, stamp) or (None, None)
+        return cls(prepared, shard, wanted, stamp, table, version)
 
     @cached_property
     def receipts(self) -> dict[ColumnProducer, Versioned[Receipt]]:
-        """Return the receipt of each column that is whole for the rows of `table`."""
-        if not (table := self.table):
+        """Return the receipt of each wanted column that is whole for the rows of `table`."""
+        if not self.table:
             return {}
-        found = {p: self.prepared.receipt(p, self.shard, table) for p in self.prepared.producers}
+        found = {p: self.prepared.receipt(p, self.shard, self.table) for p in self.wanted}
         return {producer: receipt for producer, receipt in found.items() if receipt}
 
     @property
     def is_current(self) -> bool:
-        """Tell whether the store holds the shard's files in every column."""
-        return self.table is not None and len(self.receipts) == len(self.prepared.producers)
+        return self.table is not None and len(self.receipts) == len(self.wanted)
 
-    def report(self, wanted: Sequence[ColumnProducer]) -> ShardReport:
-        """Describe the shard, with those of the wanted columns that it has."""
+    def report(self) -> ShardReport:
         assert self.table
-        columns = [ColumnReport(p, self.receipts[p].record) for p in wanted if p in self.receipts]
-        return ShardReport(
-            self.shard, self.table, self.stamp.source_bytes, columns, stamp=self.stamp
-        )
+        columns = [ColumnReport(p, receipt.record) for p, receipt in self.receipts.items()]
+        size = self.stamp.source_bytes
+        return ShardReport(self.shard, self.table, size, columns, stamp=self.stamp)
 
-    def next_step(
-        self, wanted: Sequence[ColumnProducer], rehash: bool = False
-    ) -> RecheckTask | WriteTask | ShardReport:
+    def next_step(self, rehash: bool = False) -> RecheckTask | WriteTask | ShardReport:
         """Return the task that the wanted columns need next, or the report if they need none."""
         prepared, shard, table = self.prepared, self.shard, self.table
         may_accept_more = table and table.rejects and table.decoders != prepared.decoder_versions
         if table and not (rehash or may_accept_more):
-            return self.step_with(table, wanted)
+            return self.step_after_reading()
         earlier = prepared.ledger.tables(shard).usable()
         if any(prepared.loader.accepts_what_passed(table.decode) for _, table in earlier):
             return RecheckTask(shard, self.stamp, rehash)
         # Every sample has to be decoded, so the same reading fills the columns that have no rows.
-        empty = [p for p in wanted if not prepared.ledger.receipts(p.column, shard).newest()]
+        empty = [p for p in self.wanted if not prepared.ledger.receipts(p.column, shard).newest()]
         if not empty:
             return RecheckTask(shard, self.stamp)
         planned = prepared.shards[shard]
         is_archive = planned.files and KINDS[planned.kind].is_archive
         return WriteTask(shard, self.stamp, empty, None if is_archive else len(planned.files))
 
-    def step_with(
-        self, table: SampleTable, wanted: Sequence[ColumnProducer]
-    ) -> WriteTask | ShardReport:
-        """Return the next step of a shard that is known to hold `table`."""
+    def step_after_reading(self) -> WriteTask | ShardReport:
+        """Return the next step of a shard that is known to hold what `table` says."""
+        assert self.table
         carried = {}
-        for producer in wanted:
+        for producer in self.wanted:
             if producer not in self.receipts:
                 earlier = self.prepared.earlier_rows(producer, self.shard)
-                carried[producer] = sum(
-                    content in earlier for content in table.hashes_for(producer.column)
-                )
+                hashes = self.table.hashes_for(producer.column)
+                carried[producer] = sum(content in earlier for content in hashes)
         if carried:
-            return WriteTask(self.shard, self.stamp, list(carried), len(table.keys), carried)
-        return self.report(wanted)
+            return WriteTask(self.shard, self.stamp, list(carried), len(self.table.keys), carried)
+        return self.report()
 
 
 def current_table(
@@ -175,6 +143,22 @@ def current_table(
     return newest if is_of_these_files else None
 
 
+def _table_from_any_mount(
+    prepared: PreparedRecipe, shard: str, stamp: Stamp
+) -> Versioned[SampleTable] | None:
+    """Return the current table, even if it was read through a mount with other inode numbers.
+
+    Such a table is not believed if these very files were found to hold something else, as happens
+    when a slow run read them before two folders swapped their names.
+    """
+    newest = current_table(prepared, shard, stamp.without_inodes())
+    if newest and prepared.recipe.check_inodes and stamp.inodes not in ("", newest.record.inodes):
+        for _, table in prepared.ledger.tables(shard).usable():
+            if (table.stamp, table.inodes) == (stamp.digest, stamp.inodes):
+                return newest if table.has_the_rows_of(newest.record) else None
+    return newest
+
+
 def assess_all(
     prepared: PreparedRecipe,
     shards: Iterable[str],
@@ -184,8 +168,8 @@ def assess_all(
 ) -> Iterator[Task | ShardReport]:
     """Yield each shard's next step. `stamps` are those that the caller has just taken."""
 
-    def assess(shard: str) -> RecheckTask | WriteTask | ShardReport:
-        return ShardState.find(prepared, shard, (stamps or {}).get(shard)).next_step(wanted, rehash)
+    def assess(shard: str) -> Task | ShardReport:
+        return ShardState.find(prepared, shard, wanted, (stamps or {}).get(shard)).next_step(rehash)
 
     return prepared.ledger.files.map(assess, shards)
 
@@ -194,7 +178,7 @@ def finished_shards(prepared: PreparedRecipe, shards: Iterable[str]) -> Iterator
     """Yield a report of each shard whose sample table is current, with the columns that it has."""
 
     def report(shard: str) -> ShardReport | None:
-        state = ShardState.find(prepared, shard)
-        return state.report(prepared.producers) if state.table else None
+        state = ShardState.find(prepared, shard, prepared.producers)
+        return state.report() if state.table else None
 
     return filter(None, prepared.ledger.files.map(report, shards))

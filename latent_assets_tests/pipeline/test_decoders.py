@@ -21,7 +21,7 @@ def requests(count):
 
 
 def workers():
-    return [p for p in psutil.Process().children() if "pipeline.worker" in " ".join(p.cmdline())]
+    return [p for p in psutil.Process().children() if "stages.decode" in " ".join(p.cmdline())]
 
 
 def test_processes_give_what_a_thread_gives_and_then_end():

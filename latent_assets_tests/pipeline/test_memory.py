@@ -1,12 +1,14 @@
 """Running out of memory, as a hook on the real network brings it about."""
 
 import shutil
+import weakref
 
 import pytest
 import torch
 
 from latent_assets.errors import ModelError
 from latent_assets.models import KlVae
+from latent_assets.models.device import Device
 from latent_assets.pipeline import ShardFailure
 from latent_assets_tests.datasets import jpeg, write_files
 from latent_assets_tests.seeded import edit_weights
@@ -52,6 +54,20 @@ def test_the_batch_halves_and_stays_halved(project, room_for, fail):
     assert project.run() == (10, 0)
     assert tried == [8, 4, 2, 2, 2, 2, 2]
     assert same(view(project.store), view(project.folder / "roomy.zarr"))
+
+
+def test_the_upload_of_a_batch_that_did_not_fit_is_freed(project, room_for, monkeypatch):
+    upload, uploads, still_held = Device.upload, [], []
+
+    def noting_what_is_held(device, arrays):
+        still_held.extend(len(held) for each in uploads if (held := each()) is not None)
+        uploads.append(weakref.ref(inputs := upload(device, arrays)))
+        return inputs
+
+    monkeypatch.setattr(Device, "upload", noting_what_is_held)
+    room_for(3)
+    project.run(shard_size=8, batch_size=8)
+    assert set(still_held) == {2}
 
 
 def test_a_batch_that_is_redone_in_float32_halves_too(project, room_for, vae_folder):

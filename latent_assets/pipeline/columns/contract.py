@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from latent_assets.conventions import Conventions
 from latent_assets.hashing import digest_json
@@ -15,8 +15,6 @@ from latent_assets.store import Column, ColumnWriter, EarlierRows
 
 if TYPE_CHECKING:
     from latent_assets.models.runner import Runner
-
-T = TypeVar("T")
 
 Stage = Literal["vae_moments", "encoder_features", "text_embeddings"]
 """A stage is a group of columns that one Dagster asset stands for."""
@@ -40,7 +38,8 @@ class Batch:
     """The rows make up this share of the shard's bytes."""
     ends_with_extra_row: bool = False
     """If this is set, the last row belongs to no sample. It is the empty caption's."""
-    _shared: dict[Hashable, Any] = field(default_factory=dict)
+    shared: dict[Hashable, Any] = field(default_factory=dict)
+    """A producer leaves here what the others can use too, such as a copy on the device."""
 
     def add(self, row: int, sample: LoadedSample) -> None:
         self.rows.append(row)
@@ -58,13 +57,6 @@ class Batch:
 
     def lacking_in(self, producer: "ColumnProducer") -> list[LoadedSample]:
         return [sample for sample in self.lacking if sample.hash not in self.earlier[producer]]
-
-    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Call `make` once for all columns that ask with this key, as for a copy to the device."""
-        if key not in self._shared:
-            self._shared[key] = make()
-        result: T = self._shared[key]
-        return result
 
     def _is_lacking(self, sample: LoadedSample) -> bool:
         return not all(sample.hash in rows for rows in self.earlier.values())

@@ -72,9 +72,12 @@ class ModelProducer(ColumnProducer):
         def start_part(part: slice) -> _Wait:
             # Picking rows on a GPU would wait for it, so each choice of rows is uploaded.
             choice = self.view.array, *map(id, samples[part])
-            arrays = _arrays(samples[part], self.view.array)
-            inputs = batch.shared(choice, partial(models.device.upload, arrays))
-            return self.load(models).start(self.view.of_batch(inputs), keys[part])
+            inputs = batch.shared.pop(choice, None)
+            if inputs is None:
+                inputs = models.device.upload(_arrays(samples[part], self.view.array))
+            wait = self.load(models).start(self.view.of_batch(inputs), keys[part])
+            batch.shared[choice] = inputs  # A part that ran out of memory has freed its copy.
+            return wait
 
         return _pending_rows(self, batch, models.batch_limit.in_parts(start_part, keys))
 

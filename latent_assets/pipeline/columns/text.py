@@ -3,7 +3,7 @@
 A sample without a caption gets the empty caption's embedding, which is also the column's extra row.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING
@@ -22,7 +22,7 @@ from latent_assets.recipe import Recipe
 from latent_assets.store import ColumnWriter, caption_hash
 
 if TYPE_CHECKING:
-    from latent_assets.models.text.runner import Embedding, EncodedTexts, TextRunner
+    from latent_assets.models.text.runner import Embedding, TextRunner
 
 _USUAL_TOKENS = 40
 
@@ -54,12 +54,11 @@ class TextProducer(ColumnProducer):
         }
         if not keys_by_text:
             return lambda: ComputedRows(partial(self._append, batch, {}), Usage(), 0.0)
-        encoded: Callable[[], EncodedTexts] = batch.shared(
-            self.model, lambda: cache(self._runner(models).start(keys_by_text))
-        )
+        if self.model not in batch.shared:
+            batch.shared[self.model] = cache(self._runner(models).start(keys_by_text))
 
         def wait() -> ComputedRows:
-            embeddings, usage, seconds = encoded()
+            embeddings, usage, seconds = batch.shared[self.model]()
             new = {caption_hash(text): embedding for text, embedding in embeddings.items()}
             return ComputedRows(partial(self._append, batch, new), usage, seconds / len(partners))
 

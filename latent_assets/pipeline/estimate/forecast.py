@@ -63,15 +63,15 @@ def _look_at_shards(
     def read(tasks: Sequence[Task]) -> None:
         for task, found in _recheck(prepared, tasks, pool, observer):
             if isinstance(found, SampleTable):
-                state = ShardState(prepared, task.shard, task.stamp, found)
-                outlook.add(state.step_with(found, prepared.producers), found)
+                state = ShardState(prepared, task.shard, prepared.producers, task.stamp, found)
+                outlook.add(state.step_after_reading(), found)
             else:
                 outlook.broken[task.shard] = found
 
     changed, unread = [], deque[WriteTask]()
     for shard in prepared.shards:
-        state = ShardState.find(prepared, shard)
-        step = state.next_step(prepared.producers, rehash)
+        state = ShardState.find(prepared, shard, prepared.producers)
+        step = state.next_step(rehash)
         if isinstance(step, RecheckTask):
             changed.append(step)
         elif state.table:
