@@ -1,1 +1,1 @@
-latent_assets/defs/dagster.yaml
+latent_assets/defs/local/dagster.yaml

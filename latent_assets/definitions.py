@@ -1,4 +1,4 @@
-"""The entry point for `dagster asset materialize -m latent_assets.definitions`."""
+"""`dagster asset materialize -m latent_assets.definitions` loads its definitions from here."""
 
 from functools import cache
 
@@ -9,7 +9,7 @@ from latent_assets.remote import turn_off_telemetry
 
 
 @dg.definitions
-@cache  # Dagster asks several times in one process, and each would list the source again
+@cache  # Dagster asks several times in one process, and each call would list the source.
 def defs() -> dg.Definitions:
     turn_off_telemetry()
     # `--partition-range` accepts no other backfill policy.

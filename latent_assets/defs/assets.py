@@ -1,42 +1,23 @@
-"""The assets and their checks. Their bodies only call the pipeline and report."""
+"""This module declares a recipe's assets, from `source` to `channel_stats`.
+
+One op encodes all the assets that are partitioned by shard, so that they share one reading and
+decoding of each sample. A second op publishes the store, and needs no GPU.
+"""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import dagster as dg
 
 from latent_assets.defs import metadata
 from latent_assets.defs.checks import check_specs
-from latent_assets.defs.encoding import (
-    EncodeConfig,
-    Results,
-    check_finished_shards,
-    encode_and_report,
-)
-from latent_assets.defs.failures import explained
-from latent_assets.defs.names import Names, shard_assets
-from latent_assets.pipeline import STAGE_TABLE, PreparedRecipe, publish
+from latent_assets.defs.encoding import EncodeConfig, EncodeStep, Results
+from latent_assets.defs.names import STORE_TAG, Names, shard_assets, store_id
+from latent_assets.defs.resources import RunState, explained
+from latent_assets.hashing import digest_json
+from latent_assets.pipeline import STAGE_TABLE, publish, stages_of
 from latent_assets.recipe import Recipe
-
-_DESCRIPTIONS = {
-    "source": "The files to encode: folders or archives, on disk or on S3. They are only read.",
-    "raw_shards": "Each shard's keys, labels, captions and hashes, and its rejects with reasons.",
-    **{str(stage): entry.description for stage, entry in STAGE_TABLE.items()},
-    "channel_stats": "Exact per-channel mean and std. Publishes the store once it is complete.",
-}
-_UPSTREAM = {
-    "raw_shards": "source",
-    **{str(stage): entry.upstream for stage, entry in STAGE_TABLE.items()},
-}
-
-
-def source_spec(recipe: Recipe, names: Names) -> dg.AssetSpec:
-    return dg.AssetSpec(
-        names.key("source"),
-        description=_DESCRIPTIONS["source"],
-        group_name=names.group,
-        metadata=metadata.of_recipe(recipe),
-    )
 
 
 def build_assets(
@@ -44,73 +25,76 @@ def build_assets(
     names: Names,
     partitions: dg.PartitionsDefinition[str],
     backfill_policy: dg.BackfillPolicy,
-) -> list[dg.AssetsDefinition]:
-    chain = shard_assets(recipe)
-    # Dagster calls backfill policies a beta, in a warning that users can do nothing about.
-    with warnings.catch_warnings(action="ignore", category=dg.BetaWarning):
-        partitioned = _shard_assets(chain, names, partitions, backfill_policy)
-        return [partitioned, _statistics_asset(chain[1:], names)]
+    pool: str | None = None,
+    op_tags: Mapping[str, Any] | None = None,
+) -> list[dg.AssetsDefinition | dg.AssetSpec]:
+    """Return the assets. `pool` and `op_tags` go to the op that encodes."""
+    source = dg.AssetSpec(
+        names.key("source"),
+        description="The folders or archives to encode, local or remote. They are only read.",
+        group_name=names.group,
+        metadata=metadata.of_recipe(recipe),
+        tags={STORE_TAG: store_id(recipe)},
+    )
 
-
-def _shard_assets(
-    chain: Sequence[str],
-    names: Names,
-    partitions: dg.PartitionsDefinition[str],
-    backfill_policy: dg.BackfillPolicy,
-) -> dg.AssetsDefinition:
-    """One step for all of them, so that they share one reading and decoding of each sample."""
-    specs = [
-        dg.AssetSpec(
-            names.key(name),
-            deps=[names.key(_UPSTREAM[name])],
-            description=_DESCRIPTIONS[name],
+    def spec(asset: str, upstream: str, description: str) -> dg.AssetSpec:
+        return dg.AssetSpec(
+            names.key(asset),
+            deps=[names.key(upstream)],
+            description=description,
             group_name=names.group,
             kinds={"zarr"},
             skippable=True,
         )
-        for name in chain
-    ]
 
-    @dg.multi_asset(
-        name=names.of("encode"),
-        specs=specs,
-        check_specs=check_specs(chain, names),
-        can_subset=True,
-        partitions_def=partitions,
-        backfill_policy=backfill_policy,
-        required_resource_keys={names.of("job"), "observer", "stamps"},
-    )
-    def encode(context: dg.AssetExecutionContext, config: EncodeConfig) -> Results:
-        selected = [name for name in chain if names.key(name) in context.selected_asset_keys]
-        prepared: PreparedRecipe = getattr(context.resources, names.of("job"))
-        with explained():
-            if selected:
-                yield from encode_and_report(context, config, prepared, names, selected)
-            else:
-                yield from check_finished_shards(context, config, prepared, names)
+    about = "Each shard's keys, labels, captions and hashes, and its rejects with reasons."
+    specs = [spec("raw_shards", "source", about)]
+    for stage in stages_of(recipe):
+        specs.append(spec(stage, STAGE_TABLE[stage].upstream, STAGE_TABLE[stage].description))
 
-    return encode
+    # Dagster calls backfill policies a beta, in a warning that users can do nothing about.
+    with warnings.catch_warnings(action="ignore", category=dg.BetaWarning):
 
-
-def _statistics_asset(upstream: Sequence[str], names: Names) -> dg.AssetsDefinition:
-    @dg.asset(
-        key=names.key("channel_stats"),
-        deps=list(map(names.key, upstream)),
-        description=_DESCRIPTIONS["channel_stats"],
-        group_name=names.group,
-        kinds={"zarr"},
-        backfill_policy=dg.BackfillPolicy.single_run(),
-        required_resource_keys={names.of("job"), "observer", "stamps"},
-        check_specs=check_specs(["channel_stats"], names),
-    )
-    def channel_stats(context: dg.AssetExecutionContext) -> Results:
-        prepared: PreparedRecipe = getattr(context.resources, names.of("job"))
-        with explained():
-            coverage = publish(prepared, context.resources.stamps)
-        context.resources.observer.surveyed(coverage)
-        check = dg.AssetCheckResult(passed=coverage.complete, description=coverage.describe())
-        yield dg.MaterializeResult(
-            metadata=metadata.of_coverage(coverage, prepared), check_results=[check]
+        @dg.multi_asset(
+            name=names.of("encode"),
+            specs=specs,
+            check_specs=check_specs(shard_assets(recipe), names),
+            can_subset=True,
+            partitions_def=partitions,
+            backfill_policy=backfill_policy,
+            required_resource_keys={names.resource},
+            pool=pool,
+            op_tags=op_tags,
         )
+        def encode(context: dg.AssetExecutionContext, config: EncodeConfig) -> Results:
+            step = EncodeStep(context, config, getattr(context.resources, names.resource), names)
+            with explained():
+                yield from step.encode() if step.assets else step.check_finished_shards()
 
-    return channel_stats
+        @dg.asset(
+            key=names.key("channel_stats"),
+            deps=list(map(names.key, stages_of(recipe))),
+            description="Exact per-channel mean and std. Publishes the store once it is complete.",
+            group_name=names.group,
+            kinds={"zarr"},
+            check_specs=check_specs(["channel_stats"], names),
+            backfill_policy=dg.BackfillPolicy.single_run(),
+            required_resource_keys={names.resource},
+            # The histories of our own instances have no code version, and would all turn stale.
+            code_version=digest_json(recipe.recorded())[:16] if names.is_guest else None,
+        )
+        def channel_stats(context: dg.AssetExecutionContext) -> Results:
+            yield _publish(getattr(context.resources, names.resource))
+
+    return [source, encode, channel_stats]
+
+
+def _publish(state: RunState) -> dg.MaterializeResult[Any]:
+    with explained():
+        state.coverage = coverage = publish(state.prepared, state.stamps)
+        values, version = metadata.of_store(coverage, state.prepared)
+    state.observer.surveyed(coverage)
+    check = dg.AssetCheckResult(passed=coverage.complete, description=coverage.describe())
+    return dg.MaterializeResult(
+        metadata=values, data_version=dg.DataVersion(version), check_results=[check]
+    )

@@ -1,9 +1,13 @@
-"""The asset checks, and the share of a run's time that they and the previews may take."""
+"""This module declares the asset checks, and applies them to each shard that a run finishes.
+
+`pipeline/checks.py` finds the faults. This module gathers them into Dagster's results, and keeps
+the time for reading rows back and drawing previews to a small share of the run.
+"""
 
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import dagster as dg
@@ -11,7 +15,14 @@ import dagster as dg
 from latent_assets.defs import metadata
 from latent_assets.defs.names import Names
 from latent_assets.errors import DamagedStoreError, abridge
-from latent_assets.pipeline import STAGES, PreparedRecipe, ShardFailure, ShardReport, checks
+from latent_assets.pipeline import (
+    STAGES,
+    PreparedRecipe,
+    ShardFailure,
+    ShardReport,
+    checks,
+    finished_shards,
+)
 from latent_assets.previews import Example, PreviewBuilder, early_rows, median_psnr
 
 logger = logging.getLogger(__name__)
@@ -19,6 +30,7 @@ logger = logging.getLogger(__name__)
 SHARE_OF_TIME = 0.01
 _PIXELS_PREVIEWED = 4 * 256**2
 _MAX_SAMPLES_PREVIEWED = 4
+_MAX_FAILURES_REMEMBERED = 100
 
 
 class Check(NamedTuple):
@@ -59,79 +71,94 @@ def check_specs(assets: Collection[str], names: Names) -> list[dg.AssetCheckSpec
 
 
 class Inspection:
-    """Of one run's shards. Reading back and drawing are for the first, and then as time allows."""
+    """An inspection checks one run's shards.
+
+    It reads rows back and draws a preview for the first shard, and for later ones as time allows.
+    """
 
     def __init__(
         self,
         prepared: PreparedRecipe,
         selected: Collection[Check],
         draws: Callable[[ShardReport], bool],
-        suspects: Collection[str] = (),
+        earlier_failures: Iterable[Sequence[str]] = (),
     ) -> None:
-        """`suspects` are shards whose rows are always read back."""
-        self.judged: set[str] = set()
-        self.failed: set[tuple[str, Check]] = set()
-        """Each shard with each check that it fails."""
-        self._suspects = suspects
-        self._prepared = prepared
-        self._selected = selected
-        self._draws = draws
-        self._examiner = PreviewBuilder(prepared.recipe, prepared.ledger, prepared.moments)
+        """`draws` tells whether a shard may get a preview.
+
+        `earlier_failures` is what `recheck_earlier_failures` returned in the run before.
+        """
+        self.checked: set[str] = set()
+        self._prepared, self._selected, self._draws = prepared, selected, draws
+        self._failed: set[tuple[str, Check]] = set()
+        self._failed_earlier = {
+            (shard, check)
+            for shard, asset, name in earlier_failures
+            for check in CHECKS
+            if (check.asset, check.name) == (asset, name) and shard in prepared.shards
+        }
+        self._suspects = {shard for shard, check in self._failed_earlier if check in selected}
+        self._builder = PreviewBuilder(prepared.recipe, prepared.ledger, prepared.moments)
         self._faults: dict[Check, list[str]] = defaultdict(list)
         self._psnrs: dict[str, float] = {}
-        self._pictures: dict[str, metadata.Metadata] = {}
+        self._previews: dict[str, metadata.Metadata] = {}
         self._inputs = self._rejected = 0
         self._started = time.perf_counter()
-        self._seconds = self._dearest = 0.0
+        self._seconds = self._longest = 0.0
         self._has_drawn = False
 
     def inspect(self, report: ShardReport, is_last: bool) -> dict[str, metadata.Metadata]:
-        """Returns what to show with each asset. The UI opens on the last shard's."""
+        """Check a shard, and return the preview to show with each of its assets."""
         started = time.perf_counter()
-        has_time = self._seconds + self._dearest <= SHARE_OF_TIME * (started - self._started)
+        has_time = self._seconds + self._longest <= SHARE_OF_TIME * (started - self._started)
         self._inputs += len(report.table.keys) + len(report.table.rejects)
         self._rejected += len(report.table.rejects)
-        self.judge(report, reads=has_time or not self.judged or report.shard in self._suspects)
+        self._check(report, reads=has_time or not self.checked or report.shard in self._suspects)
 
-        draws = self._draws(report) and (has_time or not self._has_drawn)
-        if draws:
+        previews = {}
+        if self._draws(report) and (has_time or not self._has_drawn):
             self._has_drawn = True
-            self._pictures = metadata.of_examples(report.shard, self._examine(report))
+            previews = self._previews = metadata.of_examples(report.shard, self._examine(report))
+        elif is_last:
+            # The UI opens on the last shard, so that shard repeats the latest picture. A picture
+            # names its own shard, whereas a PSNR would be plotted as the last shard's.
+            previews = {a: {"preview": shown["preview"]} for a, shown in self._previews.items()}
         spent = time.perf_counter() - started
-        self._seconds, self._dearest = self._seconds + spent, max(self._dearest, spent)
-        if draws or not is_last:
-            return self._pictures if draws else {}
-        # A picture names its shard, but a number would be plotted as this one's.
-        return {asset: {"preview": shown["preview"]} for asset, shown in self._pictures.items()}
-
-    def judge(self, report: ShardReport, reads: bool) -> None:
-        """By the checks that hold for each shard alone."""
-        prepared, shard = self._prepared, report.shard
-        self.judged.add(shard)
-        self.note(_ACCOUNTED, shard, checks.unaccounted_samples(prepared, report))
-        self.note(_ALIGNED, shard, checks.misaligned_columns(prepared, report))
-        for stage, check in _FINITE.items():
-            self.note(check, shard, checks.values_not_finite(prepared, report, stage, reads))
+        self._seconds, self._longest = self._seconds + spent, max(self._longest, spent)
+        return previews
 
     def note_failure(self, failure: ShardFailure) -> None:
-        self.note(_ACCOUNTED, failure.shard, ["it could not be stored; the run's error says why"])
+        self._note(_ACCOUNTED, failure.shard, ["it could not be stored; the run's error says why"])
+
+    def recheck_earlier_failures(self) -> list[tuple[str, str, str]]:
+        """Check the shards that failed before, or a run on others would turn their checks green.
+
+        Return the shard, the asset and the check of each failure that the next run must remember.
+        """
+        for report in finished_shards(self._prepared, sorted(self._suspects - self.checked)):
+            self._check(report, reads=True)
+        for shard, check in sorted(self._failed_earlier - self._failed):
+            if check not in self._selected:
+                self._failed.add((shard, check))
+            elif shard not in self.checked:
+                self._note(check, shard, ["it failed before, and is not up to date"])
+        failures = [(shard, c.asset, c.name) for shard, c in self._failed if c != PSNR]
+        return sorted(failures)[:_MAX_FAILURES_REMEMBERED]
 
     def results(self, names: Names) -> list[dg.AssetCheckResult]:
-        recipe, share = self._prepared.recipe, self._rejected / (self._inputs or 1)
+        share = self._rejected / (self._inputs or 1)
         figures: dict[Check, metadata.Metadata] = {_REJECTS: {"share": share}}
-        if share > recipe.max_rejected:
+        if share > self._prepared.recipe.max_rejected:
             self._faults[_REJECTS] = [f"{self._rejected:,} of {self._inputs:,} are rejected"]
         if self._psnrs:
-            figures[PSNR] = {"psnr": min(self._psnrs.values()), "shards": len(self._psnrs)}
-            shown = self._pictures.get(PSNR.asset, {})
-            figures[PSNR] |= {"preview": shown["preview"]} if shown else {}
+            worst = {"psnr": min(self._psnrs.values()), "shards": len(self._psnrs)}
+            figures[PSNR] = self._previews.get(PSNR.asset, {}) | worst
         return [
             dg.AssetCheckResult(
                 passed=not self._faults[check],
                 asset_key=names.key(check.asset),
                 check_name=check.name,
                 severity=check.severity,
-                metadata={"shards": len(self.judged)}
+                metadata={"shards": len(self.checked)}
                 | figures.get(check, {})
                 | metadata.of_faults(self._faults[check]),
             )
@@ -139,36 +166,41 @@ class Inspection:
             if check != PSNR or self._psnrs
         ]
 
-    def note(self, check: Check, shard: str, faults: Iterable[str]) -> None:
+    def _check(self, report: ShardReport, reads: bool) -> None:
+        """Apply the checks that hold for each shard alone. With `reads`, read a few rows back."""
+        prepared, shard = self._prepared, report.shard
+        self.checked.add(shard)
+        self._note(_ACCOUNTED, shard, checks.unaccounted_samples(prepared, report))
+        self._note(_ALIGNED, shard, checks.misaligned_columns(prepared, report))
+        for stage, check in _FINITE.items():
+            self._note(check, shard, checks.values_not_finite(prepared, report, stage, reads))
+
+    def _note(self, check: Check, shard: str, faults: Iterable[str]) -> None:
         try:
             found = list(faults) if check in self._selected else []
         except OSError as error:
             found = [f"it could not be checked ({error})"]
         if found:
-            self.failed.add((shard, check))
+            self._failed.add((shard, check))
             self._faults[check] += (f"shard {shard}: {fault}" for fault in found)
             logger.warning("Shard %s fails %s: %s.", shard, check.name, abridge(found, 3))
 
     def _examine(self, report: ShardReport) -> list[Example]:
-        prepared = self._prepared
-        pixels = (
-            prepared.modality.pixels_per_sample
-            if prepared.modality.image_size
-            else _PIXELS_PREVIEWED // 2
-        )
-        count = min(max(_PIXELS_PREVIEWED // pixels, 1), _MAX_SAMPLES_PREVIEWED)
+        """Decode a few of the shard's stored rows, and note their PSNR."""
+        prepared, shard, count = self._prepared, report.shard, 2
+        if prepared.modality.image_size:
+            fitting = _PIXELS_PREVIEWED // prepared.modality.pixels_per_sample
+            count = min(max(fitting, 1), _MAX_SAMPLES_PREVIEWED)
         rows = early_rows(len(report.table.keys), count)
         columns = [(column.producer.column, column.receipt) for column in report.columns]
         try:
-            source = prepared.source(report.shard), prepared.loader
-            examples = self._examiner.examine(report.table, rows, columns, source)
+            source = prepared.source(shard), prepared.loader
+            examples = self._builder.examine(report.table, rows, columns, source)
         except (DamagedStoreError, OSError, RuntimeError, MemoryError) as error:
-            logger.warning("Shard %s has no preview: %s", report.shard, error)
+            logger.warning("Shard %s has no preview: %s", shard, error)
             return []
         if (psnr := median_psnr(examples)) is not None:
-            self._psnrs[report.shard] = psnr
+            self._psnrs[shard] = psnr
             if psnr < prepared.recipe.min_psnr:
-                self.note(
-                    PSNR, report.shard, [f"{psnr:.1f} dB is below {prepared.recipe.min_psnr:g}"]
-                )
+                self._note(PSNR, shard, [f"{psnr:.1f} dB is below {prepared.recipe.min_psnr:g}"])
         return examples

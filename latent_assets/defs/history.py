@@ -1,24 +1,31 @@
-"""What a Dagster instance knows of one recipe's runs."""
+"""This module asks a Dagster instance what it knows of one recipe's runs and shards.
+
+The store is the truth about what is done. The history only says what Dagster has heard of, and
+which work is under way.
+"""
 
 import json
 from collections.abc import Collection, Sequence
+from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 import dagster as dg
 
-from latent_assets.defs.names import SHARD_ASSETS, Names
-from latent_assets.hashing import digest_json
+from latent_assets.defs import unstable_api
+from latent_assets.defs.names import STORE_TAG, Names, store_id
+from latent_assets.defs.unstable_api import HEARTBEAT_TAG, Run
+from latent_assets.pipeline import STAGES
 from latent_assets.recipe import Recipe
 
-STORE_TAG = "latent_assets/store"
 STATE_TAG = "latent_assets/state"
-SILENCE_OF_THE_DEAD = timedelta(minutes=5)
+"""On a scheduled run, this tag holds what `Backlog.state_of` gave when the run was launched."""
+HEARTBEAT_TIMEOUT = timedelta(minutes=5)
 
 _Status = dg.DagsterRunStatus
 _RUNNING = [_Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CANCELING]
+_UNPREFIXED_STORE = "latent_assets/unprefixed"
 _FAILURES_RECALLED = 100
-_BACKFILLS_RECALLED = 20
 _EVENTS_AT_ONCE = 500
 
 
@@ -26,134 +33,127 @@ class FailedRun(NamedTuple):
     run_id: str
     shards: list[str]
     state: str
-    """As `Backlog.state_of` gave it when the run was launched."""
     ended: float
 
 
-def store_id(recipe: Recipe) -> str:
-    return digest_json(recipe.store)[:16]
-
-
-def shards_config(names: Names, shards: Sequence[str], **others: object) -> dict[str, Any]:
-    """For a run whose own partition is the last of these. A range could not leave gaps."""
-    return {"ops": {names.of("encode"): {"config": {"shards": list(shards), **others}}}}
+def heartbeat_tags() -> dict[str, str]:
+    return {HEARTBEAT_TAG: datetime.now(UTC).isoformat(timespec="seconds")}
 
 
 class History:
-    def __init__(self, instance: dg.DagsterInstance, names: Names, recipe: Recipe) -> None:
+    def __init__(self, instance: dg.DagsterInstance, recipe: Recipe, names: Names | None) -> None:
+        """Without `names`, use those under which the instance already shows the recipe's store."""
         self._instance = instance
-        self._names = names
         self._store = store_id(recipe)
-        self._keys = set(map(names.key, [*SHARD_ASSETS, "channel_stats"]))
+        self.names = names or self._saved_names()
+        self._keys = set(map(self.names.key, ["raw_shards", *STAGES, "channel_stats"]))
 
-    def register(self, shards: Collection[str], *, removes: bool = True) -> None:
-        """Make these partitions, and with `removes` the only ones."""
-        name = str(self._names.dynamic_partitions().name)
+    def save_names(self) -> None:
+        """Note the names, so that `latent-assets run` records its work under the same ones."""
+        self.write_note("names", asdict(self.names))
+        if not self.names.prefix:
+            unstable_api.write_notes(self._instance, {_UNPREFIXED_STORE: self._store})
+
+    def read_note(self, subject: str) -> Any:
+        """Return the value that `write_note` was last given for this store, or None."""
+        note = unstable_api.read_note(self._instance, f"latent_assets/{subject}/{self._store}")
+        return json.loads(note or "null")
+
+    def write_note(self, subject: str, value: object) -> None:
+        notes = {f"latent_assets/{subject}/{self._store}": json.dumps(value)}
+        unstable_api.write_notes(self._instance, notes)
+
+    def add_partitions(self, shards: Collection[str], *, removes_others: bool) -> None:
+        name = self.names.partition_set
         known = set(self._instance.get_dynamic_partitions(name))
         if added := [shard for shard in shards if shard not in known]:
             self._instance.add_dynamic_partitions(name, added)
-        for shard in known.difference(shards) if removes else ():
-            self._instance.delete_dynamic_partition(name, shard)
+        if removes_others:
+            for shard in known.difference(shards):
+                self._instance.delete_dynamic_partition(name, shard)
 
-    def unrecorded(self, assets: Collection[str], shards: Collection[str]) -> dict[str, set[str]]:
-        """By asset: the shards that it has never been materialized for."""
-        recorded = self._instance.get_materialized_partitions
-        return {asset: set(shards) - recorded(self._names.key(asset)) for asset in assets}
+    def recorded_shards(self, asset: str) -> set[str]:
+        """Return the shards for which the asset has ever been materialized."""
+        return unstable_api.materialized_partitions(self._instance, self.names.key(asset))
 
-    def last_metadata(self, asset: str) -> dict[str, Any]:
-        """Of its last materialization."""
-        event = self._instance.get_latest_materialization_event(self._names.key(asset))
-        return _values(event and event.asset_materialization)
+    def last_materialization(self, asset: str) -> dict[str, Any]:
+        """Return the metadata of the asset's last materialization, if it has one."""
+        entry = self._instance.get_latest_materialization_event(self.names.key(asset))
+        return unstable_api.partition_and_metadata(entry)[1] if entry else {}
 
-    def metadata_by_shard(self, asset: str, wanted: Sequence[str]) -> dict[str, list[Any]]:
-        """Those entries of each shard's last materialization."""
-        key, kind = self._names.key(asset), dg.DagsterEventType.ASSET_MATERIALIZATION
-        ids, found = list(self._instance.get_latest_storage_id_by_partition(key, kind).values()), {}
-        for start in range(0, len(ids), _EVENTS_AT_ONCE):
-            page = dg.AssetRecordsFilter(key, storage_ids=ids[start : start + _EVENTS_AT_ONCE])
-            for record in self._instance.fetch_materializations(page, _EVENTS_AT_ONCE).records:
-                values = _values(record.asset_materialization)
-                found[str(record.partition_key)] = list(map(values.get, wanted))
+    def last_observation(self, asset: str) -> dict[str, Any]:
+        """Return the metadata of the asset's last observation, if it has one."""
+        records = self._instance.fetch_observations(self.names.key(asset), limit=1).records
+        return unstable_api.partition_and_metadata(records[0].event_log_entry)[1] if records else {}
+
+    def metadata_by_shard(self, asset: str, entries: Sequence[str]) -> dict[str, list[Any]]:
+        """Return these entries of the metadata of each shard's last materialization."""
+        found: dict[str, list[Any]] = {}
+        recorded = self.recorded_shards(asset)
+        while shards := list(recorded - found.keys())[:_EVENTS_AT_ONCE]:
+            wanted = dg.AssetRecordsFilter(self.names.key(asset), asset_partitions=shards)
+            records = self._instance.fetch_materializations(wanted, _EVENTS_AT_ONCE).records
+            if not records:  # Someone has wiped the asset meanwhile.
+                break
+            for record in records:  # The newest comes first.
+                shard, values = unstable_api.partition_and_metadata(record.event_log_entry)
+                found.setdefault(str(shard), list(map(values.get, entries)))
         return found
 
-    def last_verdict(self, asset: str, check: str) -> str | None:
-        """Its description."""
-        key = dg.AssetCheckKey(self._names.key(asset), check)
-        record = self._instance.get_latest_asset_check_evaluation_record(key)
-        return getattr(record and record.evaluation, "description", None)  # a planned one has none
-
-    def recall(self, subject: str) -> Any:
-        """What `note` was last given, or None."""
-        key = self._key_of(subject)
-        noted = self._instance.daemon_cursor_storage.get_cursor_values({key})
-        return json.loads(noted.get(key, "null"))
-
-    def note(self, subject: str, value: object) -> None:
-        noted = {self._key_of(subject): json.dumps(value)}
-        self._instance.daemon_cursor_storage.set_cursor_values(noted)
+    def last_check_description(self, asset: str, check: str) -> str | None:
+        key = dg.AssetCheckKey(self.names.key(asset), check)
+        return unstable_api.last_check_description(self._instance, key)
 
     def fail_dead_runs(self) -> None:
-        """Dagster would wait for a killed run for ever, and hold its queue."""
-        for record in self._runs(_RUNNING):
-            if datetime.now(UTC) - record.update_timestamp > SILENCE_OF_THE_DEAD:
+        """Fail the runs whose heartbeat has stopped, or Dagster would wait for them for ever.
+
+        In a team's project, only `latent-assets run` has a heartbeat. Any other run there may be
+        silent because it waits for a pod or for a slot in a pool, so it is left alone.
+        """
+        for found in self._our_runs(_RUNNING):
+            has_heartbeat = HEARTBEAT_TAG in found.run.tags or not self.names.is_guest
+            if has_heartbeat and datetime.now(UTC) - found.updated > HEARTBEAT_TIMEOUT:
                 reason = "Its process has stopped answering. Finished shards are kept."
-                self._instance.report_run_failed(record.dagster_run, reason)
+                unstable_api.fail_run(self._instance, found.run, reason)
 
     def in_flight(self, shards: Collection[str]) -> set[str] | None:
-        """Those that a run or a backfill has taken on. None if there is no such thing at all."""
-        # Backfills first: one that ends meanwhile has no runs left to miss.
-        claims = [
-            self._targets_of(backfill, shards)
-            for backfill in self._instance.get_backfills(limit=_BACKFILLS_RECALLED)
-            if backfill.status.value == "REQUESTED"
-            and self._keys.intersection(backfill.asset_selection or ())
-        ]
-        runs = (record.dagster_run for record in self._runs([_Status.QUEUED, *_RUNNING]))
-        claims += [self._shards_of(run, shards) for run in runs]
+        """Return the shards that runs and backfills have taken on, or None if none is under way."""
+        # Backfills come first, because one that ends meanwhile has no runs left to miss.
+        claims = list(unstable_api.backfill_targets(self._instance, self._keys, shards))
+        for found in self._our_runs([_Status.QUEUED, *_RUNNING]):
+            claims.append(set(self._listed_shards(found.run)))
+            first, last = found.partition_range
+            if first.isdecimal() and last.isdecimal():  # A team's own partitions may be dates.
+                claims.append({shard for shard in shards if int(first) <= int(shard) <= int(last)})
         return set().union(*claims) if claims else None
 
     def failed_runs(self) -> list[FailedRun]:
-        """Those of the schedule, newest first."""
+        """Return the schedule's failed runs, newest first."""
         wanted = dg.RunsFilter(statuses=[_Status.FAILURE], tags={STORE_TAG: self._store})
         return [
-            FailedRun(run.run_id, self._listed(run), state, record.update_timestamp.timestamp())
-            for record in self._instance.get_run_records(wanted, limit=_FAILURES_RECALLED)
-            if (state := (run := record.dagster_run).tags.get(STATE_TAG))
+            FailedRun(run.run_id, self._listed_shards(run), run.tags[STATE_TAG], ended.timestamp())
+            for run, ended, *_ in unstable_api.find_runs(self._instance, wanted, _FAILURES_RECALLED)
+            if STATE_TAG in run.tags
         ]
 
-    def _key_of(self, subject: str) -> str:
-        return f"latent_assets/{subject}/{self._store}"
+    def _saved_names(self) -> Names:
+        names = Names(**self.read_note("names") or {})
+        owner = unstable_api.read_note(self._instance, _UNPREFIXED_STORE) or self._store
+        if names.prefix or owner == self._store:
+            return names
+        # The keys without a prefix show another store, so this store's work gets a prefix.
+        return Names(group=f"store_{self._store}", prefix=f"store_{self._store}")
 
-    def _runs(self, statuses: list[dg.DagsterRunStatus]) -> list[dg.RunRecord]:
-        return [
-            record
-            for record in self._instance.get_run_records(dg.RunsFilter(statuses=statuses))
-            if self._is_ours(record.dagster_run)
-        ]
+    def _our_runs(self, statuses: list[dg.DagsterRunStatus]) -> list[Run]:
+        found = unstable_api.find_runs(self._instance, dg.RunsFilter(statuses=statuses))
+        return list(filter(self._is_ours, found))
 
-    def _is_ours(self, run: dg.DagsterRun) -> bool:
-        if STORE_TAG in run.tags:
-            return run.tags[STORE_TAG] == self._store
-        is_our_job = run.job_name == self._names.of("backfill")
-        return is_our_job or bool(self._keys.intersection(run.asset_selection or ()))
+    def _is_ours(self, found: Run) -> bool:
+        if STORE_TAG in found.run.tags:
+            return found.run.tags[STORE_TAG] == self._store
+        is_our_job = found.run.job_name == self.names.of("backfill")
+        return is_our_job or not self._keys.isdisjoint(found.assets)
 
-    def _listed(self, run: dg.DagsterRun) -> list[str]:
+    def _listed_shards(self, run: dg.DagsterRun) -> list[str]:
         ops: Any = run.run_config.get("ops", {})
-        return list(ops.get(self._names.of("encode"), {}).get("config", {}).get("shards", []))
-
-    def _shards_of(self, run: dg.DagsterRun, shards: Collection[str]) -> set[str]:
-        own = run.tags.get("dagster/partition", "-1")
-        ends = (run.tags.get(f"dagster/asset_partition_range_{e}", own) for e in ("start", "end"))
-        first, last = map(int, ends)
-        return {*self._listed(run), *(shard for shard in shards if first <= int(shard) <= last)}
-
-    def _targets_of(self, backfill: Any, shards: Collection[str]) -> set[str]:
-        if not (data := backfill.asset_backfill_data):
-            return set(backfill.partition_names or shards)
-        subsets = data.target_subset.partitions_subsets_by_asset_key
-        ours = (subsets[key] for key in self._keys.intersection(subsets))
-        return {shard for subset in ours for shard in subset.get_partition_keys()}
-
-
-def _values(event: dg.AssetMaterialization | None) -> dict[str, Any]:
-    return {name: entry.value for name, entry in event.metadata.items()} if event else {}
+        return list(ops.get(self.names.of("encode"), {}).get("config", {}).get("shards", []))

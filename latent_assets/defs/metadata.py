@@ -1,16 +1,19 @@
-"""The pipeline's reports as Dagster metadata."""
+"""This module turns the pipeline's reports into the metadata and data versions of assets."""
 
 import base64
 import io
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import dagster as dg
 from PIL import Image
 
+from latent_assets.defs.names import Names
+from latent_assets.defs.unstable_api import data_version_tags
 from latent_assets.errors import abridge, printable
+from latent_assets.hashing import digest_json
 from latent_assets.pipeline import (
     Coverage,
     PreparedRecipe,
@@ -38,21 +41,54 @@ _MAX_CHANNELS_SHOWN = 64
 _THUMBNAIL_SIDE, _CHART_WIDTH = 112, 468
 
 
+class ShardRecord(NamedTuple):
+    """A record holds what Dagster is told of one shard of one asset."""
+
+    asset: str
+    shard: str
+    values: Metadata
+    data_version: str
+
+    def as_event(self, names: Names, description: str | None = None) -> dg.AssetMaterialization:
+        key, tags = names.key(self.asset), data_version_tags(self.data_version)
+        return dg.AssetMaterialization(key, description, self.values, self.shard, tags)
+
+
 def of_recipe(recipe: Recipe) -> Metadata:
     places = {"source": abridge(recipe.source), "split": recipe.split, "store": recipe.store}
     return {name: printable(place) for name, place in places.items() if place}
 
 
-def of_shard(asset: str, report: ShardReport) -> Metadata:
-    counts = {"samples": len(report.table.keys), "rejected": len(report.table.rejects)}
+def of_shard(asset: str, report: ShardReport) -> ShardRecord:
+    """Describe a shard. Its data version changes only with the rows that the asset stands for."""
+    table, stage = report.table, cast(Stage, asset)
+    values: Metadata = {"samples": len(table.keys), "rejected": len(table.rejects)}
+    identity: object
     if asset == "raw_shards":
-        return counts | _of_source(report)
-    stage = cast(Stage, asset)
-    return counts | _of_stage(stage, report) | _of_usage(stage, report)
+        values |= _of_source(report)
+        identity = [table.content, table.keys, table.labels, table.captions]
+    else:
+        values |= _of_stage(stage, report) | _of_usage(stage, report)
+        identity = [values["fingerprint"], [c.receipt.content for c in report.of_stage(stage)]]
+    return ShardRecord(asset, report.shard, values, digest_json(identity))
+
+
+def of_store(coverage: Coverage, prepared: PreparedRecipe) -> tuple[Metadata, str]:
+    """Return the metadata of `channel_stats`, and its data version.
+
+    The version is the digest of the snapshot that readers see, even if this run published nothing.
+    """
+    values = _of_coverage(coverage, prepared)
+    if not coverage.snapshot:
+        newest = prepared.ledger.snapshots.newest()
+        return values, newest.record.digest if newest else "unpublished"
+    digest = prepared.ledger.read_snapshot(coverage.snapshot).digest
+    published = {"snapshot": coverage.snapshot, "fingerprint": digest}
+    return values | _of_statistics(coverage, prepared) | published, digest
 
 
 def of_examples(shard: str, examples: Sequence[Example]) -> dict[str, Metadata]:
-    """By asset."""
+    """Return the preview for each asset that the examples can illustrate."""
     shown: dict[str, Metadata] = {}
     if any(example.reconstruction is not None for example in examples):
         sheet = contact_sheet([replace(e, features={}) for e in examples], _THUMBNAIL_SIDE)
@@ -70,7 +106,7 @@ def of_faults(faults: Sequence[str]) -> Metadata:
     return {"faults": len(faults), "first_faults": _table(rows)} if faults else {}
 
 
-def of_coverage(coverage: Coverage, prepared: PreparedRecipe) -> Metadata:
+def _of_coverage(coverage: Coverage, prepared: PreparedRecipe) -> Metadata:
     values: Metadata = {
         "published": coverage.complete,
         "coverage": 1 - len(coverage.missing) / coverage.shards,
@@ -95,9 +131,13 @@ def of_coverage(coverage: Coverage, prepared: PreparedRecipe) -> Metadata:
     values |= {"added": coverage.added, "removed": coverage.removed}
     if coverage.dropped_columns:
         values["dropped_columns"] = abridge(coverage.dropped_columns, 20)
+    return values
+
+
+def _of_statistics(coverage: Coverage, prepared: PreparedRecipe) -> Metadata:
     conventions = prepared.moments.conventions
     scaling = suggested_scaling(coverage.statistics["latents"], conventions)._asdict()
-    values |= {name: float(number) for name, number in scaling.items() if number is not None}
+    values: Metadata = {name: float(n) for name, n in scaling.items() if n is not None}
     for name, stats in coverage.statistics.items():
         chart = statistics_chart(name, stats, _CHART_WIDTH)
         values[f"{name}_chart"] = _picture(chart, "Mean and std by channel", "png")
@@ -106,9 +146,7 @@ def of_coverage(coverage: Coverage, prepared: PreparedRecipe) -> Metadata:
             {"channel": n, "mean": float(mean), "std": float(std)} for n, (mean, std) in channels
         ]
         values[name] = _table(rows)
-    assert coverage.snapshot
-    digest = prepared.ledger.read_snapshot(coverage.snapshot).digest
-    return values | {"snapshot": coverage.snapshot, "fingerprint": digest}
+    return values
 
 
 def _of_source(report: ShardReport) -> Metadata:
@@ -135,38 +173,32 @@ def _of_buckets(buckets: dict[str, int]) -> Metadata:
 
 def _of_stage(stage: Stage, report: ShardReport) -> Metadata:
     columns = report.of_stage(stage)
-    provenance, spread = columns[-1].receipt.provenance, {}
-    if sums := columns[0].receipt.sums:
-        mean, std = sums.as_stats().pooled
-        spread = {"mean": mean, "std": std}
-    if stage == "text_embeddings":
-        spread["truncated"] = max(len(column.receipt.truncated) for column in columns)
-    precisions = {
-        name for column in columns for name in column.receipt.provenance["precision"].split(", ")
-    }
-    return spread | {
+    receipts, values = [column.receipt for column in columns], {}
+    if sums := receipts[0].sums:
+        values["mean"], values["std"] = sums.as_stats().pooled
+    if columns[0].producer.reads_captions:
+        values["truncated"] = max(len(receipt.truncated) for receipt in receipts)
+    shapes, fingerprints, precisions = [], [], set()
+    for producer, receipt, _ in columns:
+        arrays = " ".join(str(tuple(array.shape)) for array in receipt.arrays)
+        shapes.append(f"{producer.column.name}: {arrays}")
+        fingerprints.append(f"{producer.column.name}: {producer.column.fingerprint}")
+        precisions.update(receipt.provenance["precision"].split(", "))
+    return values | {
         "encoded": report.encoded(stage),
-        "shape": _by_column(
-            {
-                column.producer.column.name: " ".join(
-                    str(tuple(a.shape)) for a in column.receipt.arrays
-                )
-                for column in columns
-            }
-        ),
-        "bytes": sum(column.receipt.stored_bytes for column in columns),
-        "images_per_second": float(provenance["images_per_second"]),
-        "device": provenance["device"],
+        "shape": "; ".join(shapes),
+        "bytes": sum(receipt.stored_bytes for receipt in receipts),
+        "images_per_second": float(receipts[-1].provenance["images_per_second"]),
+        "device": receipts[-1].provenance["device"],
         "precision": ", ".join(sorted(precisions)),
-        "fingerprint": _by_column(
-            {column.producer.column.name: column.producer.column.fingerprint for column in columns}
-        ),
+        "fingerprint": "; ".join(fingerprints),
     }
 
 
 def _of_usage(stage: Stage, report: ShardReport) -> Metadata:
-    """Only the call in which a model ran knows its form."""
-    (usage := UsageTally()).add(report, [stage])
+    """Say how the stage's models ran, which only the call that ran them knows."""
+    usage = UsageTally()
+    usage.add(report, [stage])
     if not usage.forms:
         return {}
     values: Metadata = {"forms": printable(usage.describe_forms()), "redone": usage.redone}
@@ -174,13 +206,10 @@ def _of_usage(stage: Stage, report: ShardReport) -> Metadata:
     return values | {"error": max(errors)} if len(errors) == len(usage.forms) else values
 
 
-def _by_column(texts: dict[str, str]) -> str:
-    return "; ".join(f"{name}: {text}" for name, text in texts.items())
-
-
 def _picture(image: Image.Image, title: str, kind: str = "jpeg") -> dg.MarkdownMetadataValue:
-    """`title` is Markdown, so none of the user's text may go there."""
-    image.save(buffer := io.BytesIO(), kind, quality=80)
+    """Embed an image. `title` is Markdown, so none of the user's text may go there."""
+    buffer = io.BytesIO()
+    image.save(buffer, kind, quality=80)
     data = base64.b64encode(buffer.getvalue()).decode()
     return dg.MetadataValue.md(f"![{title}](data:image/{kind};base64,{data})\n\n{title}")
 

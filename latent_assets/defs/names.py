@@ -1,52 +1,63 @@
-"""What a recipe's definitions are called in Dagster."""
+"""This module gives a recipe's assets, ops, job and resource their names in Dagster.
+
+An instance files its history and its saved run configs under these names, so they must not change.
+"""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import dagster as dg
 
-from latent_assets.errors import RecipeError
-from latent_assets.pipeline import STAGES, stages_of
+from latent_assets.hashing import digest_json
+from latent_assets.pipeline import stages_of
 from latent_assets.recipe import Recipe
 
-SHARD_ASSETS = ("raw_shards", *STAGES)
+STORE_TAG = "latent_assets/store"
+"""This tag holds the `store_id` of a run, or of a `source` asset."""
+
+
+def store_id(recipe: Recipe) -> str:
+    return digest_json(recipe.store)[:16]
 
 
 def shard_assets(recipe: Recipe) -> list[str]:
+    """Return the recipe's assets that are partitioned by shard, in the order of their lineage."""
     return ["raw_shards", *stages_of(recipe)]
+
+
+def as_identifier(prefix: str) -> str:
+    return re.sub(r"\W", "_", prefix.replace("/", "__"))
 
 
 @dataclass(frozen=True)
 class Names:
     group: str = "latent_assets"
     prefix: str = ""
+    """The asset keys begin with this prefix, whose parts are joined by slashes."""
+    is_guest: bool = False
+    """A guest's definitions live in a team's project, whose names they must not take."""
 
     def key(self, asset: str) -> dg.AssetKey:
-        return dg.AssetKey([self.prefix, asset] if self.prefix else asset)
+        return dg.AssetKey([*self.prefix.split("/"), asset] if self.prefix else asset)
 
     def of(self, definition: str) -> str:
-        """For an op, a job, a resource, a schedule or a sensor."""
-        return f"{self.prefix}_{definition}" if self.prefix else definition
+        """Return the full name of an op, a job, a resource, a schedule or a sensor."""
+        name = self._prefixed(definition)
+        return f"latent_assets_{name}" if self.is_guest else name
 
-    def dynamic_partitions(self) -> dg.DynamicPartitionsDefinition:
-        return dg.DynamicPartitionsDefinition(name=self.of("latent_assets_shards"))
+    @property
+    def resource(self) -> str:
+        return self.of("recipe" if self.is_guest else "job")
 
+    @property
+    def partition_set(self) -> str:
+        return self._prefixed("latent_assets_shards")
 
-def name_recipes(files: Sequence[Path]) -> dict[Path, Names]:
-    """Each is called after its file, or after its folder where that is not enough."""
-    stems = [_identifier(file.stem) for file in files]
-    names = [
-        _identifier(file.parent.name) if stem == "recipe" or stems.count(stem) > 1 else stem
-        for file, stem in zip(files, stems, strict=True)
-    ]
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise RecipeError(f"two of the recipes would be called {repeated!r}. Rename a file.")
-    has_several = len(files) > 1
-    return {file: Names(name, name * has_several) for file, name in zip(files, names, strict=True)}
+    def encode_config(self, shards: Sequence[str], **others: object) -> dict[str, Any]:
+        """Return the run config that encodes these shards. Unlike a range, a list can have gaps."""
+        return {"ops": {self.of("encode"): {"config": {"shards": list(shards), **others}}}}
 
-
-def _identifier(text: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
-    return name if name[:1].isalpha() else f"recipe_{name}".rstrip("_")
+    def _prefixed(self, name: str) -> str:
+        return f"{as_identifier(self.prefix)}_{name}" if self.prefix else name

@@ -1,8 +1,8 @@
-"""The entry point for the web UI and the daemon, which `workspace.yaml` names."""
+"""The web UI and the daemon load their definitions from here, as `workspace.yaml` says."""
 
 import dagster as dg
 
-from latent_assets.defs.wiring import live_definitions, recipe_files
+from latent_assets.defs import live_definitions, recipe_files
 from latent_assets.remote import turn_off_telemetry
 
 

@@ -6,15 +6,18 @@ from latent_assets.defs import live_definitions
 
 
 class Daemon:
-    def __init__(self, project, instance):
-        self.instance = instance
+    def __init__(self, project, instance, definitions=None, prefix=""):
+        """`prefix` begins the names of the job, the sensor and the schedule."""
+        self.instance, self.prefix = instance, prefix
         project.settings["schedule"] = "0 * * * *"
-        self.definitions = live_definitions([project.recipe_file()])
+        self.definitions = definitions or live_definitions([project.recipe_file()])
         self.repository = self.definitions.get_repository_def()
 
     def tick(self):
         with dg.build_schedule_context(self.instance, repository_def=self.repository) as context:
-            found = self.repository.get_schedule_def("keep_up_to_date").evaluate_tick(context)
+            found = self.repository.get_schedule_def(f"{self.prefix}keep_up_to_date").evaluate_tick(
+                context
+            )
         self.skipped = found.skip_message
         return found.run_requests
 
@@ -22,7 +25,7 @@ class Daemon:
         return list(map(shards_of, self.tick()))
 
     def launch(self, request):
-        return self.definitions.resolve_job_def("backfill").execute_in_process(
+        return self.definitions.resolve_job_def(f"{self.prefix}backfill").execute_in_process(
             request.run_config,
             self.instance,
             tags=request.tags,
@@ -36,19 +39,23 @@ class Daemon:
 
     def catch_up(self):
         with dg.build_sensor_context(self.instance, repository_def=self.repository) as context:
-            events = self.repository.get_sensor_def("catch_up").evaluate_tick(context).asset_events
+            events = (
+                self.repository.get_sensor_def(f"{self.prefix}catch_up")
+                .evaluate_tick(context)
+                .asset_events
+            )
         for event in events:
             self.instance.report_runless_asset_event(event)
         return events
 
     def add_run(self, status, **tags):
-        prepared = self.definitions.resolve_job_def("backfill")
-        return self.instance.create_run_for_job(prepared, status=status, tags=tags)
+        job = self.definitions.resolve_job_def(f"{self.prefix}backfill")
+        return self.instance.create_run_for_job(job, status=status, tags=tags)
 
     def materialized(self, asset):
         return sorted(self.instance.get_materialized_partitions(dg.AssetKey(asset)))
 
 
 def shards_of(request):
-    config = request.run_config.get("ops", {}).get("encode", {}).get("config", {})
-    return [int(shard) for shard in config.get("shards", [])]
+    ops = request.run_config.get("ops", {}).values()
+    return [int(shard) for op in ops for shard in op["config"]["shards"]]

@@ -10,7 +10,8 @@ import dagster as dg
 import pytest
 from dagster._core.execution.backfill import PartitionBackfill
 
-from latent_assets.defs import history, instances, live_definitions, progress, schedule
+from latent_assets.defs import automation, history, live_definitions, resources
+from latent_assets.defs.local import instances
 from latent_assets.defs.names import Names
 from latent_assets.errors import RecipeError
 from latent_assets.pipeline import running
@@ -71,15 +72,15 @@ def test_a_shard_in_flight_is_left_alone_until_its_run_is_dead(daemon, monkeypat
     ends = {f"dagster/asset_partition_range_{end}": "00001" for end in ("start", "end")}
     run = daemon.add_run(status, **ends)
     assert daemon.listed() == [[0, 2]]
-    monkeypatch.setattr(history, "SILENCE_OF_THE_DEAD", timedelta(seconds=-1))
+    monkeypatch.setattr(history, "HEARTBEAT_TIMEOUT", timedelta(seconds=-1))
     assert daemon.listed() == [[0, 1, 2]]
     assert daemon.instance.get_run_by_id(run.run_id).is_failure
 
 
 def test_a_waiting_run_of_the_schedule_is_not_launched_again(daemon):
     (request,) = daemon.tick()
-    prepared = daemon.definitions.resolve_job_def("backfill")
-    daemon.instance.create_run_for_job(prepared, run_config=request.run_config, tags=request.tags)
+    job = daemon.definitions.resolve_job_def("backfill")
+    daemon.instance.create_run_for_job(job, run_config=request.run_config, tags=request.tags)
     assert (daemon.listed(), daemon.skipped) == ([], "In flight: 00000, 00001, 00002.")
 
 
@@ -103,7 +104,7 @@ def test_the_shards_of_a_waiting_backfill_are_left_to_it(daemon):
 
 
 def test_a_run_that_is_at_work_keeps_showing_signs_of_life(daemon, monkeypatch):
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_BEATS", 0.05)
+    monkeypatch.setattr(resources, "SECONDS_BETWEEN_HEARTBEATS", 0.05)
     placement = running.Placement
 
     def touched():
@@ -169,8 +170,8 @@ def test_a_shard_that_always_fails_is_retried_ever_later_and_then_given_up(
     project, daemon, monkeypatch
 ):
     monkeypatch.setattr(arrivals, "STALL_SECONDS", 0)
-    monkeypatch.setattr(schedule, "SECONDS_BEFORE_RETRIES", (100, 1000))
-    monkeypatch.setattr(schedule, "time", clock := mock.Mock())
+    monkeypatch.setattr(automation, "SECONDS_BEFORE_RETRIES", (100, 1000))
+    monkeypatch.setattr(automation, "time", clock := mock.Mock())
 
     def work_after(seconds):
         clock.time.return_value = time.time() + seconds
@@ -196,7 +197,7 @@ def test_a_shard_that_always_fails_is_retried_ever_later_and_then_given_up(
 
 
 def test_the_shard_on_which_a_run_died_goes_last(project, daemon, monkeypatch):
-    monkeypatch.setattr(schedule, "SECONDS_BEFORE_RETRIES", (0,))
+    monkeypatch.setattr(automation, "SECONDS_BEFORE_RETRIES", (0,))
     with mock.patch.object(running, "Placement", side_effect=MemoryError):
         assert daemon.work() == [([0, 1, 2], False)]
     assert daemon.listed() == [[1, 2, 0]]
@@ -334,3 +335,18 @@ def test_a_damaged_history_stops_no_run(project):
     result = invoke("run", file)
     assert result.exit_code == 0
     assert "This run will not show in the UI" in result.stderr
+
+
+def test_the_names_and_the_run_config_of_the_first_release_still_hold(daemon):
+    (request,) = daemon.tick()
+    assert request.run_config == {
+        "resources": {"job": {"config": {"plans_new_files": False}}},
+        "ops": {"encode": {"config": {"shards": ["00000", "00001", "00002"]}}},
+    }
+    job = daemon.definitions.resolve_job_def("backfill")
+    assert {node.name for node in job.nodes} == {"encode", "channel_stats"}
+    assert job.partitions_def.name == "latent_assets_shards"
+    assert job.executor_def.name == "in_process"
+    dg.validate_run_config(
+        job, {"ops": {"encode": {"config": {"rehash": True, "previews": False}}}}
+    )

@@ -27,10 +27,11 @@ def in_an_event_loop(function):
 
 
 @pytest.mark.parametrize("call", [directly, in_a_thread, in_an_event_loop])
-def test_a_run_returns_the_coverage_that_its_observer_hears_of(project, call):
+def test_a_run_returns_the_coverage_that_its_observer_hears_of(project, call, recwarn):
     heard, observer = [], Observer()
     observer.surveyed = heard.append
     prepared = prepare_run(load_recipe(project.recipe_file()))
     coverage = call(lambda: materialize_all(prepared, observer))
     assert (coverage.samples, coverage.snapshot) == (10, 1)
     assert heard == [coverage]
+    assert not [each for each in recwarn if each.category is RuntimeWarning]

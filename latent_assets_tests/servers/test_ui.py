@@ -12,7 +12,7 @@ import psutil
 import pytest
 import yaml
 
-from latent_assets.defs.instances import _SETTINGS, instance_for
+from latent_assets.defs.local.instances import _SETTINGS, instance_for
 from latent_assets.recipe import load_recipe
 from latent_assets_tests.datasets import call, jpeg, tool, write_files, write_tar
 from latent_assets_tests.processes import family, free_port, kill_all, started, wait_for

@@ -1,0 +1,262 @@
+"""The sensor and the schedule compare a recipe's source with its store, between runs.
+
+The sensor launches nothing: it adds partitions, and records what the store already holds. The
+schedule launches runs for the shards that are missing, stale or damaged.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import dagster as dg
+
+from latent_assets.defs import metadata, unstable_api
+from latent_assets.defs.history import STATE_TAG, FailedRun, History
+from latent_assets.defs.names import STORE_TAG, Names, shard_assets, store_id
+from latent_assets.errors import RecipeError, abridge, printable
+from latent_assets.pipeline import (
+    Backlog,
+    PreparedRecipe,
+    finished_shards,
+    list_recipe_source,
+    plan_shards,
+    prepare_dry_run,
+    published_coverage,
+)
+from latent_assets.recipe import Recipe, ScheduleSettings
+from latent_assets.sources import Listing
+from latent_assets.store import Ledger
+
+_Event = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
+
+MAX_EVENTS = 1500
+_SECONDS_BETWEEN_TICKS = 15
+# Listing a large source takes long, and on S3 it costs money.
+_REST_PER_SECOND_OF_WORK = 20
+# A shard is recorded again if one of these entries of its metadata has changed.
+_COMPARED = ("fingerprint", "samples", "rejected", "missing_captions", "mean", "std")
+_GONE = "The published snapshot has gone. Was the store deleted, or is its disk not mounted?"
+
+SECONDS_BEFORE_RETRIES = (60, 4 * 60, 16 * 60, 64 * 60)
+# The schedule retries publishing as if it were a shard of this name.
+_PUBLISHING = "publishing"
+
+
+def build_sensor(read_recipe: Callable[[], Recipe], names: Names) -> dg.SensorDefinition:
+    @dg.sensor(
+        name=names.of("catch_up"),
+        description="Adds partitions for new files, and records what the store already holds.",
+        minimum_interval_seconds=_SECONDS_BETWEEN_TICKS,
+        default_status=dg.DefaultSensorStatus.RUNNING,
+    )
+    def catch_up(context: dg.SensorEvaluationContext) -> dg.SensorResult:
+        started = time.time()
+        if started < float(context.cursor or 0):
+            return dg.SensorResult(skip_reason="Resting, as the last look at the source took long.")
+        recipe = read_recipe()
+        _refuse_shared_store(recipe, context.repository_def)
+        history = History(context.instance, recipe, names)
+        events = list(islice(_unrecorded_events(history, recipe), MAX_EVENTS))
+        rest = (time.time() - started) * _REST_PER_SECOND_OF_WORK
+        if rest > _SECONDS_BETWEEN_TICKS and len(events) < MAX_EVENTS:
+            context.update_cursor(str(started + rest))
+        return dg.SensorResult(asset_events=events)
+
+    return catch_up
+
+
+def _refuse_shared_store(recipe: Recipe, repository: dg.RepositoryDefinition | None) -> None:
+    """Raise if two recipes write to one store, as each would publish over the other.
+
+    A call of `build_definitions` cannot see the other calls, but a tick sees the whole project.
+    """
+    assets, store = repository.assets_defs_by_key if repository else {}, store_id(recipe)
+    sources = [
+        "/".join(key.path)
+        for key, definition in assets.items()
+        if definition.get_asset_spec(key).tags.get(STORE_TAG) == store
+    ]
+    if len(sources) > 1:
+        raise RecipeError(
+            f"the recipes of {' and '.join(sorted(sources))} write to the same store, "
+            f"{printable(recipe.store)}. Give each its own."
+        )
+
+
+def _unrecorded_events(history: History, recipe: Recipe) -> Iterator[_Event]:
+    """Bring the partitions up to date, and yield what Dagster has not yet heard of."""
+    history.save_names()
+    history.fail_dead_runs()
+    listing = list_recipe_source(recipe)
+    shards = plan_shards(recipe, listing)
+    history.add_partitions(shards, removes_others=True)
+    counts = {"files": sum(map(len, listing.files.values())), "shards": len(shards)}
+    if history.last_observation("source") != counts:
+        yield dg.AssetObservation(history.names.key("source"), metadata=counts)
+    # A run records its own shards, and some of them only when it ends.
+    if history.in_flight(shards) is None:
+        yield from _events_from_store(history, recipe, listing, shards)
+
+
+def _events_from_store(
+    history: History, recipe: Recipe, listing: Listing, shards: list[str]
+) -> Iterator[_Event]:
+    ledger, key = Ledger(recipe.store), history.names.key("channel_stats")
+    newest = ledger.snapshots.newest()
+    was_lost = history.last_check_description("channel_stats", "store_complete") == _GONE
+    shown = history.last_materialization("channel_stats").get("fingerprint")
+    if shown and not (newest or was_lost):
+        yield dg.AssetCheckEvaluation(key, "store_complete", False, description=_GONE)
+    if not ledger.exists():
+        return
+    unrecorded = {a: set(shards) - history.recorded_shards(a) for a in shard_assets(recipe)}
+    has_new_snapshot = newest is not None and (was_lost or newest.record.digest != shown)
+    if not (has_new_snapshot or any(unrecorded.values())):
+        return
+    prepared = prepare_dry_run(recipe, listing)
+    coverage = published_coverage(prepared) if has_new_snapshot else None
+    # Whoever published without Dagster may have written any shard anew.
+    candidates = shards if coverage else sorted(set().union(*unrecorded.values()), key=int)
+    known = {a: history.metadata_by_shard(a, _COMPARED) if coverage else {} for a in unrecorded}
+    for record in _finished_records(prepared, candidates):
+        now = list(map(record.values.get, _COMPARED))
+        has_changed = known[record.asset].get(record.shard, now) != now
+        if has_changed or record.shard in unrecorded[record.asset]:
+            yield record.as_event(history.names, "Found in the store.")
+    if coverage:
+        values, version = metadata.of_store(coverage, prepared)
+        tags = unstable_api.data_version_tags(version)
+        yield dg.AssetMaterialization(key, metadata=values, tags=tags)
+        yield dg.AssetCheckEvaluation(key, "store_complete", True, description=coverage.describe())
+
+
+def _finished_records(
+    prepared: PreparedRecipe, shards: list[str]
+) -> Iterator[metadata.ShardRecord]:
+    """Yield a record for each asset and shard of which the store holds every column."""
+    for report in finished_shards(prepared, shards):
+        stored = {column.producer for column in report.columns}
+        for asset in shard_assets(prepared.recipe):
+            if all(
+                producer in stored for producer in prepared.producers if producer.stage == asset
+            ):
+                yield metadata.of_shard(asset, report)
+
+
+def build_schedule(
+    read_recipe: Callable[[], Recipe],
+    settings: ScheduleSettings,
+    names: Names,
+    job: Any,
+    origin: str,
+) -> dg.ScheduleDefinition:
+    """Return the schedule that launches `job`. An error calls the recipe by its `origin`."""
+
+    def tick(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest | dg.SkipReason]:
+        log, repository = unstable_api.log_and_repository(context)
+        recipe = read_recipe()
+        _refuse_shared_store(recipe, repository)
+        planner = _RunPlanner(Backlog(recipe), History(context.instance, recipe, names))
+        requests = list(planner.requests())
+        for note in planner.notes:
+            log.warning(printable(note))
+        yield from requests
+        if not requests:
+            yield dg.SkipReason(printable(" ".join(planner.notes) or "All is published."))
+
+    try:
+        return dg.ScheduleDefinition(
+            name=names.of("keep_up_to_date"),
+            description="Encodes the shards that are missing, stale or damaged, then publishes.",
+            job=job,
+            cron_schedule=settings.cron,
+            execution_timezone=settings.timezone,
+            execution_fn=tick,
+            default_status=dg.DefaultScheduleStatus.RUNNING,
+        )
+    except dg.DagsterInvalidDefinitionError:
+        raise RecipeError(
+            f"{origin}: schedule is {settings.cron!r}, but takes five fields, such as '0 2 * * *'."
+        ) from None
+
+
+class _RunPlanner:
+    """The planner decides which runs one tick of the schedule launches."""
+
+    def __init__(self, backlog: Backlog, history: History) -> None:
+        self._backlog, self._history = backlog, history
+        self.notes: list[str] = []
+        """Each note says what the tick leaves alone, and why."""
+
+    def requests(self) -> Iterator[dg.RunRequest]:
+        """Yield a run for new work, and another for retries, so that those hold up nothing."""
+        backlog, history = self._backlog, self._history
+        if backlog.arriving:
+            self.notes.append(f"Still being copied: {abridge(sorted(backlog.arriving))}.")
+        history.fail_dead_runs()
+        # The writer may be one that Dagster knows nothing of, such as a part of a Slurm array.
+        if backlog.has_writers():
+            self.notes.append("A run is writing to the store.")
+            return
+        taken = history.in_flight(backlog.prepared.shards)
+        if taken is not None:
+            self.notes.append(f"In flight: {abridge(sorted(taken)) or _PUBLISHING}.")
+        work = [shard for shard in backlog.shards if shard not in (taken or ())]
+        if backlog.awaits_publishing and taken is None:
+            work = [_PUBLISHING]
+        if not work:
+            return
+
+        history.add_partitions(backlog.prepared.shards, removes_others=False)
+        failed, unfinished = history.failed_runs(), set(work)
+        retries: dict[str, None] = {}
+        for run in failed:
+            # A run that died did so on its first unfinished shard, which therefore goes last.
+            left = [shard for shard in run.shards or [_PUBLISHING] if shard in unfinished]
+            retries |= dict.fromkeys(left[1:] + left[:1])
+        if new := [shard for shard in work if shard not in retries]:
+            yield self._request("new", new)
+        if due := self._due(list(retries), failed):
+            yield self._request("retry", due)
+
+    def _due(self, retries: list[str], failed: Sequence[FailedRun]) -> list[str]:
+        """Return the failed shards whose wait is over.
+
+        A run counts as an attempt only if it finished no shard, and nothing has changed since.
+        """
+        attempts: dict[str, list[FailedRun]] = defaultdict(list)
+        for run in failed:
+            shards = run.shards or [_PUBLISHING]
+            if set(retries).issuperset(shards) and run.state == self._backlog.state_of(run.shards):
+                for shard in shards:
+                    attempts[shard].append(run)
+        given_up, waiting = [], []
+        for shard, runs in attempts.items():
+            if len(runs) > len(SECONDS_BEFORE_RETRIES):
+                given_up.append(shard)
+            elif time.time() < runs[0].ended + SECONDS_BEFORE_RETRIES[len(runs) - 1]:
+                waiting.append(shard)
+        if given_up:
+            self.notes.append(
+                f"Given up after {len(SECONDS_BEFORE_RETRIES) + 1} failures, until the files or "
+                f"the recipe change: {abridge(sorted(given_up), 20)}. "
+                f"See the run {attempts[given_up[0]][0].run_id}."
+            )
+        if waiting:
+            self.notes.append(f"Failed, and tried again later: {abridge(sorted(waiting))}.")
+        held_back = {*given_up, *waiting}
+        return [shard for shard in retries if shard not in held_back]
+
+    def _request(self, run_key: str, work: list[str]) -> dg.RunRequest:
+        """Request a run. Dagster compares a schedule's run keys only within one tick."""
+        backlog, names = self._backlog, self._history.names
+        shards = [shard for shard in work if shard != _PUBLISHING]
+        config = {"resources": {names.resource: {"config": {"plans_new_files": False}}}}
+        tags = {STORE_TAG: store_id(backlog.prepared.recipe), STATE_TAG: backlog.state_of(shards)}
+        if not shards:
+            selection = [names.key("channel_stats")]
+            return dg.RunRequest(run_key, config, tags, asset_selection=selection)
+        config |= names.encode_config(shards)
+        return dg.RunRequest(run_key, config, tags, partition_key=shards[-1])

@@ -1,0 +1,92 @@
+"""This module assembles one recipe's assets, resource, job, sensor and schedule."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import dagster as dg
+
+from latent_assets.defs.assets import build_assets
+from latent_assets.defs.automation import build_schedule, build_sensor
+from latent_assets.defs.names import Names, as_identifier, shard_assets
+from latent_assets.defs.resources import recipe_resource
+from latent_assets.errors import RecipeError
+from latent_assets.recipe import Recipe, as_recipe
+
+RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
+
+# This many shards repay a run's start and its model load, and still let a backfill show progress.
+_SHARDS_PER_RUN = 64
+
+
+def build_definitions(
+    recipe: RecipeLike,
+    key_prefix: str | Sequence[str] | None = None,
+    pool: str | None = None,
+    op_tags: Mapping[str, Any] | None = None,
+) -> dg.Definitions:
+    """Return one recipe's definitions, to be merged into a Dagster project of your own.
+
+    The definitions bring no executor and no IO manager, and the call reads only the recipe.
+
+    Args:
+        recipe: The path of a YAML file, a mapping with the same keys, or a `Recipe`. The sensor
+            and the schedule read a file anew at each tick.
+        key_prefix: The start of each asset key, such as `"faces"`, `"vision/faces"` or
+            `["vision", "faces"]`. Each recipe in a project needs a prefix of its own.
+        pool: The concurrency pool of the op that encodes. Publishing takes no slot in the pool.
+        op_tags: The tags of the op that encodes, such as a `dagster-k8s/config` that asks for a
+            GPU. The op that publishes needs no GPU, and does not get them.
+
+    Returns:
+        The assets with their checks, a resource, a job, a sensor that adds the partitions, and a
+        schedule if the recipe has one. An asset that reads the store depends on `channel_stats`.
+
+    Raises:
+        RecipeError: The recipe or the prefix is wrong.
+
+    Example:
+        >>> faces = build_definitions("faces.yaml", key_prefix="faces", pool="gpu")
+        >>> defs = dg.Definitions.merge(ours, faces)
+    """
+    prefix = key_prefix if isinstance(key_prefix, str) else "/".join(key_prefix or ())
+    if prefix and not re.fullmatch(r"[\w-]+(/[\w-]+)*", prefix, re.ASCII):
+        raise RecipeError(
+            f"key_prefix is {key_prefix!r}, but its parts take only letters, digits, '_' and '-'."
+        )
+    names = Names(as_identifier(prefix) or Names.group, prefix, is_guest=True)
+    return define_recipe(recipe, names, pool, op_tags)
+
+
+def define_recipe(
+    source: RecipeLike,
+    names: Names,
+    pool: str | None = None,
+    op_tags: Mapping[str, Any] | None = None,
+) -> dg.Definitions:
+    """Return a recipe's definitions under these names, with partitions that follow its source."""
+    recipe, file = as_recipe(source), None
+    if isinstance(source, str | os.PathLike):
+        file = os.path.abspath(os.path.expanduser(source))
+    read_recipe = partial(as_recipe, file or recipe)
+
+    partitions = dg.DynamicPartitionsDefinition(name=names.partition_set)
+    policy = dg.BackfillPolicy.multi_run(_SHARDS_PER_RUN)
+    job = dg.define_asset_job(
+        names.of("backfill"),
+        [names.key(asset) for asset in [*shard_assets(recipe), "channel_stats"]],
+        description="Encodes shards, and publishes the store if it is then complete.",
+    )
+    schedules = []
+    if recipe.schedule:
+        origin = file or "the recipe"
+        schedules.append(build_schedule(read_recipe, recipe.schedule, names, job, origin))
+    return dg.Definitions(
+        assets=build_assets(recipe, names, partitions, policy, pool, op_tags),
+        resources={names.resource: recipe_resource(recipe, names)},
+        jobs=[job],
+        sensors=[build_sensor(read_recipe, names)],
+        schedules=schedules,
+    )

@@ -1,0 +1,103 @@
+"""This module opens the Dagster instance in which the UI and `latent-assets run` keep history.
+
+Dagster collects telemetry unless an instance's settings forbid it, so every instance is opened with
+that setting. `DAGSTER_DISABLE_TELEMETRY` stops only the upload, which another process may make.
+"""
+
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import dagster as dg
+
+from latent_assets.defs import unstable_api
+from latent_assets.defs.history import History
+from latent_assets.defs.names import Names, store_id
+from latent_assets.errors import RunError
+from latent_assets.hashing import digest_json
+from latent_assets.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+_SETTINGS = Path(__file__).with_name("dagster.yaml")
+_NO_TELEMETRY = {"telemetry": {"enabled": False}}
+
+
+def prepare_home(recipes: Sequence[Recipe], names: Sequence[Names]) -> Path:
+    """Make the UI's folder ready, and return it.
+
+    Without `DAGSTER_HOME`, each set of stores gets its own folder, as their asset keys would clash.
+    """
+    named = list(zip(recipes, names, strict=True))
+    stores = sorted([store_id(recipe), its_names.prefix] for recipe, its_names in named)
+    home = Path(os.environ.get("DAGSTER_HOME") or _state_folder() / "ui" / digest_json(stores)[:16])
+    home = home.expanduser().absolute()
+    home.mkdir(parents=True, exist_ok=True)
+    if not any(home.glob("dagster.y*ml")):
+        shutil.copyfile(_SETTINGS, home / _SETTINGS.name)
+    with _open_for_writing(home) as instance:
+        for recipe, its_names in named:
+            History(instance, recipe, its_names).save_names()
+    if not os.environ.get("DAGSTER_HOME"):
+        for link in map(_link_to_home, recipes):
+            link.parent.mkdir(exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(home)
+    return home
+
+
+def instance_for(recipe: Recipe) -> dg.DagsterInstance:
+    """Open `DAGSTER_HOME`, or the last UI that showed this store, or else a temporary instance."""
+    if os.environ.get("DAGSTER_HOME"):
+        return instance_of_dagster_home()
+    link = _link_to_home(recipe)
+    if os.path.isdir(link):
+        try:
+            return _open_for_writing(link.resolve())
+        except RunError as error:  # The user did not ask for the UI, so it must not stop the run.
+            logger.warning("%s This run will not show in the UI.", error)
+    return temporary_instance()
+
+
+def instance_of_dagster_home() -> dg.DagsterInstance:
+    """Open the instance that `DagsterInstance.get` would, but with telemetry off."""
+    home = Path(os.environ["DAGSTER_HOME"]).expanduser()
+    if not (home.is_absolute() and home.is_dir()):
+        raise RunError(
+            f"DAGSTER_HOME is {home}, but must be the absolute path of a folder that exists. "
+            "Create the folder, or unset the variable."
+        )
+    try:
+        return _open(home)
+    except dg.DagsterError as error:
+        raise RunError(f"Dagster cannot use DAGSTER_HOME, {home}: {error}") from error
+
+
+def temporary_instance() -> dg.DagsterInstance:
+    return dg.DagsterInstance.ephemeral(settings=_NO_TELEMETRY)
+
+
+def _open_for_writing(home: Path) -> dg.DagsterInstance:
+    try:
+        instance = _open(home)
+        unstable_api.write_notes(instance, {"latent_assets/writable": ""})
+    except Exception as error:  # Dagster, SQLAlchemy and the disk each have errors of their own.
+        cause = str(error).strip().partition("\n")[0]
+        raise RunError(f"Dagster cannot use its folder, {home} ({cause}). Delete it.") from error
+    return instance
+
+
+def _open(home: Path) -> dg.DagsterInstance:
+    # Despite its name, this method opens a lasting instance when it is given a folder.
+    return dg.DagsterInstance.local_temp(str(home), overrides=_NO_TELEMETRY)
+
+
+def _link_to_home(recipe: Recipe) -> Path:
+    return _state_folder() / "stores" / store_id(recipe)
+
+
+def _state_folder() -> Path:
+    root = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(root, "latent-assets")

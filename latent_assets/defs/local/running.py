@@ -1,0 +1,101 @@
+"""This module materializes a recipe's assets in this process, for `latent-assets run`."""
+
+import warnings
+from typing import Any
+
+import dagster as dg
+
+from latent_assets.defs.assets import build_assets
+from latent_assets.defs.history import History, heartbeat_tags
+from latent_assets.defs.local.instances import instance_for, temporary_instance
+from latent_assets.defs.names import STORE_TAG, Names, shard_assets, store_id
+from latent_assets.defs.resources import ExplainedFailure, RunState, recipe_resource
+from latent_assets.defs.unstable_api import is_lasting
+from latent_assets.pipeline import (
+    Coverage,
+    Observer,
+    Part,
+    PreparedRecipe,
+    ShardReport,
+    assess_all,
+    recognize_other_shares,
+)
+
+_QUIET: dict[str, Any] = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+
+
+def materialize_all(
+    prepared: PreparedRecipe, observer: Observer, rehash: bool = False, part: Part | None = None
+) -> Coverage:
+    """Encode the shards that need work, publish if the store is complete, and return its coverage.
+
+    With `rehash`, every file is hashed. With `part`, only that part's shards are encoded.
+    """
+    # Inside a running event loop, as in a notebook, Dagster's clean-up gives this harmless warning.
+    warnings.filterwarnings("ignore", "coroutine '.*shutdown_asyncgens' was never", RuntimeWarning)
+    state, recipe = RunState(prepared, observer), prepared.recipe
+    try:
+        # One lease covers all steps, so that `gc` cannot come between them.
+        with prepared.lease, temporary_instance() if part else instance_for(recipe) as instance:
+            history = History(instance, recipe, names=None)
+            shards = [shard for shard in prepared.shards if not part or part.has(shard)]
+            if not rehash:
+                shards = _outstanding(state, shards, history if is_lasting(instance) else None)
+            if part:
+                if shards:
+                    _materialize(state, instance, history.names, shards, rehash, publishes=False)
+                recognize_other_shares(prepared, part)
+                shards = []
+            _materialize(state, instance, history.names, shards, rehash, publishes=True)
+    except ExplainedFailure as failure:
+        raise failure.error from None
+    except dg.DagsterExecutionInterruptedError:
+        raise KeyboardInterrupt from None
+    assert state.coverage
+    return state.coverage
+
+
+def _outstanding(state: RunState, shards: list[str], history: History | None) -> list[str]:
+    """Return the shards that need work, or that the history has not recorded.
+
+    Only the observer hears of the others, since each would cost Dagster milliseconds.
+    """
+    prepared, outstanding = state.prepared, []
+    assets = shard_assets(prepared.recipe)
+    recorded = [history.recorded_shards(asset) for asset in assets] if history else []
+    for step in assess_all(prepared, shards, prepared.producers):
+        if step.stamp:
+            state.stamps[step.shard] = step.stamp
+        if isinstance(step, ShardReport) and all(step.shard in each for each in recorded):
+            state.observer.shard_finished(step)
+        else:
+            outstanding.append(step.shard)
+    return outstanding
+
+
+def _materialize(
+    state: RunState,
+    instance: dg.DagsterInstance,
+    names: Names,
+    shards: list[str],
+    rehash: bool,
+    publishes: bool,
+) -> None:
+    """Execute one Dagster run, whose own partition is the last of the shards."""
+    recipe, selected, config = state.prepared.recipe, [], _QUIET
+    if shards:
+        selected += shard_assets(recipe)
+        # Nobody would see the previews in an instance that ends with the run.
+        config = config | names.encode_config(shards, rehash=rehash, previews=is_lasting(instance))
+    if publishes:
+        selected.append("channel_stats")
+    partitions = dg.StaticPartitionsDefinition(shards[-1:])
+    dg.materialize(
+        build_assets(recipe, names, partitions, dg.BackfillPolicy.single_run()),
+        instance=instance,
+        resources={names.resource: recipe_resource(recipe, names, state)},
+        selection=list(map(names.key, selected)),
+        run_config=config,
+        partition_key=shards[-1] if shards else None,
+        tags={STORE_TAG: store_id(recipe)} | heartbeat_tags(),
+    )
