@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import torch
     from torch.nn import Module
 
+    from latent_assets.models.decoder import Decoder
     from latent_assets.models.substitution import Substitute
 
 
@@ -166,4 +167,4 @@ Decode = Callable[[NDArray[Any]], NDArray[Any]]
 
 
 class Vae(Model, Protocol):
-    def load_decoder(self) -> Decode: ...
+    def load_decoder(self) -> "Decoder": ...

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import PIL
 from PIL import Image, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
 from latent_assets.errors import UnreadableError
@@ -33,11 +34,19 @@ class Picture(NamedTuple):
     margins: Margins = NO_MARGINS
 
 
-def decode_image(data: bytes, *, corrected: bool, side_needed: int | None = None) -> Picture:
+def decode_image(
+    data: bytes | Image.Image, *, corrected: bool, side_needed: int | None = None
+) -> Picture:
     """Decode the first frame to RGB, as a viewer shows it if `corrected`, or else as Pillow does.
 
     A JPEG is decoded at 1/2, 1/4 or 1/8 of its size, if both sides then still exceed `side_needed`.
+    A PIL image is left as it is. One that is still unloaded gives exactly what its file gives.
     """
+    if isinstance(data, Image.Image):
+        file = _unloaded_file(data)
+        if file is None:
+            return _convert_in_memory(data, corrected)
+        data = file
     if not data:
         raise UnreadableError("the file is empty")
     formats = _available_formats()
@@ -62,6 +71,30 @@ def decode_image(data: bytes, *, corrected: bool, side_needed: int | None = None
     except Exception as error:  # Decoders raise nearly every type on a damaged file.
         problem = "cut short" if "truncated" in str(error).lower() else "damaged"
         raise UnreadableError(f"the image is {problem}: {error}") from None
+
+
+def _unloaded_file(image: Image.Image) -> bytes | None:
+    """Return the file that an image was opened from, unless the image may differ from it by now."""
+    if not (isinstance(image, ImageFile) and image.tile and image.fp and not image.fp.closed):
+        return None
+    # `seek` chooses another frame, and `draft` sets a decoder's config.
+    if image.format not in (*_FORMATS, "MPO") or image.tell() or image.decoderconfig:
+        return None
+    position = image.fp.tell()
+    image.fp.seek(0)
+    data = image.fp.read()
+    image.fp.seek(position)
+    return data
+
+
+def _convert_in_memory(image: Image.Image, corrected: bool) -> Picture:
+    if not (image.width and image.height):
+        raise UnreadableError("the image has no pixels")
+    try:
+        image.load()
+        return Picture(as_viewed(image) if corrected else image.convert("RGB"))
+    except (AssertionError, OSError, ValueError) as error:  # Pillow asserts that a file is open.
+        raise UnreadableError(f"the image is closed or damaged ({error!r})") from None
 
 
 def _reduce(image: Image.Image, side: int) -> Margins:

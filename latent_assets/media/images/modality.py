@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from latent_assets.conventions import Conventions
 from latent_assets.errors import RecipeError
@@ -48,7 +49,7 @@ class ImageLoader(Loader):
     def decoders(self) -> str:
         return decoders_in_use()
 
-    def load(self, *files: bytes) -> Decoded:
+    def load(self, *files: bytes | Image.Image) -> Decoded:
         image = self.settings
         side = image.size if CROP_METHODS[image.crop].takes_reduced_jpegs else None
         return self.crop(

@@ -9,17 +9,20 @@ import os
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel
 
 from latent_assets.conventions import Conventions
 from latent_assets.errors import ModelError, RecipeError
 from latent_assets.hashing import digest_json
-from latent_assets.models.contract import Decode, Description, Network
+from latent_assets.models.contract import Description, Network
 from latent_assets.models.factories.factory import Factory
 from latent_assets.models.vaes.scaling import posterior_conventions
 from latent_assets.recipe import FeatureSettings, VaeSettings
+
+if TYPE_CHECKING:
+    from latent_assets.models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
 
@@ -112,14 +115,14 @@ class FactoryVae(_FactoryModel):
             self._factory.settings, conventions, axes, shape, is_posterior=kind != "codes"
         )
 
-    def load_decoder(self) -> Decode:
+    def load_decoder(self) -> "Decoder":
         if not self._probe.has_decoder:
             raise ModelError(
                 f"the module that {self._factory.name} returns has no `decode` method."
             )
         from latent_assets.models.factories.network import load_decoder
 
-        return load_decoder(self._factory, is_discrete=self._probe.kind == "codes")
+        return load_decoder(self._factory)
 
 
 class FactoryEncoder(_FactoryModel):

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from latent_assets.errors import FactoryError, ModelError
-from latent_assets.models.contract import Decode, Network
+from latent_assets.models.contract import Network
+from latent_assets.models.decoder import Decoder
 from latent_assets.models.factories.factory import Factory
 from latent_assets.models.factories.model import OutputKind, Probe
 from latent_assets.posterior import LOG_VARIANCE_RANGE
@@ -26,7 +26,7 @@ def build(factory: Factory, seed: int = 0) -> nn.Module:
 
     The generators are seeded, so that every worker draws the same values for unloaded weights.
     """
-    with torch.inference_mode(False), _own_generators(seed) as reseed:
+    with torch.inference_mode(False), seeded_generators(seed) as reseed:
         module = factory.call(before_each_step=reseed)
         if not isinstance(module, nn.Module):
             raise ModelError(
@@ -51,24 +51,26 @@ def as_network(factory: Factory, module: nn.Module, probe: Probe) -> Network:
     return Network(_ToPixelRange(*factory.pixel_range), body, "module", is_from_factory=True)
 
 
-def load_decoder(factory: Factory, is_discrete: bool) -> Decode:
+def load_decoder(factory: Factory) -> Decoder:
     module: Any = build(factory)
-    low, high = factory.pixel_range
 
-    @torch.inference_mode()
-    def decode(latents: NDArray[Any]) -> NDArray[Any]:
-        batch = torch.from_numpy(latents.astype(np.int64 if is_discrete else np.float32))[None]
+    def decode(latents: Tensor) -> Tensor:
         with factory.code.running(f"the `decode` of {factory.name}"):
-            output = module.decode(batch)
+            output = module.decode(latents)
         pixels = getattr(output, "sample", output)  # diffusers wraps the tensor in an object.
-        if not (isinstance(pixels, Tensor) and pixels.ndim == 4 and pixels.shape[:2] == (1, 3)):
-            raise ModelError(
-                f"the `decode` of {factory.name} returned {_sketch(output)} for one sample, but "
-                "must return pixels (1, 3, H, W)."
-            )
-        return np.asarray((pixels[0].float() - low) / (high - low))
+        if (
+            isinstance(pixels, Tensor)
+            and pixels.ndim == 4
+            and pixels.shape[:2] == (len(latents), 3)
+        ):
+            return pixels
+        raise ModelError(
+            f"the `decode` of {factory.name} returned {_sketch(output)} for latents "
+            f"{tuple(latents.shape)}, but must return pixels ({len(latents)}, 3, H, W)."
+        )
 
-    return decode
+    low, high = factory.pixel_range
+    return Decoder(module, (low, high), decode)
 
 
 def run_probe(factory: Factory, image_size: int, is_vae: bool) -> Probe:
@@ -87,7 +89,7 @@ def _probe_on(device: str, factory: Factory, image_size: int, is_vae: bool) -> P
 
     def run(module: nn.Module, count: int, seed: int = 0) -> tuple[OutputKind, Tensor]:
         module.to(device)
-        with torch.inference_mode(), _own_generators(seed):
+        with torch.inference_mode(), seeded_generators(seed):
             pixels = _ToPixelRange(*factory.pixel_range)(images[:count])
             return _forward(factory, module, pixels, is_vae)
 
@@ -238,7 +240,7 @@ def _sketch(value: Any) -> str:
 
 
 @contextmanager
-def _own_generators(seed: int) -> Iterator[Callable[[], None]]:
+def seeded_generators(seed: int) -> Iterator[Callable[[], None]]:
     """Seed the global generators, give a function that does so again, and restore them after."""
 
     def reseed() -> None:

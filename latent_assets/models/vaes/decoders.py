@@ -2,17 +2,14 @@
 
 import warnings
 from collections import OrderedDict
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from diffusers.models.autoencoders.autoencoder_oobleck import OobleckDecoder
-from diffusers.models.autoencoders.vae import Decoder
-from numpy.typing import NDArray
+from diffusers.models.autoencoders.vae import Decoder as KlDecoder
 
 from latent_assets.errors import ModelError
-from latent_assets.models.contract import Decode
+from latent_assets.models.decoder import Decoder
 from latent_assets.models.keys import KeyMap
 from latent_assets.models.repository import ModelFiles, configured
 from latent_assets.models.vaes.kl_keys import decoder_keys
@@ -28,7 +25,7 @@ _OOBLECK_CONFIG = {"decoder_channels": 128, "decoder_input_channels": 64}
 
 def load_kl_decoder(
     files: ModelFiles, encoder: dict[str, Any], pixel_range: tuple[float, float]
-) -> Decode:
+) -> Decoder:
     """`encoder` is the encoder's config. The tensors tell the rest, as a lone file has no other."""
     levels, channels = len(encoder["block_out_channels"]), encoder["latent_channels"]
     tensors = with_linear_attention(read_weights(files, decoder_keys(levels)))
@@ -43,22 +40,15 @@ def load_kl_decoder(
         shared = {key: encoder[key] for key in _SHARED_WITH_ENCODER}
         if narrower := files.config.get("decoder_block_out_channels"):
             shared["block_out_channels"] = narrower
-        layers["decoder"] = Decoder(channels, 3, tuple(blocks), **shared)
+        layers["decoder"] = KlDecoder(channels, 3, tuple(blocks), **shared)
     load_strictly(body := torch.nn.Sequential(layers), tensors, files.name)
-    low, high = pixel_range
-    return lambda latents: (_run(body, latents) - low) / (high - low)
+    return Decoder(body, pixel_range)
 
 
-def load_oobleck_decoder(files: ModelFiles, encoder: dict[str, Any]) -> Decode:
+def load_oobleck_decoder(files: ModelFiles, encoder: dict[str, Any]) -> Decoder:
     width, channels = configured(files.config, _OOBLECK_CONFIG).values()
     ratios, multiples = encoder["downsampling_ratios"][::-1], encoder["channel_multiples"]
     with building(files.name), warnings.catch_warnings(action="ignore", category=FutureWarning):
         body = OobleckDecoder(width, channels, encoder["audio_channels"], ratios, multiples)  # type: ignore[no-untyped-call]
     load_strictly(body, read_weights(files, KeyMap(prefixes=["decoder."])), files.name)
-    return partial(_run, body)
-
-
-@torch.inference_mode()
-def _run(body: torch.nn.Module, latents: NDArray[Any]) -> NDArray[np.float32]:
-    decoded: torch.Tensor = body(torch.from_numpy(latents.astype(np.float32))[None])
-    return decoded[0].numpy()
+    return Decoder(body)

@@ -1,14 +1,17 @@
 """Any diffusers `AutoencoderKL`, described from its files alone."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from latent_assets.conventions import Conventions
 from latent_assets.errors import ModelError
-from latent_assets.models.contract import Decode, Network
+from latent_assets.models.contract import Network
 from latent_assets.models.repository import ModelFiles, configured
 from latent_assets.models.vaes.scaling import describe_image_vae, posterior_conventions
 from latent_assets.recipe import VaeSettings
+
+if TYPE_CHECKING:
+    from latent_assets.models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +69,7 @@ class KlVae:
             logger.warning("%s is a demo model. Do not train on its latents in earnest.", DEMO_VAE)
         return load_encoder(self._files, self._encoder_config, self._settings)
 
-    def load_decoder(self) -> Decode:
+    def load_decoder(self) -> "Decoder":
         from latent_assets.models.vaes.decoders import load_kl_decoder
 
         return load_kl_decoder(self._files, self._encoder_config, self._settings.pixel_range)

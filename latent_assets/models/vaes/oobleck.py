@@ -1,14 +1,17 @@
 """A diffusers `AutoencoderOobleck`, such as Stable Audio's, described from its files alone."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from latent_assets.conventions import Conventions
 from latent_assets.errors import RecipeError
-from latent_assets.models.contract import Decode, Description, Network
+from latent_assets.models.contract import Description, Network
 from latent_assets.models.repository import ModelFiles, configured
 from latent_assets.models.vaes.scaling import moments_shape, posterior_conventions
 from latent_assets.recipe import VaeSettings
+
+if TYPE_CHECKING:
+    from latent_assets.models.decoder import Decoder
 
 CLASS = "AutoencoderOobleck"
 
@@ -50,7 +53,7 @@ class OobleckVae:
 
         return load_encoder(self._files, self._encoder_config)
 
-    def load_decoder(self) -> Decode:
+    def load_decoder(self) -> "Decoder":
         from latent_assets.models.vaes.decoders import load_oobleck_decoder
 
         return load_oobleck_decoder(self._files, self._encoder_config)

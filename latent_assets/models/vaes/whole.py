@@ -1,11 +1,11 @@
 """Autoencoders that diffusers builds whole from their config, described from their files alone."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from latent_assets.conventions import Conventions
 from latent_assets.errors import ModelError, RecipeError
-from latent_assets.models.contract import Decode, Network
+from latent_assets.models.contract import Network
 from latent_assets.models.repository import ModelFiles
 from latent_assets.models.vaes.scaling import (
     SCALING_KEYS,
@@ -13,6 +13,9 @@ from latent_assets.models.vaes.scaling import (
     posterior_conventions,
 )
 from latent_assets.recipe import VaeSettings
+
+if TYPE_CHECKING:
+    from latent_assets.models.decoder import Decoder
 
 # Raise this when a change to the code changes the values.
 _CODE_VERSION = 1
@@ -51,7 +54,7 @@ class WholeVae:
 
         return load_encoder(self._files, self._settings, self.description)
 
-    def load_decoder(self) -> Decode:
+    def load_decoder(self) -> "Decoder":
         from latent_assets.models.vaes.whole_network import load_decoder
 
         return load_decoder(self._files, self._settings, self.description)

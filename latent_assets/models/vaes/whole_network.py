@@ -3,12 +3,11 @@
 from typing import Any
 
 import diffusers
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from latent_assets.models.contract import Decode, Description, Network
+from latent_assets.models.contract import Description, Network
+from latent_assets.models.decoder import Decoder
 from latent_assets.models.keys import KeyMap
 from latent_assets.models.repository import ModelFiles
 from latent_assets.models.vaes.kl_network import fed_with_pixels
@@ -73,21 +72,16 @@ def load_encoder(files: ModelFiles, settings: VaeSettings, description: Descript
     )
 
 
-def load_decoder(files: ModelFiles, settings: VaeSettings, description: Description) -> Decode:
-    vae, (low, high) = _half_of(files, _DECODING), settings.pixel_range
-    is_video = description.conventions.get("single_frame")
+def load_decoder(files: ModelFiles, settings: VaeSettings, description: Description) -> Decoder:
+    vae = _half_of(files, _DECODING)
+    vae.encoder = vae.quant_conv = nn.Identity()  # Layers without weights cannot change device.
 
-    @torch.inference_mode()
-    def decode(latents: NDArray[Any]) -> NDArray[Any]:
-        batch = torch.from_numpy(latents.astype(np.float32))[None]
-        pixels = (
-            vae.decode(batch.unsqueeze(2)).sample[0, :, 0]
-            if is_video
-            else vae.decode(batch).sample[0]
-        )
-        return np.asarray((pixels - low) / (high - low))
+    def decode(latents: Tensor) -> Any:
+        if description.conventions.get("single_frame"):
+            return vae.decode(latents.unsqueeze(2)).sample[:, :, 0]
+        return vae.decode(latents).sample
 
-    return decode
+    return Decoder(vae, settings.pixel_range, decode)
 
 
 def _half_of(files: ModelFiles, parts: tuple[str, ...]) -> Any:

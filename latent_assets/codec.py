@@ -1,0 +1,349 @@
+"""This module encodes new samples as a store would, and decodes a trainer's latents.
+
+`Codec` takes the crop, the VAE and the scaling from what the store has recorded. torch is imported
+only when something is encoded or decoded.
+"""
+
+import io
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from latent_assets.errors import ModelError, RecipeError, UnreadableError, abridge
+from latent_assets.hashing import digest_json
+from latent_assets.media import INPUT, ImageLoader, modality_of
+from latent_assets.models.contract import Vae
+from latent_assets.models.memory import BatchLimit
+from latent_assets.pipeline.stored_source import recorded_recipe, stored_vae
+from latent_assets.recipe import StoredType, VaeSettings
+from latent_assets.recipe.user_files import open_file
+from latent_assets.store import NORMALIZATIONS, Normalize, Store, open_store
+
+if TYPE_CHECKING:
+    import torch
+
+    from latent_assets.models.decoder import Decoder
+    from latent_assets.models.device import Device
+    from latent_assets.models.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+Sample = Image.Image | str | os.PathLike[str] | bytes | NDArray[Any]
+
+# A trainer's own model shares the device, so a batch has only about this many pixels.
+_PIXELS_PER_BATCH = 8 * 256**2
+
+
+class Codec:
+    """A codec encodes and decodes with a store's own preprocessing, VAE and scaling.
+
+    The codec needs the store and the VAE's weights, but not the source. Each half of the VAE is
+    loaded when it is first used. Calls leave the random generators and the grad mode as they were.
+
+    If a `factory` made the store, the codec imports and runs the code that the store names, which
+    merely opening a store never does. Use a codec only on stores that you trust.
+
+    Args:
+        store: The store's folder, its URL, or an open `Store`.
+        device: The torch device for the VAE, such as "cuda:1". The default is the current GPU if
+            there is one, and otherwise the CPU. A device other than those two kinds only decodes.
+        vae: The folder, file or hub name where the weights are now, if they have moved. For a
+            factory, this is the folder that now holds its module and its `files`.
+
+    Raises:
+        StoreError: There is no published store at that place, or the store has no moments.
+
+    Example:
+        >>> codec = la.Codec("train.zarr", device="cuda")
+        >>> codec.encode(["cat.jpg"]).shape
+        (1, 8, 32, 32)
+        >>> codec.decode(batch["latents"], normalize="model")[0].save("sample.png")
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | Store,
+        *,
+        device: "str | torch.device | None" = None,
+        vae: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.store = store if isinstance(store, Store) else open_store(store)
+        self._column = self.store.column("moments")
+        self._device_name = device
+        recipe = recorded_recipe(self.store)
+        if vae is None:
+            # A branch of the hub may have moved on since the store was written.
+            revision = self._column.conventions.get("revision") or recipe.vae.revision
+            settings = recipe.vae.model_copy(update={"revision": revision})
+        else:
+            settings = _relocated(recipe.vae, os.fspath(vae))
+        # The source of an imported store held moments, but a codec is given images or clips.
+        self._recipe = recipe.model_copy(update={"vae": settings, "cache_format": None})
+        modality = modality_of(self._recipe)
+        self._loader = modality.loader(None, self._column.conventions)
+        self._batches = BatchLimit(max(_PIXELS_PER_BATCH // modality.pixels_per_sample, 1))
+
+    def __repr__(self) -> str:
+        image, conventions = self._recipe.image, self._column.conventions
+        samples = f"{image.size} px, crop {image.crop}"
+        if self._recipe.audio:
+            samples = f"{conventions['sampling_rate']} Hz"
+        device = f", on {self._device_name}" if self._device_name else ""
+        return f"<Codec of {str(self.store.path)!r}: {conventions['model']}, {samples}{device}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the loaded models out of a copy, which loads its own."""
+        loaded = ("_vae", "_torch_device", "_device", "_runner", "_decoder")
+        return {name: value for name, value in vars(self).items() if name not in loaded}
+
+    def encode(self, samples: Iterable[Sample], *, mirrored: bool = False) -> NDArray[Any]:
+        """Return the rows that the store would hold for these samples.
+
+        Args:
+            samples: PIL images, paths of files, or the bytes of files. A PIL image is not changed.
+                For an audio store, a sample may be a waveform (channels, time) at the model's rate.
+            mirrored: Whether to encode the mirror images, as the column `moments_flip` has them.
+
+        Returns:
+            The unscaled moments (N, 2C, ...) in the store's type, with the means before the
+            log-variances. For a tokenizer, the rows are its integer codes.
+
+        Raises:
+            UnreadableError: A run would reject one of the samples.
+            ValueError: The samples fall into different buckets, or are clips of different lengths.
+            ModelError: The weights cannot be found, or are not those that made the store.
+
+        Example:
+            >>> mean, log_variance = np.split(codec.encode([image, "dog.png"]), 2, axis=1)
+        """
+        if isinstance(samples, Image.Image | str | os.PathLike | bytes):
+            raise TypeError("encode takes a list of samples. Write encode([sample]) for one.")
+        if mirrored and self._recipe.audio:
+            raise ValueError(f"mirrored is for images, but {self.store.path} holds audio.")
+        names, inputs = [], []
+        for number, sample in enumerate(samples):
+            is_path = isinstance(sample, str | os.PathLike)
+            names.append(str(sample) if is_path else f"sample {number}")
+            inputs.append(self._load(sample, names[-1]))
+        if not inputs:
+            raise ValueError("encode was given no samples. Give at least one.")
+        if len(shapes := {each.shape: None for each in inputs}) > 1:
+            raise ValueError(
+                f"the samples have the shapes {abridge(map(str, shapes))} once they are prepared, "
+                "so their moments do not fit in one array. Encode each by itself: "
+                "[codec.encode([sample])[0] for sample in samples]."
+            )
+
+        def encode_part(part: slice) -> NDArray[Any]:
+            batch = self._device.upload(inputs[part])
+            return self._runner.start(batch.flip(-1) if mirrored else batch, names[part])().values
+
+        with self._apart_from_the_trainer():
+            return np.concatenate(self._batches.in_parts(encode_part, names))
+
+    def decode(
+        self,
+        latents: "torch.Tensor | NDArray[Any]",
+        normalize: Normalize = "model",
+        *,
+        target_std: float | None = None,
+    ) -> list[Any]:
+        """Undo a dataset's scaling of these latents, and decode them in float32.
+
+        Args:
+            latents: A batch (N, C, ...) like a dataset's `batch["latents"]`, or a tokenizer's
+                codes. A tensor may be on any device and of any floating type.
+            normalize: The `normalize` of the dataset that the model was trained on: "model",
+                "channel" or "none".
+            target_std: The `target_std` of that dataset, if it has one.
+
+        Returns:
+            A list of RGB PIL images. For audio, the list has float32 arrays (channels, time).
+
+        Raises:
+            ValueError: The latents have a wrong shape, or the scaling does not exist.
+            ModelError: The weights cannot be found, are not those that made the store, or hold no
+                decoder.
+
+        Example:
+            >>> images = codec.decode(torch.randn(4, 4, 32, 32), normalize="model")
+        """
+        import torch
+
+        from latent_assets.training.latents import latent_transform
+
+        if normalize not in NORMALIZATIONS:
+            raise ValueError(f"normalize is {normalize!r}. Use 'model', 'channel' or 'none'.")
+        if target_std is not None and not (normalize == "channel" and target_std > 0):
+            raise ValueError("target_std takes a positive number, and needs normalize='channel'.")
+        transform = latent_transform(self.store, "sample", normalize, target_std)
+        is_tensor = isinstance(latents, torch.Tensor)
+        batch = torch.as_tensor(latents if is_tensor else np.array(latents)).detach()
+        self._check_latents(batch, normalize)
+        dtype = torch.int64 if self._column.is_discrete else torch.float32
+
+        def decode_part(part: slice) -> NDArray[Any]:
+            # A factory's decoder may overwrite its input, so it gets a copy.
+            unscaled = transform.denormalize(batch[part].to(self._torch_device, dtype, copy=True))
+            with self._device.arithmetic("float32", is_recurring=False):
+                return self._decoder.decode_batch(unscaled).cpu().numpy()
+
+        with self._apart_from_the_trainer():
+            parts = self._batches.in_parts(decode_part, [f"sample {n}" for n in range(len(batch))])
+        decoded = [sample for part in parts for sample in part]
+        return decoded if self._recipe.audio else [_as_image(pixels) for pixels in decoded]
+
+    def _load(self, sample: Sample, name: str) -> NDArray[Any]:
+        """Decode and crop a sample with the loader that a run uses."""
+        if isinstance(sample, str | os.PathLike):
+            with open_file(Path(sample).expanduser()) as file:
+                sample = file.read()
+        elif isinstance(sample, np.ndarray) and self._recipe.audio:
+            sample = self._as_wav(sample, name)
+        try:
+            if isinstance(sample, bytes):
+                return self._loader.load(sample).arrays[INPUT]
+            if isinstance(sample, Image.Image) and isinstance(self._loader, ImageLoader):
+                return self._loader.load(sample).arrays[INPUT]
+        except UnreadableError as error:
+            raise UnreadableError(f"{name} cannot be encoded: {error}.") from None
+        expected = "a waveform in numpy" if self._recipe.audio else "a PIL image"
+        raise TypeError(
+            f"{name} is of the type {type(sample).__name__}. Give {expected}, a path or bytes."
+        )
+
+    def _as_wav(self, waveform: NDArray[Any], name: str) -> bytes:
+        """Wrap a waveform in a lossless file, so that it gets the loader's checks and channels."""
+        import soundfile
+
+        conventions = self._column.conventions
+        has_channels_first = waveform.ndim == 2 and len(waveform) in (1, 2)
+        if waveform.dtype.kind != "f" or not (has_channels_first or waveform.ndim == 1):
+            raise ValueError(
+                f"{name} is {waveform.dtype} {waveform.shape}, but a waveform is floats "
+                f"(channels, time) at {conventions['sampling_rate']} Hz, in mono or stereo."
+            )
+        file, frames = io.BytesIO(), waveform.T.astype(np.float32)
+        soundfile.write(file, frames, conventions["sampling_rate"], "FLOAT", format="WAV")
+        return file.getvalue()
+
+    def _check_latents(self, batch: "torch.Tensor", normalize: Normalize) -> None:
+        axes, shape = list(self._column.dimensions), tuple(batch.shape)
+        fits, hint = batch.ndim == len(axes) + 1, ""
+        if self._column.is_discrete:
+            if batch.is_floating_point():
+                raise ValueError(f"the latents are {batch.dtype}, but a tokenizer's are integers.")
+        else:
+            stored = self._column.conventions["latent_channels"]
+            channels = stored * NORMALIZATIONS[normalize](self.store).fold ** 2
+            axes[0] = str(channels)
+            if fits and shape[1] == 2 * stored:
+                hint = f" For moments, decode their means: moments[:, :{stored}], normalize='none'."
+            fits = fits and shape[1] == channels
+        if batch.ndim == len(axes):
+            hint = " For one sample, add the batch axis: latents[None]."
+        if not fits:
+            raise ValueError(
+                f"the latents have the shape {shape}, but with normalize={normalize!r} those of "
+                f"this store have (N, {', '.join(axes)}).{hint}"
+            )
+
+    @contextmanager
+    def _apart_from_the_trainer(self) -> Iterator[None]:
+        """Select the device, suspend the caller's autocast, and restore its random generators."""
+        import torch
+
+        from latent_assets.models.factories.network import seeded_generators
+
+        device = self._torch_device
+        with ExitStack() as stack:
+            stack.enter_context(seeded_generators(0))
+            for kind in {"cpu", device.type}:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            if device.type == "cuda":
+                stack.enter_context(torch.cuda.device(device))
+                stack.enter_context(torch.random.fork_rng([device]))
+            yield
+
+    @cached_property
+    def _torch_device(self) -> "torch.device":
+        import torch
+
+        device = torch.device(self._device_name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if device.type != "cuda":
+            return device
+        if (device.index or 0) >= (count := torch.cuda.device_count()):
+            raise ModelError(f"the device is {device}, but torch sees {count} GPUs. Try 'cpu'.")
+        if device.index is None:
+            return torch.device("cuda", torch.cuda.current_device())
+        return device
+
+    @cached_property
+    def _device(self) -> "Device":
+        from latent_assets.models.device import find_device
+
+        return find_device("cuda" if self._torch_device.type == "cuda" else "cpu")
+
+    @cached_property
+    def _vae(self) -> Vae:
+        try:
+            vae = stored_vae(self._recipe, self._column)
+        except (ModelError, RecipeError) as error:
+            raise ModelError(
+                f"the VAE of {self.store.path} cannot be used: {error} If the one that made the "
+                "store is elsewhere, name it with Codec(store, vae=...)."
+            ) from None
+        now, used = vae.description.settings, self._column.settings.get("model", {})
+        if changed := [key for key in used if digest_json(used[key]) != digest_json(now.get(key))]:
+            logger.warning(
+                "%s has the weights that made the store, but differs in its %s. So its values may "
+                "not match the stored ones.",
+                self._recipe.vae.model,
+                " and ".join(changed),
+            )
+        return vae
+
+    @cached_property
+    def _runner(self) -> "Runner":
+        from latent_assets.models.runner import Runner
+
+        precision = self._column.settings.get("precision", self._recipe.precision)
+        return Runner(self._vae, self._device, precision, cast(StoredType, self._column.dtype))
+
+    @cached_property
+    def _decoder(self) -> "Decoder":
+        decoder = self._vae.load_decoder()
+        decoder.module.to(self._torch_device)
+        return decoder
+
+
+def _relocated(recorded: VaeSettings, location: str) -> VaeSettings:
+    """Return the recorded settings with the weights, or the factory's project, at a new place."""
+    place = Path(location).expanduser().absolute()
+    if recorded.factory:
+        before = Path(recorded.folder or "")
+        files = [
+            str(place / file.relative_to(before) if file.is_relative_to(before) else file)
+            for file in map(Path, recorded.files)
+        ]
+        return recorded.model_copy(update={"folder": str(place), "files": tuple(files)})
+    changes: dict[str, str | None] = {"model": location, "revision": None}
+    if place.exists():
+        changes["model"] = str(place)
+    if not (place / (recorded.subfolder or "")).is_dir():
+        changes["subfolder"] = None  # The usual subfolders are tried.
+    return recorded.model_copy(update=changes)
+
+
+def _as_image(pixels: NDArray[Any]) -> Image.Image:
+    """Turn (3, H, W) in about [0, 1] into an RGB image. A diverged model's NaN becomes black."""
+    levels = np.nan_to_num(pixels).clip(0, 1) * 255
+    return Image.fromarray(levels.round().astype(np.uint8).transpose(1, 2, 0))
