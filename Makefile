@@ -6,7 +6,7 @@ SERVERS_INSTALLED := $(VENV)/.servers-installed
 EXTRAS := dev,heif,mp4,text
 SERVER_EXTRAS := ray,s3,servers
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
-# Their idle threads must not spin on each other's cores.
+# The two test processes' idle threads must not spin on each other's cores.
 TWO_PYTESTS := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2
 PIP_LOG := $(VENV)/pip.log
 
@@ -32,14 +32,14 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(TWO_PYTESTS) --dist worksteal -m slow
 
-# In a network of their own, where no server can reach anything but loopback.
+# These tests run in a network of their own, where no server can reach anything but loopback.
 test-servers: $(SERVERS_INSTALLED)
 	unshare --map-root-user --net $(BIN)/pytest -m servers
 
 test-published: $(INSTALLED)
 	$(BIN)/pytest -m published_weights -rs
 
-# It installs nothing, since a GPU machine may be offline and have a torch of its own.
+# This target installs nothing, since a GPU machine may be offline and have a torch of its own.
 gpu-check:
 	PYTHONPATH=$(CURDIR):$$PYTHONPATH $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/speed/gpu_check.py $(ARGS)
 

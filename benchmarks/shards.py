@@ -2,7 +2,7 @@
 
 python benchmarks/shards.py [SHARDS [ROWS]]
 
-Each shard is an archive with made-up records: none of these steps opens an archive or an array.
+Each shard is an archive with made-up records, as none of these steps opens an archive or an array.
 """
 
 import os

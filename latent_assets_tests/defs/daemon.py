@@ -34,7 +34,7 @@ class Daemon:
         )
 
     def work(self):
-        """Each run's shards, and whether it succeeded."""
+        """Launch a tick's runs. Return each run's shards, and whether it succeeded."""
         return [(shards_of(request), self.launch(request).success) for request in self.tick()]
 
     def catch_up(self):

@@ -16,7 +16,7 @@ def materialize(definitions, first="00000", last="00002", selection=None, instan
 
 
 def materialized(result):
-    """Metadata by asset and partition."""
+    """Return the metadata by asset and partition."""
     events = [event.materialization for event in result.get_asset_materialization_events()]
     found = {
         (event.asset_key.to_user_string(), event.partition): {

@@ -1,4 +1,4 @@
-"""The schedule and the sensor, on a real instance. The tests play the daemon's part."""
+"""The schedule and the sensor run on a real instance, and the tests play the daemon's part."""
 
 import os
 import shutil

@@ -21,7 +21,7 @@ TRAINED = {"vae": {"model": "builtin:tiny"}, "image": {"size": 64}}
 
 
 def failed(result):
-    """The faults, by check."""
+    """Return the faults of each failed check."""
     return {
         check.check_name: [row.data["fault"] for row in check.metadata["first_faults"].records]
         for check in result.get_asset_check_evaluations()

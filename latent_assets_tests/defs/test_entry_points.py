@@ -1,4 +1,4 @@
-"""Dagster's own commands, as processes."""
+"""These tests run Dagster's own commands as processes."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""`build_definitions` and the Component, inside a team's own Dagster project."""
+"""These tests put `build_definitions` and the Component into a team's own Dagster project."""
 
 import os
 import shutil
@@ -44,6 +44,11 @@ def model():
     return dg.MaterializeResult()
 
 
+@dg.asset_check(asset=model)
+def converges():
+    return dg.AssetCheckResult(passed=True)
+
+
 @dg.op
 def encode():
     pass
@@ -59,6 +64,7 @@ def team_definitions():
     resources = dict.fromkeys(["job", "faces_job", "observer", "pulse", "stamps"], 0)
     return dg.Definitions(
         [model],
+        asset_checks=[converges],
         jobs=[backfill],
         resources=resources | {"io_manager": RefusingIoManager()},
         executor=dg.multiprocess_executor,
@@ -182,6 +188,7 @@ def test_the_job_runs_only_our_assets_and_stores_no_output(project, team):
     assert result.success
     keys = {event.asset_key.path[0] for event in result.get_asset_materialization_events()}
     assert keys == {"faces"}
+    assert "converges" not in {check.check_name for check in result.get_asset_check_evaluations()}
     assert len(project.open()) == 10
     assert team.tick() == []
 

@@ -1,4 +1,4 @@
-"""`materialize_all`, as scripts and notebooks call it."""
+"""These tests call `materialize_all` as scripts and notebooks do."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.servers
 
 @pytest.fixture
 def hub(project, monkeypatch):
-    """It holds the project's source, and is also where Dagster would send its reports."""
+    """The hub holds the project's source, and is also where Dagster would send its reports."""
     for name in [name for name in os.environ if "TELEMETRY" in name or name == "DO_NOT_TRACK"]:
         monkeypatch.delenv(name)
     with Hub() as hub:

@@ -1,4 +1,4 @@
-"""`latent-assets ui`, with its real webserver and daemon."""
+"""These tests run `latent-assets ui` with its real webserver and daemon."""
 
 import json
 import shutil
@@ -34,7 +34,7 @@ class Ui:
         return answer
 
     def partitions(self):
-        """By asset: how many there are, and how many are materialized."""
+        """Return for each asset how many partitions it has, and how many are materialized."""
         fields = "assetKey { path } partitionStats { numPartitions numMaterialized }"
         nodes = self.ask(f"{{ assetNodes {{ {fields} }} }}")
         return {
@@ -109,7 +109,7 @@ def test_a_backfill_and_then_the_schedule_keep_the_store_up_to_date(project, arc
         second = call(tool("latent-assets"), "ui", recipe, "--port", free_port())
         assert "another `latent-assets ui` is running" in second.stderr
 
-    # It is turned on only now, or it might have done the backfill's work.
+    # The schedule is turned on only now, or it might have done the backfill's work.
     project.recipe_file(schedule="* * * * *")
     with serving(recipe) as ui, instance_for(load_recipe(recipe)) as instance:
         assert ui.partitions()["vae_moments"] == (2, 2)
