@@ -98,7 +98,7 @@ def compare_sizes(folder: Path, few: int, as_tar: bool) -> list[Path]:
     """Prints a row of the table. Returns the recipes, from that of start-up to the largest."""
     sizes = START_UP_IMAGES, few, 10 * few
     recipes = [lay_out(folder / str(images), images, as_tar) for images in sizes]
-    os.sync()  # or the runs would wait for the sources to reach the disk
+    os.sync()  # The runs must not wait for the sources to reach the disk.
     # Start-up is as long as the smaller run's work, so noise in either would swing the ratio.
     rounds = [[first_run(recipe) for recipe in recipes[:2]] for _ in range(SHORT_REPEATS)]
     start_up, small = (sorted(costs)[SHORT_REPEATS // 2] for costs in zip(*rounds, strict=True))

@@ -48,21 +48,27 @@ _RENAMED_ATTRIBUTES = {
     "pipeline:PreparedRecipe": {"decoders": "decoder_versions"},
     "pipeline.reports:ColumnReport": {"output": "producer"},
 }
-RENAMED_ARGUMENTS = {"job": "prepared", "output": "producer", "outputs": "producers"}
+# A function that has one of these arguments also takes it under its released name.
+RENAMED_ARGUMENTS = {
+    "job": "prepared",
+    "output": "producer",
+    "outputs": "producers",
+    "seats": "slots",
+}
 
 
 def keep_released_names(package_name: str) -> None:
-    """Make a package answer to its released names. Its `__init__` calls this last."""
+    """Make a package answer to its released names. Its `__init__` calls this function last."""
     package, short_name = sys.modules[package_name], package_name.removeprefix("latent_assets.")
     successors = _SUCCESSORS.get(short_name, {})
-    for name in package.__all__:
-        setattr(package, name, _with_released_arguments(getattr(package, name)))
-    for place, renamed in _RENAMED_ATTRIBUTES.items():
-        if place.partition(":")[0].split(".")[0] == short_name:
-            for old, new in renamed.items():
-                setattr(resolve_name(f"latent_assets.{place}"), old, _renamed_attribute(old, new))
     if short_name == "pipeline":
         _adapt_prepared_recipe(package.PreparedRecipe)
+    for name in package.__all__:
+        _accept_released_arguments(package, name)
+    for place, renamed in _RENAMED_ATTRIBUTES.items():
+        if place.startswith((f"{short_name}:", f"{short_name}.")):
+            for old, new in renamed.items():
+                setattr(resolve_name(f"latent_assets.{place}"), old, _renamed_attribute(old, new))
 
     def find_released_name(name: str) -> object:
         if name not in successors:
@@ -74,30 +80,26 @@ def keep_released_names(package_name: str) -> None:
     vars(package).update(__getattr__=find_released_name, __all__=[*package.__all__, *successors])
 
 
-def _with_released_arguments(exported: Any) -> Any:
-    """Let a function, or a class's methods, take their arguments under the released names too."""
-    if inspect.isclass(exported) and exported.__module__.startswith("latent_assets"):
-        for name, member in list(vars(exported).items()):
-            if (
-                inspect.isfunction(member)
-                and (adapted := _with_released_arguments(member)) is not member
-            ):
-                setattr(exported, name, adapted)
-    if not inspect.isfunction(exported):
-        return exported
-    parameters = exported.__code__.co_varnames[: exported.__code__.co_argcount]
+def _accept_released_arguments(owner: object, name: str) -> None:
+    """Let a function, or each method of a class, take its arguments under the released names."""
+    member = vars(owner).get(name)
+    if inspect.isclass(member) and member.__module__.startswith("latent_assets"):
+        for method, _ in inspect.getmembers_static(member, inspect.isfunction):
+            _accept_released_arguments(member, method)
+    if not inspect.isfunction(member):
+        return
+    parameters = member.__code__.co_varnames[: member.__code__.co_argcount]
     renamed = {old: new for old, new in RENAMED_ARGUMENTS.items() if new in parameters}
-    if not renamed:
-        return exported
 
-    @wraps(exported)
+    @wraps(member)
     def call(*arguments: Any, **keywords: Any) -> Any:
         for old in renamed.keys() & keywords.keys():
-            _warn(f"The argument {old} of {exported.__qualname__}", renamed[old])
+            _warn(f"The argument {old} of {member.__qualname__}", renamed[old])
             keywords[renamed[old]] = keywords.pop(old)
-        return exported(*arguments, **keywords)
+        return member(*arguments, **keywords)
 
-    return call
+    if renamed:
+        setattr(owner, name, call)
 
 
 def _renamed_attribute(old: str, new: str) -> property:
@@ -113,10 +115,7 @@ def _warn(old: str, new: str) -> None:
 
 
 def _adapt_prepared_recipe(cls: Any) -> None:
-    """Give the class back what it had as `Job`.
-
-    `fresh_stamps` only saved time, so it is ignored.
-    """
+    """Give the class back what it had as `Job`. `fresh_stamps` only saved time, so it is empty."""
     from latent_assets.pipeline import shard_state
 
     initialise = cls.__init__
@@ -142,7 +141,7 @@ def _adapt_prepared_recipe(cls: Any) -> None:
         _warn("The method current_table", "ShardState.find")
         return shard_state.current_table(self, shard, stamp)
 
-    cls.__init__ = _with_released_arguments(__init__)
+    cls.__init__ = __init__
     cls.fresh_stamps, cls.current_table = property(fresh_stamps), current_table
 
 

@@ -61,13 +61,13 @@ def oobleck_folder(tmp_path_factory):
 
 @pytest.fixture
 def project(tmp_path, vae_folder):
-    """Ten images in two classes, and a recipe that makes three shards of them."""
+    """Give ten images in two classes, and a recipe that makes three shards of them."""
     return datasets.Project(tmp_path, vae_folder)
 
 
 @pytest.fixture
 def networks_loaded_once(monkeypatch):
-    """For tests of hundreds of runs, in which building the network would take most of the time."""
+    """Build each network once, as that would take most of the time in a test of many runs."""
     load, networks = KlVae.load, {}
 
     def load_once(model):
@@ -80,7 +80,7 @@ def networks_loaded_once(monkeypatch):
 
 @pytest.fixture
 def graphs(monkeypatch, tmp_path):
-    """What `torch.compile` traces. Its default backend would take minutes on a CPU."""
+    """Collect the graphs that `torch.compile` traces. Its own backend takes minutes on a CPU."""
     traced, real = [], torch.compile
 
     def backend(graph, _):
@@ -96,14 +96,14 @@ def graphs(monkeypatch, tmp_path):
 
 @pytest.fixture
 def blind_quick_check(monkeypatch):
-    """As on a mount whose sizes and times say nothing."""
+    """Make every file look the same, as on a mount whose sizes and times say nothing."""
     status = stamps.file_status(__file__)
     monkeypatch.setattr(stamps, "packed_status", lambda _: status)
 
 
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
-    """The folder in which `latent-assets demo` was called, its store, and the call's result."""
+    """Call `latent-assets demo` once, and give its folder, its store and the call's result."""
     folder = tmp_path_factory.mktemp("demo")
     with chdir(folder):
         result = invoke("demo")

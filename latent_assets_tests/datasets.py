@@ -1,4 +1,4 @@
-"""Generated images, archives and recipes."""
+"""These helpers generate the images, archives and recipes that the tests run on."""
 
 import io
 import os
@@ -31,7 +31,7 @@ REPOSITORY = Path(__file__).parents[1]
 
 
 def picture(seed):
-    """A crop of a real photo, with a size and content of its own."""
+    """Return a crop of a real photo, with a size and content of its own."""
     left, top, width, height = np.random.default_rng(seed).integers([0, 0, 60, 60], [140] * 4)
     with Image.open(PHOTOS[seed % len(PHOTOS)]) as photo:
         return photo.crop((left, top, left + 2 * width, top + height))
@@ -117,7 +117,7 @@ def call(*arguments, cwd=None, **environment):
 
 
 class Project:
-    """A source, a recipe and a store in one folder."""
+    """A project has a source, a recipe and a store in one folder."""
 
     def __init__(self, folder, vae_folder):
         self.folder = folder
@@ -146,14 +146,14 @@ class Project:
         return prepare_run(load_recipe(self.recipe_file(**changes)))
 
     def encode(self, rehash=False, **changes):
-        """Each shard's result by name, and the coverage."""
+        """Encode and publish. Return each shard's result by its name, and the coverage."""
         prepared = self.prepared(**changes)
         results = list(encode_shards(prepared, prepared.shards, STAGES, rehash=rehash))
         stamps = {r.shard: r.stamp for r in results if getattr(r, "stamp", None)}
         return {result.shard: result for result in results}, publish(prepared, stamps)
 
     def run(self, **changes):
-        """A run that must succeed. Returns how many samples each stage encoded."""
+        """Make a run that must succeed, and return how many samples each stage encoded."""
         results, coverage = self.encode(**changes)
         assert [r for r in results.values() if isinstance(r, ShardFailure)] == []
         assert coverage.complete

@@ -58,6 +58,9 @@ def test_a_program_for_the_first_release_still_runs_and_is_warned(project):
         table = job.current_table("00000", job.source("00000").stamp()).record
         assert table.decoders == job.decoders
         assert job.receipt(output=job.outputs[0], shard="00000", table=table).record.rows == 4
+        backlog = pipeline.Backlog(job.recipe)
+        assert (backlog.shards, backlog.job.shards) == ([], job.shards)
+        pipeline.fleet.Fleet(job=job, seats=pipeline.fleet.local_seats(["cpu"]), rows={})
         loader = media.BucketLoader("corrected", media.Buckets(64, 16, 4.0, True))
         assert isinstance(loader.load(project.files["cat/0.jpg"]).frame, media.Frame)
         assert loader.buckets.step == 16

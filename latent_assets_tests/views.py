@@ -1,4 +1,4 @@
-"""All that a reader sees of a store, by key, to compare one store with another."""
+"""These helpers compare two stores by all that a reader sees of them."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from latent_assets_tests import reference
 
 
 def view(path):
-    """None if nothing is published."""
+    """Return what a reader sees of the store, or None if nothing is published."""
     try:
         store = open_store(path)
     except StoreError as error:
@@ -28,7 +28,7 @@ def view(path):
 
 
 def same(found, expected):
-    """Values may differ as they do between batch sizes."""
+    """Tell whether two views are equal. Values may differ as they do between batch sizes."""
     if found is None or expected is None:
         return found is expected
 

@@ -1,4 +1,4 @@
-"""What users write today: a DataLoader, a model, and a file for each sample.
+"""The baselines are what users write today: a DataLoader, a model, and a file for each sample.
 
 torch's defaults stand, so on a GPU their float32 convolutions run in TF32.
 """
@@ -54,7 +54,7 @@ def compiled_in_float16(network: torch.nn.Module, batch_size: int) -> Forward:
 
 
 def under_openvino(network: torch.nn.Module, batch_size: int) -> Forward:
-    sys.modules["openvino_telemetry"] = None  # without it, OpenVINO reports nothing
+    sys.modules["openvino_telemetry"] = None  # OpenVINO then reports nothing.
     import openvino
 
     example = torch.rand(batch_size, 3, SIZE, SIZE)

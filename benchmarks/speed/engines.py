@@ -37,7 +37,7 @@ _LOADING = threading.Lock()
 
 
 class Replica:
-    """This is one copy of the model. It logs when each batch begins and ends, and its size."""
+    """One copy of the model logs when each batch begins and ends, and the batch's size."""
 
     def __init__(self, load: Load, log: Path) -> None:
         torch.set_num_threads(1)

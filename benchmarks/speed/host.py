@@ -1,4 +1,4 @@
-"""The CPU seconds that each thread of the main process spends on a run whose model is free."""
+"""This module counts each thread's CPU seconds in the main process, when the model is free."""
 
 import threading
 import time

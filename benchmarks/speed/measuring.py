@@ -24,7 +24,7 @@ class Result(NamedTuple):
     rate: float
     """Samples a second."""
     checked: Any = None
-    """The values of the samples that are compared with float32."""
+    """These values of a few samples are compared with float32."""
     note: str = ""
     megabytes: float = 0.0
     gpu_megabytes: float = 0.0
@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
 
 class SteadyClock:
-    """It starts once the first samples are done, which leaves out loading and compiling."""
+    """The clock starts once the first samples are done, which leaves out loading and compiling."""
 
     def __init__(self, warm_up: int) -> None:
         self._warm_up, self.timed = warm_up, 0
@@ -56,7 +56,7 @@ def peak_gpu_megabytes() -> float:
 def in_new_process(
     function: Callable[..., Any], *arguments: Any, deadline: float = math.inf
 ) -> tuple[Any, float]:
-    """Its result, and the peak megabytes of it and its workers, with shared pages counted once."""
+    """Return the result, and the peak megabytes of all processes, shared pages counted once."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         call, peak = pool.submit(function, *arguments), 0
         while wait([call], timeout=1).not_done:

@@ -37,12 +37,12 @@ CONTENDERS = {
     "daft": "Daft",
     "ours": "latent-assets",
 }
-"""This maps each contender's name on the command line to the title of its row."""
+"""Each contender has a name on the command line, and a title for its row."""
 ENGINES = {"ray", "daft"}
 
 
 class Options(NamedTuple):
-    """These are the choices of the command line."""
+    """The command line makes these choices."""
 
     contenders: list[str]
     rounds: int
@@ -51,7 +51,7 @@ class Options(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """This is one model, with the numbers of images that warm it up and that are timed."""
+    """A model is warmed up on some images, and then timed on others."""
 
     title: str
     network: type[Vae | Dinov2]

@@ -1,4 +1,4 @@
-"""Our pipeline from files to a published store, as the assets call it."""
+"""This module times our pipeline from files to a published store, as the assets call it."""
 
 import time
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class _Counter(Observer):
 
 @dataclass(frozen=True, eq=False)
 class FreeModel:
-    """It gives the same moments for every batch."""
+    """This model gives the same moments for every batch."""
 
     description: Description
 

@@ -1,4 +1,4 @@
-"""Checks on the shards that a run has finished. Each gives the faults that it finds."""
+"""These checks look at a shard that a run has finished. Each yields the faults that it finds."""
 
 import math
 from collections import Counter
@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from latent_assets.errors import DamagedStoreError, abridge
-from latent_assets.pipeline.columns.contract import Stage
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reports import ShardReport
 from latent_assets.quantization import as_values
@@ -18,7 +17,7 @@ ROWS_READ_BACK = 3
 
 
 def unaccounted_samples(prepared: PreparedRecipe, report: ShardReport) -> Iterator[str]:
-    """Only reading an archive tells its members, so its table is held to its stamp."""
+    """Check that each input is stored or rejected once. An archive is judged by its stamp."""
     table, planned = report.table, prepared.shards[report.shard]
     found = Counter([*table.keys, *table.rejects])
     if repeated := [key for key, count in found.items() if count > 1]:
@@ -30,7 +29,7 @@ def unaccounted_samples(prepared: PreparedRecipe, report: ShardReport) -> Iterat
 
 
 def misaligned_columns(prepared: PreparedRecipe, report: ShardReport) -> Iterator[str]:
-    """A column that the shard has never had is missing, which is another matter."""
+    """Check that the columns hold the table's rows. One that was never written is no fault."""
     at_hand = {column.producer: column.receipt for column in report.columns}
     rows = len(report.table.keys)
     for producer in prepared.producers:
@@ -44,15 +43,15 @@ def misaligned_columns(prepared: PreparedRecipe, report: ShardReport) -> Iterato
 
 
 def values_not_finite(
-    prepared: PreparedRecipe, report: ShardReport, stage: Stage, reads: bool
+    prepared: PreparedRecipe, report: ShardReport, stage: str, reads: bool
 ) -> Iterator[str]:
-    """A column's sums cover all its values. With `reads`, a few rows are read back too."""
+    """Check the sums, which cover all values. With `reads`, read a few rows back too."""
     for producer, receipt, _ in report.of_stage(stage):
         name, sums = producer.column.name, receipt.sums
         if sums and not all(map(math.isfinite, [*sums.mean, *sums.squared_deviations])):
             yield f"the sums of {name} are not finite"
         stored = ShardRows(prepared.ledger.files, producer.column, receipt)
-        for row in spread(receipt.rows, ROWS_READ_BACK * reads):
+        for row in spread(receipt.rows, ROWS_READ_BACK if reads else 0):
             try:
                 if not np.isfinite(as_values(stored.read(row))).all():
                     yield f"{name} is not finite for {report.table.keys[row]}"
@@ -62,8 +61,8 @@ def values_not_finite(
 
 
 def spread(length: int, count: int) -> list[int]:
-    """Up to that many positions, evenly from the first to the last."""
-    return np.linspace(0, length - 1, min(count, length)).round().astype(int).tolist()  # type: ignore[no-any-return]
+    """Return up to `count` positions, evenly spaced from the first to the last."""
+    return [round(place) for place in np.linspace(0, length - 1, min(count, length))]
 
 
 def _holds(receipt: Receipt, rows: int) -> bool:

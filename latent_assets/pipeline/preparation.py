@@ -1,23 +1,16 @@
 """These functions begin a run: they list the source, find the models and plan the shards."""
 
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from latent_assets.media import as_reusing_repa, modality_of
-from latent_assets.pipeline.columns.samples import moments_of
-from latent_assets.pipeline.columns.table import producers_of
-from latent_assets.pipeline.columns.tf32 import prefer_stored_float32
+from latent_assets.pipeline.columns.contract import moments_of
+from latent_assets.pipeline.columns.table import prefer_stored_float32, producers_of
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.shard_state import ShardState
-from latent_assets.pipeline.sharding import (
-    commit_plan,
-    existing_plan,
-    preview_plan,
-    with_new_shards,
-)
-from latent_assets.pipeline.trials import CutShard, Selection
+from latent_assets.pipeline.sharding import NewFiles, new_shards, present_shards, shards_of_run
+from latent_assets.pipeline.trials import CutShard, select
 from latent_assets.recipe import Recipe
 from latent_assets.sources import CaptionRules, LabelMap, Listing, SourceOptions, list_source
 from latent_assets.store import Ledger
@@ -44,42 +37,36 @@ def list_recipe_source(recipe: Recipe) -> Listing:
 def plan_shards(recipe: Recipe, listing: Listing | None = None) -> list[str]:
     """Return the names of the shards that a run would work on. Nothing is written."""
     ledger, listing = Ledger(recipe.store), listing or list_recipe_source(recipe)
-    return list(with_new_shards(ledger, ledger.planned_shards(), listing, recipe).shards)
+    planned = ledger.planned_shards()
+    present = present_shards(planned | new_shards(planned, listing, recipe.shard_size), listing)
+    return list(select(present, recipe.limit, listing.origin, ledger).shards)
 
 
 def prepare_run(recipe: Recipe, listing: Listing | None = None) -> PreparedRecipe:
-    """Check the store, the source and the models.
-
-    Only then create the store and extend its plan.
-    """
-    return _prepare(recipe, listing, commit_plan)
+    """Check the store, the source and the models, and then create the store and extend its plan."""
+    return _prepare(recipe, listing, "commit")
 
 
 def prepare_planned_run(recipe: Recipe) -> PreparedRecipe:
     """Prepare a run of only those files that already have a shard."""
-    return _prepare(recipe, None, existing_plan)
+    return _prepare(recipe, None, "leave out")
 
 
 def prepare_dry_run(recipe: Recipe, listing: Listing | None = None) -> PreparedRecipe:
     """Return what `prepare_run` would, without writing anything."""
-    return _prepare(recipe, listing, preview_plan)
+    return _prepare(recipe, listing, "preview")
 
 
 def listed_again(prepared: PreparedRecipe) -> PreparedRecipe:
-    """Return the prepared recipe for its source as it is now.
-
-    Files without a shard are left out.
-    """
+    """Return the prepared recipe for the source as it is now, without files that have no shard."""
     listing = list_recipe_source(prepared.recipe)
-    shards, is_trial = existing_plan(prepared.ledger, listing, prepared.recipe)
+    shards, is_trial = shards_of_run(prepared.ledger, listing, prepared.recipe, "leave out")
     return _without_needless_cut(
         replace(prepared, origin=listing.origin, shards=shards, is_trial=is_trial)
     )
 
 
-def _prepare(
-    recipe: Recipe, listing: Listing | None, plan: Callable[[Ledger, Listing, Recipe], Selection]
-) -> PreparedRecipe:
+def _prepare(recipe: Recipe, listing: Listing | None, new_files: NewFiles) -> PreparedRecipe:
     started, ledger = time.perf_counter(), Ledger(recipe.store)
     listing = listing or list_recipe_source(recipe)
     if listing.is_paired and not recipe.cache_format:
@@ -91,18 +78,11 @@ def _prepare(
         recipe = recipe.model_copy(update={"precision": "float32"})
     modality, vae = modality_of(recipe), moments_of(producers).conventions
     modality.check_source(listing, vae)
-    shards, is_trial = plan(ledger, listing, recipe)
-    prepared = PreparedRecipe(
-        recipe,
-        ledger,
-        producers,
-        listing.origin,
-        modality.loader(listing, vae),
-        shards,
-        is_trial=is_trial,
-        seconds_preparing=time.perf_counter() - started,
-    )
-    return _without_needless_cut(prepared)
+    shards, is_trial = shards_of_run(ledger, listing, recipe, new_files)
+    loader = modality.loader(listing, vae)
+    prepared = PreparedRecipe(recipe, ledger, producers, listing.origin, loader, shards)
+    seconds = time.perf_counter() - started
+    return _without_needless_cut(replace(prepared, is_trial=is_trial, seconds_preparing=seconds))
 
 
 def _without_needless_cut(prepared: PreparedRecipe) -> PreparedRecipe:

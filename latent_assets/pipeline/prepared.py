@@ -1,14 +1,14 @@
 """A prepared recipe is a recipe that has been joined to its source, its models and its store."""
 
 import threading
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 
 from latent_assets.media import Loader, Modality, modality_of
-from latent_assets.pipeline.columns.contract import ColumnProducer
-from latent_assets.pipeline.columns.samples import moments_of
+from latent_assets.pipeline.columns.contract import ColumnProducer, moments_of
 from latent_assets.pipeline.timings import Timings
-from latent_assets.pipeline.trials import open_shard
+from latent_assets.pipeline.trials import open_planned_shard
 from latent_assets.recipe import Recipe
 from latent_assets.sources import KINDS, ShardSource, SourceContext, limits_in_use
 from latent_assets.store import (
@@ -29,7 +29,7 @@ _MAKING_AN_INDEX = threading.Lock()
 
 @dataclass(frozen=True)
 class PreparedRecipe:
-    """Every later step of a run starts from this. The functions in `preparation.py` make one."""
+    """Every later step of a run starts from a prepared recipe, which `preparation.py` makes."""
 
     recipe: Recipe
     ledger: Ledger
@@ -41,7 +41,9 @@ class PreparedRecipe:
     is_trial: bool = False
     """A trial's `limit` leaves `shards` with only the start of the plan."""
     seconds_preparing: float = 0.0
-    """It took this long to list the source, find the weights and plan the shards."""
+    """Listing the source, finding the weights and planning the shards took this long."""
+    open_shard: Callable[[SourceContext, PlannedShard], ShardSource] = open_planned_shard
+    _row_indexes: dict[ColumnProducer, RowIndex] = field(default_factory=dict, init=False)
 
     @property
     def outputs(self) -> list[ColumnProducer]:
@@ -70,7 +72,7 @@ class PreparedRecipe:
         return f"{self.loader.decoders()}; {limits_in_use()}"
 
     def source(self, shard: str) -> ShardSource:
-        return open_shard(self.origin, self.shards[shard])
+        return self.open_shard(self.origin, self.shards[shard])
 
     def receipt(
         self, producer: ColumnProducer, shard: str, table: SampleTable
@@ -103,7 +105,3 @@ class PreparedRecipe:
             f"{newest.version}, which has {newest.record.rows:,} samples. A run without `limit` "
             "keeps what the trial encodes. To read a trial's results, give it a store of its own."
         )
-
-    @cached_property
-    def _row_indexes(self) -> dict[ColumnProducer, RowIndex]:
-        return {}

@@ -1,6 +1,6 @@
-"""A child process that exchanges pickles with its parent.
+"""This module starts child processes that exchange pickles with their parent.
 
-Each has a socket of its own, so the death of either side shows as the end of a stream. The usual
+Each child has its own socket, so the death of either side shows as the end of a stream. The usual
 process pools share one pipe, and hang for good if a worker is killed while writing to it.
 """
 
@@ -18,13 +18,15 @@ _SECONDS_TO_DIE = 5
 
 
 class DiedError(Exception):
+    """The other process has gone. A parent also learns its child's exit code."""
+
     def __init__(self, exit_code: int | None = None) -> None:
         super().__init__(exit_code)
         self.exit_code = exit_code
 
 
 class Channel:
-    """One end of the socket. It raises `DiedError` once the other end has gone."""
+    """A channel is one end of the socket. It raises `DiedError` once the other end has gone."""
 
     def __init__(self, end: socket.socket) -> None:
         self._inward, self._outward = end.makefile("rb"), end.makefile("wb")
@@ -51,30 +53,31 @@ class Channel:
 
 
 class Process(Channel):
-    """Runs the function `serve` of a module."""
+    """The child runs the function `serve` of the given module."""
 
     def __init__(self, module: str, environment: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            with suppress(OSError):  # with room for a whole answer, the two sides seldom take turns
+            # With room for a whole answer, the two sides seldom have to take turns.
+            with suppress(OSError):
                 theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MESSAGE_BYTES)
             super().__init__(ours)
             self._process = subprocess.Popen(
                 [sys.executable, "-Pc", f"import {module} as m; m.serve()"],
                 stdin=theirs.fileno(),
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
-                process_group=0,  # leaves Ctrl-C to us
+                process_group=0,  # Only the parent gets Ctrl-C.
             )
 
     def kill(self) -> None:
-        """Any thread may call it, to end another's wait."""
+        """Kill the child. Any thread may do so, to end another's wait."""
         self._process.kill()
 
     def close(self) -> None:
         self.kill()
         self._process.wait()
         self._inward.close()
-        with suppress(OSError):  # a message may be left unsent
+        with suppress(OSError):  # A message may be left unsent.
             self._outward.close()
 
     def _death(self) -> DiedError:

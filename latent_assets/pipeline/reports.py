@@ -1,11 +1,11 @@
-"""What the pipeline tells its callers."""
+"""The pipeline tells its callers of its progress and its results through these types."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from latent_assets.errors import abridge
 from latent_assets.models import Usage
-from latent_assets.pipeline.columns.contract import ColumnProducer, Stage
+from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.sources import Stamp
 from latent_assets.statistics import ChannelStats
 from latent_assets.store import Receipt, SampleTable
@@ -15,7 +15,7 @@ class ColumnReport(NamedTuple):
     producer: ColumnProducer
     receipt: Receipt
     encoded: int = 0
-    """How many rows went through the model in this call."""
+    """This many rows went through the model in this call."""
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,14 @@ class ShardReport:
     source_bytes: int
     columns: list[ColumnReport]
     usage: dict[str, Usage] = field(default_factory=dict)
-    """This says for each column that a model wrote to in this call how the model ran."""
+    """Each column that a model wrote to in this call has an entry on how the model ran."""
     stamp: Stamp | None = None
-    """This is the quick check that found the shard current, unless the shard needed a pass."""
+    """The quick check that found the shard current is kept, unless the shard needed a pass."""
 
-    def of_stage(self, stage: Stage) -> list[ColumnReport]:
+    def of_stage(self, stage: str) -> list[ColumnReport]:
         return [column for column in self.columns if column.producer.stage == stage]
 
-    def encoded(self, stage: Stage) -> int:
+    def encoded(self, stage: str) -> int:
         return max((column.encoded for column in self.of_stage(stage)), default=0)
 
 
@@ -43,26 +43,27 @@ class ShardFailure(NamedTuple):
 
 @dataclass(frozen=True)
 class Coverage:
-    """How much of the source the store holds, as the recipe asks for it."""
+    """The coverage says how much of the source the store holds, as the recipe asks for it.
+
+    Only a complete store has `statistics` and a `snapshot`. If this call published that snapshot,
+    `added`, `removed` and `dropped_columns` compare its keys and columns with the one before.
+    """
 
     shards: int
     missing: list[str]
     samples: int
     rejected: int
     would_differ: dict[str, int]
-    """Under plain decoding: how many samples corrected decoding would change, by reason."""
+    """Under plain decoding, corrected decoding would change this many samples for each reason."""
     statistics: dict[str, ChannelStats]
-    """Empty unless the store is complete."""
     snapshot: int | None
-    """The published snapshot that holds all this, if the store is complete."""
     captioned: int
     truncated: dict[str, int]
-    """By column: how many captions were cut."""
+    """Each text column has cut this many captions short."""
     unknown_tokens: dict[str, int] = field(default_factory=dict, kw_only=True)
-    """This says for each column how many captions have a part that its tokenizer cannot read."""
+    """In each text column, this many captions have a part that the tokenizer cannot read."""
     buckets: dict[str, int]
     added: int = field(default=0, kw_only=True)
-    """If this call published, the new snapshot has this many keys that the one before lacked."""
     removed: int = field(default=0, kw_only=True)
     dropped_columns: list[str] = field(default_factory=list, kw_only=True)
 
@@ -79,17 +80,31 @@ class Coverage:
         )
 
 
+@dataclass(frozen=True)
+class Withheld(Coverage):
+    """A finished trial has this coverage if it was not published because the store holds more."""
+
+    reason: str
+
+    @property
+    def complete(self) -> bool:
+        return False
+
+    def describe(self) -> str:
+        return self.reason
+
+
 class Observer:
-    """Hears of a run's progress, always from the thread that started it. This one ignores it."""
+    """An observer hears of a run's progress, always from the thread that started the run."""
 
     def work_found(self, source_bytes: int) -> None:
-        """This much of the source has to be read."""
+        """Hear that this much of the source has to be read."""
 
     def advanced(self, samples: int, source_bytes: float) -> None:
-        """That many more samples, and about that much of the source, are dealt with."""
+        """Hear that this many more samples, and about this much of the source, are dealt with."""
 
     def shard_finished(self, report: ShardReport) -> None:
-        """A shard is up to date."""
+        """Hear that a shard is up to date."""
 
     def surveyed(self, coverage: Coverage) -> None:
-        """The store has been compared with the source, and published if complete."""
+        """Hear that the store has been compared with the source, and published if complete."""

@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Iterable, Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from latent_assets.errors import DamagedStoreError, SourceUnavailableError
 from latent_assets.models import Usage
@@ -52,23 +52,17 @@ def encode_shards(
                 yield from run.results_among(steps)
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        prepared: PreparedRecipe,
-        wanted: list[ColumnProducer],
-        placement: Placement,
-        observer: Observer,
-    ) -> None:
-        self.tasks: list[Task] = []
-        """These tasks are waiting for a pass."""
-        self._prepared = prepared
-        self._wanted = wanted
-        self._placement = placement
-        self._observer = observer
-        self._committed: dict[str, list[Finished]] = defaultdict(list)
-        self._retries: Counter[str] = Counter()
-        self._not_before = 0.0
+    prepared: PreparedRecipe
+    wanted: list[ColumnProducer]
+    placement: Placement
+    observer: Observer
+    tasks: list[Task] = field(default_factory=list)
+    """These tasks are waiting for a pass."""
+    committed: dict[str, list[Finished]] = field(default_factory=lambda: defaultdict(list))
+    retries: Counter[str] = field(default_factory=Counter)
+    not_before: float = 0.0
 
     def results_among(self, steps: Iterable[Task | _Result]) -> Generator[_Result, None, None]:
         """Yield the steps that end a shard, and keep the others as tasks for a later pass."""
@@ -79,7 +73,7 @@ class _Run:
                 yield step
             else:
                 report = self._with_work_done(step)
-                self._observer.shard_finished(report)
+                self.observer.shard_finished(report)
                 yield report
 
     def next_pass(self) -> Generator[Task | _Result, None, None]:
@@ -88,17 +82,17 @@ class _Run:
         tasks = [task for task in self.tasks if isinstance(task, RecheckTask)] or self.tasks
         by_shard = {task.shard: task for task in tasks}
         self.tasks = [task for task in self.tasks if task.shard not in by_shard]
-        time.sleep(max(self._not_before - time.monotonic(), 0))
-        with closing(self._placement.run(tasks)) as events:
+        time.sleep(max(self.not_before - time.monotonic(), 0))
+        with closing(self.placement.run(tasks)) as events:
             for event in events:
                 if isinstance(event, Advanced):
-                    self._observer.advanced(*event)
+                    self.observer.advanced(*event)
                 else:
                     yield self._step_after(by_shard[event.shard], event)
 
     def _with_work_done(self, report: ShardReport) -> ShardReport:
         """Add to the report what the models have computed for its shard, in all passes."""
-        if not (passes := self._committed.pop(report.shard, None)):
+        if not (passes := self.committed.pop(report.shard, None)):
             return report
         computed: Counter[str] = Counter()
         usage: dict[str, Usage] = {}
@@ -116,21 +110,21 @@ class _Run:
     def _step_after(self, task: Task, finished: Finished) -> Task | _Result:
         shard, outcome = finished.shard, finished.outcome
         if isinstance(outcome, SampleTable):
-            self._committed[shard].append(finished)
-            state = ShardState(self._prepared, shard, self._wanted, task.stamp, outcome)
+            self.committed[shard].append(finished)
+            state = ShardState(self.prepared, shard, self.wanted, task.stamp, outcome)
             step = state.step_after_reading()
-            if isinstance(step, Task) and len(self._committed[shard]) == _MAX_PASSES:
+            if isinstance(step, Task) and len(self.committed[shard]) == _MAX_PASSES:
                 return ShardFailure(shard, "its files keep changing. Run again when they rest.")
             return step
         if isinstance(outcome, DamagedStoreError):
             logger.warning("%s, so shard %s cannot carry those rows over.", outcome, shard)
-            self._prepared.forget_earlier_rows()
-            return ShardState.find(self._prepared, shard, self._wanted).next_step()
-        waits = SECONDS_BEFORE_RETRIES[self._retries[shard] :]
+            self.prepared.forget_earlier_rows()
+            return ShardState.find(self.prepared, shard, self.wanted).next_step()
+        waits = SECONDS_BEFORE_RETRIES[self.retries[shard] :]
         if isinstance(outcome, SourceUnavailableError) and waits:
             reason = str(outcome).removesuffix(" Run again.")
             logger.warning("Shard %s is tried again in %g s or more: %s", shard, waits[0], reason)
-            self._retries[shard] += 1
-            self._not_before = max(self._not_before, time.monotonic() + waits[0])
+            self.retries[shard] += 1
+            self.not_before = max(self.not_before, time.monotonic() + waits[0])
             return replace(task)  # The copy has not failed.
         return ShardFailure(shard, str(outcome))

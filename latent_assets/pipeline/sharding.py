@@ -1,8 +1,8 @@
 """This module assigns files to shards. The plan only grows, so a file keeps its shard for good."""
 
-from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
+from typing import Literal
 
 from latent_assets.errors import SourceError, abridge
 from latent_assets.pipeline.trials import Selection, select
@@ -11,51 +11,37 @@ from latent_assets.sources import KINDS, Listing
 from latent_assets.store import Ledger, PlannedShard
 from latent_assets.strictness import warn_or_refuse
 
+_Plan = dict[str, PlannedShard]
+NewFiles = Literal["commit", "preview", "leave out"]
 
-def with_new_shards(
-    ledger: Ledger, planned: Mapping[str, PlannedShard], listing: Listing, recipe: Recipe
+
+def shards_of_run(
+    ledger: Ledger, listing: Listing, recipe: Recipe, new_files: NewFiles
 ) -> Selection:
-    """Select from the planned shards and from those that the new files would get."""
-    present = present_shards(
-        {**planned, **_new_shards(planned, listing, recipe.shard_size)}, listing
-    )
-    return select(present, recipe.limit, listing.origin, ledger)
+    """Return the run's shards, each with those of its files that still exist.
 
-
-def preview_plan(ledger: Ledger, listing: Listing, recipe: Recipe) -> Selection:
-    """Return what `commit_plan` would, without writing anything."""
-    return with_new_shards(ledger, _checked_plan(ledger, listing), listing, recipe)
-
-
-def existing_plan(ledger: Ledger, listing: Listing, recipe: Recipe) -> Selection:
-    """Return what `commit_plan` would, but leave out the files that have no shard yet."""
-    ledger.require()
-    present = present_shards(_checked_plan(ledger, listing), listing)
-    return select(present, recipe.limit, listing.origin, ledger)
-
-
-def commit_plan(ledger: Ledger, listing: Listing, recipe: Recipe) -> Selection:
-    """Give every new file a shard, and return the shards, each with the files that still exist.
-
-    A trial plans only the shards that it reaches. It plans them whole, so that the full run
-    ends with the same shards as it would have without the trial.
+    New files get shards, which only "commit" writes to the plan. A trial plans just the shards that
+    it reaches. It plans them whole, so that the full run ends with the same shards as without it.
     """
-    ledger.create()
+    if new_files == "commit":
+        ledger.create()
+    elif new_files == "leave out":
+        ledger.require()
     while True:
         version = ledger.plans.next_version()
         planned = _checked_plan(ledger, listing)
-        new = _new_shards(planned, listing, recipe.shard_size)
+        new = {} if new_files == "leave out" else new_shards(planned, listing, recipe.shard_size)
         present = present_shards(planned | new, listing)
         selection = select(present, recipe.limit, listing.origin, ledger)
+        if new_files != "commit":
+            return selection
         added = {name: shard for name, shard in new.items() if name in selection.shards}
         if not added or ledger.extend_plan(version, added):
             _warn_of_unread(ledger, planned, present, recipe.strict)
             return selection
 
 
-def present_shards(
-    planned: Mapping[str, PlannedShard], listing: Listing
-) -> dict[str, PlannedShard]:
+def present_shards(planned: _Plan, listing: Listing) -> _Plan:
     """Return the shards in order, each with those of its files that are still listed."""
     present = {kind: set(files) for kind, files in listing.files.items()}
     return {
@@ -67,7 +53,7 @@ def present_shards(
     }
 
 
-def _checked_plan(ledger: Ledger, listing: Listing) -> dict[str, PlannedShard]:
+def _checked_plan(ledger: Ledger, listing: Listing) -> _Plan:
     """Read the plan, and raise SourceError if samples that nobody has deleted would drop out."""
     planned = ledger.planned_shards()
     _refuse_lost_folders(planned, listing)
@@ -83,12 +69,7 @@ def _checked_plan(ledger: Ledger, listing: Listing) -> dict[str, PlannedShard]:
     return planned
 
 
-def _warn_of_unread(
-    ledger: Ledger,
-    planned: Mapping[str, PlannedShard],
-    present: Mapping[str, PlannedShard],
-    strict: bool,
-) -> None:
+def _warn_of_unread(ledger: Ledger, planned: _Plan, present: _Plan, strict: bool) -> None:
     """Warn of planned files that went before they were read, whose loss no snapshot would show."""
     short = (name for name, shard in planned.items() if len(present[name].files) < len(shard.files))
     unread = (name for name in short if not ledger.tables(name).versions())
@@ -100,7 +81,7 @@ def _warn_of_unread(
         )
 
 
-def _refuse_lost_folders(planned: Mapping[str, PlannedShard], listing: Listing) -> None:
+def _refuse_lost_folders(planned: _Plan, listing: Listing) -> None:
     """Raise SourceError if planned samples are missing only because a link is dead."""
     if not (dead := set(listing.dead_links)):
         return
@@ -113,9 +94,7 @@ def _refuse_lost_folders(planned: Mapping[str, PlannedShard], listing: Listing) 
             )
 
 
-def _new_shards(
-    planned: Mapping[str, PlannedShard], listing: Listing, shard_size: int
-) -> dict[str, PlannedShard]:
+def new_shards(planned: _Plan, listing: Listing, shard_size: int) -> _Plan:
     names = (name for name in map("{:05d}".format, count()) if name not in planned)
     shards = {}
     for kind, files in listing.files.items():

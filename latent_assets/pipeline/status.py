@@ -1,85 +1,75 @@
-"""A summary of a store, made without its source or its models."""
+"""This module summarises a store for `status`. It needs neither the source nor the models."""
 
 import os
-from collections import Counter
-from functools import partial
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 from latent_assets import quantization
-from latent_assets.pipeline.partial_statistics import Contents, partial_statistics
+from latent_assets.errors import DamagedStoreError
+from latent_assets.pipeline.tallies import SampleTally
+from latent_assets.statistics import ChannelStats
 from latent_assets.store import Column, Ledger, Store, open_store
-from latent_assets.store.series import Series
+from latent_assets.store.nodes import metadata_path, read_attributes
+
+# Each shard has a digest of its samples, and one of its captions.
+_Digests = Mapping[str, tuple[str, str]]
 
 
 def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Coverage, columns, rejects and statistics, as plain data."""
+    """Return the coverage, columns, rejects and statistics as plain data.
+
+    Before the first snapshot, the statistics are those of the shards that are finished.
+    """
     ledger = Ledger(path)
-    planned = ledger.planned_shards()
-    shards = sorted(planned, key=int)
-    series = [ledger.tables(shard) for shard in shards]
-    is_unpublished = ledger.exists() and not ledger.snapshots.versions()
+    shards = sorted(ledger.planned_shards(), key=int)
+    store = open_store(path) if not ledger.exists() or ledger.snapshots.versions() else None
     # Too many rejects stop a run from publishing, and that is when they are most wanted.
-    found, contents = dict[str, str](), dict[str, Contents]()
-    for shard, newest in zip(shards, ledger.files.map(Series.newest, series), strict=True):
+    newest_rejects, digests = dict[str, str](), {}
+    tables = ledger.files.map(lambda shard: ledger.tables(shard).newest(), shards)
+    for shard, newest in zip(shards, tables, strict=True):
         if newest:
-            found |= newest.record.rejects
-            if is_unpublished:
-                contents[shard] = Contents(newest.record.content, newest.record.caption_content)
-    unpublished: dict[str, Any] = {
+            newest_rejects |= newest.record.rejects
+            if store is None:
+                digests[shard] = newest.record.content, newest.record.caption_content
+    read = sum(ledger.files.map(lambda shard: bool(ledger.tables(shard).versions()), shards))
+    tally, rejects, would_differ = SampleTally(), dict[str, str](), dict[str, str]()
+    published, limit, classes, columns = 0, None, [], {}
+    if store is None:
+        statistics = _partial_statistics(ledger, digests)
+    else:
+        for table in store.tables():
+            tally.add(table)
+            rejects |= table.rejects
+            would_differ |= table.would_differ
+        snapshot = store.snapshot
+        published, limit, classes = (
+            len(snapshot.shards),
+            snapshot.recipe.get("limit"),
+            store.classes,
+        )
+        columns = {each.name: _column_status(ledger, store, each) for each in snapshot.columns}
+        statistics = {name: _mean_and_std(store.stats(name)) for name in snapshot.statistics}
+    return {
         "store": str(path),
-        "snapshot": None,
-        "complete": False,
-        "limit": None,
-        "shards": {
-            "planned": len(planned),
-            "read": sum(map(bool, ledger.files.map(Series.versions, series))),
-            "published": 0,
-        },
-        "samples": 0,
-        "rejected": 0,
-        "labelled": 0,
-        "captioned": 0,
-        "buckets": {},
-        "classes": [],
-        "columns": {},
-        "rejects": {},
-        "unpublished_rejects": found,
-        "would_differ": {},
-        "statistics": {},
-        "statistics_are_partial": False,
-    }
-    if is_unpublished:
-        statistics = partial_statistics(ledger, contents)
-        return unpublished | {"statistics": statistics, "statistics_are_partial": bool(statistics)}
-    store = open_store(path)
-    published = len(store.snapshot.shards)
-    buckets, would_differ, captioned = Counter[str](), dict[str, str](), 0
-    for table in store.tables():
-        buckets += table.buckets
-        would_differ |= table.would_differ
-        captioned += sum(map(bool, table.captions))
-    limit = store.snapshot.recipe.get("limit")
-    return unpublished | {
-        "snapshot": store.version,
-        "limit": limit if limit == len(store) + len(store.rejects) else None,
-        "complete": published == len(planned),
-        "shards": unpublished["shards"] | {"published": published},
-        "samples": len(store),
-        "rejected": len(store.rejects),
-        "labelled": int((store.labels >= 0).sum()),
-        "classes": store.classes,
-        "columns": {
-            column.name: _column_status(ledger, store, column) for column in store.snapshot.columns
-        },
-        "rejects": store.rejects,
-        "unpublished_rejects": {key: found[key] for key in found if key not in store.rejects},
+        "snapshot": None if store is None else store.version,
+        "complete": store is not None and published == len(shards),
+        "limit": limit if limit == tally.samples + len(rejects) else None,
+        "shards": {"planned": len(shards), "read": read, "published": published},
+        "samples": tally.samples,
+        "rejected": len(rejects),
+        "labelled": tally.samples - tally.unlabelled,
+        "captioned": tally.captioned,
+        "buckets": dict(tally.buckets.most_common()),
+        "classes": classes,
+        "columns": columns,
+        "rejects": rejects,
+        "unpublished_rejects": {k: why for k, why in newest_rejects.items() if k not in rejects},
         "would_differ": would_differ,
-        "captioned": captioned,
-        "buckets": dict(buckets.most_common()),
-        "statistics": {
-            name: {"mean": store.stats(name).mean.tolist(), "std": store.stats(name).std.tolist()}
-            for name in store.snapshot.statistics
-        },
+        "statistics": statistics,
+        "statistics_are_partial": store is None and bool(statistics),
     }
 
 
@@ -94,12 +84,74 @@ def _column_status(ledger: Ledger, store: Store, column: Column) -> dict[str, An
     axis = column.sequence_axis
     return {
         # None stands for the length of a sequence.
-        "shapes": [
-            list(shape) if axis is None else [*shape[:axis], None, *shape[axis:]]
-            for shape in sorted(shapes)
-        ],
+        "shapes": [[*s] if axis is None else [*s[:axis], None, *s[axis:]] for s in sorted(shapes)],
         "dtype": column.dtype,
         "bytes": stored_bytes,
         "fingerprint": column.fingerprint,
         "conventions": column.conventions,
     } | ({"truncated": truncated} if column.is_of_captions else {})
+
+
+def _mean_and_std(stats: ChannelStats) -> dict[str, Any]:
+    return {"mean": stats.mean.tolist(), "std": stats.std.tolist()}
+
+
+class _FinishedShard(NamedTuple):
+    name: str
+    rows: int
+    stats: ChannelStats
+    written_at: float
+
+
+def _partial_statistics(ledger: Ledger, digests: _Digests) -> dict[str, Any]:
+    """Merge the finished shards' statistics. If recipes differed, the one written last counts."""
+    begun = [(column, _finished_shards(ledger, column, digests)) for column in _columns(ledger)]
+    begun.sort(key=lambda pair: max((shard.written_at for shard in pair[1]), default=0))
+    latest = {column.name: (column, finished) for column, finished in begun if finished}
+    settings = {c.statistics: _shared_settings(c) for c, finished in begun if finished}
+    parts: dict[str, list[_FinishedShard]] = defaultdict(list)
+    for column, finished in latest.values():
+        if _shared_settings(column) == settings[column.statistics]:
+            parts[column.statistics] += finished
+    statistics = {}
+    for name in sorted(parts, key=lambda name: (name != "latents", name)):
+        stats = reduce(ChannelStats.merge, (shard.stats for shard in parts[name]))
+        rows = {shard.name: shard.rows for shard in parts[name]}
+        statistics[name] = _mean_and_std(stats) | {
+            "shards": len(rows),
+            "samples": sum(rows.values()),
+        }
+    return statistics
+
+
+def _columns(ledger: Ledger) -> Iterator[Column]:
+    for node in ledger.column_nodes():
+        # A run may be creating the group just now, and repair leaves a damaged one empty.
+        with suppress(DamagedStoreError):
+            if attributes := read_attributes(ledger.files, node):
+                yield Column.model_validate(attributes)
+
+
+def _finished_shards(ledger: Ledger, column: Column, digests: _Digests) -> list[_FinishedShard]:
+    def finished(shard: str) -> _FinishedShard | None:
+        of_samples, of_captions = digests[shard]
+        content = of_captions if column.is_of_captions else of_samples
+        found = ledger.find_receipt(column, shard, content)
+        if not (found and found.record.sums):
+            return None
+        node = ledger.receipts(column, shard).version_node(found.version)
+        written_at = ledger.files.modified(metadata_path(node))
+        return _FinishedShard(shard, found.record.rows, found.record.sums.as_stats(), written_at)
+
+    return list(filter(None, ledger.files.map(finished, digests)))
+
+
+def _shared_settings(column: Column) -> dict[str, Any]:
+    """Return the settings that a column has in common with its mirrored partner."""
+    settings = dict(column.settings)
+    for section in settings.keys() & {"image", "imported"}:
+        settings[section] = settings[section] | {"mirrored": None}
+    # A column in float32 can stand in for tf32 while its partner does not.
+    if settings.get("precision") == "tf32":
+        settings["precision"] = "float32"
+    return settings

@@ -1,4 +1,4 @@
-"""The pixels that a store's rows were encoded from, made again from the source."""
+"""This module goes back from a store to its recipe, its VAE and its source's pixels."""
 
 from collections.abc import Generator, Sequence
 
@@ -21,7 +21,7 @@ _FIX = "Run the recipe again first; or, if the source has moved, name it with --
 
 
 def recorded_recipe(store: Store, source: Sequence[str] | None = None) -> Recipe:
-    """`source` is where the source is, if it has moved."""
+    """Return the recipe of the store's snapshot. `source` names the source if it has moved."""
     recipe = Recipe.model_validate(with_paths_as_system_names(store.snapshot.recipe))
     return recipe.model_copy(update={"store": str(store.path), "source": source or recipe.source})
 
@@ -36,7 +36,7 @@ def stored_vae(recipe: Recipe, moments: Column) -> Vae:
 
 
 class StoredSource:
-    """A store's source as it is now, in the store's shards."""
+    """A stored source is a store's source as it is now, divided into the store's shards."""
 
     def __init__(self, store: Store, recipe: Recipe) -> None:
         self.listing = list_recipe_source(recipe)
@@ -51,7 +51,7 @@ class StoredSource:
 def stored_crops(
     store: Store, source: Sequence[str] | None = None
 ) -> Generator[NDArray[np.uint8], None, None]:
-    """One (size, size, 3) for each row. `source` is where the source is, if it has moved."""
+    """Yield each row's crop as (size, size, 3). `source` names the source if it has moved."""
     recipe = recorded_recipe(store, source)
     try:
         found = StoredSource(store, recipe)
@@ -62,18 +62,17 @@ def stored_crops(
             f"{store.path} was imported from moments alone, so it has no images to crop. "
             "The format edm2 has the same moments without them."
         )
-    with DecodePool(found.loader, workers=None) as decoders:
+    with DecodePool(found.loader, workers=None) as pool:
         for shard in (shard for shard in store.snapshot.shards if shard.rows):
             table = store.table(shard)
             stored, row = set(table.keys), 0
             samples = found.shard(shard.name).samples()
-            for loaded in decoders.load(DecodeRequest(s, None) for s in samples if s.key in stored):
+            for loaded in pool.load(DecodeRequest(s) for s in samples if s.key in stored):
                 if (loaded.key, loaded.hash) != (table.keys[row], table.hashes[row]):
                     break
                 assert loaded.arrays
                 yield loaded.arrays[INPUT]
                 row += 1
             if row < shard.rows:
-                raise SourceError(
-                    f"{table.keys[row]} has changed or gone since it was encoded. {_FIX}"
-                )
+                key = table.keys[row]
+                raise SourceError(f"{key} has changed or gone since it was encoded. {_FIX}")

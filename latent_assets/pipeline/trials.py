@@ -13,11 +13,10 @@ from latent_assets.store import Ledger, PlannedShard
 
 
 class CutShard(PlannedShard):
-    """A trial takes only the start of this shard. The cut is never written to the plan."""
+    """A trial takes only the first `samples` of this shard. The plan never records the cut."""
 
     whole: PlannedShard
     samples: int
-    """The trial takes this many samples."""
 
 
 class Selection(NamedTuple):
@@ -26,7 +25,7 @@ class Selection(NamedTuple):
     """A limit that leaves out none of the plan makes no trial."""
 
 
-def open_shard(origin: SourceContext, shard: PlannedShard) -> ShardSource:
+def open_planned_shard(origin: SourceContext, shard: PlannedShard) -> ShardSource:
     kind = KINDS[shard.kind]
     source = kind.open(origin, shard.files)
     if kind.is_archive and isinstance(shard, CutShard):
@@ -58,7 +57,7 @@ def _count(
     origin: SourceContext, shard: PlannedShard, ledger: Ledger, name: str, wanted: int
 ) -> int:
     """Count an archive's samples. Any result above `wanted` only means that it holds more."""
-    archive, more = open_shard(origin, shard), wanted + 1
+    archive, more = open_planned_shard(origin, shard), wanted + 1
     whole, cut = archive.stamp().digest, FirstSamples(archive, wanted).stamp().digest
     for _, table in ledger.tables(name).usable():
         if table.stamp == whole:

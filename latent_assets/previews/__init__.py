@@ -1,10 +1,9 @@
-"""Pictures of what a store holds: inputs, reconstructions, feature maps and statistics."""
+"""This package draws what a store holds: inputs, reconstructions, features and statistics."""
 
 from latent_assets.aliases import keep_released_names
-from latent_assets.previews.charts import Scaling, histogram, statistics_chart, suggested_scaling
+from latent_assets.previews.drawing import contact_sheet, histogram, statistics_chart
 from latent_assets.previews.examples import Example, PreviewBuilder, early_rows, median_psnr
-from latent_assets.previews.sheets import contact_sheet
-from latent_assets.previews.stores import preview_store
+from latent_assets.previews.overview import Scaling, preview_store, suggested_scaling
 
 __all__ = [
     "Example",

@@ -1,4 +1,4 @@
-"""A few stored rows, each with its input and with what the VAE's decoder makes of it."""
+"""An example is a stored row, together with its input and the VAE's reconstruction of it."""
 
 import logging
 import math
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latent_assets.errors import LatentAssetsError, SourceError
+from latent_assets.errors import FactoryError, LatentAssetsError, Lines, ModelError, SourceError
 from latent_assets.media import INPUT, Loader, modality_of
 from latent_assets.models.contract import Decode
 from latent_assets.pipeline.checks import spread
@@ -25,7 +25,7 @@ from latent_assets.store import Column, Ledger, Receipt, SampleTable, ShardRows
 logger = logging.getLogger(__name__)
 
 Pixels = NDArray[np.uint8]
-"""(height, width, 3)."""
+"""Pixels have the shape (height, width, 3)."""
 
 _ROWS_CHOSEN_FROM = 32
 _BEST_PSNR = 99.0
@@ -39,11 +39,11 @@ class Example:
     reconstruction: Pixels | None = None
     psnr: float | None = None
     features: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """By column: (tokens, channels)."""
+    """Each encoder has its (tokens, channels) here, unless it gives one vector for an image."""
 
 
 class PreviewBuilder:
-    """It keeps the decoder. What cannot be had is left out with a warning, and stops nothing."""
+    """A builder keeps the VAE's decoder. What it cannot get is left out with a warning."""
 
     def __init__(self, recipe: Recipe, ledger: Ledger, moments: Column) -> None:
         self._recipe = recipe
@@ -58,19 +58,19 @@ class PreviewBuilder:
         columns: Sequence[tuple[Column, Receipt]],
         source: tuple[ShardSource, Loader] | None,
     ) -> list[Example]:
-        """`rows` are of one shard, in rising order."""
+        """Return an example for each of these rows of one shard, which must be in rising order."""
         inputs = dict(_inputs(*source, table, rows)) if source else {}
         stored = {c.name: ShardRows(self._files, c, receipt) for c, receipt in columns}
+        moments = stored.get(self._moments.name)
+        encoders = [column.name for column, _ in columns if _has_feature_maps(column)]
         examples = []
         for row in rows:
-            example = Example(table.keys[row], is_sound=self._display.latent_steps is not None)
             original = self._display.of_input(inputs[row]) if row in inputs else None
-            decoded = self._reconstruction(stored["moments"], row) if "moments" in stored else None
-            example.original, example.reconstruction = map(_as_pixels, (original, decoded))
-            if original is not None and decoded is not None:
-                example.psnr = _psnr(original, decoded)
-            for name in (name for name in stored if name.startswith("features/")):
-                example.features[name] = as_values(stored[name].read(row))
+            decoded = self._reconstruction(moments, row) if moments and self._decode else None
+            example = Example(table.keys[row], is_sound=self._display.latent_steps is not None)
+            example.original, example.reconstruction = _as_pixels(original), _as_pixels(decoded)
+            example.psnr = _psnr(original, decoded)
+            example.features = {name: as_values(stored[name].read(row)) for name in encoders}
             examples.append(example)
         return examples
 
@@ -84,24 +84,33 @@ class PreviewBuilder:
 
     def _reconstruction(self, moments: ShardRows, row: int) -> NDArray[Any] | None:
         """Decode and draw the posterior's mean, or a tokenizer's codes."""
-        if not self._decode:
-            return None
+        assert self._decode
         if steps := self._display.latent_steps:
             values = moments.read(row, range(min(moments.shape(row)[-1], steps)))
         else:
             values = moments.read(row)
-        latents = values if self._moments.conventions.get("discrete") else np.split(values, 2)[0]
-        return self._display.of_decoded(self._decode(latents))
+        try:
+            decoded = self._decode(values if self._moments.is_discrete else np.split(values, 2)[0])
+        except (FactoryError, ModelError) as error:
+            logger.warning(Lines("There are no reconstructions.", *str(error).splitlines()))
+            self._decode = None
+            return None
+        return self._display.of_decoded(decoded)
 
 
 def early_rows(rows: int, count: int) -> list[int]:
-    """From a shard's start, since reaching a later one would mean reading most of an archive."""
+    """Pick rows near a shard's start, since a later one would mean reading most of an archive."""
     return spread(min(rows, _ROWS_CHOSEN_FROM), count)
 
 
 def median_psnr(examples: Sequence[Example]) -> float | None:
     found = [example.psnr for example in examples if example.psnr is not None]
     return statistics.median(found) if found else None
+
+
+def _has_feature_maps(column: Column) -> bool:
+    is_of_tokens = column.kind == "features" and len(column.dimensions) == 2
+    return is_of_tokens and not column.conventions.get("mirrored")
 
 
 def _inputs(
@@ -113,7 +122,7 @@ def _inputs(
         while wanted and (sample := next(samples, None)):
             if (row := wanted.pop(sample.key, None)) is None:
                 continue
-            (loaded,) = load_samples([DecodeRequest(sample, None)], loader)
+            (loaded,) = load_samples([DecodeRequest(sample)], loader)
             if loaded.hash != table.hashes[row]:
                 logger.warning("%s has changed since it was encoded.", sample.key)
             elif loaded.arrays and INPUT in loaded.arrays:
@@ -129,7 +138,10 @@ def _as_pixels(seen: NDArray[Any] | None) -> Pixels | None:
     return levels if levels.ndim == 3 else np.stack([levels] * 3, axis=-1)
 
 
-def _psnr(original: NDArray[Any], decoded: NDArray[Any]) -> float:
+def _psnr(original: NDArray[Any] | None, decoded: NDArray[Any] | None) -> float | None:
+    # A user's own decoder may give another resolution, which cannot be compared.
+    if original is None or decoded is None or len(original) != len(decoded):
+        return None
     # A decoder with odd strides gives a clip back a little shorter.
     width = min(original.shape[1], decoded.shape[1])
     error = float(np.square(np.nan_to_num(decoded[:, :width] - original[:, :width], nan=1)).mean())

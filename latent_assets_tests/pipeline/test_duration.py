@@ -11,7 +11,7 @@ from latent_assets.errors import RecipeError
 from latent_assets.models.runner import Runner
 from latent_assets.pipeline import forecast, preparation, prepare_dry_run
 from latent_assets.pipeline.columns.model_pool import ModelPool
-from latent_assets.pipeline.estimate import duration, rehearsal
+from latent_assets.pipeline.estimate import duration
 from latent_assets.pipeline.fleet import LocalSlot
 from latent_assets.recipe import load_recipe
 from latent_assets_tests import seeded
@@ -38,7 +38,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(Runner, "start", timed_start)
     choosing = property(lambda _: SECONDS_CHOOSING if clock.keys else 0)
     monkeypatch.setattr(ModelPool, "seconds_choosing", choosing)
-    for module in (duration, rehearsal, preparation, sys.modules[forecast.__module__]):
+    for module in (duration, preparation, sys.modules[forecast.__module__]):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     return clock
 
@@ -103,9 +103,9 @@ def test_captions_are_timed_when_only_their_column_is_lacking(project, clock):
 def test_several_gpus_share_the_encoding_but_not_more_than_there_are_shards(
     project, clock, monkeypatch
 ):
-    # The first seat is named as a CPU, so that the batches are timed here.
-    seats = [LocalSlot(f"cpu:{n}", 1, None, selector=str(n)) for n in range(4)]
-    monkeypatch.setattr(duration, "local_slots", lambda _: seats)
+    # The first slot is named as a CPU, so that the batches are timed here.
+    slots = [LocalSlot(f"cpu:{n}", 1, None, selector=str(n)) for n in range(4)]
+    monkeypatch.setattr(duration, "local_slots", lambda _: slots)
     with pytest.raises(RecipeError, match="CUDA_VISIBLE_DEVICES=0,1,2,3"):
         timed(project)
     monkeypatch.setattr(LocalSlot, "suits_this_process", True)

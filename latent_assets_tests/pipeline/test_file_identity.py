@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from latent_assets.pipeline import STAGES, Backlog, encode_shards, publish
+from latent_assets.pipeline import STAGES, encode_shards, prepare_pending_work, publish
 from latent_assets.pipeline.stages.write import ShardWriter
 from latent_assets.recipe import load_recipe
 from latent_assets.sources import stamps
@@ -82,7 +82,7 @@ def test_a_schedule_sees_the_swap(project, monkeypatch):
     monkeypatch.setattr("latent_assets.sources.arrivals.SECONDS_AT_REST", 0)
     project.run()
     swap(project.source / "cat", project.source / "dog")
-    assert Backlog(load_recipe(project.recipe_file())).shards == ["00000", "00001"]
+    assert prepare_pending_work(load_recipe(project.recipe_file())).shards == ["00000", "00001"]
 
 
 @pytest.mark.parametrize("name", ["cat/7.bmp", "cat/0.txt", "packed.tar"])

@@ -14,7 +14,7 @@ from latent_assets.models import device
 from latent_assets.pipeline import STAGES, encode_shards
 from latent_assets.pipeline.fleet import Fleet, local_slots
 from latent_assets.pipeline.fleet import dispatch as dispatching
-from latent_assets.pipeline.fleet.contract import Ready, ShardAssignment, Spent, WorkerConfig
+from latent_assets.pipeline.fleet.worker import Done, Ready, ShardAssignment, WorkerConfig
 from latent_assets.pipeline.processes import DiedError
 from latent_assets.pipeline.shard_state import WriteTask
 from latent_assets.pipeline.stages.overlap import Finished
@@ -64,16 +64,16 @@ def test_a_run_waits_for_a_device_that_another_has(project, caplog):
     held.release()
 
 
-def test_a_gpu_is_one_seat_under_every_number(monkeypatch):
+def test_a_gpu_is_one_slot_under_every_number(monkeypatch):
     first, second = device.Gpu("uuid-a", "4"), device.Gpu("uuid-b", "7")
     monkeypatch.setattr(device, "visible_gpus", lambda: {"cuda:0": first, "cuda:1": second})
     ours = local_slots(None)
-    assert [(seat.name, seat.selector) for seat in ours] == [("cuda:0", "4"), ("cuda:1", "7")]
+    assert [(slot.name, slot.selector) for slot in ours] == [("cuda:0", "4"), ("cuda:1", "7")]
     monkeypatch.setattr(device, "visible_gpus", lambda: {"cuda:0": second})
     (theirs,) = local_slots(None)
-    assert [theirs.claim(), *(seat.claim() for seat in ours)] == [True, True, False]
-    for seat in [theirs, *ours]:
-        seat.release()
+    assert [theirs.claim(), *(slot.claim() for slot in ours)] == [True, True, False]
+    for slot in [theirs, *ours]:
+        slot.release()
 
 
 @pytest.mark.parametrize(
@@ -94,10 +94,10 @@ def test_tasks_do_not_wait_for_a_gpu_that_slurm_shares(monkeypatch, variables, g
         monkeypatch.setenv(name, value)
     visible = {f"cuda:{n}": device.Gpu(f"uuid-{n}", str(n)) for n in range(gpus)}
     monkeypatch.setattr(device, "visible_gpus", lambda: visible)
-    seats = [local_slots(None)[0] for _ in range(2)]
-    claims = [seat.claim() for seat in seats]
-    for seat in seats:
-        seat.release()
+    slots = [local_slots(None)[0] for _ in range(2)]
+    claims = [slot.claim() for slot in slots]
+    for slot in slots:
+        slot.release()
     assert claims == [True, is_shared]
 
 
@@ -115,8 +115,8 @@ def test_a_gpu_that_is_not_there_is_a_wrong_call(project):
     assert "devices names cuda:99, but the visible GPUs are" in result.stderr
 
 
-class ScriptedSeat:
-    """Its worker calls `encode` with each shard, or with None to load. It dies if that is false."""
+class ScriptedSlot:
+    """The slot's worker calls `encode` with each shard, or None to load, and dies on False."""
 
     cores, is_spare = 1, False
 
@@ -143,7 +143,7 @@ class ScriptedSeat:
                 self.done.append(shard)
                 return Finished(shard, "a table", {})
             case None:
-                return Spent({}, False, 0)
+                return Done({}, False, 0)
         raise DiedError
 
     def kill(self):
@@ -155,9 +155,9 @@ class ScriptedSeat:
     release = close
 
 
-def dispatch(project, *seats):
+def dispatch(project, *slots):
     prepared = project.prepared(shard_size=1)
-    events = Fleet(prepared, seats, {}).run(
+    events = Fleet(prepared, slots, {}).run(
         [WriteTask(shard, Stamp("", 1), []) for shard in prepared.shards]
     )
     return {event.shard: event.outcome for event in events if isinstance(event, Finished)}
@@ -169,43 +169,43 @@ def test_a_slow_worker_holds_up_only_what_it_has(project):
     def slowly(shard):
         return not shard or has_begun.set() or wait_for(lambda: len(fast.done) == 8, 20, 0.01)
 
-    slow, fast = ScriptedSeat("slow", slowly), ScriptedSeat("fast", lambda _: has_begun.wait(20))
+    slow, fast = ScriptedSlot("slow", slowly), ScriptedSlot("fast", lambda _: has_begun.wait(20))
     assert len(dispatch(project, slow, fast)) == 10
     assert (len(slow.done), len(fast.done), slow.starts, fast.starts) == (2, 8, 1, 1)
 
 
-def test_a_seat_that_another_run_has_is_left_alone(project):
-    taken, free = ScriptedSeat("taken", is_free=False), ScriptedSeat("free")
+def test_a_slot_that_another_run_has_is_left_alone(project):
+    taken, free = ScriptedSlot("taken", is_free=False), ScriptedSlot("free")
     assert len(dispatch(project, taken, free)) == len(free.done) == 10
     assert taken.starts == 0
 
 
 def test_a_shard_that_kills_its_workers_fails_alone(project):
-    seat = ScriptedSeat("only", lambda shard: shard != "00003")
-    outcomes = dispatch(project, seat)
+    slot = ScriptedSlot("only", lambda shard: shard != "00003")
+    outcomes = dispatch(project, slot)
     assert "3 workers died with it" in str(outcomes.pop("00003"))
     assert list(outcomes.values()) == ["a table"] * 9
-    assert seat.starts == 4
+    assert slot.starts == 4
 
 
 def test_workers_that_never_get_ready_end_the_run(project):
-    seats = [ScriptedSeat(name, lambda _: False) for name in "ab"]
+    slots = [ScriptedSlot(name, lambda _: False) for name in "ab"]
     with pytest.raises(RunError, match="keep dying before they have loaded"):
-        dispatch(project, *seats)
-    assert [seat.starts for seat in seats] == [3, 3]
+        dispatch(project, *slots)
+    assert [slot.starts for slot in slots] == [3, 3]
 
 
-def test_a_spare_seat_without_room_does_not_keep_a_hopeless_run_waiting(project):
-    spare = ScriptedSeat("spare")
+def test_a_spare_slot_without_room_does_not_keep_a_hopeless_run_waiting(project):
+    spare = ScriptedSlot("spare")
     spare.is_spare, spare.send = True, lambda _: None
     with pytest.raises(RunError, match="keep dying before they have loaded"):
-        dispatch(project, spare, ScriptedSeat("dying", lambda _: False))
+        dispatch(project, spare, ScriptedSlot("dying", lambda _: False))
     assert spare.starts == 1
 
 
 def test_a_worker_that_finds_no_room_holds_back_no_other(project, monkeypatch):
-    monkeypatch.setattr(dispatching, "SECONDS_OF_PATIENCE", 0.1)
-    prepared, pending, free = project.prepared(), ScriptedSeat("pending"), ScriptedSeat("free")
+    monkeypatch.setattr(dispatching, "SECONDS_TO_START", 0.1)
+    prepared, pending, free = project.prepared(), ScriptedSlot("pending"), ScriptedSlot("free")
     pending.send, free.claim = lambda _: None, lambda: bool(pending.starts)
     pending.kill = lambda: pending.inbox.put("killed")
     list(Fleet(prepared, [pending, free], {}).run([WriteTask("00000", Stamp("", 1), [])]))

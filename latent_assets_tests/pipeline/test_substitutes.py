@@ -73,7 +73,7 @@ def test_the_sensor_and_the_schedule_find_a_float32_store_up_to_date(released, m
 def test_workers_add_to_the_stored_column_beside_a_new_one(released):
     write_files(released.source, {"dog/new.jpg": jpeg(1)})
     prepared = released.prepared(image={"size": 32, "flip": True}, devices="cpu,cpu")
-    with spy(ModelPool, "prepare") as prepared_here:
+    with spy(ModelPool, "load") as prepared_here:
         (report,) = encode_shards(prepared, ["00002"], STAGES)
     assert not prepared_here.called
     assert [column.encoded for column in report.columns] == [1, 1]

@@ -9,7 +9,7 @@ from PIL import Image
 from latent_assets.errors import ModelError
 from latent_assets.media.audio.modality import spectrogram
 from latent_assets.models import find_vae
-from latent_assets.previews.feature_maps import pca_map
+from latent_assets.previews.drawing import pca_map
 from latent_assets.recipe import VaeSettings
 from latent_assets_tests import reference, seeded
 from latent_assets_tests.cli.calling import as_json, invoke

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from latent_assets.errors import RunError
-from latent_assets.pipeline.fleet.devices import SERVING
-from latent_assets.pipeline.fleet.ray_cluster import _seats
+from latent_assets.pipeline.fleet.devices import WORKER_MODULE
+from latent_assets.pipeline.fleet.ray_cluster import _slots
 from latent_assets.store import verify_store
 from latent_assets_tests.datasets import REPOSITORY, call, tool
 from latent_assets_tests.processes import (
@@ -43,7 +43,7 @@ def ray_cluster(tmp_path, *options):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
     }
     with (
-        tempfile.TemporaryDirectory() as short,  # the paths of Ray's sockets are limited
+        tempfile.TemporaryDirectory() as short,  # Ray's sockets need short paths.
         started(
             *(sys.executable, "-m", ray_nodes.__name__, *options),
             environment=environment | {"RAY_TMPDIR": short, "CUDA_VISIBLE_DEVICES": "99"},
@@ -139,7 +139,7 @@ def test_a_run_that_is_told_to_wait_for_a_gpu_leaves_the_head_alone(project, aut
         while run.poll() is None:
             for process in family(autoscaling.launcher):
                 with suppress(psutil.Error):
-                    if SERVING in " ".join(process.cmdline()):
+                    if WORKER_MODULE in " ".join(process.cmdline()):
                         ancestors_by_worker[process.pid] = process.parents()
             time.sleep(0.5)
     assert run.returncode == 0
@@ -151,7 +151,7 @@ def test_a_run_that_is_told_to_wait_for_a_gpu_leaves_the_head_alone(project, aut
 def test_a_fixed_cluster_with_nothing_to_encode_on_is_refused():
     head = {"Alive": True, "Resources": {"memory": 1e9}, "Labels": {}}
     with pytest.raises(RunError, match="has no node with a CPU or a GPU"):
-        _seats(SimpleNamespace(nodes=lambda: [head]), wanted_gpus=None)
+        _slots(SimpleNamespace(nodes=lambda: [head]), wanted_gpus=None)
 
 
 def test_an_address_without_a_cluster_is_explained(project):

@@ -1,12 +1,12 @@
 """This module says what a column producer is given, and what it hands to the writer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
-from latent_assets.conventions import Conventions
 from latent_assets.hashing import digest_json
+from latent_assets.media import View
 from latent_assets.models import Description, Usage
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.stages.decode import LoadedSample
@@ -22,12 +22,11 @@ Stage = Literal["vae_moments", "encoder_features", "text_embeddings"]
 
 @dataclass
 class Batch:
-    """A batch holds rows of one shard in rising order, all of samples or all of captions."""
+    """A batch holds rows of one sample table in rising order, all of samples or all of captions."""
 
     earlier: "dict[ColumnProducer, EarlierRows]"
     """The batch is for these columns. Each has the stored rows that it can carry over."""
     rows: list[int] = field(default_factory=list)
-    """These are the rows' numbers in the shard's sample table."""
     hashes: list[str] = field(default_factory=list)
     """Each row is tied to the hash of its input, which is a file's bytes or a caption."""
     lacking: list[LoadedSample] = field(default_factory=list)
@@ -37,9 +36,14 @@ class Batch:
     share: float = 0.0
     """The rows make up this share of the shard's bytes."""
     ends_with_extra_row: bool = False
-    """If this is set, the last row belongs to no sample. It is the empty caption's."""
+    """The extra row belongs to no sample, but holds the embedding of the empty caption."""
     shared: dict[Hashable, Any] = field(default_factory=dict)
     """A producer leaves here what the others can use too, such as a copy on the device."""
+
+    @property
+    def samples(self) -> int:
+        """Count the samples for the progress bar. Those of captions have been counted already."""
+        return 0 if any(producer.reads_captions for producer in self.earlier) else len(self.rows)
 
     def add(self, row: int, sample: LoadedSample) -> None:
         self.rows.append(row)
@@ -55,8 +59,10 @@ class Batch:
             return True
         return sample.shapes == self.lacking[0].shapes
 
-    def lacking_in(self, producer: "ColumnProducer") -> list[LoadedSample]:
-        return [sample for sample in self.lacking if sample.hash not in self.earlier[producer]]
+    def lacking_in(self, *producers: "ColumnProducer") -> list[LoadedSample]:
+        """Return the samples that any of these columns lacks."""
+        columns = [self.earlier[producer] for producer in producers]
+        return [each for each in self.lacking if not all(each.hash in rows for rows in columns)]
 
     def _is_lacking(self, sample: LoadedSample) -> bool:
         return not all(sample.hash in rows for rows in self.earlier.values())
@@ -66,10 +72,10 @@ class ComputedRows(NamedTuple):
     """One column's rows of a batch are ready for the writer."""
 
     append_to: Callable[[ColumnWriter], int]
-    """This appends the new and the carried rows, and returns how many of them were new."""
-    usage: Usage
-    seconds: float
-    """The device was busy with them for this long."""
+    """This function appends the new and the carried rows, and returns how many were new."""
+    usage: Usage = Usage()
+    seconds: float = 0.0
+    """The device was busy with the rows for this long."""
 
 
 PendingRows = Callable[[], ComputedRows]
@@ -81,7 +87,7 @@ class ColumnProducer(ABC):
     """A producer computes the rows of one column. Making one loads no model."""
 
     reads_captions: ClassVar[bool] = False
-    """If this is set, the input is each sample's caption. Otherwise it is the decoded sample."""
+    """A producer's input is either each sample's caption, or the decoded sample."""
     runs_a_model: ClassVar[bool] = True
 
     column: Column
@@ -104,8 +110,13 @@ class ColumnProducer(ABC):
         return self.description.shape
 
     def usual_length(self) -> int | None:
-        """Return a guess at a row's length, if that does not follow from the samples' own."""
+        """Return a guess at a row's length, if that varies but does not follow the sample's."""
         return None
+
+    @property
+    def follows_sample_length(self) -> bool:
+        """Tell whether a row's length follows from its sample's, as a clip's moments do."""
+        return self.column.sequence_axis is not None and not self.reads_captions
 
     @property
     def model_call(self) -> Hashable:
@@ -113,19 +124,24 @@ class ColumnProducer(ABC):
         return self
 
 
+def moments_of(producers: Sequence[ColumnProducer]) -> Column:
+    """Return the VAE's column of the plain view, which comes before those of other views."""
+    return next(producer.column for producer in producers if producer.column.kind == "moments")
+
+
 def describe_column(
     name: str,
-    settings: dict[str, Any],
-    conventions: Conventions,
-    description: Description,
     statistics: str,
+    settings: dict[str, Any],
+    description: Description,
+    view: View | None,
 ) -> Column:
     """Return a column's record. `settings` is all that decides its values, with its `storage`."""
     return Column(
         name=name,
         fingerprint=digest_json(settings),
         settings=settings,
-        conventions=conventions | description.conventions,
+        conventions=(view.conventions if view else {}) | description.conventions,
         dtype=settings["storage"],
         dimensions=list(description.dimensions),
         sequence_axis=description.sequence_axis,

@@ -1,26 +1,24 @@
 """The model pool keeps a device's loaded models from one shard to the next."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from latent_assets.media import modality_of
 from latent_assets.models import Model, Workload
 from latent_assets.models.memory import BatchLimit
-from latent_assets.recipe import Precision, Recipe
+from latent_assets.recipe import Recipe
 
 if TYPE_CHECKING:
     from latent_assets.models.device import Device
     from latent_assets.models.runner import Runner
+    from latent_assets.pipeline.columns.contract import ColumnProducer
 
 RunnerT = TypeVar("RunnerT")
 
-
-class BatchSettings(NamedTuple):
-    """These settings pace a pass. The defaults are for a pass without models."""
-
-    batch_size: int = 32
-    batches_ahead: int = 2
+# A pass that runs no model on its samples has this batch size, and this many batches in a queue.
+_WITHOUT_MODELS = 32, 2
 
 
 class ModelPool:
@@ -30,6 +28,7 @@ class ModelPool:
         """Without a `device`, the pool takes the first visible GPU, or else the CPU."""
         self.modality = modality_of(recipe)
         self.batch_limit = BatchLimit()
+        self.batch_size, self.batches_ahead = _WITHOUT_MODELS
         self._recipe = recipe
         self._device_name = device
         self._runners: dict[Model, Any] = {}
@@ -50,34 +49,33 @@ class ModelPool:
         """Return how long the models have taken to choose their precisions and fast paths."""
         return sum(runner.seconds_choosing for runner in self._batched_runners)
 
-    def runner(
-        self, kind: Callable[..., RunnerT], model: Model, precision: Precision, storage: str
-    ) -> RunnerT:
-        """Return the model's runner, which is of the class `kind`.
-
-        The first call loads the model.
-        """
+    def runner(self, kind: Callable[..., RunnerT], model: Model, user: "ColumnProducer") -> RunnerT:
+        """Return the model's runner, which is of the class `kind`. The first call loads it."""
         if model not in self._runners:
-            self._runners[model] = kind(model, self.device, precision, storage)
+            self._runners[model] = kind(model, self.device, user.precision, user.column.dtype)
         runner: RunnerT = self._runners[model]
         return runner
 
-    def expect(self, samples: Mapping["Runner", int], is_rehearsal: bool) -> BatchSettings:
-        """Tell each runner how many samples lie ahead, which decides whether tuning pays.
+    def load(self, rows: Mapping["ColumnProducer", int], tunes_shapes: bool = True) -> None:
+        """Load the models of these columns, and set the batch size of the next pass.
 
-        A rehearsal's passes are short, and each would pay again for tuning cuDNN to its shapes.
+        Each column lacks about that many rows, which decides whether compiling and tuning pay.
+        Short passes turn `tunes_shapes` off, as each would pay again for tuning cuDNN.
         """
-        if not samples:
-            return BatchSettings()
+        samples: Counter[Runner] = Counter()
+        for producer, count in rows.items():
+            if runner := producer.load(self):
+                samples[runner] += count
+        self.batch_size, self.batches_ahead = _WITHOUT_MODELS
         limit = self.batch_limit
-        limit.size = limit.size or self._batch_size
         for runner, count in samples.items():
-            repeats = 0 if is_rehearsal else count / limit.size / self.modality.usual_shapes
+            self.batch_size, self.batches_ahead = self._full_batch, self.device.batches_ahead
+            limit.size = limit.size or self._full_batch
+            repeats = count / limit.size / self.modality.usual_shapes if tunes_shapes else 0
             runner.workload = Workload(count, limit, self._recipe.compile, repeats)
             self._batched_runners.add(runner)
-        return BatchSettings(self._batch_size, self.device.batches_ahead)
 
     @cached_property
-    def _batch_size(self) -> int:
+    def _full_batch(self) -> int:
         # The size is chosen once, because torch's cache later makes the free memory look small.
         return self._recipe.batch_size or self.device.batch_size(self.modality.pixels_per_sample)

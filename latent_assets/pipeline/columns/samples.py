@@ -36,7 +36,7 @@ from latent_assets.pipeline.columns.contract import (
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.stages.decode import LoadedSample
 from latent_assets.recipe import Recipe
-from latent_assets.store import Column, ColumnWriter, EarlierRows
+from latent_assets.store import ColumnWriter
 
 if TYPE_CHECKING:
     from latent_assets.models.runner import Runner
@@ -55,7 +55,7 @@ class ModelProducer(ColumnProducer):
     def load(self, models: ModelPool) -> "Runner":
         from latent_assets.models.runner import Runner
 
-        return models.runner(Runner, self.model, self.precision, self.column.dtype)
+        return models.runner(Runner, self.model, self)
 
     def sample_shape(self, models: ModelPool) -> tuple[int | None, ...]:
         if self.description.shape:
@@ -79,7 +79,7 @@ class ModelProducer(ColumnProducer):
             batch.shared[choice] = inputs  # A part that ran out of memory has freed its copy.
             return wait
 
-        return _pending_rows(self, batch, models.batch_limit.in_parts(start_part, keys))
+        return partial(_wait_for_rows, self, batch, models.batch_limit.in_parts(start_part, keys))
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,8 @@ class ImportedProducer(ColumnProducer):
 
     def start(self, batch: Batch, models: ModelPool) -> PendingRows:
         samples = batch.lacking_in(self)
-        return _pending_rows(self, batch, [partial(self._take_over, samples)] if samples else [])
+        waits: list[_Wait] = [partial(self._take_over, samples)] if samples else []
+        return partial(_wait_for_rows, self, batch, waits)
 
     def _take_over(self, samples: Sequence[LoadedSample]) -> EncodedBatch:
         storage = self.column.dtype
@@ -107,18 +108,9 @@ def vae_producers(recipe: Recipe, modality: Modality) -> list[ColumnProducer]:
     if modality.is_imported:
         return _imported_producers(recipe, modality)
     vae = find_vae(recipe.vae, modality.image_size, recipe.image.step)
-    storage = "int32" if vae.description.conventions.get("discrete") else recipe.storage
-    return [
-        _model_producer(
-            recipe, "vae_moments", vae, view, view.column_name("moments"), "latents", storage
-        )
-        for view in modality.views(vae.description.conventions)
-    ]
-
-
-def moments_of(producers: Sequence[ColumnProducer]) -> Column:
-    """Return the VAE's column of the plain view."""
-    return next(producer.column for producer in producers if producer.column.name == "moments")
+    storage = "int32" if vae.description.is_discrete else recipe.storage
+    views = {v.column_name("moments"): v for v in modality.views(vae.description.conventions)}
+    return _model_producers(recipe, "vae_moments", vae, views, "latents", storage)
 
 
 def feature_producers(recipe: Recipe, modality: Modality) -> list[ColumnProducer]:
@@ -127,33 +119,37 @@ def feature_producers(recipe: Recipe, modality: Modality) -> list[ColumnProducer
     for feature in recipe.features:
         model = find_feature_model(feature, recipe.image.size)
         statistics, storage = f"features/{feature.name}", feature.storage or recipe.storage
-        for view in modality.views(model.description.conventions):
-            name = f"{view.column_name('features')}/{feature.name}"
-            producers.append(
-                _model_producer(recipe, "encoder_features", model, view, name, statistics, storage)
-            )
+        views = modality.views(model.description.conventions)
+        named = {f"{view.column_name('features')}/{feature.name}": view for view in views}
+        producers += _model_producers(recipe, "encoder_features", model, named, statistics, storage)
     return producers
 
 
-def _model_producer(
-    recipe: Recipe, stage: Stage, model: Model, view: View, name: str, statistics: str, storage: str
-) -> ColumnProducer:
-    described = model.description
+def _model_producers(
+    recipe: Recipe,
+    stage: Stage,
+    model: Model,
+    views: dict[str, View],
+    statistics: str,
+    storage: str,
+) -> list[ColumnProducer]:
+    """Return the model's producers. `views` has the view of each column, by the column's name."""
+    described, producers = model.description, list[ColumnProducer]()
     settings = {"storage": storage, "model": described.settings, "precision": recipe.precision}
-    column = describe_column(
-        name, settings | view.settings, view.conventions, described, statistics
-    )
-    return ModelProducer(column, stage, described, recipe.precision, model, view)
+    for name, view in views.items():
+        column = describe_column(name, statistics, settings | view.settings, described, view)
+        producers.append(ModelProducer(column, stage, described, recipe.precision, model, view))
+    return producers
 
 
 def _imported_producers(recipe: Recipe, modality: Modality) -> list[ColumnProducer]:
     # What the user declares about the VAE changes no value, so it is not in the fingerprint.
-    is_audio = modality.image_size is None
-    declared = declared_vae(recipe.vae, is_audio)
+    is_sequence = modality.image_size is None
+    declared = declared_vae(recipe.vae, is_sequence)
     described = Description(
         settings={"format": recipe.cache_format, "code_version": _IMPORT_CODE_VERSION},
         conventions={**declared, "imported": str(recipe.cache_format)},
-        dimensions=("channel", "time") if is_audio else ("channel", "height", "width"),
+        dimensions=("channel", "time") if is_sequence else ("channel", "height", "width"),
         shape=moments_shape(declared, modality.image_size),
         is_posterior=True,
     )
@@ -161,9 +157,7 @@ def _imported_producers(recipe: Recipe, modality: Modality) -> list[ColumnProduc
     for view in modality.views(declared):
         imported = described.settings | {"mirrored": view.is_mirrored}
         settings = {"storage": recipe.storage, "imported": imported}
-        column = describe_column(
-            view.column_name("moments"), settings, view.conventions, described, "latents"
-        )
+        column = describe_column(view.column_name("moments"), "latents", settings, described, view)
         producers.append(ImportedProducer(column, "vae_moments", described, recipe.precision))
     return producers
 
@@ -172,44 +166,27 @@ def _arrays(samples: Sequence[LoadedSample], name: str) -> list[NDArray[Any]]:
     return [(sample.arrays or {})[name] for sample in samples]
 
 
-def _pending_rows(producer: ColumnProducer, batch: Batch, waits: list[_Wait]) -> PendingRows:
-    # The batch itself is not kept, so that its decoded samples are freed before the writer's turn.
-    append = partial(
-        _append_in_order,
-        producer.description,
-        batch.earlier[producer],
-        list(zip(batch.rows, batch.hashes, strict=True)),
-    )
-
-    def wait() -> ComputedRows:
-        if not waits:
-            return ComputedRows(partial(append, None), Usage(), 0.0)
-        new = EncodedBatch.joined([wait_for_part() for wait_for_part in waits])
-        return ComputedRows(partial(append, new), new.usage, new.seconds)
-
-    return wait
+def _wait_for_rows(producer: ColumnProducer, batch: Batch, waits: list[_Wait]) -> ComputedRows:
+    if not waits:
+        return ComputedRows(partial(_append_in_order, producer, batch, None))
+    new = EncodedBatch.joined([wait() for wait in waits])
+    return ComputedRows(partial(_append_in_order, producer, batch, new), new.usage, new.seconds)
 
 
 def _append_in_order(
-    description: Description,
-    earlier: EarlierRows,
-    rows: list[tuple[int, str]],
-    new: EncodedBatch | None,
-    writer: ColumnWriter,
+    producer: ColumnProducer, batch: Batch, new: EncodedBatch | None, writer: ColumnWriter
 ) -> int:
-    """Append the rows, each given by its number and hash, whether they are carried over or new."""
-    used = 0
+    earlier, rows, used = batch.earlier[producer], zip(batch.rows, batch.hashes, strict=True), 0
     for is_carried, run in groupby(rows, lambda row: row[1] in earlier):
         if is_carried:
             for number, content in run:
                 values = earlier.read(content)[None]
-                writer.append(values, description.statistics_of(values), [number])
+                writer.append(values, producer.description.statistics_of(values), [number])
         else:
             assert new
             numbers = [number for number, _ in run]
             # The statistics cover all new rows, so they are counted with the first of them.
-            writer.append(
-                new.values[used : used + len(numbers)], None if used else new.stats, numbers
-            )
+            stats = None if used else new.stats
+            writer.append(new.values[used : used + len(numbers)], stats, numbers)
             used += len(numbers)
     return used

@@ -1,13 +1,16 @@
 """This module lists the stages, and makes the producers of the columns that a recipe asks for."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
+from latent_assets.hashing import digest_json
 from latent_assets.media import Modality, modality_of
 from latent_assets.pipeline.columns.contract import ColumnProducer, Stage
 from latent_assets.pipeline.columns.samples import feature_producers, vae_producers
 from latent_assets.pipeline.columns.text import text_producers
 from latent_assets.recipe import Recipe
+from latent_assets.store import Ledger, column_node
 
 
 class StageEntry(NamedTuple):
@@ -57,3 +60,35 @@ def producers_of(recipe: Recipe) -> list[ColumnProducer]:
     modality = modality_of(recipe)
     entries = [STAGE_TABLE[stage] for stage in stages_of(recipe)]
     return [producer for entry in entries for producer in entry.make_producers(recipe, modality)]
+
+
+def in_float32(producer: ColumnProducer) -> ColumnProducer:
+    """Return the float32 twin of a tf32 producer. Any other producer is returned as it is."""
+    if producer.precision != "tf32" or not producer.runs_a_model:
+        return producer
+    settings = producer.column.settings | {"precision": "float32"}
+    changes = {"settings": settings, "fingerprint": digest_json(settings)}
+    return replace(producer, column=producer.column.model_copy(update=changes), precision="float32")
+
+
+def prefer_stored_float32(producer: ColumnProducer, ledger: Ledger) -> ColumnProducer:
+    """Return the float32 twin of a tf32 producer, if the store has begun that twin.
+
+    A column that is stored in float32 satisfies a recipe that asks for it in tf32. A store that has
+    both goes on with the published one, or else with the one that is further on.
+    """
+    twin = in_float32(producer)
+    if twin is producer or not ledger.shards_below(column_node(twin.column)):
+        return producer
+    newest = ledger.snapshots.newest()
+    published = set(map(column_node, newest.record.columns)) if newest else set()
+    for candidate in (twin, producer):
+        if column_node(candidate.column) in published:
+            return candidate
+
+    def count_written_shards(candidate: ColumnProducer) -> int:
+        shards = ledger.shards_below(column_node(candidate.column))
+        receipts = (ledger.receipts(candidate.column, shard) for shard in shards)
+        return sum(ledger.files.map(lambda series: bool(series.versions()), receipts))
+
+    return max(producer, twin, key=count_written_shards)

@@ -6,10 +6,10 @@ A sample without a caption gets the empty caption's embedding, which is also the
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from latent_assets.media import Modality
-from latent_assets.models import TextEncoder, Usage
+from latent_assets.models import TextEncoder
 from latent_assets.pipeline.columns.contract import (
     Batch,
     ColumnProducer,
@@ -24,6 +24,7 @@ from latent_assets.store import ColumnWriter, caption_hash
 if TYPE_CHECKING:
     from latent_assets.models.text.runner import Embedding, TextRunner
 
+_STAGE: Final = "text_embeddings"
 _USUAL_TOKENS = 40
 
 
@@ -47,18 +48,15 @@ class TextProducer(ColumnProducer):
 
     def start(self, batch: Batch, models: ModelPool) -> PendingRows:
         partners = [other for other in batch.earlier if other.model_call is self.model]
-        keys_by_text = {
-            sample.caption: sample.key
-            for sample in batch.lacking
-            if any(sample.hash not in batch.earlier[partner] for partner in partners)
-        }
+        keys_by_text = {sample.caption: sample.key for sample in batch.lacking_in(*partners)}
         if not keys_by_text:
-            return lambda: ComputedRows(partial(self._append, batch, {}), Usage(), 0.0)
+            return lambda: ComputedRows(partial(self._append, batch, {}))
         if self.model not in batch.shared:
             batch.shared[self.model] = cache(self._runner(models).start(keys_by_text))
+        encoded = batch.shared[self.model]
 
         def wait() -> ComputedRows:
-            embeddings, usage, seconds = batch.shared[self.model]()
+            embeddings, usage, seconds = encoded()
             new = {caption_hash(text): embedding for text, embedding in embeddings.items()}
             return ComputedRows(partial(self._append, batch, new), usage, seconds / len(partners))
 
@@ -67,13 +65,13 @@ class TextProducer(ColumnProducer):
     def _runner(self, models: ModelPool) -> "TextRunner":
         from latent_assets.models.text.runner import TextRunner
 
-        return models.runner(TextRunner, self.model, self.precision, self.column.dtype)
+        return models.runner(TextRunner, self.model, self)
 
     def _append(self, batch: Batch, new: Mapping[str, "Embedding"], writer: ColumnWriter) -> int:
         earlier, computed = batch.earlier[self], 0
         for row, content in zip(batch.rows, batch.hashes, strict=True):
             if embedding := new.get(content):
-                values = embedding.pooled if self.column.sequence_axis is None else embedding.states
+                values = embedding.states if self.column.kind == "text" else embedding.pooled
                 is_truncated, has_unknown = embedding.is_truncated, embedding.has_unknown_tokens
             else:
                 values, is_truncated = earlier.read(content), earlier.is_truncated(content)
@@ -93,21 +91,14 @@ class TextProducer(ColumnProducer):
 def text_producers(recipe: Recipe, modality: Modality) -> list[ColumnProducer]:
     """Return a producer for each text encoder's hidden states, and one for its pooled output."""
     producers: list[ColumnProducer] = []
+    storage, precision = recipe.storage, recipe.precision
     for text in recipe.text:
         model = TextEncoder(text, recipe.strict)
-        for kind, described in [
-            ("text", model.description),
-            ("text_pooled", model.pooled_description),
-        ]:
+        outputs = {"text": model.description, "text_pooled": model.pooled_description}
+        for kind, described in outputs.items():
             if described:
                 name = f"{kind}/{text.name}"
-                settings = {
-                    "storage": recipe.storage,
-                    "model": described.settings,
-                    "precision": recipe.precision,
-                }
-                column = describe_column(name, settings, {}, described, statistics=name)
-                producers.append(
-                    TextProducer(column, "text_embeddings", described, recipe.precision, model)
-                )
+                settings = {"storage": storage, "model": described.settings, "precision": precision}
+                column = describe_column(name, name, settings, described, view=None)
+                producers.append(TextProducer(column, _STAGE, described, precision, model))
     return producers

@@ -1,82 +1,53 @@
-"""How long a run would take, judging by a few real batches."""
+"""This module estimates how long a run would take, for `plan --time`.
+
+Real samples go through real passes, into a temporary store that is then thrown away.
+"""
 
 import logging
 import math
+import random
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
-from latent_assets.errors import RecipeError
+import numpy as np
+
+from latent_assets.errors import LatentAssetsError, RecipeError, SourceError
 from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.pipeline.columns.model_pool import ModelPool
-from latent_assets.pipeline.estimate.rehearsal import Rehearsal, Take
 from latent_assets.pipeline.estimate.sizing import ColumnSize
-from latent_assets.pipeline.fleet import LocalSlot, local_slots
+from latent_assets.pipeline.fleet.devices import LocalSlot, local_slots
 from latent_assets.pipeline.prepared import PreparedRecipe
+from latent_assets.pipeline.shard_state import RecheckTask, Task, WriteTask
 from latent_assets.pipeline.stages.decode import DecodePool
-from latent_assets.pipeline.stages.infer import load_models
+from latent_assets.pipeline.stages.overlap import Finished, run_pass
+from latent_assets.sources import KINDS, NO_LABEL, Sample, ShardSource, Stamp
+from latent_assets.store import Ledger
 
 logger = logging.getLogger(__name__)
 
-# In a shorter take, the pass's start and end would weigh too much.
-SECONDS_OF_A_TAKE = 8.0
-_MAX_BYTES_OF_A_TAKE = 2**31
+# In a shorter pass, the start and the end would weigh too much.
+_SECONDS_OF_A_PASS = 8.0
+_MAX_BYTES_OF_A_PASS = 2**31
 _MAX_GROWTH = 16
+_FILES_OPENED_AT_ONCE = 64
+# A caption that soon comes again is encoded only once, so fewer would make a pass look faster.
+_ENOUGH_CAPTIONS = 512
 
 
 class Duration(NamedTuple):
     start_up: float = 0.0
-    """The seconds that it takes to load the models, choose their forms and do a first batch."""
+    """Loading the models, choosing their forms and a first batch take this many seconds."""
     encoding: float = 0.0
-    """The seconds that it takes to read, decode, encode and write the samples."""
+    """Reading, decoding, encoding and writing the samples take this many seconds."""
     samples_timed: int = 0
     device: str | None = None
     devices: int = 1
-    """How many devices share the encoding, each taken to be as fast as the one that was timed."""
-
-
-def time_batches(
-    prepared: PreparedRecipe, shards: Sequence[str], sizes: Mapping[ColumnProducer, ColumnSize]
-) -> Duration:
-    """Estimate how long the rows that `sizes` counts would take, with samples of these shards."""
-    rows = {producer: size.encoded for producer, size in sizes.items() if size.encoded}
-    if not (rows and shards):
-        return Duration()
-    logger.info("Timing a few batches, whose results are not kept.")
-    started, has_models = time.perf_counter(), any(producer.runs_a_model for producer in rows)
-    seat, devices = _seat_to_time(prepared) if has_models else (LocalSlot("cpu", 0, None), 1)
-    devices, start_up = min(devices, len(shards)), time.perf_counter() - started
-    cores = seat.cores if devices > 1 else None
-    with (
-        _claimed(seat),
-        DecodePool(prepared.loader, prepared.recipe.num_workers, cores) as decoders,
-    ):
-        started, models = time.perf_counter(), ModelPool(prepared.recipe, seat.name)
-        # The real counts are given, since they decide whether a model is compiled.
-        batching = load_models(
-            models,
-            {producer: count // devices for producer, count in rows.items()},
-            is_rehearsal=True,
-        )
-        start_up += time.perf_counter() - started
-        rehearsal = Rehearsal(prepared, shards, models, decoders, batching)
-        first = rehearsal.take(list(rows), min(batching.batch_size, *rows.values()))
-
-        # Columns may lack different numbers of rows, so each set of them is timed by itself.
-        encoding, counted, timed = 0.0, first.samples, 0
-        for level in sorted(set(rows.values()) - {counted}):
-            producers = [producer for producer, count in rows.items() if count >= level]
-            take = _long_take(rehearsal, producers, batching.batch_size, level - counted)
-            encoding += (level - counted) * take.seconds / _usual_samples_in(take, prepared, sizes)
-            counted, timed = level, timed + take.samples
-    return Duration(
-        start_up + models.seconds_choosing + first.seconds,
-        encoding / devices,
-        first.samples + timed,
-        models.device.name if has_models else None,
-        devices,
-    )
+    """This many devices share the encoding, each taken to be as fast as the one that was timed."""
 
 
 def require_timeable(prepared: PreparedRecipe) -> None:
@@ -87,51 +58,177 @@ def require_timeable(prepared: PreparedRecipe) -> None:
         )
 
 
-def _seat_to_time(prepared: PreparedRecipe) -> tuple[LocalSlot, int]:
-    """Return a seat, and how many like it would work. Seats on a CPU only share its cores."""
-    seats = local_slots(prepared.recipe.devices)
-    gpus = [seat for seat in seats if seat.selector]
-    seat = next((seat for seat in gpus or seats if seat.suits_this_process), None)
-    if seat is None:
-        visible = ",".join(gpu.selector for gpu in gpus)
-        raise RecipeError(
-            "--time measures the first visible GPU, which `devices` leaves out. "
-            f"Set CUDA_VISIBLE_DEVICES={visible} and use `--devices all`."
-        )
-    return seat, len(gpus) or 1
+def estimate_duration(
+    prepared: PreparedRecipe, shards: Sequence[str], sizes: Mapping[ColumnProducer, ColumnSize]
+) -> Duration:
+    """Estimate how long the rows that `sizes` counts would take, with samples of these shards."""
+    rows = {producer: size.encoded for producer, size in sizes.items() if size.encoded}
+    if not (rows and shards):
+        return Duration()
+    logger.info("Timing a few batches, whose results are not kept.")
+    started, has_models = time.perf_counter(), any(producer.runs_a_model for producer in rows)
+    slot, devices = _slot_to_time(prepared) if has_models else (LocalSlot("cpu", 0, None), 1)
+    devices, start_up = min(devices, len(shards)), time.perf_counter() - started
+    cores = slot.cores if devices > 1 else None
+    with slot.claimed(), DecodePool(prepared.loader, prepared.recipe.num_workers, cores) as pool:
+        started, models = time.perf_counter(), ModelPool(prepared.recipe, slot.name)
+        # The real counts are given, since they decide whether a model is compiled.
+        models.load({producer: n // devices for producer, n in rows.items()}, tunes_shapes=False)
+        start_up += time.perf_counter() - started
+        timer = _PassTimer(prepared, _DrawnSamples(prepared, shards), models, pool)
+        first = timer.time_pass(list(rows), min(models.batch_size, *rows.values()))
+
+        # Columns may lack different numbers of rows, so each set of them is timed by itself.
+        encoding, counted, timed = 0.0, first.samples, first.samples
+        for level in sorted(set(rows.values()) - {counted}):
+            producers = [producer for producer, count in rows.items() if count >= level]
+            measured = timer.time_long_pass(producers, level - counted)
+            encoding += (level - counted) * measured.seconds / measured.usual_samples(sizes)
+            counted, timed = level, timed + measured.samples
+    start_up += models.seconds_choosing + first.seconds
+    device = models.device.name if has_models else None
+    return Duration(start_up, encoding / devices, timed, device, devices)
 
 
-@contextmanager
-def _claimed(seat: LocalSlot) -> Iterator[None]:
-    seat.wait_and_claim()
-    try:
-        yield
-    finally:
-        seat.release()
+def _slot_to_time(prepared: PreparedRecipe) -> tuple[LocalSlot, int]:
+    """Return a slot, and how many like it would work. Slots on a CPU only share its cores."""
+    slots = local_slots(prepared.recipe.devices)
+    gpus = [slot for slot in slots if slot.selector]
+    for slot in gpus or slots:
+        if slot.suits_this_process:
+            return slot, len(gpus) or 1
+    raise RecipeError(
+        "--time measures the first visible GPU, which `devices` leaves out. Set "
+        f"CUDA_VISIBLE_DEVICES={','.join(gpu.selector for gpu in gpus)} and use `--devices all`."
+    )
 
 
-def _long_take(
-    rehearsal: Rehearsal, producers: list[ColumnProducer], batch_size: int, most: int
-) -> Take:
-    """Make ever larger takes, until one lasts long enough or can grow no further."""
-    take = rehearsal.take(producers, min(batch_size, most))
-    while take.seconds < SECONDS_OF_A_TAKE:
-        room = _MAX_BYTES_OF_A_TAKE / (sum(take.bytes.values()) or 1)
-        # It aims above the mark, so that a take which falls just short does not cost another.
-        growth = min(1.5 * SECONDS_OF_A_TAKE / take.seconds, room, _MAX_GROWTH)
-        count = min(math.ceil(take.samples * growth / batch_size) * batch_size, most)
-        if count == take.samples or room < 2:
+class _TimedPass(NamedTuple):
+    samples: int
+    seconds: float
+    """The time in which models chose their forms is left out."""
+    bytes: dict[ColumnProducer, int]
+    """The pass wrote this much to each column, before compression."""
+
+    def usual_samples(self, sizes: Mapping[ColumnProducer, ColumnSize]) -> float:
+        """Return how many samples of the usual length the pass is worth."""
+        for producer, written in self.bytes.items():
+            size = sizes[producer]
+            if producer.follows_sample_length and written and size.bytes:
+                return written / (size.bytes / (size.encoded + size.carried_over))
+        return self.samples
+
+
+@dataclass
+class _PassTimer:
+    prepared: PreparedRecipe
+    source: "_DrawnSamples"
+    models: ModelPool
+    pool: DecodePool
+
+    def time_long_pass(self, producers: list[ColumnProducer], most: int) -> _TimedPass:
+        """Time ever larger passes, until one lasts long enough or can grow no further."""
+        batch_size = self.models.batch_size
+        timed = self.time_pass(producers, min(batch_size, most))
+        while timed.seconds < _SECONDS_OF_A_PASS:
+            room = _MAX_BYTES_OF_A_PASS / (sum(timed.bytes.values()) or 1)
+            # The aim is above the mark, so that a pass that falls just short does not cost another.
+            growth = min(1.5 * _SECONDS_OF_A_PASS / timed.seconds, room, _MAX_GROWTH)
+            count = min(math.ceil(timed.samples * growth / batch_size) * batch_size, most)
+            if count == timed.samples or room < 2:
+                break
+            timed = self.time_pass(producers, count)
+        return timed
+
+    def time_pass(self, producers: list[ColumnProducer], count: int) -> _TimedPass:
+        """Compute these columns for `count` samples. An error of the pass is raised."""
+        source, models = self.source, self.models
+        shard, stamp, source.count = source.name, source.stamp(), count
+        with tempfile.TemporaryDirectory(prefix="latent-assets-") as folder:
+            prepared = replace(self.prepared, ledger=Ledger(folder), open_shard=lambda *_: source)
+            prepared.ledger.create()
+            with prepared.lease:
+                if all(producer.reads_captions for producer in producers):
+                    # A run would find these captions in a sample table, and decode nothing.
+                    self._run(prepared, RecheckTask(shard, stamp))
+                started, choosing = time.perf_counter(), models.seconds_choosing
+                self._run(prepared, WriteTask(shard, stamp, producers))
+                seconds = time.perf_counter() - started - (models.seconds_choosing - choosing)
+            written = dict.fromkeys(producers, 0)
+            for producer in producers:
+                receipt = prepared.ledger.receipts(producer.column, shard).newest()
+                assert receipt
+                for array in receipt.record.arrays:
+                    written[producer] += math.prod(array.shape) * np.dtype(array.dtype).itemsize
+        return _TimedPass(count, seconds, written)
+
+    def _run(self, prepared: PreparedRecipe, task: Task) -> None:
+        for event in list(run_pass(prepared, [task], self.models, self.pool)):
+            if isinstance(event, Finished) and isinstance(event.outcome, LatentAssetsError):
+                raise event.outcome
+
+
+class _DrawnSamples:
+    """Each reading of this shard draws `count` new samples, so that no cache makes it faster."""
+
+    def __init__(self, prepared: PreparedRecipe, shards: Sequence[str]) -> None:
+        self.name, self.count = shards[0], 0
+        self._stamp = prepared.source(self.name).stamp()
+        self._samples = _endless_samples(prepared, shards)
+        self._captions = _some_captions(prepared, shards) if prepared.recipe.text else []
+        self._places: dict[str, int] = {}
+
+    def stamp(self) -> Stamp:
+        return self._stamp
+
+    def samples(self, stamp: Stamp | None = None) -> Iterator[Sample]:
+        self._places = {}
+        for sample in islice(self._samples, self.count):
+            self._places.setdefault(sample.key, len(self._places))
+            yield replace(sample, share=1 / self.count)
+
+    def stamp_as_read(self, seen: Mapping[str, str]) -> Stamp | None:
+        return self._stamp
+
+    def label(self, key: str) -> int:
+        return NO_LABEL
+
+    def caption(self, key: str) -> str | None:
+        """Deal real captions out to the samples in turn."""
+        return self._captions[self._places[key] % len(self._captions)] if self._captions else None
+
+
+def _endless_samples(prepared: PreparedRecipe, shards: Sequence[str]) -> Iterator[Sample]:
+    """Yield the shards' samples again and again, unless none can be read."""
+    has_samples = True
+    while has_samples:
+        has_samples = False
+        for source in _sources(prepared, shards):
+            with suppress(SourceError):  # The run would go on with the other shards too.
+                for sample in source.samples():
+                    has_samples = True
+                    yield sample
+
+
+def _sources(prepared: PreparedRecipe, shards: Sequence[str]) -> Iterator[ShardSource]:
+    """Draw loose files from everywhere, as a folder's are often alike. Archives come in order."""
+    archives = [shard for shard in shards if KINDS[prepared.shards[shard].kind].is_archive]
+    loose = [prepared.shards[shard] for shard in sorted({*shards} - {*archives})]
+    files = [file for planned in loose for file in planned.files]
+    random.Random(0).shuffle(files)
+    for start in range(0, len(files), _FILES_OPENED_AT_ONCE):
+        some = files[start : start + _FILES_OPENED_AT_ONCE]
+        yield KINDS[loose[0].kind].open(prepared.origin, some)
+    yield from map(prepared.source, archives)
+
+
+def _some_captions(prepared: PreparedRecipe, shards: Sequence[str]) -> list[str | None]:
+    """Read whole shards beforehand, since an archive's captions are known only at its end."""
+    captions: list[str | None] = []
+    for source in map(prepared.source, shards):
+        with suppress(SourceError):
+            keys = [sample.key for sample in source.samples()]
+            captions += map(source.caption, keys)
+        if len(captions) >= _ENOUGH_CAPTIONS:
             break
-        take = rehearsal.take(producers, count)
-    return take
-
-
-def _usual_samples_in(
-    take: Take, prepared: PreparedRecipe, sizes: Mapping[ColumnProducer, ColumnSize]
-) -> float:
-    """Return how many samples of the usual size a take is worth. Only clips differ in length."""
-    moments = next(p for p in prepared.producers if p.column == prepared.moments)
-    if prepared.modality.image_size or not (take.bytes.get(moments) and sizes[moments].bytes):
-        return take.samples
-    size = sizes[moments]
-    return take.bytes[moments] / (size.bytes / (size.encoded + size.carried_over))
+    return captions

@@ -1,9 +1,16 @@
-"""How much a pass will write, and whether the store's disk has room for it."""
+"""This module estimates how much a pass will write, and refuses a run that cannot fit its disk.
+
+Only reading a whole shard tells an archive's rows, the clips' lengths or the images' buckets. So a
+few samples of a few shards are probed, and those stand for all.
+"""
 
 import logging
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from rich.filesize import decimal
@@ -12,16 +19,30 @@ from latent_assets import quantization
 from latent_assets.errors import SourceError, StoreError
 from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.pipeline.columns.model_pool import ModelPool
-from latent_assets.pipeline.estimate.probing import Contents, estimate_contents, total_of
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.shard_state import WriteTask
-from latent_assets.pipeline.stages.decode import DecodePool
+from latent_assets.pipeline.stages.decode import DecodePool, DecodeRequest
 
 logger = logging.getLogger(__name__)
 
-_CHUNK_OVERHEAD = 20  # a checksum and an entry in the index
+_SHARDS_PROBED = 8
+_SAMPLES_COUNTED = 256
+_SEQUENCES_DECODED = 4
+_IMAGES_DECODED_IN_ALL = 512
+_CHUNK_OVERHEAD = 20  # Each chunk has a checksum and an entry in the index.
 _RECORD_BYTES_PER_ROW = 150
 _ESTIMATE_MARGIN = 2
+
+
+class _Contents(NamedTuple):
+    rows: float = 0
+    steps: float = 0
+    """The rows have this length in all, if they are sequences."""
+    buckets: Mapping[str, float] = {}
+
+    def scaled(self, factor: float) -> "_Contents":
+        buckets = {name: count * factor for name, count in self.buckets.items()}
+        return _Contents(self.rows * factor, self.steps * factor, buckets)
 
 
 @dataclass
@@ -31,76 +52,122 @@ class ColumnSize:
     bytes: int = 0
 
 
-@dataclass
-class Size:
-    free_bytes: int | None
-    contents: Contents
-    columns: dict[ColumnProducer, ColumnSize] = field(default_factory=dict)
-    bytes: int = 0
-    """Of the columns and their sample tables."""
-    is_estimate: bool = False
-    broken: dict[str, SourceError] = field(default_factory=dict)
-    """The shards that failed when they were probed."""
+class SizeEstimate:
+    """The estimate says what the tasks will write, in each column and with their sample tables."""
+
+    def __init__(
+        self,
+        prepared: PreparedRecipe,
+        tasks: Sequence[WriteTask],
+        models: ModelPool,
+        pool: DecodePool,
+        bucketed: Collection[str] = (),
+    ) -> None:
+        """Probe the shards. `buckets` counts only the images of the shards in `bucketed`."""
+        self._prepared = prepared
+        self.free_bytes = prepared.ledger.files.free_bytes()
+        self.bytes = 0
+        self.columns: dict[ColumnProducer, ColumnSize] = defaultdict(ColumnSize)
+        self.buckets: Counter[str] = Counter()
+        self.broken: dict[str, SourceError] = {}
+        """These shards failed when they were probed."""
+        self.has_seen_all = True
+        """This flag stays set as long as no number is extrapolated from a probe."""
+        contents = self._probe_shards(tasks, pool, bucketed)
+        sizes_vary = prepared.recipe.compression != "none" or prepared.modality.usual_shapes > 1
+        self.is_estimate = bool(tasks) and (sizes_vary or not self.has_seen_all)
+        shapes = {p: p.sample_shape(models) for p in {p for task in tasks for p in task.producers}}
+        for task in tasks:
+            found = contents.get(task, _Contents())
+            rows = task.rows or round(found.rows)
+            self.buckets.update(found.buckets)
+            self.bytes += rows * _RECORD_BYTES_PER_ROW
+            for producer in task.producers:
+                steps = found.steps
+                if length := producer.usual_length():
+                    steps, self.is_estimate = rows * length, True
+                written = _column_bytes(shapes[producer], producer.column.dtype, rows, steps)
+                column, carried = self.columns[producer], task.carried.get(producer, 0)
+                column.encoded += rows - carried
+                column.carried_over += carried
+                column.bytes += written
+                self.bytes += written
 
     @property
     def fits(self) -> bool:
         return self.free_bytes is None or self.bytes <= self.free_bytes
 
-    @property
-    def cannot_fit(self) -> bool:
-        """An estimate has to miss by far before it stops a run."""
-        margin = _ESTIMATE_MARGIN if self.is_estimate else 1
-        return self.free_bytes is not None and self.bytes > margin * self.free_bytes
-
-
-def require_room(prepared: PreparedRecipe, size: Size) -> None:
-    if size.fits:
-        return
-    problem = (
-        f"this run would write {'about ' * size.is_estimate}{decimal(size.bytes)}, but the disk of "
-        f"{prepared.ledger.path} has {decimal(size.free_bytes or 0)} free."
-    )
-    if size.cannot_fit:
-        raise StoreError(
-            f"{problem} Make room, as `latent-assets gc` may, or store less: `latent-assets plan` "
-            "gives each column's size. To run regardless, set `check_room: false`."
+    def require_room(self) -> None:
+        """Raise StoreError if the disk is too small. An estimate has to miss by far for that."""
+        if self.free_bytes is None or self.fits:
+            return
+        needed = f"about {decimal(self.bytes)}" if self.is_estimate else decimal(self.bytes)
+        problem = (
+            f"this run would write {needed}, but the disk of {self._prepared.ledger.path} has "
+            f"{decimal(self.free_bytes)} free."
         )
-    logger.warning("%s It goes ahead, as that is an estimate.", problem)
-
-
-def size_of(
-    prepared: PreparedRecipe,
-    tasks: Sequence[WriteTask],
-    models: ModelPool,
-    pool: DecodePool,
-    bucketed: Collection[str] = (),
-) -> Size:
-    """Estimate what the tasks will write, and which buckets the shards in `bucketed` will fill."""
-    contents, broken = estimate_contents(prepared, tasks, pool, bucketed)
-    size = Size(prepared.ledger.files.free_bytes(), total_of(contents.values()), broken=broken)
-    shapes = {p: p.sample_shape(models) for p in {p for task in tasks for p in task.producers}}
-    for task, found in contents.items():
-        rows = round(found.rows)
-        size.is_estimate |= not found.is_exact or prepared.recipe.compression != "none"
-        size.is_estimate |= prepared.modality.usual_shapes > 1
-        size.bytes += rows * _RECORD_BYTES_PER_ROW
-        for producer in task.producers:
-            shape, carried = shapes[producer], task.carried.get(producer, 0)
-            entry, steps = (
-                _entry_bytes(list(filter(None, shape)), producer.column.dtype),
-                found.steps,
+        if not self.is_estimate or self.bytes > _ESTIMATE_MARGIN * self.free_bytes:
+            raise StoreError(
+                f"{problem} Make room, as `latent-assets gc` may, or store less: `latent-assets "
+                "plan` gives each column's size. To run regardless, set `check_room: false`."
             )
-            if length := producer.usual_length():
-                steps, size.is_estimate = rows * length, True
-            written = steps * entry if None in shape else rows * (entry + _CHUNK_OVERHEAD)
-            column = size.columns.setdefault(producer, ColumnSize())
-            column.encoded += rows - carried
-            column.carried_over += carried
-            column.bytes += round(written)
-            size.bytes += round(written)
-    return size
+        logger.warning("%s It goes ahead, as that is an estimate.", problem)
+
+    def _probe_shards(
+        self, tasks: Sequence[WriteTask], pool: DecodePool, bucketed: Collection[str]
+    ) -> dict[WriteTask, _Contents]:
+        """Return the contents of the tasks whose number of rows does not tell enough."""
+        has_lengths = any(p.follows_sample_length for task in tasks for p in task.producers)
+        unknown = [
+            t for t in tasks if t.rows is None or (has_lengths and t.rows) or t.shard in bucketed
+        ]
+        chosen = unknown[:: math.ceil(len(unknown) / _SHARDS_PROBED) or 1]
+        self.has_seen_all = len(chosen) == len(unknown)
+        probed, buckets = {}, Counter[str]()
+        for task in chosen:
+            try:
+                if bucketed:
+                    probed[task] = self._probe(task, _IMAGES_DECODED_IN_ALL // len(chosen), pool)
+                elif has_lengths:
+                    probed[task] = self._probe(task, _SEQUENCES_DECODED, pool)
+                else:
+                    probed[task] = self._probe(task, _SAMPLES_COUNTED, None)
+                buckets.update(probed[task].buckets)
+            except SourceError as error:
+                self.broken[task.shard], self.has_seen_all = error, False
+        found, bytes_seen = probed.values(), sum(task.stamp.source_bytes for task in probed) or 1
+        seen = _Contents(sum(f.rows for f in found), sum(f.steps for f in found), buckets)
+        return {t: probed.get(t) or seen.scaled(t.stamp.source_bytes / bytes_seen) for t in unknown}
+
+    def _probe(self, task: WriteTask, count: int, pool: DecodePool | None) -> _Contents:
+        """Judge a shard by `count` samples and their share of its bytes. A `pool` decodes them."""
+        prepared = self._prepared
+        samples = prepared.source(task.shard).samples()
+        # Neighbouring files are often alike, so loose ones are taken from all over the shard.
+        stride = math.ceil(len(prepared.shards[task.shard].files) / count) or 1
+        some = islice(samples, 0, count * stride, stride)
+        shares, steps, buckets = [], 0, Counter[str]()
+        if pool is None:
+            shares = [sample.share for sample in some]
+        else:
+            vae = prepared.moments.conventions
+            for loaded in pool.load(map(DecodeRequest, some)):
+                shares.append(loaded.share)
+                if loaded.arrays:
+                    steps += prepared.modality.latent_steps(loaded.arrays, vae)
+                if box := loaded.crop_box:
+                    buckets[f"{box.width}x{box.height}"] += 1
+        found = _Contents(len(shares), steps, buckets)
+        if stride == 1 and next(samples, None) is None:
+            return found
+        self.has_seen_all = False
+        return found.scaled(1 / (sum(shares) or 1))
 
 
-def _entry_bytes(shape: list[int], storage: str) -> int:
-    scales = math.prod(shape[:-1]) if storage == quantization.DTYPE else 0
-    return math.prod(shape) * np.dtype(storage).itemsize + scales * quantization.SCALE_BYTES
+def _column_bytes(shape: Sequence[int | None], dtype: str, rows: int, steps: float) -> int:
+    """Return the size of rows of this shape. Sequences, with a None there, have `steps` in all."""
+    lengths = list(filter(None, shape))
+    entry = math.prod(lengths) * np.dtype(dtype).itemsize
+    if dtype == quantization.DTYPE:
+        entry += math.prod(lengths[:-1]) * quantization.SCALE_BYTES
+    return round(steps * entry if None in shape else rows * (entry + _CHUNK_OVERHEAD))

@@ -1,4 +1,4 @@
-"""One pass over several devices or machines. Each has a worker, which writes to the store."""
+"""A fleet runs one pass on several devices or machines, each with a worker that writes shards."""
 
 from latent_assets.aliases import keep_released_names
 from latent_assets.pipeline.fleet.devices import LocalSlot, local_slots

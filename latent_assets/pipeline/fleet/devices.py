@@ -1,11 +1,11 @@
-"""This machine's devices, and the locks that keep two runs off one of them."""
+"""This module finds this machine's devices, and locks each so that two runs never share one."""
 
 import fcntl
 import logging
 import os
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from latent_assets.cores import usable_cores
@@ -22,17 +22,19 @@ _LOCKS_VARIABLE = "LATENT_ASSETS_LOCKS"
 _USUAL_LOCKS = "/tmp"
 # Slurm sets these for `--gres=shard:N` and `--gres=mps:N`.
 _SLURM_FRACTIONS = ("SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
-SERVING = "latent_assets.pipeline.fleet.serving"
+WORKER_MODULE = "latent_assets.pipeline.fleet.worker"
 
 
 @dataclass(eq=False)
 class LocalSlot:
+    """A local slot is one device of this machine, with its share of the cores."""
+
     name: str
     cores: int
     identity: str | None
-    """The same in every process on this machine. None if runs may share it."""
+    """The identity names the lock in every process. It is None if runs may share the device."""
     selector: str = ""
-    """As CUDA_VISIBLE_DEVICES takes it."""
+    """CUDA_VISIBLE_DEVICES selects the GPU by this name."""
     is_spare: bool = field(default=False, init=False)
     _lock: int | None = field(default=None, init=False)
 
@@ -42,7 +44,7 @@ class LocalSlot:
         return not self.selector or self.name == "cuda:0"
 
     def claim(self) -> bool:
-        """The kernel lets go of the lock when the run ends, however it does."""
+        """Take the lock unless another run has it. The kernel frees it however the run ends."""
         if self.identity and self._lock is None:
             descriptor = _open_lock(self.identity)
             try:
@@ -59,6 +61,14 @@ class LocalSlot:
             while not self.claim():
                 time.sleep(SECONDS_BETWEEN_CLAIMS)
 
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        self.wait_and_claim()
+        try:
+            yield
+        finally:
+            self.release()
+
     def release(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
@@ -66,42 +76,42 @@ class LocalSlot:
 
     def start(self) -> Process:
         threads = {"OMP_NUM_THREADS": str(self.cores)}
-        return Process(SERVING, threads | {"CUDA_VISIBLE_DEVICES": self.selector})
+        return Process(WORKER_MODULE, threads | {"CUDA_VISIBLE_DEVICES": self.selector})
 
 
 def local_slots(devices: Sequence[str] | None) -> list[LocalSlot]:
-    """By default every visible GPU, or else the CPU. They share the cores evenly."""
+    """Return a slot for each device, which by default is every visible GPU, or else the CPU."""
     gpus = {}
     if not devices or any(name.startswith("cuda") for name in devices):
         from latent_assets.models.device import visible_gpus
 
         gpus = visible_gpus()
     names = devices or list(gpus) or ["cpu"]
-    cores, seats = max(usable_cores() // len(names), 1), []
+    cores, slots = max(usable_cores() // len(names), 1), []
     for name in names:
         if name.startswith("cpu"):
-            seats.append(LocalSlot(name, cores, None if name == "cpu" else name.replace(":", "-")))
+            slots.append(LocalSlot(name, cores, None if name == "cpu" else name.replace(":", "-")))
         elif name in gpus:
             uuid, selector = gpus[name]
             identity = None if _slurm_shares(len(gpus)) else uuid
-            seats.append(LocalSlot(name, cores, identity, selector))
+            slots.append(LocalSlot(name, cores, identity, selector))
         else:
             raise RecipeError(
                 f"devices names {name}, but the visible GPUs are: {', '.join(gpus) or 'none'}."
             )
-    return seats
+    return slots
 
 
 def _slurm_shares(visible_gpus: int) -> bool:
-    """Whether Slurm means this task's GPU to serve other tasks at the same time.
+    """Tell whether Slurm means this task's GPU to serve other tasks at the same time.
 
     Tasks that each see several GPUs still lock them, and so divide them among themselves.
     """
     if "SLURM_JOB_ID" not in os.environ:
         return False
     has_a_fraction = any(os.environ.get(variable, "0") != "0" for variable in _SLURM_FRACTIONS)
-    has_fellows = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
-    return has_a_fraction or (has_fellows and visible_gpus == 1)
+    has_other_tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+    return has_a_fraction or (has_other_tasks and visible_gpus == 1)
 
 
 def _open_lock(identity: str) -> int:

@@ -1,85 +1,65 @@
-"""Decides where a pass runs: in this process, on several devices, or on a Ray cluster."""
+"""This module decides where a pass runs: in this process, on several devices, or on Ray."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
-from typing import Self
 
 from latent_assets.pipeline.columns.model_pool import ModelPool
-from latent_assets.pipeline.estimate.sizing import require_room, size_of
+from latent_assets.pipeline.estimate.sizing import SizeEstimate
 from latent_assets.pipeline.fleet import Fleet, LocalSlot, local_slots, ray_slots
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reports import Observer
 from latent_assets.pipeline.shard_state import Task, WriteTask
 from latent_assets.pipeline.stages.decode import DecodePool
-from latent_assets.pipeline.stages.infer import load_models
 from latent_assets.pipeline.stages.overlap import Events, run_pass
 
 
-class Placement:
-    """For all passes of a run. One that needs no model stays here, and takes no device."""
+class Placement(ExitStack):
+    """A placement keeps a run's device, models and decode pool from one pass to the next.
+
+    A pass that needs no model stays in this process, and takes no device.
+    """
 
     def __init__(self, prepared: PreparedRecipe, observer: Observer) -> None:
+        super().__init__()
         self._prepared = prepared
         self._observer = observer
-        self._ending = ExitStack()
-        self._decoders = self._ending.enter_context(
-            DecodePool(prepared.loader, prepared.recipe.num_workers)
-        )
+        self._pool = self.enter_context(DecodePool(prepared.loader, prepared.recipe.num_workers))
         self._models = ModelPool(prepared.recipe)
         self._has_claimed = False
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._ending.close()
-
     def run(self, tasks: Sequence[Task]) -> Events:
-        prepared = self._prepared
+        prepared, recipe, timings = self._prepared, self._prepared.recipe, self._prepared.timings
         writes = [task for task in tasks if isinstance(task, WriteTask)]
-        lacking = {
-            producer for task in writes for producer in task.producers if task.encodes(producer)
-        }
-        needs_models = any(producer.runs_a_model for producer in lacking)
-        if needs_models and self._own_seat and not self._has_claimed:
-            self._own_seat.wait_and_claim()
-            self._ending.callback(self._own_seat.release)
-            self._models, self._has_claimed = ModelPool(prepared.recipe, self._own_seat.name), True
-        with prepared.timings.timing("start_up"):
-            size = size_of(prepared, writes, self._models, self._decoders)
-            if prepared.recipe.check_room:
-                require_room(prepared, size)
-        rows = {
-            producer: size.columns[producer].encoded
-            for producer in prepared.producers
-            if producer in lacking
-        }
+        lacking = {p for task in writes for p in task.producers if task.encodes(p)}
+        needs_workers = False
+        if any(producer.runs_a_model for producer in lacking):
+            # A lone device needs no worker.
+            needs_workers = len(self._slots) != 1 or not self._slots[0].suits_this_process
+            if not (needs_workers or self._has_claimed):
+                self.enter_context(self._slots[0].claimed())
+                self._models, self._has_claimed = ModelPool(recipe, self._slots[0].name), True
+        with timings.timing("start_up"):
+            size = SizeEstimate(prepared, writes, self._models, self._pool)
+            if recipe.check_room:
+                size.require_room()
+        rows = {p: size.columns[p].encoded for p in prepared.producers if p in lacking}
         work = sum(task.stamp.source_bytes for task in tasks)
 
-        if needs_models and not self._own_seat:
-            with (
-                ray_slots(prepared.recipe.ray)
-                if prepared.recipe.ray
-                else nullcontext(self._seats) as seats
-            ):
+        if needs_workers:
+            with ray_slots(recipe.ray) if recipe.ray else nullcontext(self._slots) as slots:
                 self._observer.work_found(work)
-                yield from Fleet(prepared, seats, rows).run(writes)
+                yield from Fleet(prepared, slots, rows).run(writes)
             return
         models, choosing = self._models, self._models.seconds_choosing
-        with prepared.timings.timing("start_up"):
-            batching = load_models(models, rows)
+        with timings.timing("start_up"):
+            models.load(rows)
         self._observer.work_found(work)
-        yield from run_pass(prepared, tasks, models, self._decoders, batching)
-        prepared.timings.add("start_up", models.seconds_choosing - choosing)
-        prepared.timings.take_in({}, models.is_on_gpu, self._decoders.workers)
+        yield from run_pass(prepared, tasks, models, self._pool)
+        timings.add("start_up", models.seconds_choosing - choosing)
+        timings.is_on_gpu |= models.is_on_gpu
+        timings.decode_workers = self._pool.workers
 
     @cached_property
-    def _seats(self) -> list[LocalSlot]:
+    def _slots(self) -> list[LocalSlot]:
         return [] if self._prepared.recipe.ray else local_slots(self._prepared.recipe.devices)
-
-    @property
-    def _own_seat(self) -> LocalSlot | None:
-        """A lone device needs no worker."""
-        is_lone = len(self._seats) == 1 and self._seats[0].suits_this_process
-        return self._seats[0] if is_lone else None

@@ -1,4 +1,4 @@
-"""Seats on a Ray cluster: an actor for each GPU, or for each node if there are none."""
+"""This module finds slots on a Ray cluster: one for each GPU, or else one for each node."""
 
 import logging
 import os
@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 from latent_assets.errors import Lines, RecipeError, RunError
-from latent_assets.pipeline.fleet.contract import WorkerConfig
-from latent_assets.pipeline.fleet.devices import SERVING
+from latent_assets.pipeline.fleet.devices import WORKER_MODULE
+from latent_assets.pipeline.fleet.worker import WorkerConfig
 from latent_assets.pipeline.processes import DiedError, Process
 from latent_assets.remote.telemetry import TELEMETRY_OFF, turn_off_telemetry
 
@@ -30,21 +30,16 @@ _ONLY_ON_A_NODE = (
 )
 
 
-class _Resources(NamedTuple):
-    cores: int
-    gpus: int
-
-
 class EncodingActor(Process):
-    """Its models live in a child, which can give them a main thread and still take orders."""
+    """The actor relays messages to a worker process, in which the models get the main thread."""
 
     def __init__(self) -> None:
         ray = import_module("ray")
         # The driver cannot know the cores, since the node may have been added for this actor.
         own_id = ray.get_runtime_context().get_node_id()
-        (node,) = (_resources(node) for node in ray.nodes() if node["NodeID"] == own_id)
-        self._cores = max(node.cores // max(node.gpus, 1), 1)
-        super().__init__(SERVING, TELEMETRY_OFF | {"OMP_NUM_THREADS": str(self._cores)})
+        (node,) = (node for node in ray.nodes() if node["NodeID"] == own_id)
+        self._cores = max(_count(node, "CPU") // max(_count(node, "GPU"), 1), 1)
+        super().__init__(WORKER_MODULE, TELEMETRY_OFF | {"OMP_NUM_THREADS": str(self._cores)})
 
     def send(self, message: object) -> None:
         if isinstance(message, WorkerConfig):
@@ -52,26 +47,26 @@ class EncodingActor(Process):
         super().send(message)
 
 
+@dataclass(eq=False)
 class _ActorWorker:
-    def __init__(self, ray: Any, actor: Any) -> None:
-        self._ray = ray
-        self._actor = actor
+    ray: Any
+    actor: Any
 
     def send(self, message: object) -> None:
-        self._result_of(self._actor.send.remote(message))
+        self._result_of(self.actor.send.remote(message))
 
     def receive(self) -> Any:
-        return self._result_of(self._actor.receive.remote())
+        return self._result_of(self.actor.receive.remote())
 
     def kill(self) -> None:
-        self._ray.kill(self._actor)
+        self.ray.kill(self.actor)
 
     close = kill
 
     def _result_of(self, call: Any) -> Any:
-        errors = self._ray.exceptions
+        errors = self.ray.exceptions
         try:
-            return self._ray.get(call)
+            return self.ray.get(call)
         except errors.RayError as error:
             cause = getattr(error, "cause", None)
             failed_to_start = isinstance(error, errors.RayActorError) and error.actor_init_failed
@@ -81,9 +76,9 @@ class _ActorWorker:
             raise DiedError from None
 
 
-@dataclass(frozen=True)
-class _RaySeat:
-    """It belongs to no node: Ray puts each new actor where there is room."""
+@dataclass
+class _RaySlot:
+    """A slot on Ray belongs to no node, since Ray puts each new actor where there is room."""
 
     ray: Any
     name: str
@@ -100,12 +95,12 @@ class _RaySeat:
 
     def start(self) -> _ActorWorker:
         needs = {"num_gpus": int(self.has_gpu), "num_cpus": self.cores}
-        actor = self.ray.remote(EncodingActor).options(**needs).remote()
-        return _ActorWorker(self.ray, actor)
+        return _ActorWorker(self.ray, self.ray.remote(EncodingActor).options(**needs).remote())
 
 
 @contextmanager
-def ray_slots(address: str) -> Iterator[list[_RaySeat]]:
+def ray_slots(address: str) -> Iterator[list[_RaySlot]]:
+    """Join the cluster, unless the caller has, and yield its slots."""
     turn_off_telemetry()
     wanted_gpus = _wanted_gpus()
     try:
@@ -116,16 +111,16 @@ def ray_slots(address: str) -> Iterator[list[_RaySeat]]:
     try:
         if not is_callers:
             _connect(ray, address)
-        yield _seats(ray, wanted_gpus)
+        yield _slots(ray, wanted_gpus)
     finally:
         if not is_callers:
-            with suppress(Exception):  # it must not hide what ended the work
+            with suppress(Exception):  # A failure here must not hide what ended the work.
                 ray.shutdown()
 
 
 def _connect(ray: Any, address: str) -> None:
     try:
-        if address != "auto":  # Ray itself would keep trying for many minutes
+        if address != "auto":  # Ray itself would keep trying for many minutes.
             server = urlsplit(f"//{address.removeprefix('ray://')}")
             socket.create_connection((server.hostname, server.port), _SECONDS_TO_CONNECT).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
@@ -135,15 +130,16 @@ def _connect(ray: Any, address: str) -> None:
         raise RunError(Lines(*problem.splitlines(), *fixes)) from None
 
 
-def _seats(ray: Any, wanted_gpus: int | None) -> list[_RaySeat]:
-    """An autoscaler adds a GPU node only for an actor that waits for a GPU."""
+def _slots(ray: Any, wanted_gpus: int | None) -> list[_RaySlot]:
+    """Return the slots. An autoscaler adds a GPU node only for an actor that waits for a GPU."""
     alive = [node for node in ray.nodes() if node["Alive"]]
-    nodes = list(map(_resources, alive))
-    present = sum(node.gpus for node in nodes)
-    if gpus := present if wanted_gpus is None else wanted_gpus:
+    cores = [_count(node, "CPU") for node in alive]
+    present = sum(_count(node, "GPU") for node in alive)
+    gpus = present if wanted_gpus is None else wanted_gpus
+    if gpus:
         logger.info("The run asks Ray for %d GPUs, and %d are up.", gpus, present)
-        return [_RaySeat(ray, f"Ray's GPU {n}", has_gpu=True) for n in range(gpus)]
-    on_cpus = [_RaySeat(ray, f"Ray's node {n}", c) for n, (c, _) in enumerate(nodes) if c]
+        return [_RaySlot(ray, f"Ray's GPU {n}", has_gpu=True) for n in range(gpus)]
+    on_cpus = [_RaySlot(ray, f"Ray's node {n}", count) for n, count in enumerate(cores) if count]
     may_scale_up = any(_NODE_GROUP_LABEL in node.get("Labels", ()) for node in alive)
     if not on_cpus and (wanted_gpus == 0 or not may_scale_up):
         raise RunError(
@@ -160,7 +156,7 @@ def _seats(ray: Any, wanted_gpus: int | None) -> list[_RaySeat]:
         "encodes on the nodes' CPUs, and asks for" if on_cpus else "waits for",
         _GPUS_VARIABLE,
     )
-    return [*on_cpus, _RaySeat(ray, "Ray's GPU 0", has_gpu=True, is_spare=bool(on_cpus))]
+    return [*on_cpus, _RaySlot(ray, "Ray's GPU 0", has_gpu=True, is_spare=bool(on_cpus))]
 
 
 def _wanted_gpus() -> int | None:
@@ -171,5 +167,5 @@ def _wanted_gpus() -> int | None:
     return int(text)
 
 
-def _resources(node: dict[str, Any]) -> _Resources:
-    return _Resources(int(node["Resources"].get("CPU", 0)), int(node["Resources"].get("GPU", 0)))
+def _count(node: dict[str, Any], resource: str) -> int:
+    return int(node["Resources"].get(resource, 0))

@@ -45,9 +45,9 @@ class LoadedSample(NamedTuple):
     stamp: str = ""
     hash: str = ""
     arrays: Arrays | None = None
-    """This is None if the sample did not have to be decoded."""
+    """The arrays are None if the sample did not have to be decoded."""
     caption: str = ""
-    """Only a batch of captions sets this."""
+    """Only a batch of captions sets the caption."""
     would_differ: str | None = None
     crop_box: CropBox | None = None
     clip_seconds: float | None = None
@@ -99,10 +99,7 @@ class DecodePool:
     def load(
         self, requests: Iterable[DecodeRequest | LoadedSample]
     ) -> Generator[LoadedSample, None, None]:
-        """Yield the results in the order of the requests.
-
-        An item that is a result keeps its place.
-        """
+        """Yield the results in the order of the requests. An item that is a result passes on."""
         remaining = iter(requests)
         calls: deque[Future[list[LoadedSample]]] = deque()
         while chunk := list(islice(remaining, self._loader.samples_per_call)):

@@ -7,16 +7,14 @@ from contextlib import closing, suppress
 from queue import Empty, Queue
 from typing import NamedTuple, TypeVar
 
-from latent_assets.errors import LatentAssetsError
 from latent_assets.models import Usage
-from latent_assets.pipeline.columns.model_pool import BatchSettings, ModelPool
+from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.shard_state import Task
 from latent_assets.pipeline.stages.decode import DecodePool
 from latent_assets.pipeline.stages.infer import StartedBatch, start_batches
 from latent_assets.pipeline.stages.read import ShardEnd, read_shards
 from latent_assets.pipeline.stages.write import ShardWriter
-from latent_assets.store import SampleTable
 
 T = TypeVar("T")
 
@@ -32,14 +30,15 @@ class Advanced(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """The pass has committed a shard, or has given it up with an error."""
+    """The pass has committed a shard, or has given it up with an error.
+
+    For each column, `computed` counts the new rows, and `usage` says how they were computed.
+    """
 
     shard: str
-    outcome: SampleTable | LatentAssetsError
+    outcome: ShardEnd
     computed: dict[str, int]
-    """This counts each column's rows that were not carried over."""
     usage: Mapping[str, Usage] = {}
-    """This says for each column how those rows were computed."""
 
 
 Events = Generator[Advanced | Finished, None, None]
@@ -50,7 +49,6 @@ def run_pass(
     tasks: Iterable[Task],
     models: ModelPool,
     pool: DecodePool,
-    batching: BatchSettings,
     end_tasks: Callable[[], None] = lambda: None,
 ) -> Events:
     """Run the tasks, and commit each shard in the calling thread.
@@ -63,12 +61,12 @@ def run_pass(
         end_tasks()
         pool.abort()
 
-    batches = read_shards(prepared, tasks, pool, batching.batch_size)
-    started = start_batches(models, in_background(batches, batching.batches_ahead, unblock))
+    batches = read_shards(prepared, tasks, pool, models.batch_size)
+    started = start_batches(models, in_background(batches, models.batches_ahead, unblock))
     # A CPU's models stay in this thread. In another, glibc would not keep their large tensors,
     # and torch would start a second pool of threads, which makes both sleep between calls.
     if models.is_on_gpu:
-        started = in_background(started, batching.batches_ahead, unblock)
+        started = in_background(started, models.batches_ahead, unblock)
     writers: dict[Task, ShardWriter] = {}
     written = _write_shards(prepared, models, started, writers)
     if models.is_on_gpu:
@@ -80,7 +78,7 @@ def run_pass(
                     yield item
                     continue
                 with closing(writers.pop(task)) as writer:
-                    outcome = writer.commit(item.outcome)
+                    outcome = writer.commit(item)
                 yield Finished(task.shard, outcome, dict(writer.computed), dict(writer.usage))
     finally:
         for writer in writers.values():
@@ -101,8 +99,8 @@ def _write_shards(
                 writers[task] = ShardWriter(prepared, task, models, started)
             if isinstance(item, StartedBatch):
                 writers[task].write(item)
-                share_left -= item.share
-                yield task, Advanced(item.samples, item.share * task.stamp.source_bytes)
+                share_left -= item.batch.share
+                yield task, Advanced(item.batch.samples, item.batch.share * task.stamp.source_bytes)
             else:
                 yield task, Advanced(0, share_left * task.stamp.source_bytes)
                 yield task, item

@@ -6,7 +6,6 @@ captions follow those of the samples, since an archive's captions may come last.
 
 from collections.abc import Collection, Generator, Hashable, Iterable, Iterator
 from itertools import chain
-from typing import NamedTuple
 
 from latent_assets.errors import LatentAssetsError, RunError, SourceError
 from latent_assets.media import CropBox
@@ -24,11 +23,8 @@ _CAPTIONS_AT_ONCE = 128
 
 _Earlier = dict[ColumnProducer, EarlierRows]
 
-
-class ShardEnd(NamedTuple):
-    """This follows the batches of every task."""
-
-    outcome: SampleTable | LatentAssetsError
+ShardEnd = SampleTable | LatentAssetsError
+"""The batches of every task are followed by the shard's table, or by the reason for its failure."""
 
 
 def read_shards(
@@ -39,7 +35,7 @@ def read_shards(
             for item in _read_shard(prepared, task, pool, batch_size):
                 yield task, item
         except SourceError as error:
-            yield task, ShardEnd(error)
+            yield task, error
 
 
 def _read_shard(
@@ -63,7 +59,7 @@ def _read_shard(
         rejects: list[LoadedSample] = []
         for sample in known.load(source.samples(stamp), of_samples.values(), pool):
             if task.failed.is_set():
-                yield ShardEnd(RunError("a later stage failed"))
+                yield RunError("a later stage failed")
                 return
             if sample.rejection:
                 rejects.append(sample)
@@ -74,7 +70,7 @@ def _read_shard(
         table = _sample_table(prepared, source, rows, rejects)
     if of_captions:
         yield from _caption_batches(table, of_captions)
-    yield ShardEnd(table)
+    yield table
 
 
 def _sample_table(
@@ -110,9 +106,8 @@ def _caption_batches(table: SampleTable, earlier: _Earlier) -> Iterator[Batch]:
     for start in range(0, len(pairs), _CAPTIONS_AT_ONCE):
         batch = Batch(earlier, ends_with_extra_row=start + _CAPTIONS_AT_ONCE >= len(pairs))
         for row, (key, caption) in enumerate(pairs[start : start + _CAPTIONS_AT_ONCE], start):
-            batch.add(
-                row, LoadedSample(key, hash=caption_hash(caption or ""), caption=caption or "")
-            )
+            text = caption or ""
+            batch.add(row, LoadedSample(key, hash=caption_hash(text), caption=text))
         yield batch
 
 
@@ -123,7 +118,7 @@ class KnownFiles:
         self._timings = prepared.timings
         self._checks_inodes = prepared.recipe.check_inodes
         self._last_seen: dict[str, tuple[str, str]] = {}
-        """This gives each key's stamp and hash, as they were when the file was last read."""
+        """Each key had this stamp and this hash when its file was last read."""
         self._accepted: SampleTable | None = None
         """The files in this table are known to decode."""
         self._rows: dict[str, int] = {}
@@ -145,10 +140,8 @@ class KnownFiles:
     ) -> Iterator[LoadedSample]:
         """Yield each sample, but have the pool read and decode only what these columns need."""
         timings, workers = self._timings, pool.workers or 1
-        requests = (
-            self._request(sample, columns) for sample in timings.timing_each("read", samples)
-        )
-        for loaded in pool.load(requests):
+        listed = timings.timing_each("read", samples)
+        for loaded in pool.load(self._request(sample, columns) for sample in listed):
             timings.add("read", loaded.seconds_reading / workers)
             timings.add("decode", loaded.seconds_decoding / workers)
             yield self._completed(loaded)

@@ -12,6 +12,7 @@ from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.shard_state import RecheckTask, Task, WriteTask
 from latent_assets.pipeline.stages.infer import StartedBatch
+from latent_assets.pipeline.stages.read import ShardEnd
 from latent_assets.store import ColumnWriter, EarlierRows, SampleTable
 from latent_assets.strictness import warn_or_refuse
 
@@ -19,10 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class ShardWriter:
-    """A writer stores one task's results.
-
-    After a failure it drops the rest, so later shards go on.
-    """
+    """A writer stores one task's results. After a failure it drops the rest, so others go on."""
 
     def __init__(
         self, prepared: PreparedRecipe, task: Task, models: ModelPool, started: float
@@ -33,28 +31,26 @@ class ShardWriter:
         self._started = started
         self._earlier: dict[ColumnProducer, EarlierRows] = {}
         self._failure: LatentAssetsError | None = None
+        ledger, compression = prepared.ledger, prepared.recipe.compression
         self._writers = {
-            producer: ColumnWriter(
-                prepared.ledger, producer.column, task.shard, prepared.recipe.compression
-            )
+            producer: ColumnWriter(ledger, producer.column, task.shard, compression)
             for producer in (task.producers if isinstance(task, WriteTask) else ())
         }
         self.computed: Counter[str] = Counter()
-        """This counts each column's rows that were not carried over."""
         self.usage: dict[str, Usage] = defaultdict(Usage)
 
     def close(self) -> None:
         for writer in self._writers.values():
             writer.close()
 
-    def write(self, batch: StartedBatch) -> None:
+    def write(self, started: StartedBatch) -> None:
         if self._failure:
             return
-        self._earlier |= batch.earlier
+        self._earlier |= started.batch.earlier
         try:
-            if isinstance(batch.pending, ModelError):
-                raise batch.pending
-            for producer, wait in batch.pending.items():
+            if isinstance(started.pending, ModelError):
+                raise started.pending
+            for producer, wait in started.pending.items():
                 rows, name = wait(), producer.column.name
                 self._prepared.timings.add("model", rows.seconds)
                 with self._prepared.timings.timing("write"):
@@ -64,7 +60,7 @@ class ShardWriter:
             self._failure = error
             self._task.failed.set()
 
-    def commit(self, table: SampleTable | LatentAssetsError) -> SampleTable | LatentAssetsError:
+    def commit(self, table: ShardEnd) -> ShardEnd:
         """Commit the shard and return its table, unless reading or writing it has failed."""
         if self._failure or isinstance(table, LatentAssetsError):
             return self._failure or table

@@ -1,0 +1,264 @@
+"""This module finds how the source and the recipe differ from the published snapshot.
+
+`plan` gives those changes as the reasons for a run's work. Both `plan` and publishing warn of the
+changes that would take samples, columns, labels or captions away from the store's readers.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from operator import ne
+from typing import Any, NamedTuple
+
+from latent_assets.errors import DamagedStoreError, abridge
+from latent_assets.pipeline.prepared import PreparedRecipe
+from latent_assets.sources import NO_LABEL
+from latent_assets.store import Column, SampleTable, Snapshot
+
+_KEYS_SHOWN = 3
+_UNDO = "and run again before `gc`; that run encodes nothing."
+_NEW_CODE = "this release computes it differently"
+_NO_SNAPSHOT = Snapshot(recipe={}, classes=[], columns=[], shards=[], statistics={})
+_NO_TABLE = SampleTable(keys=[], labels=[], hashes=[], rejects={}, stamp="", decode="", decoders="")
+
+
+class _Row(NamedTuple):
+    content: str
+    label: int
+    caption: int
+    """Only the caption's hash is kept, to save memory. It is 0 for no caption."""
+
+
+class SnapshotDiff:
+    """A diff compares the shards as they are now, one at a time, with the published snapshot."""
+
+    def __init__(self, prepared: PreparedRecipe) -> None:
+        self._prepared = prepared
+        newest = prepared.ledger.snapshots.newest()
+        self.published = newest.record if newest else _NO_SNAPSHOT
+        self.published_shards = {shard.name: shard for shard in self.published.shards}
+        self._columns_now = {each.column.name: each.column for each in prepared.producers}
+        self._not_compared = set(prepared.shards)
+        self._published_not_compared = set(self.published_shards)
+        # These samples have left their shards, or are new in theirs and may only have moved.
+        self._gone: dict[str, _Row] = {}
+        self._arrived: dict[str, _Row] = {}
+        # These counts include the samples whose keys are not kept, or not known.
+        self._arrivals = self._gone_unnamed = 0
+        self._now_rejected: set[str] = set()
+        self._without_caption: list[str] = []
+        self._labels_before: Counter[int] = Counter()
+        self._labels_now: set[int] = set()
+        for shard in self.published_shards.keys() - prepared.shards.keys():
+            self.add(shard, _NO_TABLE)
+
+    def add(self, shard: str, table: SampleTable, version: int | None = None) -> Counter[str]:
+        """Take in a shard's table, and count its samples by how they have changed.
+
+        If the table has been committed, its `version` saves reading the same table again.
+        """
+        self._not_compared.discard(shard)
+        self._published_not_compared.discard(shard)
+        before = self._published_table(shard, table, version)
+        self._labels_before.update(before.labels)
+        self._labels_now.update(table.labels)
+        return Counter() if before is table else +self._compare(before, table)
+
+    @property
+    def added(self) -> int:
+        return self._arrivals - len(self._gone.keys() & self._arrived.keys())
+
+    @property
+    def removed(self) -> int:
+        return len(self._gone.keys() - self._arrived.keys()) + self._gone_unnamed
+
+    @property
+    def dropped_columns(self) -> list[str]:
+        return [each.name for each in self.published.columns if each.name not in self._columns_now]
+
+    def lost_keys(self) -> list[str]:
+        """Return the keys that have gone, and whose bytes have not come back under another key."""
+        return _without_successor(self._gone, self._arrived)
+
+    def losses(self) -> list[str]:
+        """Describe each kind of loss, and how to undo it."""
+        lost = self.lost_keys()
+        return [
+            *self._lost_samples(lost),
+            *self._lost_columns(),
+            *self._lost_labels(lost),
+            *self._lost_captions(lost),
+        ]
+
+    def _published_table(self, shard: str, table: SampleTable, version: int | None) -> SampleTable:
+        if not (published := self.published_shards.get(shard)):
+            return _NO_TABLE
+        if version == published.table and published.describes(table):
+            return table
+        with suppress(DamagedStoreError):
+            found = self._prepared.ledger.tables(shard).read(published.table)
+            if published.describes(found):
+                return found
+        # The published table is lost, so only the number of its rows is known.
+        self._gone_unnamed += max(published.rows - len(table.keys), 0)
+        self._arrivals += max(len(table.keys) - published.rows, 0)
+        return table
+
+    def _compare(self, before: SampleTable, table: SampleTable) -> Counter[str]:
+        if before is _NO_TABLE and not (self._published_not_compared or self._gone):
+            # No sample can have gone any more, so a new shard is only counted.
+            self._arrivals += len(table.keys)
+            return Counter({"added": len(table.keys), "newly rejected": len(table.rejects)})
+        old, changes, recaptioned = _rows_by_key(before), Counter[str](), 0
+        for key, row in _rows_by_key(table).items():
+            if not (was := old.pop(key, None)):
+                changes["no longer rejected" if key in before.rejects else "added"] += 1
+                self._arrived[key] = row
+                self._arrivals += 1
+                continue
+            if (was.content, was.label) != (row.content, row.label):
+                changes["relabelled" if was.content == row.content else "changed"] += 1
+            recaptioned += was.caption != row.caption
+            if was.caption and not row.caption:
+                self._without_caption.append(key)
+        self._gone |= old
+        self._now_rejected |= old.keys() & table.rejects.keys()
+        changes["recaptioned"] = recaptioned
+        changes["newly rejected"] = len(table.rejects.keys() - before.rejects.keys())
+        changes["removed"] = len({*old, *before.rejects} - {*table.rejects, *table.keys})
+        if not changes.total():
+            changes["reordered"] = sum(map(ne, before.keys, table.keys))
+        return changes
+
+    def _lost_samples(self, lost: list[str]) -> Iterator[str]:
+        if count := len(lost) + self._gone_unnamed:
+            names = f": {abridge(lost, _KEYS_SHOWN)}" if lost else ""
+            rejected = len(self._now_rejected.intersection(lost))
+            cause = f" The decoder now rejects {rejected:,} of them." if rejected else ""
+            if self._not_compared:
+                cause += " They may be among the new files, not all of which have been read."
+            yield (
+                f"The store had {self.published.rows:,} samples, and the new snapshot lacks "
+                f"{count:,} of them{names}.{cause} To undo that, restore the files {_UNDO}"
+            )
+
+    def _lost_columns(self) -> Iterator[str]:
+        if dropped := self.dropped_columns:
+            yield (
+                f"The new snapshot lacks the published {abridge(dropped, 10)}, as the recipe no "
+                f"longer asks for that. To undo it, restore the recipe {_UNDO}"
+            )
+        replaced, changes = [], dict[str, None]()
+        for before in self.published.columns:
+            after = self._columns_now.get(before.name, before)
+            if found := [why for why in setting_changes(before, after) if why != _NEW_CODE]:
+                replaced.append(before.name)
+                changes |= dict.fromkeys(found)
+        if replaced:
+            yield (
+                f"The new snapshot replaces the published {abridge(replaced, 10)} "
+                f"({abridge(changes, separator='; ')}). To undo that, restore the recipe {_UNDO} "
+                "To keep both, give each recipe a store of its own."
+            )
+
+    def _lost_labels(self, lost: list[str]) -> Iterator[str]:
+        staying = self._labels_before - Counter(self._gone[key].label for key in lost)
+        before, now = len(staying.keys() - {NO_LABEL}), len(self._labels_now - {NO_LABEL})
+        labels = {name: label for label, name in enumerate(self._prepared.origin.classes.names)}
+        old_names = dict(enumerate(self.published.classes))
+        vanished = {label: name for label, name in old_names.items() if name not in labels}
+        advice = (
+            "A sample's label comes from the first level of folders below the source. To undo "
+            f"that, restore the layout, or name the classes' parent as the source, {_UNDO}"
+        )
+        if before and 2 * now <= before and not self._not_compared:
+            yield f"The number of different labels falls from {before:,} to {now:,}. {advice}"
+        elif merged := self._merged_classes(vanished):
+            yield f"The samples of the classes {abridge(merged)} now share labels. {advice}"
+        moved = [
+            f"{name} {label} → {labels[name]}"
+            for label, name in old_names.items()
+            if labels.get(name, label) != label
+        ]
+        if moved:
+            yield (
+                f"The class folders changed, and labels with them: {abridge(moved)}. To undo that, "
+                f"restore the folders {_UNDO}"
+            )
+
+    def _merged_classes(self, vanished: Mapping[int, str]) -> list[str]:
+        """Name those of the vanished classes whose samples have joined each other."""
+        # Bytes that were in two places do not tell which class they have come from.
+        copies = Counter(row.content for row in self._gone.values())
+        former_class = {
+            row.content: vanished[row.label]
+            for row in self._gone.values()
+            if row.label in vanished and copies[row.content] == 1
+        }
+        by_label = defaultdict(set)
+        for row in self._arrived.values():
+            if row.content in former_class:
+                by_label[row.label].add(former_class[row.content])
+        return sorted({name for group in by_label.values() if len(group) > 1 for name in group})
+
+    def _lost_captions(self, lost: list[str]) -> Iterator[str]:
+        unmatched = _without_successor(_captioned(self._gone), _captioned(self._arrived))
+        if keys := self._without_caption + sorted({*unmatched} - {*lost}):
+            yield (
+                f"The new snapshot lacks {len(keys):,} of the published captions, those of "
+                f"{abridge(keys, _KEYS_SHOWN)}. To undo that, restore the captions {_UNDO}"
+            )
+
+
+def _rows_by_key(table: SampleTable) -> dict[str, _Row]:
+    captions = (hash(caption) if caption else 0 for caption in table.all_captions)
+    return dict(zip(table.keys, map(_Row, table.hashes, table.labels, captions), strict=True))
+
+
+def _captioned(rows: Mapping[str, _Row]) -> dict[str, _Row]:
+    return {key: row for key, row in rows.items() if row.caption}
+
+
+def _without_successor(gone: Mapping[str, _Row], arrived: Mapping[str, _Row]) -> list[str]:
+    """Return the keys of `gone` for which `arrived` has neither the key nor the bytes."""
+    unmatched = Counter(row.content for key, row in arrived.items() if key not in gone)
+    keys = []
+    for key in (key for key in gone if key not in arrived):
+        unmatched[gone[key].content] -= 1
+        if unmatched[gone[key].content] < 0:
+            keys.append(key)
+    return keys
+
+
+def setting_changes(before: Column, after: Column) -> list[str]:
+    """List how a column's settings have changed, in the recipe's words: `image.size 256 → 512`."""
+    if before.is_imported != after.is_imported:
+        return ["imported → encoded" if before.is_imported else "encoded → imported"]
+    changes = dict(_differences(before.settings, after.settings))
+    # Much of a model's description follows from its weights, or from the crop's size.
+    follows = "model." if "model.weights" in changes else "model.pixels."
+    section = {"moments": "vae", "features": "encoder"}.get(after.kind, "text")
+    reasons = []
+    for name, change in changes.items():
+        if name == "model.weights":
+            old, new = before.conventions["model"], after.conventions["model"]
+            replaced = f"{section}.model {old} → {new}"
+            reasons.append(f"the weights of {new} changed" if old == new else replaced)
+        elif name.endswith("code_version"):
+            reasons.append(_NEW_CODE)
+        elif name.startswith("model.source.") and "model.weights" not in changes:
+            reasons.append(f"the code of {name.removeprefix('model.source.')} changed")
+        elif not (name.startswith(follows) and changes.keys() & {"model.weights", "image.size"}):
+            reasons.append(f"{name.replace('model.', f'{section}.', 1)} {change}")
+    return reasons
+
+
+def _differences(
+    before: dict[str, Any], after: dict[str, Any], prefix: str = ""
+) -> Iterator[tuple[str, str]]:
+    for key in before | after:
+        old, new = before.get(key, "unset"), after.get(key, "unset")
+        if isinstance(old, dict) and isinstance(new, dict):
+            yield from _differences(old, new, f"{prefix}{key}.")
+        elif old != new:
+            yield prefix + key, f"{old} → {new}"

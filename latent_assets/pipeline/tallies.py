@@ -1,0 +1,111 @@
+"""The tallies add up what many shards hold and how their models ran, for reports and snapshots."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from latent_assets.errors import abridge
+from latent_assets.models import FormUsed, Usage
+from latent_assets.pipeline.columns.table import STAGES
+from latent_assets.pipeline.reports import ShardReport
+from latent_assets.sources import NO_LABEL
+from latent_assets.store import SampleTable
+
+
+class SampleTally:
+    """This tally counts the samples of the sample tables that it is given."""
+
+    def __init__(self) -> None:
+        self.samples = self.captioned = self.unlabelled = 0
+        self.first_unlabelled: str | None = None
+        self.buckets: Counter[str] = Counter()
+        self.would_differ: Counter[str] = Counter()
+        self.rejects: Counter[str] = Counter()
+        self._first_reject: dict[str, str] = {}
+
+    def add(self, table: SampleTable) -> None:
+        self.samples += len(table.keys)
+        self.captioned += sum(map(bool, table.captions))
+        self.unlabelled += table.labels.count(NO_LABEL)
+        if self.unlabelled and not self.first_unlabelled:
+            self.first_unlabelled = table.keys[table.labels.index(NO_LABEL)]
+        self.buckets += table.buckets
+        self.would_differ.update(table.would_differ.values())
+        for key, reason in table.rejects.items():
+            cause = reason.partition(":")[0]
+            self.rejects[cause] += 1
+            self._first_reject.setdefault(cause, key)
+
+    def why_not_publishable(self, max_rejected: float) -> str | None:
+        """Say why the samples cannot be published, if there are none or too many are rejected."""
+        rejected, causes = self.rejects.total(), self.rejects.most_common()
+        inputs = self.samples + rejected
+        reasons = abridge((f"{n:,} like {self._first_reject[why]} ({why})" for why, n in causes), 3)
+        if not self.samples:
+            cause = f"every sample was rejected: {reasons}" if inputs else "it holds no samples"
+            return f"the source gives nothing to publish, as {cause}."
+        if rejected / inputs > max_rejected:
+            return (
+                f"{rejected:,} of {inputs:,} samples are rejected, more than max_rejected "
+                f"({max_rejected}) allows, so nothing is published: {reasons}. "
+                "After a run, `latent-assets status --rejects` lists them. Mend the files, or "
+                "raise max_rejected; what is encoded is kept."
+            )
+        return None
+
+
+class UsageTally:
+    """This tally collects the precisions and fast paths of the rows that models have computed."""
+
+    def __init__(self) -> None:
+        self._by_column: dict[str, Usage] = {}
+        self.redone = 0
+        """This many rows overflowed, and were computed again in float32."""
+
+    def add(self, report: ShardReport, stages: Iterable[str] = STAGES) -> None:
+        # A text encoder fills its two columns in one call, which must not be counted twice.
+        redone_by_call: dict[object, int] = {}
+        for producer in (column.producer for stage in stages for column in report.of_stage(stage)):
+            name = producer.column.name
+            if usage := report.usage.get(name):
+                self._by_column[name] = self._by_column.get(name, Usage()).merge(usage)
+                redone_by_call[producer.model_call] = usage.redone
+        self.redone += sum(redone_by_call.values())
+
+    @property
+    def forms(self) -> list[FormUsed]:
+        return [form for form, _ in self._forms_and_columns()]
+
+    def describe_forms(self) -> str:
+        return "; ".join(form.describe() for form in self.forms)
+
+    def describe(self) -> str | None:
+        """Return the line for a run's log, or None if no model ran."""
+        if not self._by_column:
+            return None
+        line = f"The run used {self.describe_forms()}."
+        if self.redone:
+            rows = "1 row" if self.redone == 1 else f"{self.redone:,} rows"
+            line += f" It redid {rows} in float32 after an overflow."
+        return line
+
+    def as_data(self) -> dict[str, Any]:
+        """Return the keys of `run --json`, which docs/running.md describes."""
+        forms = self._forms_and_columns()
+        return {
+            "precision": {name: usage.precision for name, usage in self._by_column.items()},
+            "redone": self.redone,
+            "forms": [form._asdict() | {"columns": columns} for form, columns in forms],
+        }
+
+    def _forms_and_columns(self) -> list[tuple[FormUsed, list[str]]]:
+        """Each device measures a form on its own samples, and the worst result stands for all."""
+        found: dict[FormUsed, tuple[FormUsed, list[str]]] = {}
+        for name, usage in self._by_column.items():
+            for form in usage.forms:
+                key = form._replace(error=0.0)
+                worst, columns = found.get(key, (form, []))
+                worst = max(worst, form, key=lambda f: math.inf if f.error is None else f.error)
+                found[key] = worst, columns if name in columns else [*columns, name]
+        return list(found.values())

@@ -1,0 +1,86 @@
+"""This module makes the one picture of a published store that the command `preview` writes."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from PIL import Image
+
+from latent_assets.conventions import Conventions
+from latent_assets.errors import SourceError
+from latent_assets.pipeline.checks import spread
+from latent_assets.pipeline.stored_source import StoredSource, recorded_recipe
+from latent_assets.previews.drawing import PAPER, banner, contact_sheet, statistics_chart
+from latent_assets.previews.examples import Example, PreviewBuilder, early_rows
+from latent_assets.statistics import ChannelStats
+from latent_assets.store import Ledger, Store
+
+logger = logging.getLogger(__name__)
+
+_SIDE, _MIN_WIDTH = 192, 480
+
+
+class Scaling(NamedTuple):
+    """These numbers are for `(latents - shift) * scale`.
+
+    The model's own are None if they differ by channel, and all are None for a tokenizer's codes.
+    """
+
+    suggested_scale: float | None
+    suggested_shift: float | None
+    model_scale: float | None
+    model_shift: float | None
+
+    def describe(self) -> str:
+        scale, shift, own_scale, own_shift = ("none" if n is None else f"{n:.5g}" for n in self)
+        return f"scale {scale} (model: {own_scale}), shift {shift} (model: {own_shift})"
+
+
+def suggested_scaling(latents: ChannelStats, conventions: Conventions) -> Scaling:
+    """Return the scale and shift that give all channels together a mean of 0 and a std of 1."""
+    if conventions.get("discrete"):
+        return Scaling(None, None, None, None)
+    mean, std = latents.pooled
+    scale, shift = conventions["scaling_factor"], float(conventions["shift_factor"] or 0)
+    own = (None, None) if conventions["latents_mean"] else (scale, shift)
+    return Scaling(1 / std if std else None, mean, *own)
+
+
+def preview_store(
+    store: Store, samples: int, source: Sequence[str] | None = None
+) -> tuple[Image.Image, list[Example]]:
+    """Draw that many samples above the statistics. `source` names the source if it has moved."""
+    examples, moments = _examples(store, samples, source), store.column("moments")
+    parts = [contact_sheet(examples, _SIDE)]
+    width = max(parts[0].width, _MIN_WIDTH)
+    if not moments.is_discrete:
+        scaling = suggested_scaling(store.stats("latents"), moments.conventions)
+        parts.append(banner(f"The latents suggest {scaling.describe()}", width))
+    parts += [
+        statistics_chart(name, store.stats(name), width) for name in store.snapshot.statistics
+    ]
+    picture, top = Image.new("RGB", (width, sum(part.height for part in parts)), PAPER), 0
+    for part in parts:
+        picture.paste(part, (0, top))
+        top += part.height
+    return picture, examples
+
+
+def _examples(store: Store, samples: int, moved: Sequence[str] | None) -> list[Example]:
+    recipe = recorded_recipe(store, moved)
+    try:
+        source = StoredSource(store, recipe)
+    except SourceError as error:
+        logger.warning("No inputs are shown: %s If it has moved, name it with --source.", error)
+        source = None
+    builder = PreviewBuilder(recipe, Ledger(store.path), store.column("moments"))
+    filled = [shard for shard in store.snapshot.shards if shard.rows]
+    shards = [filled[number] for number in spread(len(filled), samples)]
+    examples: list[Example] = []
+    for number, shard in enumerate(shards):
+        rows = early_rows(shard.rows, math.ceil((samples - len(examples)) / (len(shards) - number)))
+        columns = [(column, store.receipt(column, shard)) for column in store.snapshot.columns]
+        opened = (source.shard(shard.name), source.loader) if source else None
+        examples += builder.examine(store.table(shard), rows, columns, opened)
+    return examples
