@@ -1,4 +1,4 @@
-"""Times the VAE's three kinds of attention, on SDXL's architecture with seeded weights.
+"""This script times the three kinds of attention, on SDXL's architecture with seeded weights.
 
 python benchmarks/attention.py [SIDE]
 """
@@ -14,7 +14,7 @@ from typing import get_args
 import torch
 from speed.networks import Vae
 
-from latent_assets.models import find_vae
+from latent_assets.models import find_vae, host
 from latent_assets.models.device import find_device
 from latent_assets.recipe import Attention, VaeSettings
 
@@ -24,11 +24,12 @@ ROUNDS = 3
 @torch.inference_mode()
 def seconds(module: torch.nn.Module, inputs: torch.Tensor) -> float:
     start = time.perf_counter()
-    module(inputs).sum().item()  # waits for a GPU
+    module(inputs).sum().item()  # Reading the sum waits for a GPU.
     return time.perf_counter() - start
 
 
 def main(side: int) -> None:
+    host.allow_tuning()
     device = find_device()
     with tempfile.TemporaryDirectory() as folder:
         Vae.save_seeded(Path(folder))
@@ -39,7 +40,8 @@ def main(side: int) -> None:
     pixels = torch.rand(1, 3, side, side, device=device.torch_device)
     features = torch.randn(1, 512, side // 8, side // 8, device=device.torch_device)
     blocks, wholes = defaultdict(list), defaultdict(list)
-    for _ in range(ROUNDS):  # in turn, so that a drift in the machine's speed reaches all three
+    # The kinds take turns, so that a drift in the machine's speed reaches all three.
+    for _ in range(ROUNDS):
         for mode, encoder in encoders.items():
             block = encoder.to(device.torch_device).get_submodule("encoder.mid_block.attentions.0")
             blocks[mode].append(seconds(block, features))

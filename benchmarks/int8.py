@@ -1,4 +1,4 @@
-"""The error of int8 features against float32, on the demo's 32 pictures with published weights.
+"""This script measures the error of int8 features on the demo's pictures, with published weights.
 
 python benchmarks/int8.py
 """

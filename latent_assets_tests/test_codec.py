@@ -244,7 +244,7 @@ def test_a_factorys_codes_survive_a_move_of_its_project(project, caplog):
     assert np.array_equal(batch, codes)
     with pytest.raises(ValueError, match="are integers"):
         codec.decode(batch.float())
-    assert caplog.messages == []
+    assert "WARNING" not in caplog.text
     write_model(moved, f"{CODES} + 1")
     Codec(project.store, vae=moved).encode([picture(0)])
     assert "differs in its source" in caplog.text

@@ -63,9 +63,9 @@ def expected_of(project, keys):
     return pooled([reference.adm_crop(project.files[key], 32) for key in keys])
 
 
-def vae_in(folder, **settings):
+def vae_in(folder, strict=False, **settings):
     section = MINE | {"folder": folder} | settings
-    return find_vae(Recipe(source="a", store="/b", vae=section).vae, 32)
+    return find_vae(Recipe(source="a", store="/b", vae=section).vae, 32, strict=strict)
 
 
 def means_of(model):
@@ -104,7 +104,7 @@ def test_latents_are_stored_as_moments(mine, returns, log_variance, caplog):
     facts = [conventions[key] for key in ("model", "downsampling", "latent_channels")]
     assert facts == ["my_models:make", 8, 3]
     np.testing.assert_allclose(LatentDataset(mine.store)[0]["latents"], moments[0, :3], atol=0.7)
-    assert caplog.messages == []
+    assert "WARNING" not in caplog.text
     assert mine.run(vae=MINE | {"scaling_factor": 0.5}) == (0, 0)
     assert mine.open().column("moments").conventions["scaling_factor"] == 0.5
 
@@ -264,7 +264,7 @@ def test_a_pickled_module_in_training_mode_is_evaluated(tmp_path, caplog):
         ({"top": "__import__('hidden')"}, {}, "hidden.py in a way that its source does not show"),
     ],
 )
-def test_a_silent_mistake_is_warned_of_every_time(tmp_path, caplog, model, settings, warning):
+def test_a_silent_mistake_is_warned_of_or_refused(tmp_path, caplog, model, settings, warning):
     write_model(tmp_path, **model)
     (tmp_path / "hidden.py").touch()
     for _ in range(2):
@@ -272,6 +272,8 @@ def test_a_silent_mistake_is_warned_of_every_time(tmp_path, caplog, model, setti
         vae_in(tmp_path, **settings).load()
         assert warning in caplog.text
         assert "other weights" not in caplog.text
+    with pytest.raises(ModelError, match=f"`strict` is set.*{warning}"):
+        vae_in(tmp_path, strict=True, **settings).load()
 
 
 def test_random_weights_are_the_same_everywhere_and_the_callers_generator_is_kept(tmp_path):

@@ -19,12 +19,12 @@ from torch.nn import functional
 
 FOLDER = Path(__file__).parents[1] / "latent_assets" / "models" / "vaes" / "tiny"
 
-# All are CC0 or in the public domain; latent_assets/demo/CREDITS.md credits them.
+# All these photos are CC0 or in the public domain; latent_assets/demo/CREDITS.md credits them.
 TRAINING_PHOTOS = {"astronaut": 5, "chelsea": 3, "rocket": 3, "hubble_deep_field": 1, "retina": 1}
 HELD_OUT_PHOTO = "coffee"
 
 # Small crops teach cheaply; large ones then settle GroupNorm on whole-picture statistics.
-# (share of the steps, crop side, batch size)
+# Each stage has its share of the steps, its crops' side and its batch size.
 CURRICULUM = [(0.6, 48, 8), (0.3, 96, 3), (0.1, 192, 2)]
 KL_WEIGHT = 1e-5
 
@@ -43,12 +43,12 @@ def build() -> AutoencoderKL:
 
 
 def load_photo(name: str) -> torch.Tensor:
-    """A scikit-image photo as (3, H, W) in [-1, 1]."""
+    """Return a scikit-image photo as (3, H, W) in [-1, 1]."""
     return torch.from_numpy(getattr(skimage.data, name)()).permute(2, 0, 1) / 127.5 - 1
 
 
 def random_view(photo: torch.Tensor, side: int) -> torch.Tensor:
-    """A random crop, turned and recoloured so that five photos stand in for many."""
+    """Return a random crop, turned and recoloured so that five photos stand in for many."""
     _, height, width = photo.shape
     span = random.randint(side, min(height, width, 3 * side))
     top, left = random.randint(0, height - span), random.randint(0, width - span)

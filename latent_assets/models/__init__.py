@@ -1,6 +1,7 @@
-"""From a batch of pixels or sound to columns. The only package that loads weights.
+"""This package turns batches of pixels, sound or text into columns. Only it loads weights.
 
-Importing it, and describing a model, needs no torch; `runner` and the networks do.
+A model is first described from its files, which needs no torch, and is loaded only when a shard
+needs it. `vaes`, `encoders`, `text` and `factories` hold the models, and `runner` runs any of them.
 """
 
 from latent_assets.aliases import keep_released_names
@@ -11,12 +12,12 @@ from latent_assets.models.contract import (
     Model,
     Usage,
     Workload,
+    moments_shape,
 )
 from latent_assets.models.encoders.registry import FEATURE_MODELS, find_feature_model
 from latent_assets.models.text.encoder import TextEncoder
-from latent_assets.models.vaes.kl import KlVae
+from latent_assets.models.vaes.families import KlVae
 from latent_assets.models.vaes.registry import declared_vae, find_vae
-from latent_assets.models.vaes.scaling import moments_shape
 
 __all__ = [
     "FEATURE_MODELS",

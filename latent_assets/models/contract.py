@@ -1,4 +1,4 @@
-"""What every model offers the pipeline."""
+"""This module defines what every model offers the pipeline, and what a run of one returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latent_assets.conventions import Conventions
+from latent_assets.errors import RecipeError
 from latent_assets.models.memory import BatchLimit
 from latent_assets.quantization import as_values
 from latent_assets.recipe import Compile
@@ -20,41 +21,41 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
     from latent_assets.models.decoder import Decoder
-    from latent_assets.models.substitution import Substitute
+    from latent_assets.models.fast_paths import Substitute
 
 
 NO_TOKEN = -1
-"""What fills up the shorter texts of a batch."""
+"""This number pads the shorter texts of a batch."""
 
 _SEQUENCES = ("time", "position")
 
 
 @dataclass(frozen=True)
 class Description:
+    """A description says what a model computes. Making one needs only the model's files."""
+
     settings: dict[str, Any]
-    """All about the model that decides its values, and nothing else."""
+    """The settings decide the values, so they enter the column's fingerprint."""
     conventions: Conventions
-    """What a reader of the values should know."""
     dimensions: tuple[str, ...]
-    """The axes of one sample's output. One of them is `channel`, unless it is codes."""
+    """One sample's axes have these names. One of them is `channel`, except for codes."""
     shape: tuple[int | None, ...] | None
-    """Their lengths, with None for a sequence. None altogether if only running the model tells."""
+    """A sequence's length is None. The shape is None if only running the model tells it."""
     is_posterior: bool = False
-    """Whether the channels are means followed by log-variances."""
+    """If this is set, the channels are means followed by log-variances."""
 
     @property
     def sequence_axis(self) -> int | None:
-        """The axis along which samples differ in length."""
+        """Return the axis along which samples differ in length, if there is one."""
         return next((n for n, name in enumerate(self.dimensions) if name in _SEQUENCES), None)
 
     @property
     def is_discrete(self) -> bool:
-        """Tell whether the values are a tokenizer's integer codes."""
         return self.conventions.get("discrete", False)
 
     @property
     def channel_axis(self) -> int:
-        """In a batch."""
+        """Return the position of the channels among a batch's axes."""
         return self.dimensions.index("channel") + 1
 
     def statistics_of(self, stored: NDArray[Any]) -> ChannelStats:
@@ -65,20 +66,20 @@ class Description:
 
 
 class Network(NamedTuple):
-    """A loaded model: float32, on the CPU, in evaluation mode."""
+    """A network is a loaded model. It starts in float32, on the CPU and in evaluation mode."""
 
     prepare: "Module"
-    """From (B, 3, H, W) in [0, 1], or (B, channels, time), to the body's input, in float32."""
+    """This module turns (B, 3, H, W) in [0, 1], or a clip, into the body's input in float32."""
     body: "Module"
-    """From there to (B, *dimensions). It may be cast to half precision."""
+    """The body gives (B, *dimensions). It may be cast to half precision."""
     compiled_part: str = ""
-    """The body's submodule that `compile` applies to, if not all of it."""
+    """If `compile` is not for the whole body, it applies to the submodule of this name."""
     cpu_substitutes: Sequence["Substitute"] = ()
-    """Faster layers for float32 on a CPU. They are checked before they are used."""
+    """These faster layers are for float32 on a CPU. They are checked before they are used."""
     too_large_for_float16: Sequence[str] = ()
-    """The body's submodules that stay in float32 then. They must convert their own inputs."""
+    """These submodules stay in float32 under float16. They must convert their own inputs."""
     gpu_substitutes: Sequence["Substitute"] = ()
-    """These are faster layers for a GPU, in any precision. They too are checked before use."""
+    """These faster layers are for a GPU, in any precision. They too are checked before use."""
     rescalable: Mapping[str, "torch.dtype"] = MappingProxyType({})
     """If float16 fails, these layers alone run in it, rescaled. Each hands on the type given."""
     is_from_factory: bool = False
@@ -86,28 +87,28 @@ class Network(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """What lies ahead of a model."""
+    """A workload says how much work lies ahead of a model, which decides whether tuning pays."""
 
     samples: int = 0
     batches: BatchLimit | None = None
-    """The size of a full batch, which all models of a pass share."""
+    """This limit holds the size of a full batch, which all models of a pass share."""
     compile: Compile = False
     batches_per_shape: float = 0
     """About this many full batches of each shape will come in one pass."""
 
 
 class FormUsed(NamedTuple):
-    """This says how a model ran, and how far that was from plain float32 on the samples checked."""
+    """This record says in which mode a model ran. `run --json` lists them under `forms`."""
 
     model: str
     precision: str
     is_rescaled: bool = False
     fast_path: str | None = None
     error: float | None = 0.0
-    """This is None if the form overflowed on those samples."""
+    """The error is relative to float32 on the samples checked, or None if they overflowed."""
 
     def describe(self) -> str:
-        form = f"{'rescaled ' * self.is_rescaled}{self.precision}"
+        form = f"rescaled {self.precision}" if self.is_rescaled else self.precision
         if self.fast_path:
             form += f" with {self.fast_path}"
         if self.error is None:
@@ -116,7 +117,7 @@ class FormUsed(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """This says how some rows were computed. The default describes no rows."""
+    """A usage says how some rows were computed. The default describes no rows."""
 
     precisions: frozenset[str] = frozenset()
     forms: tuple[FormUsed, ...] = ()
@@ -134,11 +135,11 @@ class Usage(NamedTuple):
 
 class EncodedBatch(NamedTuple):
     values: NDArray[Any]
-    """(B, *dimensions), finite, in the stored type."""
+    """The values are (B, *dimensions), finite, and in the stored type."""
     stats: ChannelStats
     usage: Usage
     seconds: float = 0.0
-    """How long the device took."""
+    """The device took this long to compute the batch."""
 
     @property
     def precision(self) -> str:
@@ -154,7 +155,7 @@ class EncodedBatch(NamedTuple):
 
 
 class Model(Protocol):
-    """Making one finds and hashes its weights; it imports no torch and loads nothing."""
+    """Making a model finds and hashes its weights, but imports no torch and loads nothing."""
 
     @property
     def description(self) -> Description: ...
@@ -162,9 +163,22 @@ class Model(Protocol):
     def load(self) -> Network: ...
 
 
-Decode = Callable[[NDArray[Any]], NDArray[Any]]
-"""From one sample's unscaled latents to (3, H, W) in about [0, 1], or to (channels, time)."""
-
-
 class Vae(Model, Protocol):
     def load_decoder(self) -> "Decoder": ...
+
+
+def moments_shape(conventions: Conventions, image_size: int | None) -> tuple[int | None, ...]:
+    """Return one sample's shape. `image_size` is None for audio, whose length varies."""
+    extent = [None] if image_size is None else [image_size // conventions["downsampling"]] * 2
+    return 2 * conventions["latent_channels"], *extent
+
+
+def require_multiple(size: int, step: int, reason: str) -> None:
+    """Raise RecipeError unless the side of the crops is a multiple of the step a model needs."""
+    if size % step:
+        below = size - size % step
+        nearest = " or ".join(str(side) for side in (below, below + step) if side)
+        raise RecipeError(f"image.size is {size}, but {reason}. Use {nearest}.")
+
+
+Decode = Callable[[NDArray[Any]], NDArray[Any]]

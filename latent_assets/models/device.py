@@ -1,9 +1,9 @@
-"""Where the models run, and how batches get there and back."""
+"""This module finds the device that the models run on, and moves batches there and back."""
 
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from latent_assets.cores import usable_cores
-from latent_assets.models.cpu.allocator import keep_freed_memory
+from latent_assets.models import host
 from latent_assets.models.gpu.arithmetic import arithmetic
 
-# A generous bound on the SD VAE's working memory in float32.
+# This number is a generous bound on the SD VAE's working memory in float32.
 _GPU_BYTES_PER_PIXEL = 6000
 _GPU_MAX_BATCH_PIXELS = 64 * 256**2
 # On a CPU, larger batches take more memory and no less time.
@@ -26,11 +26,11 @@ Seconds = Callable[[], float]
 class Gpu(NamedTuple):
     uuid: str
     selector: str
-    """As CUDA_VISIBLE_DEVICES takes it."""
+    """The selector names the GPU in CUDA_VISIBLE_DEVICES."""
 
 
 def visible_gpus() -> dict[str, Gpu]:
-    """By torch's name."""
+    """Return the GPUs under torch's names for them, such as "cuda:0"."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     selectors = listed.split(",") if listed else list(map(str, range(count)))
@@ -39,20 +39,32 @@ def visible_gpus() -> dict[str, Gpu]:
 
 
 def find_device(name: str | None = None) -> "Device":
-    """The current CUDA device if there is one, unless the name is a CPU's."""
-    _limit_threads()
+    """Return the current CUDA device if there is one, unless the name is a CPU's."""
     wants_cpu = name is not None and name.startswith("cpu")
+    if host.may_tune():
+        _limit_threads()
     return CudaDevice() if not wants_cpu and torch.cuda.is_available() else Device()
 
 
 def _limit_threads() -> None:
-    """torch starts a thread for each of the machine's cores, whatever a container's quota is."""
+    """Keep to a container's quota, as torch starts a thread for each of the machine's cores."""
     if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > usable_cores():
         torch.set_num_threads(usable_cores())
 
 
+@contextmanager
+def _with_limited_threads() -> Iterator[None]:
+    before = torch.get_num_threads()
+    _limit_threads()
+    try:
+        yield
+    finally:
+        if torch.get_num_threads() != before:
+            torch.set_num_threads(before)
+
+
 class Device:
-    """The CPU."""
+    """This base class is the CPU, on which all work is done by the time that a call returns."""
 
     is_cuda = False
     name = "cpu"
@@ -60,20 +72,20 @@ class Device:
     memory_format = torch.contiguous_format
     gains_by_compiling = False
     samples_checked = 2
-    """How many a faster form is compared on."""
+    """A faster mode is compared with float32 on this many samples."""
     batches_ahead = 2
-    """How many may wait between the stages of a pass."""
+    """This many batches may wait between the stages of a pass."""
 
     def __init__(self) -> None:
-        keep_freed_memory()
+        host.keep_freed_memory()
 
     def fast_precisions(self) -> list[str]:
         """Return the precisions that are faster here than float32, the most wanted first."""
         return []
 
     def arithmetic(self, precision: str, is_recurring: bool) -> AbstractContextManager[None]:
-        """A model is called in this context. `is_recurring` says that the shape will come again."""
-        return nullcontext()
+        """Return the context of a model's call. `is_recurring` says that the shape will recur."""
+        return nullcontext() if host.may_tune() else _with_limited_threads()
 
     def return_unused_memory(self) -> None:
         """Give back to the system what torch has kept of freed tensors."""
@@ -82,10 +94,10 @@ class Device:
         return max(_CPU_BATCH_PIXELS // pixels_per_sample, 1)
 
     def upload(self, samples: Sequence[NDArray[Any]]) -> torch.Tensor:
-        """Images (H, W, 3) to (B, 3, H, W) in [0, 1]. Clips and tokens are only stacked."""
+        """Turn images (H, W, 3) into (B, 3, H, W) in [0, 1]. Clips and tokens are only stacked."""
         if samples[0].dtype != np.uint8:
             return torch.from_numpy(np.stack(samples))
-        # In numpy, since torch's threads would go on spinning on the decoders' cores.
+        # numpy does this, since torch's threads would go on spinning on the decoders' cores.
         batch = np.empty((len(samples), 3, *samples[0].shape[:2]), np.float32)
         for pixels, out in zip(samples, batch, strict=True):
             np.divide(pixels.transpose(2, 0, 1).copy(), np.float32(255), out=out)
@@ -96,7 +108,7 @@ class Device:
         return lambda: [tensor.contiguous().numpy() for tensor in tensors]
 
     def stopwatch(self) -> Callable[[], Seconds]:
-        """Calling the result stops it. Calling that one's result waits for the work in between."""
+        """Start timing, and return `stop`. Its result gives the seconds once the work is done."""
         started = time.perf_counter()
 
         def stop() -> Seconds:
@@ -107,14 +119,14 @@ class Device:
 
 
 class CudaDevice(Device):
-    """Copies have streams of their own, so that they overlap with the models' work."""
+    """On a GPU, copies have streams of their own, so that they overlap with the models' work."""
 
     is_cuda = True
     torch_device = torch.device("cuda")
     memory_format = torch.channels_last
     gains_by_compiling = True
     samples_checked = 8
-    batches_ahead = 8  # enough to keep it busy while a shard is committed and the next is opened
+    batches_ahead = 8  # These keep the GPU busy while one shard ends and the next is opened.
 
     def __init__(self) -> None:
         self.name = f"cuda ({torch.cuda.get_device_name()})"
@@ -132,13 +144,13 @@ class CudaDevice(Device):
         torch.cuda.empty_cache()
 
     def batch_size(self, pixels_per_sample: int) -> int:
-        """A power of two, so that it divides a shard."""
+        """Return a size that fits the free memory. It is a power of two, to divide a shard."""
         free_bytes, _ = torch.cuda.mem_get_info()
         pixels = min(free_bytes // _GPU_BYTES_PER_PIXEL, _GPU_MAX_BATCH_PIXELS)
         return 1 << (max(pixels // pixels_per_sample, 1).bit_length() - 1)
 
     def upload(self, samples: Sequence[NDArray[Any]]) -> torch.Tensor:
-        """Pixels stay uint8 until they have arrived, and their channels stay last."""
+        """Queue the copy. Pixels stay uint8 until they arrive, and their channels stay last."""
         shape, dtype = (len(samples), *samples[0].shape), getattr(torch, samples[0].dtype.name)
         staging = torch.empty(shape, dtype=dtype, pin_memory=True)
         np.stack(samples, out=staging.numpy())
@@ -156,7 +168,7 @@ class CudaDevice(Device):
             copies = [source.to("cpu", non_blocking=True) for source in sources]
             copied = _recorded_event()
         for source in sources:
-            source.record_stream(self._outward)  # or its memory could be reused during the copy
+            source.record_stream(self._outward)  # Else the copy's source could be reused.
 
         def wait() -> list[NDArray[Any]]:
             copied.synchronize()
@@ -180,7 +192,7 @@ class CudaDevice(Device):
 
 
 def _recorded_event() -> Any:
-    """Waiting for it sleeps, and so leaves the core to the decoders."""
+    """Record an event whose waiter sleeps, and so leaves its core to the decoders."""
     event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
     event.record()
     return event

@@ -1,4 +1,4 @@
-"""Halves a batch for which there is too little memory, and remembers the size that fitted."""
+"""This module halves a batch that runs out of memory, and remembers the size that fitted."""
 
 import logging
 import re
@@ -11,11 +11,16 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# torch's own allocator has an exception class. Those of CUDA, its libraries and the CPU have not.
-# Where no plan of cuDNN's has room for its workspace, torch says that it found no engine.
+# Only torch's own allocator has an exception class, so the other failures are known by their text.
+# torch reports that it found no engine when cuDNN has no room for any algorithm's workspace.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|ALLOC(ATION)?_FAILED|can't allocate memory|unable to find an engine"
 )
+
+
+def first_line(error: BaseException) -> str:
+    """Return the part of a library's error that is short enough to quote in one of ours."""
+    return str(error).strip().partition("\n")[0]
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -26,10 +31,6 @@ def is_out_of_memory(error: Exception) -> bool:
 class BatchLimit:
     def __init__(self, size: int | None = None) -> None:
         self.size = size
-
-    def halve(self, failed: int) -> None:
-        self.size = min(failed // 2, self.size or failed)
-        logger.warning("Out of memory with a batch of %d; trying %d.", failed, self.size)
 
     def in_parts(self, work: Callable[[slice], T], keys: Sequence[str]) -> list[T]:
         """Do the work on as few consecutive parts of the batch as fit."""
@@ -43,11 +44,12 @@ class BatchLimit:
                 if not is_out_of_memory(error):
                     raise
                 if size == 1:
-                    cause = str(error).partition("\n")[0][:100] or type(error).__name__
+                    cause = first_line(error)[:100] or type(error).__name__
                     raise ModelError(
                         f"there is too little memory to encode even {keys[start]} alone ({cause}). "
                         "End what else uses the device, or lower `precision`, image.size or "
                         "audio.max_seconds."
                     ) from None
-                self.halve(size)
+                self.size = size // 2
+                logger.warning("Out of memory with a batch of %d; trying %d.", size, self.size)
         return results

@@ -1,4 +1,4 @@
-"""Finds the tensors in a file that `torch.save` wrote, without torch and without running code.
+"""This module finds the tensors in a file of `torch.save`, without torch and without running code.
 
 torch's own safe mode refuses a file that also holds a run's arguments or callbacks, as many
 published ones do. Here nothing is imported: whatever is not a tensor becomes an inert stand-in.
@@ -7,14 +7,12 @@ published ones do. Here nothing is imported: whatever is not a tensor becomes an
 import pickle
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
-
-from latent_assets.models.keys import flatten
 
 ZIP_MAGIC = b"PK\3\4"
 
-# Harmless as stand-ins too, but no honest checkpoint names them, and its user should know.
+# These would be harmless as stand-ins, but a user should learn that a checkpoint names them.
 _HOSTILE = ("os.", "posix.", "nt.", "subprocess.", "builtins.exec", "builtins.eval")
 # Before torch 1.6, a file was a run of pickles: a magic number, a version, a platform, the content.
 _PICKLES_BEFORE_CONTENT = 3
@@ -23,7 +21,7 @@ _COUNT_BYTES = 8
 
 class ElementType(NamedTuple):
     name: str | None
-    """torch's name for it, if weights may have it."""
+    """This is torch's name for the type, or None if weights may not have it."""
     size: int
 
 
@@ -45,7 +43,7 @@ _UNTYPED = ElementType(None, 1)
 
 
 class PickledTensor(NamedTuple):
-    """A view of a storage, measured in elements."""
+    """A tensor is a view of a storage. Its offset and strides count elements."""
 
     storage: str
     element: ElementType
@@ -54,18 +52,21 @@ class PickledTensor(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Pickled(NamedTuple):
-    tensors: dict[str, PickledTensor]
-    read_storage: Callable[[str], bytes]
-    """It works while the file is open."""
-
-
-def open_pickled(file: IO[bytes]) -> Pickled:
+def open_pickled(file: IO[bytes]) -> tuple[dict[str, PickledTensor], Callable[[str], bytes]]:
+    """Return the tensors by name, and a function that reads a storage while the file is open."""
     is_zip = file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
     file.seek(0)
     content, read_storage = _open_zip(file) if is_zip else _open_run_of_pickles(file)
-    tensors = {name: leaf for name, leaf in flatten(content) if isinstance(leaf, PickledTensor)}
-    return Pickled(tensors, read_storage)
+    return dict(_tensors_in(content)), read_storage
+
+
+def _tensors_in(content: object, prefix: str = "") -> Iterator[tuple[str, PickledTensor]]:
+    """Yield the tensors of nested dictionaries, under dotted names."""
+    if isinstance(content, PickledTensor):
+        yield prefix.removesuffix("."), content
+    elif isinstance(content, Mapping):
+        for key, value in content.items():
+            yield from _tensors_in(value, f"{prefix}{key}.")
 
 
 def _open_zip(file: IO[bytes]) -> tuple[object, Callable[[str], bytes]]:
@@ -99,7 +100,7 @@ def _open_run_of_pickles(file: IO[bytes]) -> tuple[object, Callable[[str], bytes
 
 
 class _Inert(dict[object, object]):
-    """Takes whatever a pickle does to an object, a mapping, a list or a set."""
+    """This stand-in accepts whatever a pickle does to an object, a mapping, a list or a set."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -133,7 +134,7 @@ class _Unpickler(pickle.Unpickler):
                 )
             case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
-            case "torch._tensor._rebuild_from_type_v2":  # a tensor with attributes
+            case "torch._tensor._rebuild_from_type_v2":  # This rebuilds a tensor with attributes.
                 return lambda rebuild, _, arguments, __: rebuild(*arguments)
         return _ELEMENT_TYPES.get(full_name, _Inert)
 

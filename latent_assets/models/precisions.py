@@ -1,32 +1,218 @@
-"""Chooses the precision in which a model runs, from a ladder that leads down to float32."""
+"""This module holds a model on its device, and finds the precision in which it should run.
+
+The candidates are tried from the fastest down to float32. Each is compared with float32 on a few
+samples. `selection.py` adds the fast paths, and reacts to overflows during the run.
+"""
 
 import logging
 import math
-from collections.abc import Iterable
+import threading
+import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 
-from latent_assets.models.loaded import HALF_TYPES, Check, Form, LoadedModel
-from latent_assets.models.memory import is_out_of_memory
+from latent_assets.errors import ModelError
+from latent_assets.models.contract import FormUsed, Model, Network
+from latent_assets.models.device import Device
+from latent_assets.models.fast_paths import in_type
+from latent_assets.models.memory import first_line, is_out_of_memory
 from latent_assets.models.rescaling import rescaled
-from latent_assets.models.substitution import in_type
 from latent_assets.recipe import Precision
 
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-2
+LARGE_BYTES = 2**29
+"""Float32 weights of this size leave the device once the model runs in half precision."""
+HALF_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+RESCALED = "rescaled float16"
 
 
-class Rung(NamedTuple):
-    precision: str
-    is_rescaled: bool = False
+class Mode(NamedTuple):
+    """A mode is one way to run a model. The defaults describe plain float32."""
 
-    def __str__(self) -> str:
-        return f"rescaled {self.precision}" if self.is_rescaled else self.precision
+    body: Module
+    precision: str = "float32"
+    """The precision is one that a recipe can name, or `RESCALED`."""
+    fast_path: str | None = None
+    error: float = 0.0
+    """The error is measured relative to plain float32, and is NaN after an overflow."""
+
+    @property
+    def is_half(self) -> bool:
+        return _in_recipe(self.precision) in HALF_TYPES
+
+    @property
+    def is_exact(self) -> bool:
+        return self.precision == "float32" and not self.fast_path
+
+    def summary(self, model: str) -> FormUsed:
+        error = None if math.isnan(self.error) else self.error
+        is_rescaled = self.precision == RESCALED
+        return FormUsed(model, _in_recipe(self.precision), is_rescaled, self.fast_path, error)
 
 
-def ladder(model: LoadedModel, requested: Precision) -> list[Rung]:
+class LoadedModel:
+    def __init__(self, model: Model, device: Device) -> None:
+        self.name: str = model.description.conventions["model"]
+        self.description = model.description
+        self.device = device
+        self._model = model
+        self.network = self._load()
+        self.has_float32 = True
+        self._float32: Callable[[], Module | None] = weakref.ref(self.network.body)
+        self._loading = threading.Lock()
+
+    def exact(self) -> Mode:
+        """Return plain float32. Released weights are loaded again, and stay while they are used."""
+        with self._loading:
+            if (body := self._float32()) is None:
+                body = self._load().body
+                self._float32 = weakref.ref(body)
+        return Mode(body)
+
+    def release_float32_if_large(self) -> None:
+        if sum(weight.nbytes for weight in self.network.body.parameters()) >= LARGE_BYTES:
+            self.has_float32 = False
+            self.network = self.network._replace(body=torch.nn.Identity())
+
+    def compute(self, mode: Mode, inputs: Tensor, is_recurring: bool = False) -> Tensor:
+        """Run a batch. `is_recurring` says that many more batches of this shape will follow."""
+        dtype = HALF_TYPES.get(mode.precision, torch.float32)
+        with self.device.arithmetic(mode.precision, is_recurring):
+            fed = self.network.prepare(inputs)
+            output: Tensor = mode.body(fed.to(dtype) if fed.is_floating_point() else fed)
+        return output
+
+    def warn(self, predicate: str) -> None:
+        """Log a warning whose subject is this model."""
+        logger.warning("%s %s", self.name, predicate)
+
+    @torch.inference_mode(False)
+    def _load(self) -> Network:
+        network, device = self._model.load(), self.device
+        layout = torch.preserve_format if network.is_from_factory else device.memory_format
+        try:
+            network.prepare.to(device.torch_device)
+            network.body.to(device.torch_device, memory_format=layout)  # type: ignore[call-overload]
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise ModelError(
+                f"the weights of {self.name} do not fit in the free memory of {device.name}. "
+                "End what else uses it, or encode one asset at a time."
+            ) from None
+        return network
+
+
+class Trial:
+    """A trial builds modes, and compares them with float32 on the first samples of a batch."""
+
+    def __init__(self, model: LoadedModel, inputs: Tensor, is_recurring: bool = False) -> None:
+        self._model = model
+        self._is_discrete = model.description.is_discrete
+        self._exact = model.exact()
+        self._samples = inputs[: model.device.samples_checked]
+        # cuDNN keeps the algorithm that it first takes for a shape, whether it timed it or not.
+        self._is_recurring = is_recurring and len(self._samples) == len(inputs)
+        self._expected: Tensor | None = None
+
+    def fastest_within_tolerance(self, precisions: list[str]) -> Mode:
+        """Choose for `precision: auto`. The last candidate is float32, so one always qualifies."""
+        if self._model.network.is_from_factory:
+            precisions = list(filter(self._can_run, precisions))
+        mode, errors = self._first_within_tolerance(precisions)
+        assert mode
+        if errors and not mode.is_half:
+            verdicts = ", ".join(
+                f"{name} overflows" if math.isnan(error) else f"{name} is {error:.1e} off"
+                for name, error in errors.items()
+            )
+            self._model.warn(
+                f"runs in {mode.precision}, which is slow, because no faster form is within "
+                f"{TOLERANCE:.0e} of float32: {verdicts}."
+            )
+        return mode
+
+    def as_requested(self, precisions: list[str]) -> Mode:
+        """Return the best mode in the first of these precisions, however far off it is."""
+        requested = precisions[0]
+        alike = [name for name in precisions if _in_recipe(name) == requested]
+        mode, errors = self._first_within_tolerance(alike)
+        if mode:
+            return mode
+        finite = {name: error for name, error in errors.items() if not math.isnan(error)}
+        best = min(finite, key=finite.__getitem__, default=requested)
+        if finite and self._is_discrete:
+            self._model.warn(
+                f"in {requested} changes {100 * errors[best]:.2g}% of an image's codes. "
+                "`precision: auto` changes none."
+            )
+        elif finite:
+            self._model.warn(
+                f"in {requested} is {errors[best]:.1e} from float32, and so are the values that it "
+                f"stores. `precision: auto` stays within {TOLERANCE:.0e}."
+            )
+        return self.build(best)._replace(error=errors[best])
+
+    def build(self, precision: str) -> Mode:
+        body, network = self._exact.body, self._model.network
+        if precision == RESCALED:
+            body = rescaled(body, network.rescalable, lambda watched: self._run(Mode(watched)))
+        elif precision in HALF_TYPES:
+            kept = network.too_large_for_float16 if precision == "float16" else ()
+            body = in_type(body, HALF_TYPES[precision], kept)
+        return Mode(body, precision)
+
+    def measured(self, mode: Mode) -> Mode:
+        """Return the mode with its worst sample's relative L2 error, or share of changed codes."""
+        if mode.is_exact:
+            return mode
+        if self._expected is None:
+            self._expected = self._run(self._exact)
+        if self._is_discrete:
+            errors = (self._run(mode) != self._expected).float().mean(1)
+        else:
+            errors = (self._run(mode) - self._expected).norm(dim=-1) / self._expected.norm(dim=-1)
+        return mode._replace(error=float(errors.max().nan_to_num(torch.nan, posinf=torch.nan)))
+
+    def _run(self, mode: Mode) -> Tensor:
+        values = self._model.compute(mode, self._samples, self._is_recurring and not mode.is_exact)
+        if self._is_discrete:
+            return values.flatten(1)
+        # Log-variances are large and nearly constant, and would hide an error in the means.
+        parts = 2 if self._model.description.is_posterior else 1
+        return values.float().reshape(len(values), parts, -1)
+
+    def _can_run(self, precision: str) -> bool:
+        """Try a user's module in half precision, where one that mixes types raises an exception."""
+        try:
+            if precision in HALF_TYPES:
+                self._run(self.build(precision))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self._model.warn(f"cannot run in {precision} ({first_line(error)}).")
+            return False
+        return True
+
+    def _first_within_tolerance(self, names: list[str]) -> tuple[Mode | None, dict[str, float]]:
+        """Return the first mode that is close enough, and the errors of those before it."""
+        errors: dict[str, float] = {}
+        for precision in names:
+            mode = self.measured(self.build(precision))
+            if mode.error <= (0 if self._is_discrete else TOLERANCE):
+                return mode, errors
+            errors[precision] = mode.error
+            del mode  # The next mode may need its memory.
+        return None, errors
+
+
+def candidate_precisions(model: LoadedModel, requested: Precision) -> list[str]:
     """Return the requested precision and the slower ones that a run may step down to."""
     names = [*model.device.fast_precisions(), "float32"]
     if requested in names:
@@ -37,94 +223,11 @@ def ladder(model: LoadedModel, requested: Precision) -> list[Rung]:
         # Under `auto` no code may change. A check of a few samples cannot promise that, and an
         # overflow leaves no trace in an integer.
         names = ["float32"]
-    rungs = [Rung(name) for name in names]
     if names[0] == "float16" and model.network.rescalable:
-        rungs.insert(1, Rung("float16", is_rescaled=True))
-    return rungs
+        names.insert(1, RESCALED)
+    return names
 
 
-def fastest_within_tolerance(rungs: list[Rung], check: Check) -> Form:
-    """The last rung is float32, so one always qualifies."""
-    if check.model.network.is_from_factory:
-        rungs = [rung for rung in rungs if _can_run(rung, check)]
-    form, errors = _first_within_tolerance(rungs, check)
-    assert form
-    if errors and form.precision not in HALF_TYPES:
-        logger.warning(
-            "%s runs in %s, which is slow, because no faster form is within %.0e of float32: %s.",
-            check.model.name,
-            form.precision,
-            TOLERANCE,
-            ", ".join(f"{rung} {_verdict(error)}" for rung, error in errors.items()),
-        )
-    return form
-
-
-def as_requested(rungs: list[Rung], check: Check) -> Form:
-    """Return the best form that has the precision of the first rung, however far off it is."""
-    requested = [rung for rung in rungs if rung.precision == rungs[0].precision]
-    form, errors = _first_within_tolerance(requested, check)
-    if form:
-        return form
-    finite = {rung: error for rung, error in errors.items() if not math.isnan(error)}
-    if not finite:
-        return _build(rungs[0], check)._replace(error=math.nan)
-    best = min(finite, key=finite.__getitem__)
-    if check.model.description.is_discrete:
-        logger.warning(
-            "%s in %s changes %.2g%% of an image's codes. `precision: auto` changes none.",
-            check.model.name,
-            best.precision,
-            100 * finite[best],
-        )
-        return _build(best, check)._replace(error=finite[best])
-    logger.warning(
-        "%s in %s is %.1e from float32, and so are the values that it stores. "
-        "`precision: auto` stays within %.0e.",
-        check.model.name,
-        best.precision,
-        finite[best],
-        TOLERANCE,
-    )
-    return _build(best, check)._replace(error=finite[best])
-
-
-def _can_run(rung: Rung, check: Check) -> bool:
-    """Try a user's module in half precision, where one that mixes types raises an exception."""
-    try:
-        if rung.precision in HALF_TYPES:
-            check.run(_build(rung, check))
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        cause = str(error).partition("\n")[0]
-        logger.warning("%s cannot run in %s (%s).", check.model.name, rung, cause)
-        return False
-    return True
-
-
-def _first_within_tolerance(
-    rungs: Iterable[Rung], check: Check
-) -> tuple[Form | None, dict[Rung, float]]:
-    """Also return the error of each rung that was passed over."""
-    errors: dict[Rung, float] = {}
-    for rung in rungs:
-        form = check.measured(_build(rung, check))
-        if form.error <= (0 if check.model.description.is_discrete else TOLERANCE):
-            return form, errors
-        errors[rung] = form.error
-        del form  # The next form may need its memory.
-    return None, errors
-
-
-def _build(rung: Rung, check: Check) -> Form:
-    body, network = check.exact.body, check.model.network
-    if rung.is_rescaled:
-        body = rescaled(body, network.rescalable, lambda watched: check.run(Form(watched)))
-    elif dtype := HALF_TYPES.get(rung.precision):
-        body = in_type(body, dtype, network.too_large_for_float16 if dtype == torch.float16 else ())
-    return Form(body, *rung)
-
-
-def _verdict(error: float) -> str:
-    return "overflows" if math.isnan(error) else f"is {error:.1e} off"
+def _in_recipe(precision: str) -> str:
+    """Return the name by which a recipe asks for this precision."""
+    return "float16" if precision == RESCALED else precision

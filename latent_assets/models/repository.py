@@ -1,28 +1,49 @@
-"""Finds a model's files in a folder, in one file or on the Hugging Face Hub."""
+"""This module finds a model's files in a folder, in one file, or on the Hugging Face Hub.
 
-import json
+The hub's cache is preferred, so that a push to the hub cannot change the model between two runs.
+"""
+
 import posixpath
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from latent_assets.errors import ModelError
 from latent_assets.hashing import digest_file, digest_json
-from latent_assets.models.hub import HubRepository
+from latent_assets.models.memory import first_line
+from latent_assets.recipe.user_files import parse_json
 
 _CONFIG = "config.json"
+_SECONDS_BEFORE_RETRIES = (1, 2, 4, 8)
+# huggingface_hub repeats some requests itself. Its attempts count toward this limit.
+_SECONDS_OF_RETRYING = 20
+# These classes are known by name, since huggingface_hub's HTTP client differs between its versions.
+_NO_CONNECTION = {
+    "OfflineModeIsEnabled",
+    "ConnectError",
+    "ConnectTimeout",
+    "ProxyError",
+    "FileMetadataError",  # Something else has answered in the place of the hub.
+}
+_BROKEN_CONNECTION = {"TransportError", "RequestException"}
+_CHECK_THE_RECIPE = "Check the name, `subfolder`, `variant` and `revision`."
+
+
+class NoAccessError(ModelError):
+    """The hub cannot be asked, as there is no connection or it refuses this user."""
 
 
 @dataclass(frozen=True)
 class ModelFiles:
     name: str
     config: dict[str, Any]
-    """Empty for a lone checkpoint."""
+    """The config is empty for a checkpoint that comes without one."""
     weights: list[Path]
     commit: str | None
-    """The hub revision that the files came from."""
+    """The files came from this revision of the hub."""
     subfolder: str = ""
 
     def digest(self) -> str:
@@ -37,7 +58,7 @@ def find_files(
     *,
     cached_only: bool = False,
 ) -> ModelFiles:
-    """The config, and the first of `weight_names` that exists, or the parts that it indexes.
+    """Find the config, and the first of `weight_names` that exists or the parts that it indexes.
 
     `location` is an absolute path or a hub name. The first subfolder that has a config is taken.
     """
@@ -48,17 +69,15 @@ def find_files(
         has_config = is_usual and path.with_name(_CONFIG).is_file()
         config = read_json(path.with_name(_CONFIG)) if has_config else {}
         return ModelFiles(location, config, [path], None)
-    repository = _Folder(path) if path.is_absolute() else HubRepository(location, revision)
+    repository = open_repository(location, revision)
 
     def first_of(folders: Sequence[str], names: Sequence[str]) -> tuple[str, Path]:
-        """A later name is fetched only if the earlier ones are known not to exist."""
-        ways = [repository.at_hand] if cached_only else [repository.at_hand, repository.fetch]
-        for get, folder, name in product(ways, folders, names):
-            if found := get(posixpath.join(folder, name)):
-                return folder, found
-        raise repository.lacks([posixpath.join(*parts) for parts in product(folders, names)])
+        choices = [[posixpath.join(folder, name)] for folder in folders for name in names]
+        found = first_complete(choices, repository.cached)
+        return (found or repository.require(choices, cached_only)).popitem()
 
-    subfolder, config_path = first_of(subfolders, [_CONFIG])
+    config_name, config_path = first_of(subfolders, [_CONFIG])
+    subfolder = config_name.removesuffix(_CONFIG)
     _, found = first_of([subfolder], weight_names)
     weights = [found]
     if ".index." in found.name:
@@ -79,50 +98,154 @@ def usual_weight_names(safetensors: str, pickled: str, variant: str | None) -> l
     return [stem + infix + suffix for stem, suffix in map(posixpath.splitext, names)]
 
 
-class _Folder:
-    """It offers what `HubRepository` does, and all of its files are at hand."""
-
-    commit = None
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        if not self._folder.is_dir():
-            raise ModelError(
-                f"the model {self._folder} does not exist. Give a hub name, a checkpoint file, "
-                f"or a folder that holds {_CONFIG} and the weights."
-            )
-
-    def at_hand(self, name: str) -> Path | None:
-        return self._folder / name if self.has(name) else None
-
-    fetch = at_hand
-
-    def has(self, name: str) -> bool:
-        return (self._folder / name).is_file()
-
-    def lacks(self, names: Sequence[str]) -> ModelError:
-        return ModelError(
-            f"{self._folder} has no {' or '.join(names)}. "
-            "Check the path, `subfolder` and `variant`."
-        )
-
-
-Repository = _Folder | HubRepository
-
-
-def repository_of(model: ModelFiles) -> Repository:
-    """Return the folder or the commit that a model came from, for its other files."""
-    path = Path(model.name)
-    return _Folder(path) if path.is_absolute() else HubRepository(model.name, None, model.commit)
-
-
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (RecursionError, TypeError, ValueError) as error:
+        return dict(parse_json(path.read_bytes()))
+    except (TypeError, ValueError) as error:
         raise ModelError(f"{path} is not a JSON object ({error}). Fetch the model again.") from None
 
 
 def configured(config: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """The config's values for these keys, since a config may leave out what is the default."""
+    """Return the config's values for these keys, since a config may leave out a default."""
     return {key: config.get(key, default) for key, default in defaults.items()}
+
+
+def open_repository(location: str, revision: str | None, commit: str | None = None) -> "Repository":
+    if not Path(location).is_absolute():
+        return _HubRepository(location, revision, commit)
+    if not Path(location).is_dir():
+        raise ModelError(
+            f"the model {location} does not exist. Give a hub name, a checkpoint file, "
+            f"or a folder that holds {_CONFIG} and the weights."
+        )
+    return Repository(location)
+
+
+def first_complete(choices: list[list[str]], get: Callable[[str], Path | None]) -> dict[str, Path]:
+    """Return the files of the first choice that has all of its files, or else none."""
+    for names in choices:
+        found = {name: path for name in names if (path := get(name))}
+        if len(found) == len(names):
+            return found
+    return {}
+
+
+@dataclass
+class Repository:
+    """A repository gives a model's files by their names. This base class is a local folder."""
+
+    location: str
+    revision: str | None = None
+    commit: str | None = None
+
+    def cached(self, name: str) -> Path | None:
+        """Return the file if it is on this machine."""
+        return Path(self.location, name) if self.has(name) else None
+
+    def fetch(self, name: str) -> Path | None:
+        """Return the file, or None if it is known not to exist. A failed request raises."""
+        return self.cached(name)
+
+    def has(self, name: str) -> bool | None:
+        """Say whether the file exists, or return None if only a request would tell."""
+        return Path(self.location, name).is_file()
+
+    def require(self, choices: list[list[str]], cached_only: bool = False) -> dict[str, Path]:
+        """Fetch the first choice whose files all exist, or raise ModelError."""
+        if found := first_complete(choices, self.cached if cached_only else self.fetch):
+            return found
+        raise ModelError(self._lack(" or ".join(" with ".join(names) for names in choices)))
+
+    def _lack(self, files: str) -> str:
+        return f"{self.location} has no {files}. Check the path, `subfolder` and `variant`."
+
+
+class _HubRepository(Repository):
+    """All files come from one commit of the hub, which the first file that is found decides."""
+
+    def cached(self, name: str) -> Path | None:
+        found = self._look_up(name)
+        return self._pin(name, found) if isinstance(found, str) else None
+
+    def fetch(self, name: str) -> Path | None:
+        if found := self.cached(name):
+            return found
+        # A branch may have gained the file since it was last asked for, but a commit cannot.
+        if self.commit and self.has(name) is False:
+            return None
+        from huggingface_hub import errors, hf_hub_download
+
+        deadline, waits = time.monotonic() + _SECONDS_OF_RETRYING, iter(_SECONDS_BEFORE_RETRIES)
+        while True:
+            try:
+                revision = self.commit or self.revision
+                return self._pin(name, hf_hub_download(self.location, name, revision=revision))
+            except Exception as error:  # The types depend on the hub's HTTP client.
+                # huggingface_hub reports most failed requests as a file that its cache lacks.
+                is_wrapped = isinstance(error, errors.LocalEntryNotFoundError)
+                cause = (error.__cause__ or error) if is_wrapped else error
+                # A mirror's plain 404 counts, but one for the whole repository does not.
+                if isinstance(error, errors.EntryNotFoundError) and _status(cause) == 404:
+                    return None
+                wait = next(waits, None)
+                if not _is_temporary(cause) or wait is None or time.monotonic() > deadline:
+                    raise self._failure(name, cause) from None
+                time.sleep(wait)
+
+    def has(self, name: str) -> bool | None:
+        import huggingface_hub
+
+        if found := self._look_up(name):
+            return isinstance(found, str)
+        # `snapshot_download` leaves a list of the commit's files, in the versions that have this.
+        if listing := getattr(huggingface_hub, "get_cached_repo_tree", None):
+            with suppress(huggingface_hub.errors.CachedRepoTreeNotFoundError):
+                return any(f.path == name for f in listing(self.location, revision=self.commit))
+        return None
+
+    def _lack(self, files: str) -> str:
+        lack = f"the model {self.location} has no {files} on the Hugging Face Hub."
+        return f"{lack} {_CHECK_THE_RECIPE}"
+
+    def _look_up(self, name: str) -> object:
+        """Return the cached file's path, the cache's mark of an absent file, or None."""
+        from huggingface_hub import try_to_load_from_cache as look_up
+
+        try:
+            return look_up(self.location, name, revision=self.commit or self.revision)
+        except (OSError, ValueError) as error:
+            raise self._failure(name, error) from None
+
+    def _pin(self, name: str, found: str) -> Path:
+        self.commit = Path(found).parts[-len(Path(name).parts) - 1]
+        return Path(found)
+
+    def _failure(self, name: str, cause: BaseException) -> ModelError:
+        # Only a status is repeated, since the URL of a redirected request holds a signature.
+        status, is_offline = _status(cause), _is_one_of(cause, _NO_CONNECTION)
+        reason = (
+            f"it answers {status}" if status else f"{type(cause).__name__}: {first_line(cause)}"
+        )
+        fix = f"{_CHECK_THE_RECIPE} For a gated model, accept its licence and use `hf auth login`."
+        if _is_temporary(cause):
+            fix = "Try again later, or set HF_HUB_OFFLINE=1 if the cache has the whole model."
+        elif is_offline:
+            fix = "Check the name, the network, HF_ENDPOINT and HF_HUB_OFFLINE."
+        return (NoAccessError if is_offline or status in (401, 403, 404) else ModelError)(
+            f"cannot get {name} of the model {self.location} from the Hugging Face Hub ({reason}). "
+            f"{fix} You can also give the path of a copy."
+        )
+
+
+def _is_temporary(cause: BaseException) -> bool:
+    if status := _status(cause):
+        return status in (408, 429) or status >= 500
+    return _is_one_of(cause, _BROKEN_CONNECTION) and not _is_one_of(cause, _NO_CONNECTION)
+
+
+def _status(cause: BaseException) -> int | None:
+    return getattr(getattr(cause, "response", None), "status_code", None)
+
+
+def _is_one_of(cause: BaseException, class_names: set[str]) -> bool:
+    return any(kind.__name__ in class_names for kind in type(cause).__mro__)

@@ -1,4 +1,4 @@
-"""Runs the products of a network in float16, although its activations are too large for that type.
+"""This module runs a network's products in float16, although its activations exceed that type.
 
 A convolution is linear. So its weights and its input can be multiplied by powers of two that make
 them and the output fit, and the output divided by those again in float32, which rounds nothing.
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn import Conv2d, Module, Parameter, functional
 
-from latent_assets.models.substitution import sharing_weights
+from latent_assets.models.fast_paths import sharing_weights
 
 # float16 ends at 65,504, so later samples may reach 16 times the activations that were measured.
 _LARGEST_SCALED = 2.0**12
@@ -26,14 +26,14 @@ _SAMPLES_PER_SIDE = 8
 
 
 class Peaks(NamedTuple):
-    """These are the largest magnitudes that went into a layer and came out of it."""
+    """The peaks are the largest magnitudes that went into a layer and came out of it."""
 
     input: float
     output: float
 
 
 class Rescaled(Module):
-    """This stands in for a linear layer, and computes its product in float16."""
+    """This layer stands in for a linear one, and computes its product in float16."""
 
     def __init__(self, plain: Any, peaks: Peaks, output_type: torch.dtype) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class Rescaled(Module):
 
 
 class RescaledConvolution(Rescaled):
-    """Its core gets an input that is already padded, and from which a centre is subtracted."""
+    """This layer pads its input and subtracts a centre before the float16 convolution."""
 
     def __init__(self, plain: Any, peaks: Peaks, output_type: torch.dtype) -> None:
         super().__init__(plain, peaks, output_type)
@@ -87,32 +87,25 @@ def sample_pixels(grid: Tensor) -> Tensor:
 def rescaled(
     body: Module, layers: Mapping[str, torch.dtype], run: Callable[[Module], object]
 ) -> Module:
-    """Return a variant of a float32 network in which the named layers are `Rescaled`.
+    """Return a copy of a float32 network in which the named layers are `Rescaled`.
 
     `layers` gives the type in which each hands on its output. `run` calls a network on the samples
     whose activations decide the scales.
     """
-    variant = sharing_weights(body)
-    for name, peaks in _measure_peaks(body, layers, run).items():
-        variant.set_submodule(name, Rescaled.of(body.get_submodule(name), peaks, layers[name]))
-    return variant
-
-
-def _scale_for(largest: float, limit: float) -> float:
-    """Return the power of two that brings a magnitude down to the limit, or 1 if it is below."""
-    return 2.0 ** math.floor(math.log2(limit / largest)) if limit < largest < math.inf else 1.0
-
-
-def _measure_peaks(
-    body: Module, layers: Mapping[str, torch.dtype], run: Callable[[Module], object]
-) -> dict[str, Peaks]:
+    watched, result = sharing_weights(body), sharing_weights(body)
     peaks: dict[str, Peaks] = {}
 
     def record(name: str, _: Module, inputs: tuple[Tensor], output: Tensor) -> None:
         peaks[name] = Peaks(float(inputs[0].norm(math.inf)), float(output.norm(math.inf)))
 
-    watched = sharing_weights(body)
     for name in layers:
         watched.get_submodule(name).register_forward_hook(partial(record, name))
     run(watched)
-    return peaks
+    for name, found in peaks.items():
+        result.set_submodule(name, Rescaled.of(body.get_submodule(name), found, layers[name]))
+    return result
+
+
+def _scale_for(largest: float, limit: float) -> float:
+    """Return the power of two that brings a magnitude down to the limit, or 1 if it is below."""
+    return 2.0 ** math.floor(math.log2(limit / largest)) if limit < largest < math.inf else 1.0

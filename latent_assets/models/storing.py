@@ -1,15 +1,26 @@
-"""A batch in the type that it is stored in, made on the device that holds it."""
+"""This module casts a batch to its stored type and takes its statistics, on its own device."""
 
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
 import torch
+from torch import Tensor
 
 from latent_assets import quantization
+from latent_assets.models.contract import Description
+from latent_assets.posterior import LOG_VARIANCE_RANGE
 from latent_assets.recipe import StoredType
+from latent_assets.statistics import ChannelStats
 
+# torch would wake its threads for more values. They then spin for milliseconds on the cores that
+# the decoders need, which is also why a CPU's statistics are taken in numpy.
 _VALUES_FOR_ONE_THREAD = 2**15
+_VALUES_IN_CACHE = 2**16
 
 
-def cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """On a CPU it wakes none of torch's threads, which would go on spinning for milliseconds."""
+def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert values to another type, on a CPU without waking torch's threads."""
     if not values.is_cpu or values.dtype == dtype:
         return values.to(dtype)
     result = torch.empty(values.shape, dtype=dtype)
@@ -20,8 +31,8 @@ def cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return result
 
 
-def to_stored(computed: torch.Tensor, storage: StoredType) -> tuple[torch.Tensor, torch.Tensor]:
-    """What is stored, and the values that it stands for. Those that do not fit are not finite."""
+def to_stored(computed: Tensor, storage: StoredType) -> tuple[Tensor, Tensor]:
+    """Return what is stored, and the values that it stands for, which are infinite if too large."""
     if not computed.is_floating_point():
         codes = computed.to(torch.int32)
         return codes, codes.float().masked_fill_(codes.long() != computed.long(), torch.inf)
@@ -35,5 +46,46 @@ def to_stored(computed: torch.Tensor, storage: StoredType) -> tuple[torch.Tensor
     packed = torch.cat(
         [levels.to(torch.int8), scales.flatten().view(torch.int8).view(*scales.shape[:-1], -1)], -1
     )
-    # Trainers get them as float16.
+    # Trainers get these values as float16, so they must fit that type too.
     return packed, (levels * scales).masked_fill_(largest.half().isinf(), torch.inf)
+
+
+class Summary(NamedTuple):
+    """A summary has float64 statistics for each channel. A posterior's include its noise."""
+
+    values_per_channel: int
+    mean: Tensor
+    squared_deviations: Tensor
+    is_finite: Tensor
+    """This tensor says for each sample whether all of its values are finite."""
+
+
+def summarize(values: Tensor, description: Description) -> Summary:
+    """Return the statistics of a batch (B, *dimensions), without waiting for a GPU."""
+    return (in_numpy if values.is_cpu else in_torch)(values, description)
+
+
+def in_torch(values: Tensor, description: Description) -> Summary:
+    if description.is_discrete:
+        table = values.reshape(-1, 1).double()
+    else:
+        table = values.movedim(description.channel_axis, -1).flatten(end_dim=-2).double()
+    mean = table.mean(0)
+    is_finite = values.isfinite().flatten(1).all(1)
+    noise: Tensor | float = 0.0
+    if description.is_posterior:
+        table, log_variance = table.chunk(2, dim=1)
+        noise = log_variance.clamp(*LOG_VARIANCE_RANGE).exp().sum(0)
+        mean = mean[: table.shape[1]]
+    return Summary(len(table), mean, table.sub_(mean).square_().sum(0) + noise, is_finite)
+
+
+def in_numpy(values: Tensor, description: Description) -> Summary:
+    batch = cast(values, torch.float32).numpy()  # numpy widens float16 several times slower.
+    step = max(_VALUES_IN_CACHE // batch[0].size, 1)
+    parts = (batch[start : start + step] for start in range(0, len(batch), step))
+    with np.errstate(invalid="ignore"):
+        stats = reduce(ChannelStats.merge, map(description.statistics_of, parts))
+    is_finite = np.isfinite(batch).all(tuple(range(1, batch.ndim)))
+    found = stats.mean, stats.squared_deviations, is_finite
+    return Summary(stats.count, *map(torch.as_tensor, found))

@@ -1,4 +1,4 @@
-"""Reads weights without running pickled code, and loads them strictly."""
+"""This module reads weights without running pickled code, and loads them strictly."""
 
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,8 +9,7 @@ import torch
 from safetensors import safe_open
 
 from latent_assets.errors import ModelError, abridge
-from latent_assets.models.checkpoints import is_safetensors, reading_weights, tensor_shapes
-from latent_assets.models.keys import KeyMap
+from latent_assets.models.checkpoints import KeyMap, is_safetensors, reading_weights, tensor_shapes
 from latent_assets.models.pickles import open_pickled
 from latent_assets.models.repository import ModelFiles
 
@@ -18,13 +17,13 @@ Tensors = dict[str, torch.Tensor]
 
 
 def read_weights(files: ModelFiles, keys: KeyMap) -> Tensors:
-    """The wanted tensors under the module's names, with floats as float32."""
+    """Return the wanted tensors under the module's names, with floats as float32."""
     wanted = keys.resolve([name for path in files.weights for name in tensor_shapes(path)])
     tensors = {}
     for path in files.weights:
         with reading_weights(path):
             for name, tensor in _read_file(path, wanted):
-                # A copy, so that nothing stays mapped to a file that may be overwritten.
+                # The tensor is copied, so that nothing stays mapped to a file that may change.
                 dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
                 tensors[wanted[name]] = tensor.to(dtype, copy=True)
     return tensors
@@ -66,7 +65,7 @@ def misfit(name: str, cause: str) -> ModelError:
 
 
 def _read_file(path: Path, wanted: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
-    """The wanted part may be small beside a denoiser or an optimiser's state."""
+    """Yield only the wanted tensors, which may be few beside a denoiser's or an optimiser's."""
     if is_safetensors(path):
         with safe_open(path, "pt") as mapped:
             names = mapped.keys()
@@ -74,7 +73,7 @@ def _read_file(path: Path, wanted: Container[str]) -> Iterator[tuple[str, torch.
         return
     with path.open("rb") as file:
         tensors, read_storage = open_pickled(file)
-        read_last = lru_cache(1)(lambda key: bytearray(read_storage(key)))  # views may share one
+        read_last = lru_cache(1)(lambda key: bytearray(read_storage(key)))  # Views may share one.
         for name in (name for name in tensors if name in wanted):
             storage, element, offset, shape, strides = tensors[name]
             if element.name is None:

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from latent_assets import LatentDataset
 from latent_assets.errors import ModelError
 from latent_assets.models import declared_vae, find_vae
-from latent_assets.models.vaes.table import IMAGE_VAES
+from latent_assets.models.vaes.registry import IMAGE_VAES
 from latent_assets.recipe import VaeSettings
 from latent_assets.store import NORMALIZATIONS
 from latent_assets_tests import reference, seeded

@@ -6,9 +6,9 @@ import time
 import pytest
 import torch
 
-from latent_assets.models import compiling
+from latent_assets.models import fast_paths
 from latent_assets.models.device import Device
-from latent_assets.models.forms import Forms
+from latent_assets.models.selection import ModeSelector
 from latent_assets_tests import reference
 from latent_assets_tests.datasets import spy
 from latent_assets_tests.models.gpu_stand_ins import LikeAGpu
@@ -89,15 +89,15 @@ def test_the_gain_follows_from_the_time_between_products(monkeypatch, in_product
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     product, activation = taking(in_products, torch.nn.Linear), taking(between, torch.nn.ReLU)
     body = torch.nn.Sequential(product(1, 1), activation(), product(1, 1))
-    gained = compiling.seconds_gained(body, lambda body: body(None), 100, Device())
-    cost = compiling.SECONDS_TO_START + 2 * compiling.SECONDS_PER_PRODUCT
-    assert gained == pytest.approx(100 * between * compiling.SHARE_SAVED - cost)
+    gained = fast_paths.seconds_gained(body, lambda body: body(None), 100, Device())
+    cost = fast_paths.SECONDS_TO_START + 2 * fast_paths.SECONDS_PER_PRODUCT
+    assert gained == pytest.approx(100 * between * fast_paths.SHARE_SAVED - cost)
 
 
 def test_the_job_is_as_long_as_what_is_lacking_in_both_orientations(project):
     project.run()
     (project.source / "cat/1.jpg").write_bytes(project.files["cat/1.jpg"] + b"new")
-    with spy(Forms, "choose") as choose:
+    with spy(ModeSelector, "choose") as choose:
         project.run(image={"size": 32, "flip": True})
     samples, batches, setting, batches_per_shape = choose.call_args.args[-1]
     assert (samples, batches.size, setting, batches_per_shape) == (11, 3, "auto", 11 / 3)
@@ -135,6 +135,7 @@ def test_a_compiled_batch_halves_when_memory_runs_out(project, graphs, monkeypat
 
 @pytest.mark.parametrize("chosen", [None, "mine"])
 def test_the_cache_outlasts_temporary_files(vae_folder, graphs, tmp_path, monkeypatch, chosen):
+    monkeypatch.setenv("LATENT_ASSETS_TUNE_PROCESS", "1")
     if chosen:
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / chosen))
     monkeypatch.setattr(torch, "compile", lambda body: body)

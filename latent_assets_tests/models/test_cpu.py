@@ -11,13 +11,12 @@ import torch
 from timm.models.vision_transformer import Block
 from torch.nn import Conv2d
 
-from latent_assets.models.cpu import depth_first, residual, winograd
+from latent_assets.models.cpu import kl_encoder, winograd
 from latent_assets.models.cpu.linear import faster_linear
-from latent_assets.models.cpu.side_by_side import SideBySide
-from latent_assets.models.cpu.transformer import faster_block
+from latent_assets.models.cpu.transformer import SideBySide, faster_block
 from latent_assets.models.cpu.winograd import WinogradConvolution
 from latent_assets.models.device import Device
-from latent_assets.models.substitution import substituted
+from latent_assets.models.fast_paths import substituted
 from latent_assets_tests import reference, seeded
 from latent_assets_tests.datasets import call, spy
 from latent_assets_tests.models.running import crops, encoder, vae
@@ -94,14 +93,14 @@ def test_onednn_is_given_only_the_shape_that_the_kernels_were_laid_out_for():
 def test_the_norm_is_exact_where_the_mean_dwarfs_the_spread():
     image = 100 + torch.randn(300, 300, 8, generator=torch.Generator().manual_seed(0))
     groups = image.double().view(-1, 2, 4).transpose(0, 1).flatten(1)
-    mean, variance = residual._moments(image, 2)
+    mean, variance = kl_encoder._moments(image, 2)
     np.testing.assert_allclose(mean[::4], groups.mean(1), rtol=1e-6)
     np.testing.assert_allclose(variance[::4], groups.var(1, correction=0), rtol=1e-5)
 
 
 def test_the_norm_is_exact_for_a_flat_image():
     pixel = torch.rand(128, generator=torch.Generator().manual_seed(0)) + 1
-    mean, _ = residual._moments(pixel.repeat(256, 256, 1), 128)
+    mean, _ = kl_encoder._moments(pixel.repeat(256, 256, 1), 128)
     np.testing.assert_allclose(mean, pixel, rtol=4e-6)
 
 
@@ -110,7 +109,8 @@ def test_the_other_norms_are_exact_with_the_channels_last():
     features = 10 + torch.randn(1, 128, 128, 128).permute(0, 3, 1, 2)
     expected = torch.nn.functional.group_norm(features.double(), 8)
     assert (
-        reference.worst_error(residual.exact_norm(norm)(features).numpy(), expected.numpy()) < 1e-5
+        reference.worst_error(kl_encoder.exact_norm(norm)(features).numpy(), expected.numpy())
+        < 1e-5
     )
 
 
@@ -187,7 +187,7 @@ def test_a_block_with_another_activation_is_left_alone():
 
 
 def test_large_images_pass_the_large_levels_one_by_one(wide_vae, monkeypatch):
-    monkeypatch.setattr(depth_first, "_PIXELS_AT_ONCE", 32**2)
+    monkeypatch.setattr(kl_encoder, "_PIXELS_AT_ONCE", 32**2)
     encode = on_the_cpu(wide_vae)
     encode(IMAGES)
     with spy(WinogradConvolution, "__call__") as calls:
@@ -201,7 +201,8 @@ def test_large_images_pass_the_large_levels_one_by_one(wide_vae, monkeypatch):
 @pytest.mark.parametrize(("environment", "is_kept"), [({}, True), ({"MALLOC_PERTURB_": 0}, False)])
 def test_freed_memory_is_kept_unless_the_user_tunes_the_allocator(environment, is_kept):
     code = """import psutil
-from latent_assets.models.cpu.allocator import keep_freed_memory
+from latent_assets.models.host import allow_tuning, keep_freed_memory
+allow_tuning()
 keep_freed_memory()
 len(b"x" * (200 << 20))
 print(psutil.Process().memory_info().rss >> 20)"""

@@ -10,7 +10,7 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from latent_assets.models import FEATURE_MODELS, loaded
+from latent_assets.models import FEATURE_MODELS, precisions
 from latent_assets.models.device import Device, find_device
 from latent_assets.models.runner import Runner
 from latent_assets_tests import reference, reference_networks, seeded
@@ -84,7 +84,7 @@ def test_weights_that_overflow_run_rescaled(wide_vae, tmp_path, precision):
 
 
 def test_only_the_rows_that_overflow_are_redone_with_weights_loaded_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(loaded, "LARGE_BYTES", 0)
+    monkeypatch.setattr(precisions, "LARGE_BYTES", 0)
     folder, (dark, bright) = seeded.save_vae_that_overflows_on_white(tmp_path)
     encode = encoder(vae(folder, pixel_range=(0, 1)), "auto")
     encode([dark])
@@ -108,7 +108,7 @@ def test_large_float32_weights_leave_the_device(wide_vae, monkeypatch):
 
     bytes_held()  # The libraries allocate their workspaces on the first call.
     with_both = bytes_held()
-    monkeypatch.setattr(loaded, "LARGE_BYTES", 0)
+    monkeypatch.setattr(precisions, "LARGE_BYTES", 0)
     assert 0 < bytes_held() < 0.4 * with_both
 
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from latent_assets.errors import ModelError
 from latent_assets.models import find_feature_model, find_vae
-from latent_assets.models import hub as fetching
+from latent_assets.models import repository as fetching
 from latent_assets.recipe import FeatureSettings, VaeSettings
 from latent_assets_tests import seeded
 from latent_assets_tests.models.hub import serving

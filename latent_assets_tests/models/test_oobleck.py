@@ -1,7 +1,7 @@
 import pytest
 
 from latent_assets.errors import RecipeError
-from latent_assets.models.vaes import oobleck_network
+from latent_assets.models.vaes import networks
 from latent_assets_tests import reference, seeded
 from latent_assets_tests.models.running import run_model, vae
 from latent_assets_tests.sounds import noise
@@ -18,7 +18,7 @@ def test_stable_audios_full_architecture(tmp_path):
 @pytest.mark.parametrize("ratios", [[2, 4, 4, 8, 8], [2, 3, 5, 2, 2]])
 @pytest.mark.parametrize("surplus", [0, 1, -1])
 def test_windows_give_the_values_of_the_whole_clip(tmp_path, monkeypatch, ratios, surplus):
-    monkeypatch.setattr(oobleck_network, "WINDOW_FRAMES", 8)
+    monkeypatch.setattr(networks, "WINDOW_FRAMES", 8)
     model = vae(seeded.save_oobleck(tmp_path, downsampling_ratios=ratios), None)
     clips = [noise(40 * model.description.conventions["downsampling"] + surplus)]
     (values,), (expected,) = (

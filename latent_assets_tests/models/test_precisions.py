@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from latent_assets.models import KlVae, loaded, precisions
+from latent_assets.models import KlVae, precisions
 from latent_assets.models.gpu.arithmetic import arithmetic
 from latent_assets_tests import reference, seeded
 from latent_assets_tests.datasets import spy
@@ -147,7 +147,7 @@ def test_large_float32_weights_are_let_go_and_loaded_again_for_a_redo(fears_whit
         return [weight() is not None for weight in weights]
 
     monkeypatch.setattr(KlVae, "load", load_and_watch)
-    monkeypatch.setattr(loaded, "LARGE_BYTES", 1000)
+    monkeypatch.setattr(precisions, "LARGE_BYTES", 1000)
     encode = encoder(model, "float16")
     encode([dark])
     assert alive() == [False]

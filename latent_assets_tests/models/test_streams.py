@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from latent_assets.models import summaries
+from latent_assets.models import storing
 from latent_assets.models.device import CudaDevice
 from latent_assets.models.runner import Runner
 from latent_assets_tests import reference
@@ -24,7 +24,7 @@ class OnStandInStreams(CudaDevice):
 
 @pytest.fixture
 def encode(vae_folder, monkeypatch):
-    monkeypatch.setattr(summaries, "in_numpy", summaries.in_torch)
+    monkeypatch.setattr(storing, "in_numpy", storing.in_torch)
     model = vae(vae_folder)
     network = model.load()._replace(cpu_substitutes=())
     monkeypatch.setattr(model, "load", lambda: network)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from latent_assets.errors import ModelError
-from latent_assets.models.keys import KeyMap
+from latent_assets.models.checkpoints import KeyMap
 from latent_assets.models.repository import ModelFiles
 from latent_assets.models.weights import read_weights
 

@@ -8,13 +8,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
-from latent_assets.models import FEATURE_MODELS, TextEncoder, precisions
+from latent_assets.models import FEATURE_MODELS, TextEncoder
 from latent_assets.models.device import CudaDevice
-from latent_assets.models.loaded import Check, LoadedModel
+from latent_assets.models.fast_paths import substituted
+from latent_assets.models.precisions import LoadedModel, Trial
 from latent_assets.models.rescaling import Peaks, Rescaled
-from latent_assets.models.storing import to_stored
-from latent_assets.models.substitution import substituted
-from latent_assets.models.summaries import summarize
+from latent_assets.models.storing import summarize, to_stored
 from latent_assets.recipe import TextSettings
 from latent_assets_tests import seeded
 from latent_assets_tests.datasets import REPOSITORY, call
@@ -48,8 +47,8 @@ def pixels(size):
     return torch.empty(2, size, size, 3, device="cuda").permute(0, 3, 1, 2)
 
 
-def in_form(model, inputs, precision):
-    return precisions._build(precisions.Rung(precision), Check(model, inputs))
+def in_precision(model, inputs, precision):
+    return Trial(model, inputs).build(precision)
 
 
 @pytest.fixture(params=["full", "neighborhood", "none", "features", "text", "audio"])
@@ -68,7 +67,7 @@ def test_every_tensor_of_a_batch_is_on_the_gpu(model_and_inputs, fake_cuda):
     preloaded, make_inputs = Preloaded(model_and_inputs[0]), model_and_inputs[1]
     with fake_cuda:
         model, inputs = LoadedModel(preloaded, AbsentGpu()), make_inputs()
-        computed = model.compute(in_form(model, inputs, "float16"), inputs)
+        computed = model.compute(in_precision(model, inputs, "float16"), inputs)
         for storage in ("float16", "int8"):
             stored, values = to_stored(computed, storage)
             _, *summary = summarize(values, model.description)

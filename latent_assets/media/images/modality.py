@@ -12,7 +12,7 @@ from latent_assets.errors import RecipeError
 from latent_assets.media.contract import INPUT, Decoded, Display, Loader, Modality, View
 from latent_assets.media.images.crops import CROP_METHODS
 from latent_assets.media.images.decoding import Picture, decode_image, decoders_in_use
-from latent_assets.models.sizes import require_multiple
+from latent_assets.models.contract import require_multiple
 from latent_assets.recipe import BUCKET_KEYS, ImageSettings, Recipe
 from latent_assets.sources import IMAGES, Listing
 

@@ -26,7 +26,7 @@ from latent_assets.media.imported.files import (
     read_pixels,
     stored_shape,
 )
-from latent_assets.models.vaes.scaling import moments_shape
+from latent_assets.models.contract import moments_shape
 from latent_assets.recipe import CacheFormat, ImageSettings, Recipe
 from latent_assets.recipe.file_names import system_name_of
 from latent_assets.recipe.user_files import open_file, parse_json

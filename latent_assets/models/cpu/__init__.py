@@ -1,1 +1,1 @@
-"""Faster ways to compute the same float32 values on a CPU."""
+"""This package has layers that compute the same float32 values faster on a CPU."""

@@ -1,10 +1,10 @@
-"""Linear layers whose weights are laid out for oneDNN once, and not on every call."""
+"""This module lays out the weights of a linear layer for oneDNN once, and not on every call."""
 
 from functools import cached_property
 
 import torch
 
-_MIN_WEIGHTS = 2**16  # a call to oneDNN costs more than a small product
+_MIN_WEIGHTS = 2**16  # A call to oneDNN costs more than a smaller product.
 _TYPICAL_ROWS = 1024
 
 
@@ -19,14 +19,14 @@ def packed(weight: torch.Tensor) -> torch.Tensor:
 
 
 class _PackedLinear(torch.nn.Linear):
-    """Still a `Linear`, since some models use a layer's weights without calling it."""
+    """This layer is still a `Linear`, since some models use its weights without calling it."""
 
     def __init__(self, plain: torch.nn.Module) -> None:
         vars(self).update(vars(plain))
 
     @cached_property
     def _packed(self) -> torch.Tensor:
-        """It is made on the first call, since a fused block may take over this layer's work."""
+        """Pack the weights only on the first call, since a fused block may do this work instead."""
         return packed(self.weight)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

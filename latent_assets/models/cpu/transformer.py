@@ -1,5 +1,12 @@
-"""timm's transformer block, with GELU, layer scale and residual sums inside oneDNN's products."""
+"""This module speeds up timm's transformer blocks on a CPU.
 
+GELU, layer scale and residual sums move into oneDNN's products. Parts of a batch run side by side
+on their own cores, since threads that share each short product would keep waiting for each other.
+"""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +17,6 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from latent_assets.models.cpu.linear import packed
-from latent_assets.models.cpu.side_by_side import SideBySide
 
 
 def faster_block(layer: Any) -> nn.Module | None:
@@ -55,3 +61,31 @@ def _scaled(layer: Any, scale: nn.Module) -> tuple[Tensor, Tensor | None]:
     """Return the weight and bias of a linear layer, with the layer scale after it folded in."""
     gains = scale(torch.ones(layer.out_features))
     return packed(layer.weight * gains[:, None]), None if layer.bias is None else layer.bias * gains
+
+
+class SideBySide(nn.Sequential):
+    """The layers must treat each sample by itself, and may be called by several threads at once."""
+
+    def forward(self, batch: Tensor) -> Tensor:
+        threads = torch.get_num_threads()
+        parts = math.gcd(len(batch), threads)
+        if parts == 1:
+            return self._run(batch)
+        try:
+            return torch.cat([*_pool(parts, threads // parts).map(self._run, batch.chunk(parts))])
+        finally:
+            torch.set_num_threads(threads)  # The pool's threads have changed the default.
+
+    @torch.inference_mode()
+    def _run(self, part: Tensor) -> Tensor:
+        output: Tensor = nn.Sequential.forward(self, part)  # type: ignore[no-untyped-call]
+        return output
+
+
+@cache
+def _pool(parts: int, threads_each: int) -> ThreadPoolExecutor:
+    def limit_threads() -> None:
+        torch.get_num_threads()  # A thread's first call takes over the default, once.
+        torch.set_num_threads(threads_each)
+
+    return ThreadPoolExecutor(parts, "model-part", limit_threads)

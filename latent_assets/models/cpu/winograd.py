@@ -1,4 +1,4 @@
-"""A 3x3 convolution with a quarter of the multiplications: Winograd's F(4x4, 3x3).
+"""This module does a 3x3 convolution with a quarter of the multiplications, by Winograd's F(4x4).
 
 Each patch of 6x6 pixels is taken to 36 values per channel. Each of those mixes its channels by
 itself, and the results give a tile of 4x4 pixels. The work goes in bands that stay in the cache.
@@ -14,18 +14,18 @@ from torch.nn import functional
 
 TILE = 4
 MIN_CHANNELS = 128
-"""With fewer, the transforms cost all that is saved."""
+"""With fewer channels than this, the transforms cost all that is saved."""
 
 _PATCH = TILE + 2
-# Besides infinity. They round less than the usual 0, 1, -1, 2 and -2.
+# Infinity is the sixth point. These five round less than the usual 0, 1, -1, 2 and -2.
 _POINTS = (0, 1, -1, 1 / 2, -2)
 _TILES_PER_THREAD = 256
 _WIDEST_AT_FULL_BANDS = 256
 """A layer with more channels than this gets fewer tiles, so that a band still fits the cache."""
-_POINTWISE = [0, 0], [1, 1], [1, 1], _PATCH**2  # padding, stride, dilation, groups
+_POINTWISE = [0, 0], [1, 1], [1, 1], _PATCH**2  # These are padding, stride, dilation and groups.
 
 Fill = Callable[[slice, slice, Tensor], object]
-"""Given some images and some of their rows, it writes that part of the input to the tensor."""
+"""A fill function writes the input for some rows of some images to the tensor it is given."""
 
 
 class WinogradConvolution:
@@ -71,7 +71,7 @@ class WinogradConvolution:
                 target.copy_(tiles)
 
     def _tiles(self, padded: Tensor) -> Tensor:
-        """(B, H + 2, W + 2, C) to (B, H / 4, 4, W / 4, 4, C)."""
+        """Convolve (B, H + 2, W + 2, C) into tiles (B, H / 4, 4, W / 4, 4, C)."""
         images, _, width, _ = padded.shape
         values = self._transformed_patches(padded)
         products = self._products(values).view(len(values), _PATCH**2, -1)
@@ -96,7 +96,7 @@ class WinogradConvolution:
         return values.view(-1, _PATCH**2 * channels)
 
     def _products(self, values: Tensor) -> Tensor:
-        """(tiles, 36 C), as one grouped 1x1 convolution, which is a third faster than `bmm`."""
+        """Mix (tiles, 36 C) in one grouped 1x1 convolution, a third faster than with `bmm`."""
         # oneDNN lays the kernels out for one shape, and with another may be fifty times slower.
         tiles = len(values)
         if tiles > self._tiles_packed_for:
@@ -125,13 +125,13 @@ class WinogradConvolution:
 
 
 def _evaluation(terms: int) -> Tensor:
-    """From a polynomial's coefficients to its values at the points."""
+    """Return the matrix that takes a polynomial's coefficients to its values at the points."""
     finite = torch.tensor(_POINTS, dtype=torch.float64)[:, None] ** torch.arange(terms)
     return torch.cat([finite, torch.eye(terms)[-1:]])
 
 
 def _bands(batch: Tensor) -> Iterator[tuple[slice, slice]]:
-    """Some rows of a large image, or several small images."""
+    """Yield bands that fit the cache: some rows of a large image, or several small images."""
     count, height = batch.shape[:2]
     down, width = map(_whole_tiles, batch.shape[1:3])
     tiles = _TILES_PER_THREAD // math.ceil(batch.shape[3] / _WIDEST_AT_FULL_BANDS)
@@ -147,5 +147,5 @@ def _whole_tiles(side: int) -> int:
 
 
 def _even_step(total: int, most: int) -> int:
-    """It takes as few steps as `most` does, and leaves the last nearly full."""
+    """Return a step that needs as few steps as `most` does, and leaves the last nearly full."""
     return math.ceil(total / math.ceil(total / max(most, 1)))

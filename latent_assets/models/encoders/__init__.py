@@ -1,1 +1,1 @@
-"""Vision encoders, which give tokens. A `_network` module needs torch; the others do not."""
+"""This package holds the vision encoders, which give tokens. Only `network` imports torch."""

@@ -1,17 +1,22 @@
-"""REPA's seven families of encoders: what each is, and what it is fed."""
+"""This module lists REPA's seven families of encoders, with their weights and their inputs."""
 
 from typing import NamedTuple
 
-from latent_assets.models.keys import KeyMap
+from latent_assets.models.checkpoints import KeyMap
 
 
-class Normalization(NamedTuple):
+class Pixels(NamedTuple):
+    """These settings turn a crop into an encoder's input."""
+
+    input_side: int
     mean: list[float]
     std: list[float]
+    antialias: bool = False
 
 
-_IMAGENET = Normalization([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-_CLIP = Normalization([0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711])
+# A normalisation is a mean and a standard deviation.
+_IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+_CLIP = ([0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711])
 
 # timm converts Meta's layout of DINOv2 and OpenAI's of CLIP. These tables cover the others.
 _DINOV2_KEYS = KeyMap(
@@ -44,7 +49,7 @@ _MOCO_KEYS = KeyMap(
 class Family(NamedTuple):
     name: str
     patch: int
-    normalization: Normalization = _IMAGENET
+    normalization: tuple[list[float], list[float]] = _IMAGENET
     final_norm: bool = True
     keys: KeyMap = KeyMap()
 
@@ -52,11 +57,11 @@ class Family(NamedTuple):
 class Encoder(NamedTuple):
     family: Family
     architecture: str
-    """Its name in timm."""
+    """timm knows the architecture by this name."""
     published: str | None
-    """Its repository on the hub, if it has one."""
+    """The weights are in this repository of the hub, if there is one."""
     heads: int | None = None
-    """Where the architecture's own number is wrong."""
+    """If this number of heads is set, it replaces the architecture's own."""
 
     @property
     def width(self) -> int:

@@ -1,7 +1,6 @@
 """This module identifies a factory by its code, its arguments and its files, and calls it."""
 
 import importlib
-import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import chdir, nullcontext
@@ -15,8 +14,7 @@ from latent_assets.hashing import digest_file, digest_json
 from latent_assets.models.factories.user_code import UserCode
 from latent_assets.recipe.fields import CHECKPOINT_SUFFIXES
 from latent_assets.recipe.sections import FactorySettings
-
-logger = logging.getLogger(__name__)
+from latent_assets.strictness import warn_or_refuse
 
 # Raise this when a change to the code changes the values.
 _CODE_VERSION = 1
@@ -25,9 +23,12 @@ _CODE_VERSION = 1
 class Factory:
     """Making this object hashes the factory's code and files. It runs none of the user's code."""
 
-    def __init__(self, settings: FactorySettings, pixel_range: tuple[float, float]) -> None:
+    def __init__(
+        self, settings: FactorySettings, pixel_range: tuple[float, float], strict: bool
+    ) -> None:
         assert settings.factory
         self.name = settings.factory
+        self._strict = strict
         self.pixel_range: list[Any] = [
             int(bound) if bound % 1 == 0 else bound for bound in pixel_range
         ]
@@ -68,13 +69,15 @@ class Factory:
                 raise ModelError(f"the files of {self.name} changed during the run. Run it again.")
             self._statuses = self._file_statuses()
         if unhashed := [f for f in self.code.unhashed_files() if not self._listed_as(f)]:
-            logger.warning(
-                "%s imports %s in a way that its source does not show. Add that to `files`, or "
-                "editing it will encode nothing again.",
-                self.name,
-                abridge(map(str, unhashed)),
+            self.doubt(
+                f"{self.name} imports {abridge(map(str, unhashed))} in a way that its source does "
+                "not show. Add that to `files`, or editing it will encode nothing again."
             )
         return built
+
+    def doubt(self, *doubts: str) -> None:
+        """Warn of mistakes that could spoil the store, or under `strict` refuse the model."""
+        warn_or_refuse(*doubts, strict=self._strict, error=ModelError)
 
     def __deepcopy__(self, memo: object) -> "Factory":
         """A network's copies in other precisions share its factory, and thereby its modules."""
@@ -91,11 +94,9 @@ class Factory:
         if self._listed_as(path):
             return expanded
         if text and _may_be_weights(path) and not any(f.is_relative_to(path) for f in self._files):
-            logger.warning(
-                "The args of %s name %s, which is not in `files`. Add it there, or changing it "
-                "will encode nothing again.",
-                self.name,
-                path,
+            self.doubt(
+                f"The args of {self.name} name {path}, which is not in `files`. Add it there, or "
+                "changing it will encode nothing again."
             )
         return text
 

@@ -4,11 +4,8 @@ Only running the model tells what it returns. That probe is kept in the user's c
 the model's fingerprint, so that a run with nothing to do imports neither the model nor torch.
 """
 
-import logging
-import os
 import uuid
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel
@@ -18,13 +15,12 @@ from latent_assets.errors import ModelError, RecipeError
 from latent_assets.hashing import digest_json
 from latent_assets.models.contract import Description, Network
 from latent_assets.models.factories.factory import Factory
-from latent_assets.models.vaes.scaling import posterior_conventions
+from latent_assets.models.host import cache_folder
+from latent_assets.models.vaes.families import posterior_conventions
 from latent_assets.recipe import FeatureSettings, VaeSettings
 
 if TYPE_CHECKING:
     from latent_assets.models.decoder import Decoder
-
-logger = logging.getLogger(__name__)
 
 # Raise this when a probe records something else.
 _PROBE_VERSION = 1
@@ -38,10 +34,10 @@ class Probe(BaseModel):
     image_size: int
     kind: OutputKind
     shape: tuple[int, ...]
-    """This is the shape of one sample as it is stored."""
+    """One sample is stored in this shape."""
     has_decoder: bool
     state: str
-    """This is a digest of the module's parameters and buffers."""
+    """The state is a digest of the module's parameters and buffers."""
     warnings: list[str]
 
 
@@ -51,23 +47,21 @@ class _FactoryModel:
     def __init__(self, factory: Factory, image_size: int, is_vae: bool) -> None:
         self._factory = factory
         key = digest_json([factory.settings, image_size, is_vae, _PROBE_VERSION])
-        caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._cached = Path(caches, "latent-assets", "probes", f"{key}.json")
+        self._cached = cache_folder("probes") / f"{key}.json"
         self._probe = self._cached_probe() or self._new_probe(image_size, is_vae)
-        for warning in self._probe.warnings:
-            logger.warning("%s %s", factory.name, warning)
+        factory.doubt(*(f"{factory.name} {warning}" for warning in self._probe.warnings))
 
     def load(self) -> Network:
         from latent_assets.models.factories import network
 
         module = network.build(self._factory)
         if network.digest_of_state(module) != self._probe.state:
-            logger.warning(
-                "%s has other weights than when it was first run, although its code, `args` and "
-                "`files` are the same. So new rows may not match stored ones. List in `files` "
-                "everything that it reads, and seed what it draws at random.",
-                self._factory.name,
+            self._factory.doubt(
+                f"{self._factory.name} has other weights than when it was first run, although its "
+                "code, `args` and `files` are the same. So new rows may not match stored ones. "
+                "List in `files` everything that it reads, and seed what it draws at random."
             )
+            # Under `strict` the probe stays, so that the next run is refused too.
             with suppress(OSError):
                 self._cached.unlink()
         return network.as_network(self._factory, module, self._probe)
@@ -92,17 +86,17 @@ class _FactoryModel:
 
 
 class FactoryVae(_FactoryModel):
-    """This is a user's VAE, plain autoencoder or discrete tokenizer."""
+    """This model is a user's VAE, plain autoencoder or discrete tokenizer."""
 
-    def __init__(self, settings: VaeSettings, image_size: int | None) -> None:
+    def __init__(self, settings: VaeSettings, image_size: int | None, strict: bool) -> None:
         if image_size is None:
             raise RecipeError("the recipe is for audio, but a vae.factory takes images only.")
-        super().__init__(Factory(settings, settings.pixel_range), image_size, is_vae=True)
+        super().__init__(Factory(settings, settings.pixel_range, strict), image_size, is_vae=True)
         kind, shape = self._probe.kind, self._probe.shape
         axes = _axes_of_codes(shape) if kind == "codes" else ("channel", "height", "width")
         lengths = dict(zip(axes, shape, strict=True))
         channels = lengths.get("codebook", 1) if kind == "codes" else shape[0] // 2
-        conventions = posterior_conventions(settings, channels, {"scaling_factor": 1.0})
+        conventions = posterior_conventions(settings, channels, {})
         conventions["pixel_range"] = self._factory.pixel_range
         # Codes that form no grid put no demand on the sides of an image.
         conventions["downsampling"] = max(round(image_size / lengths.get("height", image_size)), 1)
@@ -126,10 +120,10 @@ class FactoryVae(_FactoryModel):
 
 
 class FactoryEncoder(_FactoryModel):
-    """This is a user's feature encoder."""
+    """This model is a user's feature encoder."""
 
-    def __init__(self, settings: FeatureSettings, image_size: int) -> None:
-        factory = Factory(settings, settings.pixel_range or (-1, 1))
+    def __init__(self, settings: FeatureSettings, image_size: int, strict: bool) -> None:
+        factory = Factory(settings, settings.pixel_range or (-1, 1), strict)
         super().__init__(factory, image_size, is_vae=False)
         conventions: Conventions = {
             "model": factory.name,

@@ -30,7 +30,7 @@ _installed_at_first_use: dict[str, dict[str, str]] = {}
 
 
 class UserCode:
-    """This is a factory's module as it was when it was found, with the modules that it imports."""
+    """This object holds a factory's module as it was found, with the modules that it imports."""
 
     def __init__(self, module: str, folder: Path) -> None:
         self._root = _find_root(module, folder)
@@ -40,7 +40,7 @@ class UserCode:
         self._sources = {} if self._is_installed else _sources_reached(module, self._root)
         self._own_names: set[str] | None = None
         self.modules: dict[str, ModuleType] = {}
-        """These are the project's modules that have been imported so far."""
+        """These modules of the project have been imported so far."""
 
     def digests(self) -> dict[str, str]:
         """Return a digest for each of the project's modules, or one for the installed package."""

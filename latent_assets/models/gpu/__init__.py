@@ -1,1 +1,1 @@
-"""What only a GPU needs: fused layers, and the switches of its libraries."""
+"""This package holds what only a GPU needs: fused layers, and the switches of its libraries."""

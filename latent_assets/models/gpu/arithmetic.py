@@ -1,4 +1,4 @@
-"""Sets torch's global switches for the length of one of our calls, and puts them back after it."""
+"""This module sets torch's global switches during one of our calls, and restores them after it."""
 
 import threading
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Group normalisation in two passes over memory, which also add biases and residuals.
+"""This module normalises groups in two passes over memory, which also add biases and residuals.
 
 All tensors here are (B, H, W, C) and contiguous.
 """
@@ -25,7 +25,7 @@ class Term(NamedTuple):
     values: Tensor
     gain: float = 1.0
     bias: Tensor | None = None
-    """This is (C,), or (B, C) if each image has its own."""
+    """The bias is (C,), or (B, C) if each image has its own."""
 
 
 class Measured(NamedTuple):
@@ -51,7 +51,7 @@ class Feed(NamedTuple):
     padding: tuple[int, int] = (0, 0)
     """This many rows and columns come before the features, and this many after them."""
     centre: Tensor | None = None
-    """This is (B, C)."""
+    """The centre is (B, C)."""
 
 
 def measured(terms: Sequence[Term], dtype: torch.dtype) -> Measured:

@@ -1,4 +1,4 @@
-"""Triton kernels for group normalisation of features whose channels come last.
+"""This module has Triton kernels for group normalisation of features whose channels come last.
 
 Each program takes a run of pixels and a run of neighbouring channels, so it reads whole rows of
 memory. It computes in float32, whatever the types of its tensors. An argument that is None

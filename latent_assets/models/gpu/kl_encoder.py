@@ -1,4 +1,4 @@
-"""The encoder of an `AutoencoderKL`, with all work between its convolutions in fused kernels.
+"""This module runs the work between the convolutions of a KL encoder in fused kernels.
 
 Each step hands on the terms of a sum that it has not worked out, such as a convolution's output,
 its bias and a residual. The next step adds them up in the pass that it needs anyway.

@@ -1,1 +1,1 @@
-"""Text encoders: T5's and CLIP's, through transformers."""
+"""This package runs T5's and CLIP's text encoders through transformers."""

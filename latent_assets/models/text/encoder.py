@@ -1,8 +1,9 @@
-"""A text encoder and its tokenizer, described from their files alone."""
+"""This module describes a text encoder and its tokenizer from their files alone."""
 
 import os
 import posixpath
 from dataclasses import replace
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,8 +11,7 @@ from latent_assets.conventions import Conventions
 from latent_assets.errors import ModelError, RecipeError
 from latent_assets.models.contract import Description, Network
 from latent_assets.models.repository import ModelFiles, find_files, usual_weight_names
-from latent_assets.models.text.pooling import transformers_pools_at_the_end
-from latent_assets.models.text.tokenizer_files import find_tokenizer
+from latent_assets.models.text.tokenizer import find_tokenizer, transformers_pools_at_the_end
 from latent_assets.recipe import TextSettings
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _T5_LENGTH = 512
 
 
 class Shape(NamedTuple):
-    """What the config says, with transformers' defaults."""
+    """These sizes come from the config, or else from transformers' defaults."""
 
     width: int
     layers: int
@@ -38,9 +38,9 @@ class Shape(NamedTuple):
 
 
 class TextEncoder:
-    """Its network gives a row for each token, and then one for the pooled output, if there is one.
+    """A text encoder gives a row for each token, and then one for the pooled output if it has one.
 
-    Rows are as wide as the wider of the two.
+    All rows are as wide as the wider of those two kinds.
     """
 
     def __init__(self, settings: TextSettings, strict: bool = False) -> None:
@@ -62,7 +62,8 @@ class TextEncoder:
                 "The text encoders that work are T5's and CLIP's, as transformers saves them."
             )
         self.family = _FAMILIES[kind]
-        self.is_projected = _is_projected(files.config, settings)
+        has_projection = "CLIPTextModelWithProjection" in (files.config.get("architectures") or ())
+        self.is_projected = has_projection if settings.projection is None else settings.projection
         self.shape = shape = _shape(files.config, self.family, self.is_projected)
         self.max_length = settings.max_length or shape.positions or _T5_LENGTH
         self._check(shape)
@@ -79,12 +80,20 @@ class TextEncoder:
     def load(self) -> Network:
         from latent_assets.models.text.network import load_network
 
-        return load_network(self)
+        end_of_text = self._loaded_tokenizer.eos_token_id if self.family == "clip" else None
+        projection = self.shape.pooled_width if self.is_projected else None
+        return load_network(self.files, self.settings, end_of_text, projection)
 
     def load_tokenizer(self) -> "Tokenize":
+        from latent_assets.models.text.network import tokenize
+
+        return partial(tokenize, self._loaded_tokenizer, self.max_length, self.settings.padded)
+
+    @cached_property
+    def _loaded_tokenizer(self) -> Any:
         from latent_assets.models.text.network import load_tokenizer
 
-        return load_tokenizer(self)
+        return load_tokenizer(self.tokenizer, self.family)
 
     def _check(self, shape: Shape) -> None:
         name, layer = self.settings.name, self.settings.layer
@@ -130,20 +139,11 @@ class TextEncoder:
         return replace(self.description, settings=settings, dimensions=("channel",), shape=(width,))
 
 
-def _is_projected(config: dict[str, Any], settings: TextSettings) -> bool:
-    if settings.projection is not None:
-        return settings.projection
-    return "CLIPTextModelWithProjection" in (config.get("architectures") or ())
-
-
 def _shape(config: dict[str, Any], family: str, is_projected: bool) -> Shape:
     if family == "t5":
         return Shape(config.get("d_model", 512), config.get("num_layers", 6), None, None)
     text = config.get("text_config") or config
     width = text.get("hidden_size", 512)
-    return Shape(
-        width,
-        text.get("num_hidden_layers", 12),
-        text.get("max_position_embeddings", 77),
-        config.get("projection_dim", 512) if is_projected else width,
-    )
+    layers, positions = text.get("num_hidden_layers", 12), text.get("max_position_embeddings", 77)
+    pooled_width = config.get("projection_dim", 512) if is_projected else width
+    return Shape(width, layers, positions, pooled_width)

@@ -1,8 +1,7 @@
-"""A text encoder and its tokenizer in transformers."""
+"""This module loads a text encoder and its tokenizer with transformers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +12,10 @@ from torch.nn import functional
 from latent_assets.errors import ModelError, abridge
 from latent_assets.models.contract import NO_TOKEN, Network
 from latent_assets.models.cpu.linear import faster_linear
-from latent_assets.models.text.encoder import TextEncoder
+from latent_assets.models.memory import first_line
+from latent_assets.models.repository import ModelFiles
 from latent_assets.models.weights import misfit
+from latent_assets.recipe import TextSettings
 
 
 class Tokens(NamedTuple):
@@ -27,16 +28,12 @@ Tokenize = Callable[[Sequence[str]], list[Tokens]]
 
 
 class _Embeddings(torch.nn.Module):
-    """(B, T) token numbers, filled up with `NO_TOKEN`, to what `TextEncoder` describes."""
+    """This module turns (B, T) token numbers, padded with `NO_TOKEN`, into rows of embeddings."""
 
-    def __init__(self, model: Any, encoder: TextEncoder) -> None:
+    def __init__(self, model: Any, layer: int | None, end_of_text: Any) -> None:
         super().__init__()
-        self.model = model
-        self.layer = encoder.settings.layer
-        self.is_clip = encoder.family == "clip"
-        self.is_projected = encoder.is_projected
-        if self.is_clip:
-            self.end_of_text: int = _tokenizer_of(encoder).eos_token_id
+        self.model, self.layer, self.end_of_text = model, layer, end_of_text
+        self.is_clip, self.is_projected = end_of_text is not None, hasattr(model, "text_projection")
 
     def forward(self, ids: Tensor) -> Tensor:
         mask = ids != NO_TOKEN
@@ -56,76 +53,71 @@ class _Embeddings(torch.nn.Module):
         return torch.cat([functional.pad(part, (0, width - part.shape[-1])) for part in parts], 1)
 
     def _pool(self, ids: Tensor, states: Tensor) -> Tensor:
-        """With most configs, transformers would pool at a token that was added to the vocabulary.
+        """Pool at the first end-of-text token, which the padding may repeat.
 
-        The first end-of-text token is taken, since the padding may repeat it.
+        With most configs, transformers would pool at a token that was added to the vocabulary.
         """
         ends = ids.eq(self.end_of_text).int().argmax(1)
         pooled = states.take_along_dim(ends[:, None, None], 1)
         return self.model.text_projection(pooled) if self.is_projected else pooled
 
 
-def load_network(encoder: TextEncoder) -> Network:
-    files = encoder.files
-    options: dict[str, Any] = {"variant": encoder.settings.variant or None}
-    kind: Any = (
-        transformers.T5EncoderModel if encoder.family == "t5" else transformers.CLIPTextModel
-    )
-    if encoder.is_projected:
+def load_network(
+    files: ModelFiles, settings: TextSettings, end_of_text: int | None, projection: int | None
+) -> Network:
+    """Load a T5, or a CLIP if it has an `end_of_text` token. `projection` is the pooled width."""
+    options: dict[str, Any] = {"variant": settings.variant or None}
+    kind: Any = transformers.T5EncoderModel if end_of_text is None else transformers.CLIPTextModel
+    if projection:
         kind = transformers.CLIPTextModelWithProjection
         # In a whole CLIP's config, that of the text half may be a default.
-        options["projection_dim"] = encoder.shape.pooled_width
+        options["projection_dim"] = projection
     with _loading(files.name):
         model, report = kind.from_pretrained(
             files.weights[0].parent, dtype=torch.float32, output_loading_info=True, **options
         )
     if missing := report["missing_keys"]:
         raise misfit(files.name, f"missing: {abridge(sorted(missing), 3)}")
-    body = _Embeddings(model, encoder).eval().requires_grad_(False)
-    # T5 would clamp what overflows in these, and so give finite values that are far off.
+    body = _Embeddings(model, settings.layer, end_of_text).eval().requires_grad_(False)
+    # T5 would clamp what overflows in these layers, and so give finite values that are far off.
     large = [name for name, _ in body.named_modules() if name.endswith(".wo")]
     return Network(
         torch.nn.Identity(), body, cpu_substitutes=[faster_linear], too_large_for_float16=large
     )
 
 
-def load_tokenizer(encoder: TextEncoder) -> Tokenize:
-    tokenizer = _tokenizer_of(encoder)
-    limit, padding = encoder.max_length, "max_length" if encoder.settings.padded else False
-
-    def has_unknown_tokens(ids: list[int], is_added: list[int]) -> bool:
-        """CLIP's unknown token also ends and pads a text, so only the text's own tokens count."""
-        return (tokenizer.unk_token_id, 0) in zip(ids, is_added, strict=True)
-
-    def tokenize(texts: Sequence[str]) -> list[Tokens]:
-        encode = partial(tokenizer, list(texts), truncation=True, return_special_tokens_mask=True)
-        cut, longer = encode(max_length=limit, padding=padding), encode(max_length=limit + 1)
-        rows = zip(cut["input_ids"], cut["special_tokens_mask"], longer["input_ids"], strict=True)
-        return [
-            Tokens(ids, len(more) > limit, has_unknown_tokens(ids, is_added))
-            for ids, is_added, more in rows
-        ]
-
-    return tokenize
+def load_tokenizer(files: ModelFiles, family: str) -> Any:
+    kind: Any = transformers.T5Tokenizer if family == "t5" else transformers.CLIPTokenizer
+    with _loading(files.name):
+        return kind.from_pretrained(files.weights[0].parent)
 
 
-def _tokenizer_of(encoder: TextEncoder) -> Any:
-    kind: Any = transformers.T5Tokenizer if encoder.family == "t5" else transformers.CLIPTokenizer
-    with _loading(encoder.files.name):
-        return kind.from_pretrained(encoder.tokenizer.weights[0].parent)
+def tokenize(tokenizer: Any, limit: int, is_padded: bool, texts: Sequence[str]) -> list[Tokens]:
+    padding = "max_length" if is_padded else False
+    batch = tokenizer(list(texts), truncation=True, max_length=limit, padding=padding)
+    # CLIP's unknown token also ends and pads a text, so only the text's own tokens count.
+    unknown = tokenizer.unk_token_id, 0
+    return [
+        Tokens(
+            each.ids,
+            is_truncated=bool(each.overflowing),
+            has_unknown_tokens=unknown in zip(each.ids, each.special_tokens_mask, strict=True),
+        )
+        for each in batch.encodings
+    ]
 
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
-    """Without transformers' notice of a decoder or a vision tower that is left unused."""
+    """Explain a failure, and silence the notice of a decoder or vision tower that is unused."""
     logs: Any = transformers.logging
     verbosity, has_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
     logs.disable_progress_bar()
     try:
         yield
-    except Exception as error:  # each file format has error types of its own
-        cause = str(error).strip().partition("\n")[0]
+    except Exception as error:  # Each file format has error types of its own.
+        cause = first_line(error)
         raise ModelError(f"transformers cannot load {name} ({cause}). Fetch it again.") from error
     finally:
         logs.set_verbosity(verbosity)

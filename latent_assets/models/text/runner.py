@@ -1,4 +1,4 @@
-"""Runs a loaded text encoder on captions, in batches of similar lengths."""
+"""This module runs a text encoder on captions, in batches of similar lengths."""
 
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
@@ -21,16 +21,16 @@ _BATCH_SIZE = 32
 
 class Embedding(NamedTuple):
     states: NDArray[Any]
-    """(tokens, channels)."""
+    """The states are (tokens, channels)."""
     pooled: NDArray[Any] | None
     is_truncated: bool
     has_unknown_tokens: bool
-    """This is true if the model was given the unknown token in the place of some of the text."""
+    """If this is set, the model got the unknown token in the place of some of the text."""
 
 
 class EncodedTexts(NamedTuple):
     embeddings: dict[str, Embedding]
-    """The keys are the texts."""
+    """Each embedding is listed under its text."""
     usage: Usage
     seconds: float
 
@@ -46,15 +46,12 @@ class TextRunner:
         self._limit = BatchLimit(_BATCH_SIZE)
 
     def start(self, keys_by_text: Mapping[str, str]) -> Callable[[], EncodedTexts]:
-        """Queue these texts, and return a function that waits for them.
-
-        A sample's key names it in an error.
-        """
+        """Queue these texts, and return a function that waits for them. Errors quote the keys."""
         tokens = dict(zip(keys_by_text, self._tokenize(list(keys_by_text)), strict=True))
         for text, key in keys_by_text.items():
             self._check(tokens[text], key)
         texts = sorted(tokens, key=lambda text: -len(tokens[text].ids))
-        # The model's form is chosen on the first few, and its error varies with the length.
+        # The mode is chosen on the first few texts, so they include the longest and the shortest.
         texts.insert(1, texts.pop())
         keys = [keys_by_text[text] for text in texts]
         start_part = partial(self._start_part, [tokens[text] for text in texts], keys)

@@ -1,1 +1,1 @@
-"""Autoencoders, which give moments. A `_network` module needs torch; the others do not."""
+"""This package holds the VAEs. Only `networks` and `attention` import torch."""

@@ -1,4 +1,4 @@
-"""Cheaper stand-ins for a VAE's attention over all positions. Both change the latents."""
+"""This module replaces a VAE's attention with a cheaper kind, which changes the latents."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from torch.nn import functional
 from latent_assets.recipe import Attention
 
 WINDOW = 17
-# A tile of 8x8 queries reaches 24x24 keys: twice those in a window, but in one dense product.
+# A tile of 8x8 queries reaches 24x24 keys. That is twice a window, but one dense product.
 _TILE = 8
 
 
@@ -45,14 +45,14 @@ def neighborhood_attention(
 
 
 class _Tiles(NamedTuple):
-    """An axis cut into tiles. The last is filled up by repeating the last position."""
+    """An axis is cut into tiles, the last of which is padded by repeating the last position."""
 
     queries: torch.Tensor
-    """(tiles, queries): positions."""
+    """The queries' positions are (tiles, queries)."""
     keys: torch.Tensor
-    """(tiles, keys): the positions that any of a tile's queries can reach."""
+    """These positions (tiles, keys) are all that a tile's queries can reach."""
     mask: torch.Tensor
-    """(tiles, queries, keys): whether the key is in the query's window."""
+    """The mask (tiles, queries, keys) says whether a key is in a query's window."""
 
 
 def _tiles(length: int, device: torch.device) -> _Tiles:
@@ -66,7 +66,7 @@ def _tiles(length: int, device: torch.device) -> _Tiles:
 
 
 def _gather(grid: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    """One band of (B, H, W, C) as (B, tiles, positions, C)."""
+    """Return one band of (B, H, W, C) as (B, tiles, positions, C)."""
     return grid[:, rows[None, :, None], columns[:, None, :]].flatten(2, 3)
 
 
@@ -90,7 +90,7 @@ def full_attention(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tens
 
 
 class _Processor:
-    """A VAE's attention block, which has one head, with another way to mix its values."""
+    """This processor runs a VAE's attention block, which has one head, with another mixing."""
 
     def __init__(self, attention: Attention) -> None:
         self.attention = attention

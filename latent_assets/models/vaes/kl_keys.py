@@ -1,6 +1,6 @@
-"""The names of an `AutoencoderKL`'s tensors, in the layouts that its checkpoints have."""
+"""This module maps the tensor names of a KL autoencoder's checkpoints to those of diffusers."""
 
-from latent_assets.models.keys import KeyMap
+from latent_assets.models.checkpoints import KeyMap
 
 _FROM_EARLY_DIFFUSERS = [
     (r"\.query\.", ".to_q."),
@@ -8,7 +8,7 @@ _FROM_EARLY_DIFFUSERS = [
     (r"\.value\.", ".to_v."),
     (r"\.proj_attn\.", ".to_out.0."),
 ]
-# The layout of CompVis's latent diffusion, which Stable Diffusion and MAR keep.
+# Stable Diffusion and MAR keep the layout of CompVis's latent diffusion.
 _FROM_LATENT_DIFFUSION = [
     (r"\.down\.(\d+)\.block\.", r".down_blocks.\1.resnets."),
     (r"\.down\.(\d+)\.attn\.", r".down_blocks.\1.attentions."),
@@ -38,7 +38,7 @@ KL_KEYS = KeyMap(
 
 
 def decoder_keys(levels: int) -> KeyMap:
-    """Latent diffusion numbers the levels from the output, and diffusers from the input."""
+    """Map the decoder's names. Latent diffusion numbers its levels in the reverse order."""
     parts = {"block": "resnets", "attn": "attentions", "upsample": "upsamplers.0"}
     upward = [
         (rf"\.up\.{level}\.{theirs}\.", f".up_blocks.{levels - 1 - level}.{ours}.")

@@ -1,28 +1,47 @@
-"""Describes a KL autoencoder that comes in one file with no config, alone or in a whole model."""
+"""This module infers the config of a KL autoencoder that comes as one file without a config.
+
+The file may hold the VAE alone or a whole model. The architecture follows from the tensors' shapes.
+The scaling is what the file's tensors or metadata state, or else a guess.
+"""
 
 import logging
 import re
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from latent_assets.errors import ModelError
-from latent_assets.models.checkpoints import tensor_shapes
+from latent_assets.models.checkpoints import read_metadata, read_vector, tensor_shapes
 from latent_assets.models.repository import ModelFiles
-from latent_assets.models.vaes import flux2, kl, published
+from latent_assets.models.vaes import families
+from latent_assets.models.vaes.families import SCALING_KEYS, scaling_in
 from latent_assets.models.vaes.kl_keys import KL_KEYS
-from latent_assets.models.vaes.scaling import SCALING_KEYS
-from latent_assets.models.vaes.stated import stated_architecture, stated_scaling
 from latent_assets.recipe import VaeSettings
+from latent_assets.recipe.user_files import parse_json
 
 logger = logging.getLogger(__name__)
 
-# By the number of levels and of latent channels.
+# An architecture is known by its numbers of levels and of latent channels.
 _SD, _KL_16 = (4, 4), (5, 16)
 # A whole model's text encoders tell which it is. A VAE alone looks the same for both.
 _SCALE_BY_NEIGHBOUR = {
-    "conditioner.embedders.": published.SDXL_SCALE,
-    "cond_stage_model.": published.SD_SCALE,
+    "conditioner.embedders.": families.SDXL_SCALE,
+    "cond_stage_model.": families.SD_SCALE,
 }
+# These are diffusers' config keys for the other names that a file may use. Latent diffusion saves
+# `scale_factor` if it measured the scale in training. The `edm` pair is Playground v2.5's.
+_KEYS_BY_NAME = {key: key for key in sorted(SCALING_KEYS)} | {
+    "scale_factor": "scaling_factor",
+    "edm_mean": "latents_mean",
+    "edm_std": "latents_std",
+}
+# EDM scales standardised latents to this standard deviation, which it calls `sigma_data`.
+_EDM_SCALE = 0.5
+# The tensors' shapes tell all of the architecture but these.
+_HIDDEN_KEYS = ("norm_num_groups", "act_fn", "batch_norm_eps")
+_PER_CHANNEL = {"latents_mean", "latents_std"}
 
 
 def infer_config(files: ModelFiles, settings: VaeSettings, step: int | None) -> dict[str, Any]:
@@ -52,8 +71,10 @@ def infer_config(files: ModelFiles, settings: VaeSettings, step: int | None) -> 
     # What the known architectures have is demanded, so that a file without it is refused.
     attending = numbers(r"encoder\.down_blocks\.(\d+)\.attentions")
     attending |= {levels - 1} if (levels, channels) == _KL_16 else set()
+    # In a whole model's file, unlabelled keys may describe another part, such as the denoiser.
+    stated = _config_in_metadata(path, with_unlabelled=not KL_KEYS.prefix_in(in_file))
     config = {
-        "_class_name": kl.CLASS,
+        "_class_name": families.KL,
         "in_channels": in_channels,
         "down_block_types": [
             "AttnDownEncoderBlock2D" if level in attending else "DownEncoderBlock2D"
@@ -63,11 +84,11 @@ def infer_config(files: ModelFiles, settings: VaeSettings, step: int | None) -> 
         "layers_per_block": layers,
         "latent_channels": channels,
         "use_quant_conv": "quant_conv.weight" in shapes or (levels, channels) in (_SD, _KL_16),
-        **stated_architecture(path, in_file),
+        **{key: stated[key] for key in _HIDDEN_KEYS if key in stated},
     }
     if _is_flux_2(in_file, (levels, channels), settings, step):
-        return config | {"_class_name": flux2.CLASS}
-    config |= stated_scaling(path, in_file, channels, settings)
+        return config | {"_class_name": families.FLUX_2}
+    config |= _stated_scaling(path, in_file, channels, settings)
     if "scaling_factor" not in config:
         config["scaling_factor"] = _guess_scale((levels, channels), in_file, settings)
     return config
@@ -80,20 +101,19 @@ def _is_flux_2(
     step: int | None,
 ) -> bool:
     """Say whether the latents are to be scaled by a batch norm of patches that the file holds."""
-    if (mean := shapes.get(KL_KEYS.prefix_in(shapes) + flux2.MEAN)) is None:
+    if (mean := shapes.get(KL_KEYS.prefix_in(shapes) + families.BATCH_NORM[0])) is None:
         return False
     levels, channels = architecture
-    patch = flux2.FOLD * 2 ** (levels - 1)
-    if given := settings.model_dump(include=SCALING_KEYS, exclude_none=True):
+    patch = families.FOLD * 2 ** (levels - 1)
+    if given := scaling_in(settings):
         reason = f"vae.{min(given)} is set. Leave that out to scale the latents as FLUX.2 does"
-    elif mean != (flux2.FOLD**2 * channels,):
+    elif mean != (families.FOLD**2 * channels,):
         reason = "it is not one of 2x2 patches. Set vae.latents_mean and vae.latents_std"
     elif step is None:
         reason = "the latents are imported. Encode the images to scale them as FLUX.2 does"
     elif step % patch:
-        reason = (
-            f"the crops' sides are not all multiples of {patch}. Change image.size or image.step"
-        )
+        fix = "Change image.size or image.step"
+        reason = f"the crops' sides are not all multiples of {patch}. {fix}"
     else:
         return True
     logger.warning("The batch norm of %s is not used, because %s.", settings.model, reason)
@@ -104,7 +124,7 @@ def _guess_scale(
     architecture: tuple[int, int], names: Collection[str], settings: VaeSettings
 ) -> float | None:
     if architecture != _SD:
-        return published.MAR_SCALE if architecture == _KL_16 else None
+        return families.MAR_SCALE if architecture == _KL_16 else None
     for neighbour, scale in _SCALE_BY_NEIGHBOUR.items():
         if any(neighbour in name for name in names):
             return scale
@@ -113,6 +133,90 @@ def _guess_scale(
     logger.warning(
         "%s does not state its scale, so it is taken as SD 1.x's, %s. "
         "Set vae.scaling_factor; SDXL's is %s.",
-        *(settings.model, published.SD_SCALE, published.SDXL_SCALE),
+        *(settings.model, families.SD_SCALE, families.SDXL_SCALE),
     )
-    return published.SD_SCALE
+    return families.SD_SCALE
+
+
+def _stated_scaling(
+    path: Path, names: Collection[str], channels: int, settings: VaeSettings
+) -> dict[str, Any]:
+    """Return the scaling keys that the file states and the recipe does not replace.
+
+    `names` are those of the file's tensors. If one of the values cannot hold, none is returned.
+    """
+    found = _config_in_metadata(path, with_unlabelled=True) | _tensors_around_the_vae(path, names)
+    stated = {
+        key: found[name] for name, key in _KEYS_BY_NAME.items() if found.get(name) is not None
+    }
+    if stated.keys() & _PER_CHANNEL:
+        stated.setdefault("scaling_factor", _EDM_SCALE if "edm_std" in found else 1.0)
+    replaced = set(scaling_in(settings))
+    if "shift_factor" in replaced:  # A reader would prefer the file's mean to the recipe's shift.
+        replaced |= _PER_CHANNEL
+    kept = {key: value for key, value in stated.items() if key not in replaced}
+    try:
+        if len(kept.keys() & _PER_CHANNEL) == 1:
+            raise ValueError("states only one of the latents' mean and standard deviation")
+        return {key: _checked(key, value, channels) for key, value in kept.items()}
+    except ValueError as flaw:
+        keys = kept.keys() | (_PER_CHANNEL if kept.keys() & _PER_CHANNEL else set())
+        fix = " and ".join(f"vae.{key}" for key in sorted(keys))
+        logger.warning("%s %s, so the scaling in it is not used. Set %s.", path, flaw, fix)
+        return {}
+
+
+def _tensors_around_the_vae(path: Path, names: Collection[str]) -> dict[str, Any]:
+    """Return the scaling tensors of the VAE or of a model around it. The innermost one wins."""
+    parts = KL_KEYS.prefix_in(names).split(".")
+    prefixes = ["".join(f"{part}." for part in parts[:depth]) for depth in range(len(parts))]
+    return {
+        name: _values_of(path, prefix + name)
+        for prefix in prefixes
+        for name in _KEYS_BY_NAME
+        if prefix + name in names
+    }
+
+
+def _values_of(path: Path, name: str) -> object:
+    try:
+        return read_vector([path], name).tolist()
+    except ModelError:  # A file that was converted to float8 may have these tensors in it too.
+        return "a tensor that cannot be read"
+
+
+def _config_in_metadata(path: Path, with_unlabelled: bool) -> dict[str, Any]:
+    """Return the metadata's values, and those of the JSON in its `config`, which ComfyUI reads.
+
+    A value is labelled as the VAE's if it is under the key `vae`, or beside a VAE's class name.
+    """
+    metadata: dict[str, Any] = {key: _parsed(text) for key, text in read_metadata(path).items()}
+    unlabelled = metadata if with_unlabelled else {}
+    if not isinstance(config := metadata.get("config"), dict):
+        return unlabelled
+    if isinstance(config.get("vae"), dict):
+        return unlabelled | dict(config["vae"])
+    class_name = config.get("_class_name")
+    is_used = "Autoencoder" in str(class_name) if class_name else with_unlabelled
+    return unlabelled | (config if is_used else {})
+
+
+def _parsed(text: str) -> object:
+    try:
+        return parse_json(text)
+    except (TypeError, ValueError):
+        return text
+
+
+def _checked(key: str, value: Any, channels: int) -> float | list[float]:
+    count = channels if key in _PER_CHANNEL else 1
+    lowest = 0 if key in ("scaling_factor", "latents_std") else -np.inf
+    try:
+        numbers = np.asarray(value, np.float64).ravel()
+    except (TypeError, ValueError):
+        numbers = np.empty(0)
+    if len(numbers) != count or not np.all((lowest < numbers) & (numbers < np.inf)):
+        kind = "positive" if lowest == 0 else "finite"
+        noun = "numbers" if count > 1 else "number"
+        raise ValueError(f"states {value!r:.80} as its {key}, which must be {count} {kind} {noun}")
+    return [float(number) for number in numbers] if key in _PER_CHANNEL else float(numbers[0])

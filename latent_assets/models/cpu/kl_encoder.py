@@ -1,20 +1,26 @@
-"""diffusers' residual block with Winograd convolutions, which normalise their bands as they go."""
+"""This module speeds up the encoder of an `AutoencoderKL` on a CPU.
+
+Its residual blocks get Winograd convolutions, which normalise each band of pixels as they go. Its
+large levels take one image at a time, since a batch would take a gigabyte and miss the cache.
+"""
 
 import math
 from typing import Any
 
 import torch
+from diffusers.models.autoencoders.vae import Encoder
 from diffusers.models.resnet import ResnetBlock2D
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from latent_assets.models.cpu.winograd import MIN_CHANNELS, Fill, WinogradConvolution
 
-_PIXELS_PER_SUM = 256  # over a flat image, longer sums in float32 round all one way
+_PIXELS_PER_SUM = 256  # Over a flat image, longer sums in float32 round all one way.
 _SUMS_AT_ONCE = 16
+_PIXELS_AT_ONCE = 256**2
 
 
-def faster_residual(layer: Any) -> torch.nn.Module | None:
+def faster_residual(layer: Any) -> nn.Module | None:
     suits = (
         type(layer) is ResnetBlock2D
         and isinstance(layer.nonlinearity, torch.nn.SiLU)
@@ -25,16 +31,16 @@ def faster_residual(layer: Any) -> torch.nn.Module | None:
     return _Residual(layer) if suits else None
 
 
-def exact_norm(layer: torch.nn.Module) -> torch.nn.Module | None:
-    """Those blocks leave the channels last, where torch's own group norm can be 1e-4 off."""
+def exact_norm(layer: nn.Module) -> nn.Module | None:
+    """Give a norm contiguous input. With the channels last, torch's own can be 1e-4 off."""
     if not (isinstance(layer, torch.nn.GroupNorm) and layer.num_channels >= MIN_CHANNELS):
         return None
     layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     return layer
 
 
-class _Residual(torch.nn.Module):
-    """It overwrites its input, which an encoder has no further use for."""
+class _Residual(nn.Module):
+    """This block overwrites its input, which an encoder has no further use for."""
 
     def __init__(self, plain: Any) -> None:
         super().__init__()
@@ -53,7 +59,7 @@ class _Residual(torch.nn.Module):
 
 
 def _activated(pixels: Tensor, norm: torch.nn.GroupNorm) -> Fill:
-    """The norm and then SiLU, of (B, H, W, C)."""
+    """Return a function that writes a band of (B, H, W, C) after the norm and SiLU."""
     means, variances = map(
         torch.stack, zip(*(_moments(image, norm.num_groups) for image in pixels), strict=True)
     )
@@ -69,11 +75,11 @@ def _activated(pixels: Tensor, norm: torch.nn.GroupNorm) -> Fill:
 
 
 def _moments(image: Tensor, groups: int) -> tuple[Tensor, Tensor]:
-    """For each channel of (H, W, C), its group's mean and variance in float64."""
+    """Return for each channel of (H, W, C) its group's mean and variance, in float64."""
     height, width, channels = image.shape
     lanes = math.gcd(height * width, _SUMS_AT_ONCE)
     parts = image.reshape(-1, lanes * channels).split(_PIXELS_PER_SUM)  # type: ignore[no-untyped-call]
-    # It gives the mean and variance of each column, several times faster than `var_mean`.
+    # This operator gives each column's mean and variance several times faster than `var_mean`.
     found = [torch.stack(torch.batch_norm_update_stats(part, None, None, 0)) for part in parts]
     means, variances = torch.stack(found, 1).double().view(2, len(parts), lanes, groups, -1)
     shares = torch.tensor([len(part) for part in parts], dtype=torch.float64)
@@ -81,3 +87,24 @@ def _moments(image: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     mean = shares @ means.mean((1, 3))
     variance = shares @ (variances + (means - mean[:, None]) ** 2).mean((1, 3))
     return mean.repeat_interleave(means.shape[-1]), variance.repeat_interleave(means.shape[-1])
+
+
+def depth_first(layer: Any) -> nn.Module | None:
+    suits = type(layer) is Encoder and layer.conv_in.out_channels >= MIN_CHANNELS
+    return _DepthFirst(layer) if suits else None
+
+
+class _DepthFirst(nn.Module):
+    def __init__(self, plain: Any) -> None:
+        super().__init__()
+        *large, last = plain.down_blocks
+        self.large_levels = nn.Sequential(plain.conv_in, *large)
+        self.rest = nn.Sequential(
+            last, plain.mid_block, plain.conv_norm_out, plain.conv_act, plain.conv_out
+        )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.contiguous(memory_format=torch.channels_last)
+        parts = torch.split(pixels, max(_PIXELS_AT_ONCE // pixels[0, 0].numel(), 1))
+        output: Tensor = self.rest(torch.cat([self.large_levels(part) for part in parts]))
+        return output

@@ -1,24 +1,54 @@
-"""`torch.compile`: whether it pays, one graph for batches of all sizes, and a lasting cache."""
+"""This module makes faster copies of a network: cast, with other layers, or compiled.
 
-import os
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+A copy shares the original's weights where it can, and leaves the original as it is.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
+from latent_assets.models import host
 from latent_assets.models.device import Device, Seconds
-from latent_assets.models.substitution import sharing_weights
-
-_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 # These three are estimates. `make gpu-check` shows the gain and the start-up time on a real GPU.
 SHARE_SAVED = 0.4
 """The compiler saves this share of the time that a model spends outside its products."""
 SECONDS_TO_START = 15.0
 SECONDS_PER_PRODUCT = 0.3
+
+Substitute = Callable[[Module], Module | None]
+"""A substitute returns a faster layer with the same values, or None if it has none."""
+
+
+def sharing_weights(body: Module) -> Module:
+    return copy.deepcopy(body, {id(t): t for t in (*body.parameters(), *body.buffers())})
+
+
+def in_type(body: Module, dtype: torch.dtype, kept: Sequence[str]) -> Module:
+    """Return a copy in `dtype`, except for the submodules in `kept`. No float32 is copied."""
+    copies: dict[int, Any] = {id(t): t for n in kept for t in body.get_submodule(n).parameters()}
+    for tensor in (*body.parameters(), *body.buffers()):
+        if tensor.is_floating_point() and id(tensor) not in copies:
+            cast = tensor.to(dtype)
+            copies[id(tensor)] = Parameter(cast, False) if isinstance(tensor, Parameter) else cast
+    return copy.deepcopy(body, copies)
+
+
+def substituted(body: Module, substitutes: Sequence[Substitute]) -> Module | None:
+    """Return a copy with faster layers, or None if no layer has a substitute."""
+    if not substitutes:
+        return None
+    faster_body, is_changed = sharing_weights(body), False
+    # In reverse, a layer comes after its parts, so its substitute can build on theirs.
+    for name, layer in reversed(list(faster_body.named_modules())):
+        if substitute := next(filter(None, (find(layer) for find in substitutes)), None):
+            faster_body.set_submodule(name, substitute)
+            is_changed = True
+    return faster_body if is_changed else None
 
 
 def seconds_gained(
@@ -46,14 +76,14 @@ def seconds_gained(
 
 
 def compiled(body: Module, part: str, batch_size: int | None) -> Module:
-    """`part` names the submodule to compile, or is empty for the whole.
+    """Return a copy in which the submodule `part` is compiled, or all of it if `part` is empty.
 
     `batch_size` is that of a full batch, or None if samples seldom share one.
     """
-    _keep_cache()
-    variant = sharing_weights(body)
-    variant.get_submodule(part).compile()
-    return _ForAnyBatchSize(variant, body) if batch_size and batch_size > 1 else variant
+    host.keep_compiled_code()
+    faster_body = sharing_weights(body)
+    faster_body.get_submodule(part).compile()
+    return _ForAnyBatchSize(faster_body, body) if batch_size and batch_size > 1 else faster_body
 
 
 class _ForAnyBatchSize(Module):
@@ -69,16 +99,3 @@ class _ForAnyBatchSize(Module):
             torch._dynamo.maybe_mark_dynamic(batch, 0)
         output: Tensor = (self.compiled if len(batch) > 1 else self.plain)(batch)
         return output
-
-
-def _keep_cache() -> None:
-    """torch's own place is among the temporary files, which a reboot or a Slurm job loses."""
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    # Importing the compiler sets the variable, so its presence does not show a user's choice.
-    if os.environ.get(_CACHE_VARIABLE) in (None, default_cache_dir()):
-        with suppress(OSError, RuntimeError):  # a home may be absent or read-only
-            caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-            (folder := caches / "latent-assets" / "compiled").mkdir(parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                os.environ[_CACHE_VARIABLE] = str(folder)

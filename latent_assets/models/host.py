@@ -1,0 +1,53 @@
+"""This module decides whether speed settings may change the whole process for good.
+
+Such settings apply only if `LATENT_ASSETS_TUNE_PROCESS` is 1, as in our own commands and workers.
+A notebook or a team's Dagster process is left as it is.
+"""
+
+import ctypes
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+_TUNING = "LATENT_ASSETS_TUNE_PROCESS"
+_COMPILER_CACHE = "TORCHINDUCTOR_CACHE_DIR"
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # These are parameters of mallopt(3).
+
+
+def allow_tuning() -> None:
+    """Declare that this process and its children exist only to run this package."""
+    os.environ.setdefault(_TUNING, "1")
+
+
+def cache_folder(name: str) -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(caches, "latent-assets", name)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep freed memory, or else the kernel would zero each large tensor anew.
+
+    glibc keeps only the main thread's large blocks. A user's own tuning takes precedence.
+    """
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if may_tune() and platform.libc_ver()[0] == "glibc" and not is_tuned:
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+
+
+def keep_compiled_code() -> None:
+    """Move torch's compiler cache out of the temporary files, which a reboot or a job loses."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # Importing the compiler sets the variable, so its presence does not show a user's choice.
+    if may_tune() and os.environ.get(_COMPILER_CACHE) in (None, default_cache_dir()):
+        folder = cache_folder("compiled")
+        with suppress(OSError):  # A home may be absent or read-only.
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                os.environ[_COMPILER_CACHE] = str(folder)
+
+
+def may_tune() -> bool:
+    return os.environ.get(_TUNING, "1") == "1"
