@@ -1,9 +1,10 @@
 """This module finds the device that the models run on, and moves batches there and back."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +13,15 @@ from numpy.typing import NDArray
 
 from latent_assets.cores import usable_cores
 from latent_assets.models import host
-from latent_assets.models.gpu.arithmetic import arithmetic
 
 # This number is a generous bound on the SD VAE's working memory in float32.
 _GPU_BYTES_PER_PIXEL = 6000
 _GPU_MAX_BATCH_PIXELS = 64 * 256**2
 # On a CPU, larger batches take more memory and no less time.
 _CPU_BATCH_PIXELS = 8 * 256**2
+# The switches belong to the process, and rows that overflowed are redone in a second thread.
+_IN_USE = threading.RLock()
+
 
 Seconds = Callable[[], float]
 
@@ -196,3 +199,24 @@ def _recorded_event() -> Any:
     event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
     event.record()
     return event
+
+
+@contextmanager
+def arithmetic(allows_tf32: bool, times_algorithms: bool) -> Iterator[None]:
+    """Set torch's global switches for one of our calls on a GPU, and restore them after it.
+
+    TF32 is allowed in convolutions only, as it is by torch's default. With `times_algorithms`,
+    cuDNN tries its algorithms on each new shape and keeps the fastest.
+    """
+    backends = torch.backends
+    # The older `allow_tf32` cannot be read once a program has set one of these.
+    switches = [
+        (backends.cudnn.conv, "fp32_precision", "tf32" if allows_tf32 else "ieee"),  # type: ignore[attr-defined]
+        (backends.cuda.matmul, "fp32_precision", "ieee"),
+        (backends.cudnn, "benchmark", times_algorithms),
+    ]
+    with _IN_USE, ExitStack() as restoring:
+        for owner, name, value in switches:
+            restoring.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield

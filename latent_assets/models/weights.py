@@ -9,8 +9,13 @@ import torch
 from safetensors import safe_open
 
 from latent_assets.errors import ModelError, abridge
-from latent_assets.models.checkpoints import KeyMap, is_safetensors, reading_weights, tensor_shapes
-from latent_assets.models.pickles import open_pickled
+from latent_assets.models.checkpoints import (
+    KeyMap,
+    is_safetensors,
+    open_pickled,
+    reading_weights,
+    tensor_shapes,
+)
 from latent_assets.models.repository import ModelFiles
 
 Tensors = dict[str, torch.Tensor]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from latent_assets.models import KlVae, precisions
-from latent_assets.models.gpu.arithmetic import arithmetic
+from latent_assets.models.device import arithmetic
 from latent_assets_tests import reference, seeded
 from latent_assets_tests.datasets import spy
 from latent_assets_tests.models.gpu_stand_ins import LikeAGpu

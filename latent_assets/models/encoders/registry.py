@@ -26,7 +26,22 @@ _CROP_PIXELS_PER_TOKEN = 16
 _WEIGHT_NAMES = ("model.safetensors", "open_clip_model.safetensors", "pytorch_model.bin")
 
 
-class RepaVit:
+class _VisionEncoder:
+    _files: ModelFiles
+    _pixels: Pixels
+
+    def _describe(
+        self, settings: dict[str, Any], own: Conventions, shape: tuple[int, int] | None = None
+    ) -> Description:
+        """Add what all encoders share to an encoder's own settings and conventions."""
+        fed = {name: value for name, value in self._pixels._asdict().items() if value is not False}
+        settings = settings | {"weights": self._files.digest(), "pixels": fed}
+        origin: Conventions = {"model": self._files.name, "revision": self._files.commit}
+        conventions = origin | {"pixel_range": [0, 1], "pixels": fed} | own
+        return Description(settings, conventions, ("token", "channel"), shape)
+
+
+class RepaVit(_VisionEncoder):
     """This model gives a vision transformer's patch tokens as REPA computes them."""
 
     def __init__(self, name: str, encoder: Encoder, weights: str | None, image_size: int) -> None:
@@ -42,24 +57,15 @@ class RepaVit:
         self._files = find_files(location, _WEIGHT_NAMES)
         # REPA does not antialias here, and doing so would move the features by 3%.
         self._pixels = Pixels(grid * family.patch, *family.normalization, antialias=False)
-        self.description = _describe_tokens(
-            self._files,
-            self._pixels,
-            settings={
-                "architecture": encoder.architecture,
-                **({"heads": encoder.heads} if encoder.heads else {}),
-                **({} if family.final_norm else {"final_norm": False}),
-                "code_version": _REPA_CODE_VERSION,
-            },
-            conventions={
-                "family": family.name,
-                "encoder": name,
-                "tokens": "patches in row-major order, "
-                f"{'after' if family.final_norm else 'before'} the final norm",
-                "grid": [grid, grid],
-            },
-            shape=(grid * grid, encoder.width),
-        )
+        settings = {"architecture": encoder.architecture, "code_version": _REPA_CODE_VERSION}
+        if encoder.heads:
+            settings["heads"] = encoder.heads
+        if not family.final_norm:
+            settings["final_norm"] = False
+        place = "after" if family.final_norm else "before"
+        conventions: Conventions = {"family": family.name, "encoder": name, "grid": [grid, grid]}
+        conventions["tokens"] = f"patches in row-major order, {place} the final norm"
+        self.description = self._describe(settings, conventions, (grid * grid, encoder.width))
 
     def load(self) -> Network:
         from latent_assets.models.encoders.network import load_repa_vit
@@ -67,7 +73,7 @@ class RepaVit:
         return load_repa_vit(self._files, self._encoder, self._pixels)
 
 
-class TimmModel:
+class TimmModel(_VisionEncoder):
     """This model gives any timm model's features, from input like that which it was trained on."""
 
     def __init__(self, name: str, weights: str | None, input_size: int | None) -> None:
@@ -84,20 +90,11 @@ class TimmModel:
         self._arguments = dict(self._files.config.get("model_args", {}))
         if trained.get("fixed_input_size"):
             self._arguments["img_size"] = side
-        self.description = _describe_tokens(
-            self._files,
-            self._pixels,
-            settings={
-                "timm": name.partition(".")[0],
-                "arguments": self._arguments,
-                "code_version": _TIMM_CODE_VERSION,
-            },
-            conventions={
-                "family": "timm",
-                "encoder": f"timm:{name}",
-                "tokens": "forward_features in row-major order, without prefix tokens",
-            },
-        )
+        settings: dict[str, Any] = {"timm": name.partition(".")[0], "arguments": self._arguments}
+        conventions: Conventions = {"family": "timm", "encoder": f"timm:{name}"}
+        conventions["tokens"] = "forward_features in row-major order, without prefix tokens"
+        settings["code_version"] = _TIMM_CODE_VERSION
+        self.description = self._describe(settings, conventions)
 
     def load(self) -> Network:
         from latent_assets.models.encoders.network import load_timm_model
@@ -131,36 +128,13 @@ def _registered(name: str) -> dict[str, Any]:
     raise RecipeError(f"timm has no model {name!r}. {suggest(name, known)}")
 
 
-def _describe_tokens(
-    files: ModelFiles,
-    pixels: Pixels,
-    settings: dict[str, Any],
-    conventions: Conventions,
-    shape: tuple[int, int] | None = None,
-) -> Description:
-    """Add what all encoders share to an encoder's own `settings` and `conventions`."""
-    fed = {name: value for name, value in pixels._asdict().items() if value is not False}
-    return Description(
-        settings={**settings, "weights": files.digest(), "pixels": fed},
-        conventions={
-            "model": files.name,
-            "revision": files.commit,
-            "pixel_range": [0, 1],
-            "pixels": fed,
-            **conventions,
-        },
-        dimensions=("token", "channel"),
-        shape=shape,
-    )
-
-
 # Each entry takes the user's weights, or None for the published ones, and the crop's side.
 FEATURE_MODELS: dict[str, Callable[[str | None, int], Model]] = {
     name: partial(RepaVit, name, encoder) for name, encoder in ENCODERS.items()
 }
 
 
-def find_feature_model(feature: FeatureSettings, image_size: int, *, strict: bool = False) -> Model:
+def find_feature_model(feature: FeatureSettings, image_size: int, strict: bool = False) -> Model:
     if feature.factory:
         return FactoryEncoder(feature, image_size, strict)
     name = feature.model or feature.name

@@ -1,1 +1,1 @@
-"""This package holds what only a GPU needs: fused layers, and the switches of its libraries."""
+"""This package has fused layers that compute the same values faster on a GPU."""

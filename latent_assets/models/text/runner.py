@@ -84,7 +84,7 @@ class TextRunner:
         return self._runner.start(self._device.upload(ids), keys[part])
 
     def _embedding(self, tokens: Tokens, row: NDArray[Any]) -> Embedding:
-        width, *_, pooled_width = self._encoder.shape
+        width, pooled_width = self._encoder.width, self._encoder.pooled_width
         pooled = row[-1, :pooled_width] if pooled_width else None
         states = row[: len(tokens.ids), :width]
         return Embedding(states, pooled, tokens.is_truncated, tokens.has_unknown_tokens)

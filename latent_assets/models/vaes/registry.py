@@ -27,12 +27,9 @@ _SD = {"_class_name": KL, "down_block_types": ["DownEncoderBlock2D"] * 4}
 _SDXL = _SD | {"scaling_factor": families.SDXL_SCALE}
 _KL_16 = _SD | {"down_block_types": ["DownEncoderBlock2D"] * 5, "latent_channels": 16}
 _PUBLISHED_CONFIGS: dict[str, dict[str, Any]] = {
-    "sd-vae-ft-mse": _SD,
-    "sd-vae-ft-ema": _SD,
-    "sdxl-vae": _SDXL,
-    "sdxl-vae-fp16-fix": _SDXL,
-    "stable-diffusion-xl-base-0.9": _SDXL,
-    "stable-diffusion-xl-base-1.0": _SDXL,
+    **dict.fromkeys(["sd-vae-ft-mse", "sd-vae-ft-ema"], _SD),
+    **dict.fromkeys(["sdxl-vae", "sdxl-vae-fp16-fix"], _SDXL),
+    **dict.fromkeys(["stable-diffusion-xl-base-0.9", "stable-diffusion-xl-base-1.0"], _SDXL),
     "kl16.ckpt": _KL_16 | {"scaling_factor": families.MAR_SCALE},
     "stable-audio-open-1.0": {"_class_name": OOBLECK},
 }
@@ -45,7 +42,6 @@ def find_vae(
     settings: VaeSettings,
     image_size: int | None,
     bucket_step: int | None = None,
-    *,
     strict: bool = False,
 ) -> Vae:
     """Describe the recipe's VAE. `image_size` is None for audio. `bucket_step` is `image.step`."""

@@ -7,6 +7,7 @@ The scaling is what the file's tensors or metadata state, or else a guess.
 import logging
 import re
 from collections.abc import Collection
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -68,9 +69,10 @@ def infer_config(files: ModelFiles, settings: VaeSettings, step: int | None) -> 
             f"{files.name} holds no whole encoder of a KL autoencoder. Give MAR's kl16.ckpt, "
             "a Stable Diffusion checkpoint or its VAE, or a diffusers folder, as audio needs."
         ) from None
-    # What the known architectures have is demanded, so that a file without it is refused.
+    # A known architecture gets its usual layers, so that a file which lacks them is refused.
     attending = numbers(r"encoder\.down_blocks\.(\d+)\.attentions")
-    attending |= {levels - 1} if (levels, channels) == _KL_16 else set()
+    if (levels, channels) == _KL_16:
+        attending.add(levels - 1)
     # In a whole model's file, unlabelled keys may describe another part, such as the denoiser.
     stated = _config_in_metadata(path, with_unlabelled=not KL_KEYS.prefix_in(in_file))
     config = {
@@ -170,19 +172,14 @@ def _tensors_around_the_vae(path: Path, names: Collection[str]) -> dict[str, Any
     """Return the scaling tensors of the VAE or of a model around it. The innermost one wins."""
     parts = KL_KEYS.prefix_in(names).split(".")
     prefixes = ["".join(f"{part}." for part in parts[:depth]) for depth in range(len(parts))]
-    return {
-        name: _values_of(path, prefix + name)
-        for prefix in prefixes
-        for name in _KEYS_BY_NAME
-        if prefix + name in names
-    }
-
-
-def _values_of(path: Path, name: str) -> object:
-    try:
-        return read_vector([path], name).tolist()
-    except ModelError:  # A file that was converted to float8 may have these tensors in it too.
-        return "a tensor that cannot be read"
+    found: dict[str, Any] = {}
+    for prefix, name in product(prefixes, _KEYS_BY_NAME):
+        if prefix + name in names:
+            try:
+                found[name] = read_vector([path], prefix + name).tolist()
+            except ModelError:  # A file that was converted to float8 may have these in float8 too.
+                found[name] = "a tensor that cannot be read"
+    return found
 
 
 def _config_in_metadata(path: Path, with_unlabelled: bool) -> dict[str, Any]:
