@@ -1,4 +1,4 @@
-"""Export to the formats of other tools' trainers, and import from their caches."""
+"""This package exports a store for other tools' trainers, and imports those tools' caches."""
 
 from latent_assets.formats.contract import ExportOptions
 from latent_assets.formats.destinations import require_outside

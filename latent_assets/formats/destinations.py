@@ -1,20 +1,20 @@
-"""Where an export goes. It is made under another name, and renamed once it is whole."""
+"""An export is written to a hidden folder or zip file, which gets its name once it is complete."""
 
 import glob
+import json
 import logging
 import os
-import secrets
-import shutil
+import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, NamedTuple
 
 from latent_assets.errors import ExportError, RecipeError
 from latent_assets.recipe.file_names import system_name_of
-from latent_assets.sources.names import MAX_FOLDER_DEPTH
+from latent_assets.sources import MAX_FOLDER_DEPTH
 from latent_assets.store.local_files import sync
 
 logger = logging.getLogger(__name__)
@@ -22,11 +22,16 @@ logger = logging.getLogger(__name__)
 _SYNCING_THREADS = 16
 
 
-class Destination(Protocol):
-    def open(self, name: str) -> IO[bytes]:
-        """A new file, named by a relative path with forward slashes."""
+class Destination(NamedTuple):
+    """A writer creates its files here. Each name is a relative path with forward slashes."""
 
-    def make_folder(self, name: str) -> None: ...
+    open: Callable[[str], IO[bytes]]
+    """This function creates a file, and the folders above it."""
+    make_folder: Callable[[str], None]
+
+    def write_json(self, name: str, value: object) -> None:
+        with self.open(name) as file:
+            file.write(json.dumps(value).encode())
 
 
 def is_zip(path: Path) -> bool:
@@ -34,7 +39,7 @@ def is_zip(path: Path) -> bool:
 
 
 def require_outside(path: Path, holders: Iterable[str | Path]) -> None:
-    """`holders` are a store and its source."""
+    """Raise RecipeError if an output would lie in one of `holders`: a store and its source."""
     for holder in map(Path, holders):
         if path.resolve().is_relative_to(holder.resolve()):
             raise RecipeError(f"{path} lies in {holder}, which is only read. Choose another place.")
@@ -42,77 +47,56 @@ def require_outside(path: Path, holders: Iterable[str | Path]) -> None:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Destination]:
-    """A folder, or a zip if it is named like one, that appears only if the block ends well."""
+    """Yield a new folder or zip file, which appears at `path` only if the block succeeds."""
     path = path.resolve()
-    _check_free(path)
+    _require_free(path)
     above = next(parent for parent in path.parents if parent.exists())
-    for leftover in above.glob(f".{glob.escape(path.name)}.partial-*"):
+    prefix = f".{path.name}.partial-"
+    for leftover in above.glob(f"{glob.escape(prefix)}*"):
         logger.warning("%s is another export's. Delete it unless that is still running.", leftover)
-    staging = above / f".{path.name}.partial-{secrets.token_hex(4)}"
-    staging.mkdir()
-    # One level down, so that the same removal serves a folder and a zip.
-    result = staging / path.name
-    try:
-        with _Zip(result) if is_zip(path) else _Folder(result) as destination:
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=above) as staging:
+        result = Path(staging, path.name)
+        with _new_zip(result) if is_zip(path) else _new_folder(result) as destination:
             yield destination
-        _check_free(path)
+        _require_free(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         result.rename(path)
         sync(path.parent)
-    finally:
-        shutil.rmtree(staging)
 
 
-def _check_free(path: Path) -> None:
-    # Files of an earlier export would be mixed in by the trainers' readers.
+def _require_free(path: Path) -> None:
+    # A trainer would mix the files of an earlier export with the new ones.
     if path.exists() and (is_zip(path) or not path.is_dir() or any(path.iterdir())):
         raise ExportError(f"{path} exists, and was left as it is. Remove it, or choose another.")
     if path.is_mount() or path == Path.cwd():
         raise ExportError(f"{path} is in use, and cannot be replaced. Name a new folder in it.")
 
 
-class _Folder:
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        root.mkdir()
-
-    def __enter__(self) -> "_Folder":
-        return self
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        # At the end, most files are on the disk already, and waiting for the rest overlaps.
-        with ThreadPoolExecutor(_SYNCING_THREADS) as threads:
-            for folder, _folders, names in () if failure else os.walk(self._root):
-                list(threads.map(sync, (Path(folder, name) for name in [*names, "."])))
-
-    def open(self, name: str) -> IO[bytes]:
-        self.make_folder(name.rpartition("/")[0])
-        return (self._root / system_name_of(name)).open("xb")
-
-    def make_folder(self, name: str) -> None:
+@contextmanager
+def _new_folder(root: Path) -> Iterator[Destination]:
+    def make_folder(name: str) -> None:
         if name.count("/") > MAX_FOLDER_DEPTH:  # A member of an archive can lie at any depth.
             raise ExportError(
                 f"{name} lies deeper than the limit of {MAX_FOLDER_DEPTH} folders. "
                 "Move its samples up in the source, and run the recipe again."
             )
-        (self._root / system_name_of(name)).mkdir(parents=True, exist_ok=True)
+        (root / system_name_of(name)).mkdir(parents=True, exist_ok=True)
+
+    def open_file(name: str) -> IO[bytes]:
+        make_folder(name.rpartition("/")[0])
+        return (root / system_name_of(name)).open("xb")
+
+    root.mkdir()
+    yield Destination(open_file, make_folder)
+    # Syncing is left to the end, when most files have reached the disk and the waits can overlap.
+    with ThreadPoolExecutor(_SYNCING_THREADS) as threads:
+        for folder, _, names in os.walk(root):
+            list(threads.map(sync, (Path(folder, name) for name in [*names, "."])))
 
 
-class _Zip:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._archive = zipfile.ZipFile(path, "x")
-
-    def __enter__(self) -> "_Zip":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._archive.close()
-        sync(self._path)
-
-    def open(self, name: str) -> IO[bytes]:
-        # A bare ZipInfo has a fixed date, so that the same export gives the same bytes.
-        return self._archive.open(zipfile.ZipInfo(name), "w")
-
-    def make_folder(self, name: str) -> None:
-        self._archive.mkdir(name)
+@contextmanager
+def _new_zip(path: Path) -> Iterator[Destination]:
+    with zipfile.ZipFile(path, "x") as archive:
+        # A bare ZipInfo has a fixed date, so the same export always gives the same bytes.
+        yield Destination(lambda name: archive.open(zipfile.ZipInfo(name), "w"), archive.mkdir)
+    sync(path)

@@ -1,4 +1,8 @@
-"""An import is a run whose source holds moments: it resumes, rejects and publishes like any."""
+"""This module builds the recipe that imports another tool's cache of moments.
+
+An import is then an ordinary run, which resumes, rejects files and publishes. `media/imported/`
+reads the cache's files.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -9,17 +13,14 @@ from latent_assets.errors import RecipeError, StoreError
 from latent_assets.formats.table import find_format
 from latent_assets.media import FROZEN, cached_image_size
 from latent_assets.models import declared_vae
-from latent_assets.pipeline import (
-    PreparedRecipe,
-    list_recipe_source,
-    prepare_run,
-)
+from latent_assets.pipeline import PreparedRecipe, list_recipe_source, prepare_run
 from latent_assets.recipe import CacheFormat, load_recipe, preset_settings
 from latent_assets.sources.repa import CROPS, MOMENTS
 from latent_assets.store import Ledger
 
 logger = logging.getLogger(__name__)
 
+# These files show that a cache holds latents that were sampled once, and no moments.
 _SIGNS_OF_SAMPLES = (
     "latents*.safetensors",
     "*/latents*.safetensors",
@@ -29,9 +30,12 @@ _SIGNS_OF_SAMPLES = (
 
 
 def open_import(cache: Path, format_name: str, declared: Mapping[str, Any]) -> PreparedRecipe:
-    """`declared` is recipe settings: the `store`, and a `preset` or a `vae` that made the cache."""
+    """Prepare the run that imports a cache.
+
+    `declared` holds keys of a recipe: the `store`, and the `preset` or `vae` that made the cache.
+    """
     usual_preset = find_format(format_name).presets[0]
-    _refuse_samples(cache, format_name)
+    _refuse_sampled_latents(cache, format_name)
     if "preset" not in declared and "vae" not in declared:
         raise RecipeError(
             "a cache does not say what made it. Give --preset or --vae-path; "
@@ -47,10 +51,10 @@ def open_import(cache: Path, format_name: str, declared: Mapping[str, Any]) -> P
     }
     if "image" in preset_settings(settings["preset"]):
         settings["image"] = {"flip": format_name == "npz"}
-    # The format's own type, whatever the preset would store.
+    # The values keep the format's own type, whatever the preset would store.
     settings["storage"] = "float16" if format_name == "audio-npy" else "float32"
     recipe = load_recipe(None, settings)
-    _refuse_to_replace(recipe.store)
+    _refuse_encoded_store(recipe.store)
 
     listing = list_recipe_source(recipe)
     size = cached_image_size(recipe, listing, declared_vae(recipe.vae, bool(recipe.audio)))
@@ -61,14 +65,14 @@ def open_import(cache: Path, format_name: str, declared: Mapping[str, Any]) -> P
     return prepare_run(recipe, listing)
 
 
-def _refuse_samples(cache: Path, format_name: str) -> None:
+def _refuse_sampled_latents(cache: Path, format_name: str) -> None:
     has_signs = any(any(cache.glob(sign)) for sign in _SIGNS_OF_SAMPLES)
     if has_signs or format_name not in get_args(CacheFormat):
         subject = str(cache) if has_signs else f"the format {format_name}"
         raise RecipeError(f"{subject} holds {FROZEN}. Encode the source again, with `run`.")
 
 
-def _refuse_to_replace(store: str) -> None:
+def _refuse_encoded_store(store: str) -> None:
     published = Ledger(store).snapshots.newest()
     if published and not all(column.is_imported for column in published.record.columns):
         raise StoreError(

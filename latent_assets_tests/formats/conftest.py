@@ -41,3 +41,46 @@ def sounds(tmp_path_factory, oobleck_folder):
     )
     project.run(preset="stable-audio", source="sounds", split="train", image=None, storage=None)
     return project
+
+
+OWN_MODELS = """\
+import torch
+
+class Pooling(torch.nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+
+    def forward(self, x):
+        z = torch.nn.functional.avg_pool2d(x, 8)
+        codes = (z[:, 0] * 50).long() + 50
+        return {"latents": z, "codes": codes, "vector": z.mean((2, 3))}[self.kind]
+
+def make(kind):
+    return Pooling(kind)
+"""
+
+
+def with_own_models(folder, vae_kind):
+    """Run a user's VAE or tokenizer, and a user's encoder that gives one vector for each image."""
+    project = Project(folder, "")
+    write_files(folder, {"pooling.py": OWN_MODELS.encode()})
+    feature = {"name": "mine", "factory": "pooling:make", "args": {"kind": "vector"}}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        project.run(
+            image=MIRRORED,
+            vae={"factory": "pooling:make", "args": {"kind": vae_kind}},
+            features=[feature, feature | {"name": "small", "storage": "int8"}],
+        )
+    return project
+
+
+@pytest.fixture(scope="package")
+def codes(tmp_path_factory):
+    return with_own_models(tmp_path_factory.mktemp("codes"), "codes")
+
+
+@pytest.fixture(scope="package")
+def own_latents(tmp_path_factory):
+    return with_own_models(tmp_path_factory.mktemp("own"), "latents")

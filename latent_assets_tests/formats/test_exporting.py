@@ -40,7 +40,7 @@ def test_the_seed_decides_every_byte(case, tmp_path):
 
 def test_a_failure_midway_leaves_nothing(case, tmp_path, monkeypatch):
     def read(rows, *arguments):
-        if len(rows.written) == 2:
+        if len(rows.written_keys) == 2:
             assert not (tmp_path / "out").exists()
             raise OSError(28, "No space left on device")
         return real(rows, *arguments)

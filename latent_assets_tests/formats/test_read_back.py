@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from latent_assets.formats import numbered, safetensors_shards, webdataset_shards
+from latent_assets.formats.writers import repa, safetensors_shards, webdataset_shards
 from latent_assets_tests import reference
 from latent_assets_tests.cli.calling import as_json
 from latent_assets_tests.formats import trainers
@@ -39,7 +39,7 @@ def test_repa(images, tmp_path):
     assert labels.tolist() == LABELS
     listed = json.loads((tmp_path / "images/dataset.json").read_text())
     assert listed == {"labels": [[f"00000/img0000000{n}.png", LABELS[n]] for n in range(10)]}
-    assert numbered._moments_name(1281166) == "01281/img-mean-std-01281166.npy"
+    assert repa._moments_name(1281166) == "01281/img-mean-std-01281166.npy"
 
 
 @pytest.mark.parametrize("name", ["folder", "a.zip"])

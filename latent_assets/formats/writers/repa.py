@@ -1,6 +1,8 @@
-"""REPA's and edm2's datasets: numbered files, a thousand to a folder, and a `dataset.json`."""
+"""The formats `repa` and `edm2` are numbered files, a thousand to a folder, and a `dataset.json`.
 
-import json
+Each file of moments holds the mean and the standard deviation. REPA also has the cropped images.
+"""
+
 from collections.abc import Callable
 from contextlib import closing
 
@@ -8,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from latent_assets.formats.contract import Rows
+from latent_assets.formats.contract import Format, Rows
 from latent_assets.formats.destinations import Destination
 from latent_assets.pipeline import stored_crops
 from latent_assets.posterior import mean_and_std
 from latent_assets.sources import NO_LABEL
 from latent_assets.sources.labels import DATASET_JSON
-from latent_assets.sources.repa import CROPS, MOMENTS
+from latent_assets.sources.repa import CROPS, MOMENTS, REPA_VAES
 
 
 def write_repa(rows: Rows, out: Destination) -> None:
@@ -29,8 +31,8 @@ def write_repa(rows: Rows, out: Destination) -> None:
 
 
 def write_edm2(rows: Rows, out: Destination) -> None:
-    # The format has labels for all or for none, and a few missing must not drop the rest.
-    labels = rows.labels if (rows.labels == NO_LABEL).all() else rows.required_labels()
+    # The format labels all samples or none, and a few missing labels must not drop the others.
+    labels = rows.required_labels() if rows.has_labels else rows.labels
     for row in rows.each():
         _write_moments(rows, row, out, "")
     _write_labels(labels, _moments_name, out, "")
@@ -53,5 +55,8 @@ def _write_labels(
     labels: NDArray[np.int64], name_of: Callable[[int], str], out: Destination, folder: str
 ) -> None:
     pairs = [(name_of(row), label) for row, label in enumerate(labels.tolist())]
-    with out.open(folder + DATASET_JSON) as file:
-        file.write(json.dumps({"labels": None if NO_LABEL in labels else pairs}).encode())
+    out.write_json(folder + DATASET_JSON, {"labels": None if NO_LABEL in labels else pairs})
+
+
+REPA = Format(write_repa, ("repa-256", "repa-512"), other_models=REPA_VAES)
+EDM2 = Format(write_edm2, ("edm2-512",), may_be_zip=True)

@@ -1,4 +1,7 @@
-"""MAR's and EVA's caches: a file for each sample, labelled by the rank of its top folder."""
+"""The formats `npz` and `audio-npy` are the caches of MAR and EVA, with a file for each sample.
+
+Their trainers take a sample's label from the rank of its top folder in sorted order.
+"""
 
 import logging
 import posixpath
@@ -6,9 +9,8 @@ import posixpath
 import numpy as np
 
 from latent_assets.errors import ExportError, abridge
-from latent_assets.formats.contract import Rows
+from latent_assets.formats.contract import Format, Rows
 from latent_assets.formats.destinations import Destination
-from latent_assets.sources import NO_LABEL
 
 logger = logging.getLogger(__name__)
 
@@ -21,29 +23,28 @@ def write_npz(rows: Rows, out: Destination) -> None:
             "this format's trainers need the mirrored moments too. "
             "Set `image.flip: true` and run the recipe again."
         )
-    names = _lay_out(rows, out, ".npz")
+    names = _make_class_folders(rows, out, ".npz")
     for row in rows.each():
-        plain, mirrored = (
-            rows.read(row, c).astype(np.float32) for c in ("moments", "moments_flip")
-        )
+        plain = rows.read(row).astype(np.float32)
+        mirrored = rows.read(row, "moments_flip").astype(np.float32)
         with out.open(names[row]) as file:
             np.savez(file, moments=plain, moments_flip=mirrored)
 
 
 def write_audio_npy(rows: Rows, out: Destination) -> None:
-    names = _lay_out(rows, out, ".npy")
+    names = _make_class_folders(rows, out, ".npy")
     for row in rows.each():
         with out.open(names[row]) as file:
             np.save(file, np.ascontiguousarray(rows.as_float16(row, rows.read(row))))
 
 
-def _lay_out(rows: Rows, out: Destination, suffix: str) -> list[str]:
-    """Each row's path. Every class gets its folder, so that an empty one shifts no label."""
-    if (rows.labels == NO_LABEL).all():
+def _make_class_folders(rows: Rows, out: Destination, suffix: str) -> list[str]:
+    """Return each row's path. Even an empty class gets a folder, so that no label shifts."""
+    if not rows.has_labels:
         logger.warning("The samples have no labels, but this format's trainer reads class folders.")
-        paths = [_inside(key) for key in rows.keys]
+        paths = [_safe_path(key) for key in rows.keys]
     else:
-        labels, folders = rows.required_labels().tolist(), _class_folders(rows)
+        labels, folders = rows.required_labels().tolist(), _folder_names(rows)
         for folder in folders:
             out.make_folder(folder)
         if empty := set(range(len(folders))) - set(labels):
@@ -54,7 +55,7 @@ def _lay_out(rows: Rows, out: Destination, suffix: str) -> list[str]:
                 listed,
             )
         paths = [
-            f"{folders[label]}/{_inside(key).removeprefix(f'{folders[label]}/')}"
+            f"{folders[label]}/{_safe_path(key).removeprefix(f'{folders[label]}/')}"
             for key, label in zip(rows.keys, labels, strict=True)
         ]
     names = [posixpath.splitext(path)[0] + suffix for path in paths]
@@ -62,8 +63,8 @@ def _lay_out(rows: Rows, out: Destination, suffix: str) -> list[str]:
     return names
 
 
-def _class_folders(rows: Rows) -> list[str]:
-    """Names whose sorted order is that of the labels."""
+def _folder_names(rows: Rows) -> list[str]:
+    """Return a folder's name for each label, such that the names sort as the labels do."""
     classes, count = rows.store.classes, int(rows.labels.max()) + 1
     if len(classes) >= count and classes == sorted(classes):
         return classes
@@ -75,6 +76,10 @@ def _class_folders(rows: Rows) -> list[str]:
     return [str(label).zfill(len(str(count - 1))) for label in range(count)]
 
 
-def _inside(key: str) -> str:
-    """An archive's member may be named `../x.jpg` or `/x.jpg`."""
+def _safe_path(key: str) -> str:
+    """Keep a path inside the export, as an archive's member may be `../x.jpg` or `/x.jpg`."""
     return "/".join("__" if part == ".." else part for part in key.split("/") if part)
+
+
+NPZ = Format(write_npz, ("mar-256",), subfolder="{split}")
+AUDIO_NPY = Format(write_audio_npy, ("stable-audio",), subfolder="{split}")

@@ -1,4 +1,4 @@
-"""The SA-1B encoder's files: for each tar, a pickled dictionary of ids and sampled latents."""
+"""The format `sa1b-npy` has a pickled dictionary of ids and sampled latents for each SA-1B tar."""
 
 import logging
 import math
@@ -11,7 +11,7 @@ from typing import IO, Any, cast
 import numpy as np
 
 from latent_assets.errors import ExportError, abridge
-from latent_assets.formats.contract import Rows
+from latent_assets.formats.contract import Format, Rows
 from latent_assets.formats.destinations import Destination
 from latent_assets.sources import archive_kind
 
@@ -24,7 +24,7 @@ _PICKLE_PROTOCOL = 3
 
 
 def write_sa1b(rows: Rows, out: Destination) -> None:
-    groups = _group(rows)
+    groups = _group_by_archive(rows)
     rows.refuse_collisions((members[0][1], _file_name(name)) for name, members in groups.items())
     for name, members in groups.items():
         rows.refuse_collisions((row, f"id {n} in {_file_name(name)}") for n, row in members)
@@ -33,8 +33,8 @@ def write_sa1b(rows: Rows, out: Destination) -> None:
             _write_file(rows, sorted(members), file)
 
 
-def _group(rows: Rows) -> dict[str, list[tuple[int, int]]]:
-    """The id and the row of each sample, by the archive or else the folder that held it."""
+def _group_by_archive(rows: Rows) -> dict[str, list[tuple[int, int]]]:
+    """Return the id and the row of each sample, grouped by its archive, or else by its folder."""
     groups, unnumbered = defaultdict(list), []
     for row, key in enumerate(rows.keys):
         *folders, name = key.split("/")
@@ -57,7 +57,10 @@ def _file_name(group: str) -> str:
 
 
 def _write_file(rows: Rows, members: list[tuple[int, int]], file: IO[bytes]) -> None:
-    """As `np.save` would, but with the array's bytes streamed into the pickle."""
+    """Write what `np.save` would, without holding a whole archive's latents in memory.
+
+    The dictionary is pickled with a marker for the array's bytes, and the rows take its place.
+    """
     shape = len(members), *rows.sample(members[0][1]).shape
     content = {"indices": [number for number, _ in members], "latents": _Placeholder(shape)}
     boxed = np.array(content, dtype=object)
@@ -71,7 +74,7 @@ def _write_file(rows: Rows, members: list[tuple[int, int]], file: IO[bytes]) -> 
 
 
 class _Placeholder:
-    """Pickles as a float16 array of this shape, with the marker in the place of its bytes."""
+    """This object pickles as a float16 array, with the marker in the place of the bytes."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
@@ -79,3 +82,6 @@ class _Placeholder:
     def __reduce__(self) -> tuple[Any, ...]:
         rebuild, arguments, (version, *_) = cast(Any, np.empty(0).__reduce__())
         return rebuild, arguments, (version, self._shape, np.dtype("<f2"), False, _MARKER)
+
+
+SA1B_NPY = Format(write_sa1b, ("sdxl-1024",), subfolder="latents")

@@ -1,7 +1,7 @@
-"""ERW's shards of sampled latents, labels and features.
+"""The format `safetensors` is ERW's shards of sampled latents, labels and features.
 
-The safetensors library wants a whole file in memory, and orders its metadata at random. The
-format is only a JSON header and then the raw tensors, so it is written here, row by row.
+The safetensors library wants a whole file in memory, and orders its metadata at random. A
+file is only a JSON header and then the raw tensors, so this module writes it, row by row.
 """
 
 import json
@@ -12,8 +12,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latent_assets.formats.contract import Rows
+from latent_assets.formats.contract import Format, Rows
 from latent_assets.formats.destinations import Destination
+from latent_assets.formats.writers.repa import REPA
 
 FILE_BYTES = 16 * 2**30
 _TYPE_NAMES = {"float32": "F32", "int64": "I64"}
@@ -24,12 +25,12 @@ Tensors = dict[str, NDArray[Any]]
 def write_safetensors(rows: Rows, out: Destination) -> None:
     labels = rows.required_labels()
     features = [f"features/{name}" for name in rows.store.feature_names]
-    # A column that names no family is from before there was any other.
+    # The oldest stores name no family, as DINOv2 was then the only one.
     families = [rows.store.column(name).conventions.get("family", "dinov2") for name in features]
 
     def tensors_of(row: int) -> Tensors:
         return {
-            "labels": np.asarray(labels[row], "<i8"),  # first, so that its 8 bytes are aligned
+            "labels": np.asarray(labels[row], "<i8"),  # Coming first keeps its 8 bytes aligned.
             "latents": rows.scaled_sample(row).astype("<f4"),
             **{
                 f"encoder_{number}_features": rows.read(row, name).astype("<f4")
@@ -56,14 +57,13 @@ def write_safetensors(rows: Rows, out: Destination) -> None:
                     file.seek(starts[name] + position * tensor.nbytes)
                     file.write(tensor.tobytes())
     index = {"num_shards": shards, "total_samples": total, "encoder_types": families}
-    with out.open("dataset_index.json") as file:
-        file.write(json.dumps(index).encode())
+    out.write_json("dataset_index.json", index)
 
 
 def _write_header(
     file: IO[bytes], example: Tensors, rows: int, metadata: dict[str, str]
 ) -> dict[str, int]:
-    """Returns where in the file each tensor starts."""
+    """Write the header for `rows` rows like `example`, and return each tensor's file offset."""
     bounds = [0, *accumulate(rows * tensor.nbytes for tensor in example.values())]
     entries = {
         name: {
@@ -77,3 +77,14 @@ def _write_header(
     header += b" " * (-len(header) % 8)
     file.write(len(header).to_bytes(8, "little") + header)
     return {name: file.tell() + start for name, start in zip(example, bounds, strict=False)}
+
+
+# ERW trains on the same latents and features as REPA.
+SAFETENSORS = Format(
+    write_safetensors,
+    REPA.presets,
+    subfolder="{split}_{size}",
+    default_split="train",
+    other_models=REPA.other_models,
+    has_features=True,
+)

@@ -1,4 +1,4 @@
-"""k-diffusion's WebDataset shards of sampled latents, with their channel statistics."""
+"""The format `webdataset` is k-diffusion's tars of sampled latents, and their statistics."""
 
 import io
 import logging
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from latent_assets.formats.contract import Rows
+from latent_assets.formats.contract import Format, Rows
 from latent_assets.formats.destinations import Destination
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ BYTES_PER_SHARD = 3 * 10**9
 
 
 def write_webdataset(rows: Rows, out: Destination) -> None:
-    import torch  # takes seconds, and no other format needs it
+    import torch  # The import takes seconds, and no other format needs torch.
 
     labels, total = rows.required_labels(), len(rows.keys)
     is_float16 = rows.store.snapshot.recipe["precision"] == "float16"
@@ -32,7 +32,7 @@ def write_webdataset(rows: Rows, out: Destination) -> None:
 
     # The trainer shuffles only through a small buffer, so the classes must be mixed here.
     order = np.random.default_rng(rows.options.seed).permutation(total)
-    per_shard = min(SAMPLES_PER_SHARD, max(BYTES_PER_SHARD // len(_saved(latent_of(0))), 1))
+    per_shard = min(SAMPLES_PER_SHARD, max(BYTES_PER_SHARD // len(_torch_file(latent_of(0))), 1))
     sums = torch.zeros(2, len(latent_of(0)), dtype=torch.float64)
     for shard, start in enumerate(range(0, total, per_shard)):
         with (
@@ -41,18 +41,18 @@ def write_webdataset(rows: Rows, out: Destination) -> None:
         ):
             for position, row in enumerate(rows.each(order[start : start + per_shard]), start):
                 latent = latent_of(row)
-                _add(archive, f"{position}.cls.txt", b"%d" % labels[row])
-                _add(archive, f"{position}.latent.pth", _saved(latent))
+                _add_member(archive, f"{position}.cls.txt", b"%d" % labels[row])
+                _add_member(archive, f"{position}.latent.pth", _torch_file(latent))
                 exact = latent.double().flatten(1)
                 sums += torch.stack([exact.mean(1), exact.square().mean(1)])
     means, squares = ((part / total).float() for part in sums)
     for name, statistic in (("val", means), ("sq", squares)):
         with out.open(f"avg/{name}.pt") as file:
-            file.write(_saved(statistic))
+            file.write(_torch_file(statistic))
     logger.info('"channel_means": %s, "channel_squares": %s', means.tolist(), squares.tolist())
 
 
-def _saved(tensor: "Tensor") -> bytes:
+def _torch_file(tensor: "Tensor") -> bytes:
     import torch
 
     buffer = io.BytesIO()
@@ -60,8 +60,11 @@ def _saved(tensor: "Tensor") -> bytes:
     return buffer.getvalue()
 
 
-def _add(archive: tarfile.TarFile, name: str, data: bytes) -> None:
+def _add_member(archive: tarfile.TarFile, name: str, data: bytes) -> None:
     member = tarfile.TarInfo(name)
     member.size, member.mode = len(data), 0o444
     member.uname = member.gname = "bigdata"
     archive.addfile(member, io.BytesIO(data))
+
+
+WEBDATASET = Format(write_webdataset, ("kdiffusion-512",), other_models=("sdxl-vae-fp16-fix",))
