@@ -10,11 +10,17 @@ from latent_assets_tests.datasets import call
 HEAVY = {"accelerate", "dagster", "diffusers", "lightning", "timm", "torch"}
 
 
-def heavy_imports(code, **environment):
+def heavy_imports(code, heavy=HEAVY, **environment):
     script = f"import sys\n{code}\nprint(*sys.modules)"
     result = call(sys.executable, "-c", script, **environment)
     assert result.returncode == 0, result.stderr
-    return HEAVY & set(result.stdout.splitlines()[-1].split())
+    return heavy & set(result.stdout.splitlines()[-1].split())
+
+
+def test_the_package_and_its_functions_import_nothing_heavy():
+    code = "import latent_assets as la; dir(la), la.run, la.Recipe, la.RunError"
+    # huggingface_hub must wait for a call, which turns its telemetry off before the import.
+    assert heavy_imports(code, HEAVY | {"huggingface_hub", "zarr"}) == set()
 
 
 def test_reading_a_store_imports_nothing_heavy(project):

@@ -1,4 +1,4 @@
-"""The `latent-assets` command."""
+"""The `latent-assets` command parses its options, calls `api`, and prints the report."""
 
 import atexit
 import gc
@@ -6,13 +6,13 @@ import sys
 
 
 def main() -> None:
-    # Else Python would spend seconds at its exit, collecting what torch and diffusers have made.
+    # Otherwise Python spends seconds at its exit collecting the objects of torch and diffusers.
     atexit.register(gc.freeze)
     try:
         from latent_assets.remote import turn_off_telemetry
 
         turn_off_telemetry()
-        from latent_assets.cli.commands import app  # takes long enough to be interrupted
+        from latent_assets.cli.commands import app  # The import is slow enough to be interrupted.
     except KeyboardInterrupt:
         sys.exit("error: interrupted.")
     app()

@@ -1,26 +1,13 @@
-"""The application, and its demo."""
-
-import os
-import shlex
-import shutil
-import sys
-from pathlib import Path
-from typing import Annotated
+"""This module lists the commands, in the order in which `--help` shows them."""
 
 import typer
 
-from latent_assets.cli.format_commands import export, import_cache
-from latent_assets.cli.options import AsJson
-from latent_assets.cli.recipe_commands import plan, run
-from latent_assets.cli.running import bring_up_to_date, nothing_done
-from latent_assets.cli.status_view import show_status
-from latent_assets.cli.store_commands import gc, status, verify
-from latent_assets.cli.terminal import reporting, say, stdout
-from latent_assets.cli.viewing_commands import preview, ui
-from latent_assets.demo import DEFAULT_FOLDER, prepare_demo
-from latent_assets.errors import Lines
-from latent_assets.pipeline import prepare_run, store_status
-from latent_assets.recipe import load_recipe
+from latent_assets.cli.recipe_commands import demo, import_cache, run_or_plan, ui
+from latent_assets.cli.store_commands import export, gc, preview, status, verify
+
+_RUN = "Bring a store up to date."
+_PLAN = "Show what a run would encode and why, and whether it fits on the disk."
+_OPTIONS = "Options override the recipe, or stand in for it."
 
 app = typer.Typer(
     help="Cache VAE moments and encoder features of a dataset in a Zarr store.",
@@ -28,28 +15,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-
-@app.command()
-def demo(
-    folder: Annotated[
-        Path, typer.Argument(metavar="[DIR]", help="Where to put it.")
-    ] = DEFAULT_FOLDER,
-    as_json: AsJson = False,
-) -> None:
-    """Run the whole pipeline on bundled photos."""
-    with reporting(as_json, **nothing_done()) as totals:
-        path = prepare_demo(folder)
-        recipe = load_recipe(path)
-        bring_up_to_date(prepare_run(recipe), totals)
-        if not as_json:
-            show_status(store_status(recipe.store))
-            steps = _next_steps(path, folder / Path(recipe.store).name)
-            say(stdout, Lines(*steps.split("\n")))
-
-
-app.command("run")(run)
-app.command("plan")(plan)
+app.command()(demo)
+app.command("run", help=f"{_RUN} {_OPTIONS}")(run_or_plan)
+app.command("plan", help=f"{_PLAN} {_OPTIONS}")(run_or_plan)
 app.command()(ui)
 app.command()(status)
 app.command()(preview)
@@ -57,21 +25,3 @@ app.command()(verify)
 app.command()(gc)
 app.command()(export)
 app.command("import")(import_cache)
-
-
-def _next_steps(recipe: Path, store: Path) -> str:
-    # After `make demo` the environment is not active, and the commands are not on the PATH.
-    tools = "" if shutil.which("latent-assets") else f"{shlex.quote(os.path.dirname(sys.argv[0]))}/"
-    named = shlex.quote(str(recipe))
-    return f"""
-Try next:
-  Run it again, which encodes nothing:
-    {tools}latent-assets run {named}
-  See the assets in Dagster's UI:
-    {tools}latent-assets ui {named}
-  See inputs beside their reconstructions:
-    {tools}latent-assets preview {shlex.quote(str(store))} --out preview.png
-  Read a training sample, in Python:
-    from latent_assets import LatentDataset; LatentDataset({str(store)!r})[0]
-  Cache your own images with the SD VAE:
-    {tools}latent-assets run --source /data/imagenet/train --store imagenet.zarr"""

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from latent_assets.cli import progress
+from latent_assets.api import progress
 from latent_assets.pipeline import STAGES, describe_rate, encode_shards
 from latent_assets_tests import reference
 from latent_assets_tests.cli.calling import as_json, invoke

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from latent_assets.cli import recipe_commands
+from latent_assets.api import recipe_functions
 from latent_assets.errors import RunError
 from latent_assets_tests import reference
 from latent_assets_tests.cli.calling import as_json, invoke
@@ -12,7 +12,7 @@ from latent_assets_tests.cli.calling import as_json, invoke
 
 def recipe_for(*options):
     with mock.patch.object(
-        recipe_commands, "prepare_run", side_effect=RunError("seen")
+        recipe_functions, "prepare_run", side_effect=RunError("seen")
     ) as prepare_run:
         assert "seen" in invoke("run", "--store", "out", *options).stderr
     return prepare_run.call_args.args[0]

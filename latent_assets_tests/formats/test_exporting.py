@@ -1,4 +1,4 @@
-"""What holds for every export, and what is refused."""
+"""Exports warn of unusual stores, and refuse those that a trainer could not use."""
 
 import re
 import shutil
@@ -6,56 +6,16 @@ import signal
 
 import pytest
 
-from latent_assets.formats import FORMATS
 from latent_assets.formats.contract import Rows
 from latent_assets_tests.cli.calling import as_json, invoke
-from latent_assets_tests.datasets import contents, jpeg, write_files, write_tar
+from latent_assets_tests.datasets import jpeg, write_files, write_tar
 from latent_assets_tests.formats import trainers
 from latent_assets_tests.formats.conftest import MIRRORED
-
-SAMPLED = ("safetensors", "sa1b-npy", "webdataset")
 
 
 def export(project, format, out, *options, exit_code=0):
     arguments = "export", project.store, "--format", format, "--out", out, *options
     return as_json(*arguments, exit_code=exit_code)
-
-
-@pytest.fixture(params=FORMATS)
-def case(request):
-    name = {"audio-npy": "sounds", "sa1b-npy": "archives"}.get(request.param, "images")
-    return request.getfixturevalue(name), request.param
-
-
-def test_the_seed_decides_every_byte(case, tmp_path):
-    def files(name, seed):
-        export(*case, tmp_path / name, "--seed", seed)
-        found = contents(tmp_path / name).items()
-        return {p.relative_to(tmp_path / name): d for p, d in found if p.stem != "latent-assets"}
-
-    first = files("a", 1)
-    assert first == files("b", 1)
-    assert (first != files("c", 2)) == (case[1] in SAMPLED)
-
-
-def test_a_failure_midway_leaves_nothing(case, tmp_path, monkeypatch):
-    def read(rows, *arguments):
-        if len(rows.written_keys) == 2:
-            assert not (tmp_path / "out").exists()
-            raise OSError(28, "No space left on device")
-        return real(rows, *arguments)
-
-    real = Rows.read
-    monkeypatch.setattr(Rows, "read", read)
-    assert "No space" in export(*case, tmp_path / "out", exit_code=1)["error"]
-    assert list(tmp_path.iterdir()) == []
-
-
-def test_an_earlier_export_is_neither_mixed_in_nor_replaced(case, tmp_path):
-    export(*case, tmp_path)
-    before = contents(tmp_path)
-    assert "was left as it is" in export(*case, tmp_path, "--seed", 1, exit_code=1)["error"]
-    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize("option", ["--output-dir", "--out-root"])

@@ -1,0 +1,148 @@
+"""This module measures how far a call has come, and tells a progress bar or the caller."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import rich.progress
+
+from latent_assets.api.host import stderr
+from latent_assets.errors import RecipeError
+from latent_assets.pipeline import Observer, describe_rate
+
+_SECONDS_BETWEEN_LOG_LINES = 30
+_SECONDS_BETWEEN_NOTEBOOK_UPDATES = 0.25
+# A terminal can redraw only one bar, so a call in another thread prints lines as in a log file.
+_terminal_in_use = threading.Lock()
+
+
+class Progress(NamedTuple):
+    """A function that is given as `progress=` receives these events, in the calling thread.
+
+    Attributes:
+        samples: How many samples this pass has finished.
+        fraction: The share of this pass that is done, from 0 to 1.
+        seconds: How long this pass has taken so far.
+        pass_number: Which pass over the data this is, from 1. A run needs more than one if it must
+            first hash files that look changed, or try a shard again.
+
+    Example:
+        >>> la.run("recipe.yaml", progress=lambda event: print(f"{event.fraction:.0%}"))
+    """
+
+    samples: int
+    fraction: float
+    seconds: float
+    pass_number: int
+
+
+ProgressArgument = bool | Callable[[Progress], object]
+
+
+class ProgressMeter(Observer):
+    """This observer adds up the pipeline's steps into `Progress` events.
+
+    It measures a pass in source bytes, as the number of samples in an archive is known only at the
+    archive's end.
+    """
+
+    def __init__(self, listener: Callable[[Progress], object]) -> None:
+        self._listener = listener
+        self._passes = 0
+
+    def work_found(self, source_bytes: int) -> None:
+        self._passes += 1
+        self._total, self._done, self._samples = source_bytes, 0.0, 0
+        self._began = time.monotonic()
+        self._listener(Progress(0, 0.0, 0.0, self._passes))
+
+    def advanced(self, samples: int, source_bytes: float) -> None:
+        self._samples += samples
+        self._done += source_bytes
+        # The steps are rounded shares of a shard, so their sum can just miss the total.
+        fraction = min(round(self._done / self._total, 9), 1.0) if self._total else 1.0
+        seconds = time.monotonic() - self._began
+        self._listener(Progress(self._samples, fraction, seconds, self._passes))
+
+    def count(self, samples: int, total: int) -> None:
+        """Add finished samples to a single pass whose `total` number of samples is known."""
+        if not self._passes:
+            self.work_found(total)
+        self.advanced(samples, samples)
+
+
+@contextmanager
+def progress_listener(
+    progress: ProgressArgument, one_sample: str = "a sample"
+) -> Iterator[Callable[[Progress], object]]:
+    """Yield the function that takes the events. A slow rate is given in seconds `one_sample`."""
+    if callable(progress):
+        yield progress
+    elif not progress:
+        yield lambda event: None
+    elif progress is True:
+        with closing(_Bar(one_sample)) as bar:
+            yield bar.show
+    else:
+        raise RecipeError(f"`progress` is {progress!r}, but must be True, False or a function.")
+
+
+class _Bar:
+    """The bar is redrawn in a terminal or a notebook. A log file gets a line now and then."""
+
+    def __init__(self, one_sample: str) -> None:
+        self._one_sample = one_sample
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=30),
+            rich.progress.TaskProgressColumn(),
+            "{task.description},",
+            rich.progress.TimeRemainingColumn(),
+            "left",
+            console=stderr,
+            redirect_stdout=False,
+            speed_estimate_period=120,
+        )
+        self._in_notebook = rich.get_console().is_jupyter
+        self._cell_output: Any = None
+        self._is_live = False
+        self._drawn_at = 0.0
+
+    def show(self, event: Progress) -> None:
+        if event.pass_number > len(self._bar.tasks):
+            self._begin_pass()
+        rate = describe_rate(event.samples, event.seconds, self._one_sample)
+        text = f"{event.samples:,} samples, {rate}"
+        self._bar.update(self._bar.task_ids[-1], completed=event.fraction, description=text)
+        wait = (
+            _SECONDS_BETWEEN_NOTEBOOK_UPDATES if self._in_notebook else _SECONDS_BETWEEN_LOG_LINES
+        )
+        if not self._is_live and event.seconds - self._drawn_at > wait:
+            self._draw()
+            self._drawn_at = event.seconds
+
+    def close(self) -> None:
+        if self._is_live:
+            self._bar.stop()
+            _terminal_in_use.release()
+        elif self._bar.tasks:
+            self._draw()
+
+    def _begin_pass(self) -> None:
+        self._bar.add_task("0 samples", total=1)
+        self._drawn_at = -math.inf if self._in_notebook else 0.0
+        if stderr.is_interactive and not self._in_notebook and _terminal_in_use.acquire(False):
+            self._is_live = True
+            self._bar.start()
+
+    def _draw(self) -> None:
+        if not self._in_notebook:
+            stderr.print(self._bar)
+        elif self._cell_output:
+            self._cell_output.update(self._bar)
+        else:
+            # rich's own live display would need ipywidgets.
+            self._cell_output = import_module("IPython.display").display(self._bar, display_id=True)

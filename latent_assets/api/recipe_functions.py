@@ -1,0 +1,276 @@
+"""`run`, `plan` and `import_cache` start from a recipe, and hand it to the pipeline."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from difflib import get_close_matches
+from typing import Any, cast
+
+from latent_assets.api.arguments import PathLike, StoreLike, local_path, store_path
+from latent_assets.api.host import temporary_settings
+from latent_assets.api.progress import Progress, ProgressArgument, ProgressMeter, progress_listener
+from latent_assets.api.reports import PlanReport, RunReport
+from latent_assets.errors import RecipeError, RunError, abridge
+from latent_assets.formats import open_import
+from latent_assets.pipeline import (
+    Coverage,
+    Part,
+    PreparedRecipe,
+    ShardReport,
+    Stage,
+    UsageTally,
+    Withheld,
+    forecast,
+    prepare_dry_run,
+    prepare_run,
+    stages_shown,
+)
+from latent_assets.recipe import Recipe, as_recipe
+from latent_assets.store import Store
+
+logger = logging.getLogger(__name__)
+
+RecipeLike = PathLike | Mapping[str, Any] | Recipe | None
+
+
+def run(
+    recipe: RecipeLike = None,
+    *,
+    rehash: bool = False,
+    part: str | tuple[int, int] | None = None,
+    progress: ProgressArgument = True,
+    **overrides: Any,
+) -> RunReport:
+    """Bring a store up to date: encode what it lacks, and publish a snapshot.
+
+    Args:
+        recipe: The path of a YAML file, a mapping with the same keys, or a `Recipe`. It may be left
+            out if the keywords give `source` and `store`.
+        rehash: Whether to hash every file, whatever its size and time stamp.
+        part: One share of the shards, as "I/N" or (I, N), with I from 0. The last part to end
+            publishes.
+        progress: True shows a progress bar, False shows none, and a function is called with each
+            `Progress` event.
+        **overrides: Keys of `Recipe`, which override the recipe field by field. Either of `devices`
+            and `ray` replaces both.
+
+    Returns:
+        The counts of the run. `complete` is False only for a part that was not the last, and for a
+        trial that published nothing.
+
+    Raises:
+        RecipeError: The recipe or the call is wrong.
+        LatentAssetsError: The run failed. Finished shards are kept, and the exception's `report`
+            counts them.
+
+    Example:
+        >>> report = la.run("recipe.yaml", batch_size=8, image={"flip": True})
+        >>> report.samples, report.encoded["vae_moments"]
+        (1000, 1000)
+    """
+    with temporary_settings(progress is True), _reporting_run() as report:
+        if isinstance(part, tuple | list):
+            part = "/".join(map(str, part))
+        share = None if part is None else Part.parse(str(part))
+        prepared = prepare_run(_overridden(recipe, overrides, ["rehash", "part"]))
+        _materialize(prepared, report, progress, rehash, share)
+    return report
+
+
+def plan(
+    recipe: RecipeLike = None,
+    *,
+    rehash: bool = False,
+    time: bool = False,
+    progress: ProgressArgument = True,
+    **overrides: Any,
+) -> PlanReport:
+    """Find out what `run` would encode and why, and how much it would write. Nothing is written.
+
+    Args:
+        recipe: The path of a YAML file, a mapping with the same keys, or a `Recipe`. It may be left
+            out if the keywords give `source` and `store`.
+        rehash: Whether to hash every file, whatever its size and time stamp.
+        time: Whether to load the models and time a few real batches, which gives `seconds`.
+        progress: True shows a progress bar while files are hashed, False shows none, and a function
+            is called with each `Progress` event.
+        **overrides: Keys of `Recipe`, which override the recipe as they do in `run`.
+
+    Returns:
+        The forecast. A run that would fail or not fit raises nothing here: see `failures` and
+        `fits`.
+
+    Raises:
+        RecipeError: The recipe or the call is wrong.
+        LatentAssetsError: The source, a model or the store cannot be used.
+
+    Example:
+        >>> la.plan("recipe.yaml", features=["dinov2-vit-b"]).to_encode
+        {'vae_moments': 0, 'encoder_features': 1000}
+    """
+    if "part" in overrides:
+        raise RecipeError("`plan` shows the work of all parts together. Leave `part` out.")
+    with temporary_settings(progress is True), progress_listener(progress) as listener:
+        prepared = prepare_dry_run(_overridden(recipe, overrides, ["rehash", "time"]))
+        return PlanReport(**forecast(prepared, ProgressMeter(listener), rehash=rehash, timed=time))
+
+
+def import_cache(
+    cache: PathLike,
+    format: str,
+    store: StoreLike,
+    *,
+    progress: ProgressArgument = True,
+    **settings: Any,
+) -> RunReport:
+    """Turn another tool's cache of moments into a store, without encoding.
+
+    Args:
+        cache: The cache's folder or zip file.
+        format: "repa", "edm2", "npz" or "audio-npy".
+        store: The store to create or update, as a path, a URL or a `Store`.
+        progress: True shows a progress bar, False shows none, and a function is called with each
+            `Progress` event.
+        **settings: Keys of `Recipe`, such as `split`. A cache does not say what made it, so
+            `preset` or `vae` must.
+
+    Returns:
+        The counts of the import, as `run` gives them.
+
+    Raises:
+        RecipeError: The cache holds no moments, or not those of the declared model.
+        LatentAssetsError: The import failed. The exception's `report` counts what was finished.
+
+    Example:
+        >>> la.import_cache("img512-sd.zip", "edm2", "edm2.zarr", preset="edm2-512").samples
+        1281167
+    """
+    with temporary_settings(progress is True), _reporting_run() as report:
+        settings["store"] = str(store.path) if isinstance(store, Store) else store
+        _materialize(
+            open_import(local_path(cache, "the cache"), format, settings), report, progress
+        )
+    return report
+
+
+def empty_run_report() -> RunReport:
+    """Return the report of a run that has done nothing yet."""
+    encoded = {"vae_moments": 0, "encoder_features": 0}
+    counts = {"samples": 0, "rejected": 0, "complete": False, "snapshot": None, "encoded": encoded}
+    return RunReport(**counts, added=0, removed=0, dropped_columns=[], **UsageTally().as_data())
+
+
+def _overridden(recipe: RecipeLike, overrides: dict[str, Any], options: list[str]) -> Recipe:
+    """Lay the keywords over the recipe. `options` are the function's own keywords."""
+    options = [*options, "recipe", "progress"]
+    for keyword in overrides.keys() - Recipe.model_fields.keys():
+        nearest = get_close_matches(keyword, [*Recipe.model_fields, *options], n=1)
+        if nearest and nearest[0] in options:  # The recipe's validation suggests its own keys.
+            raise RecipeError(f"there is no keyword {keyword!r}. Did you mean {nearest[0]!r}?")
+    if isinstance(overrides.get("store"), Store):
+        overrides["store"] = store_path(overrides["store"])
+    if overrides.get("devices") is not None or overrides.get("ray") is not None:
+        overrides = {"devices": None, "ray": None} | overrides
+    return as_recipe(recipe, overrides)
+
+
+@contextmanager
+def _reporting_run() -> Iterator[RunReport]:
+    """Yield a report to fill in. Any exception, Ctrl-C included, carries it away as `report`."""
+    report = empty_run_report()
+    try:
+        yield report
+    except BaseException as error:
+        vars(error)["report"] = report
+        raise
+
+
+class _ShardCounter(ProgressMeter):
+    """This observer counts each finished shard at once, so that a failed run has a report too."""
+
+    def __init__(self, listener: Callable[[Progress], object], report: RunReport) -> None:
+        super().__init__(listener)
+        self.usage = UsageTally()
+        self._report = report
+
+    def shard_finished(self, report: ShardReport) -> None:
+        self._report.samples += len(report.table.keys)
+        self._report.rejected += len(report.table.rejects)
+        for stage in self._report.encoded:
+            self._report.encoded[stage] += report.encoded(cast(Stage, stage))
+        if report.usage:
+            self.usage.add(report)
+            vars(self._report).update(self.usage.as_data())
+
+
+def _materialize(
+    prepared: PreparedRecipe,
+    report: RunReport,
+    progress: ProgressArgument,
+    rehash: bool = False,
+    part: Part | None = None,
+) -> None:
+    """Materialize the Dagster assets, and fill in the report."""
+    from latent_assets.defs import materialize_all  # Dagster takes a second or two to import.
+
+    report.encoded = dict.fromkeys(stages_shown(prepared.recipe), 0)
+    with progress_listener(progress, prepared.modality.one_sample) as listener:
+        counter = _ShardCounter(listener, report)
+        coverage = materialize_all(prepared, counter, rehash, part)
+    _add_coverage(report, coverage)
+    if any(
+        not part or (shard in prepared.shards and part.has(shard)) for shard in coverage.missing
+    ):
+        raise RunError(
+            f"{coverage.describe()} The source changed meanwhile, or rows were found to be "
+            "damaged. Run again."
+        )
+    if variants := counter.usage.describe():
+        logger.info("%s", variants)
+    if time_spent := prepared.timings.describe(prepared.recipe):
+        vars(report).update(
+            seconds=prepared.timings.seconds, bottleneck=prepared.timings.bottleneck
+        )
+        logger.info("%s", time_spent)
+    if prepared.is_trial:
+        report.limit = prepared.recipe.limit
+    if isinstance(coverage, Withheld):
+        logger.warning("%s", coverage.reason)
+        published = prepared.ledger.snapshots.newest()
+        assert published
+        report.samples, report.withheld = published.record.rows, coverage.reason
+        report.rejected = sum(shard.rejected for shard in published.record.shards)
+    report.summary = _summary(report, prepared.recipe.store, part, coverage.missing)
+
+
+def _add_coverage(report: RunReport, coverage: Coverage) -> None:
+    names = ["complete", "snapshot", "added", "removed", "dropped_columns"]
+    if coverage.complete:  # Otherwise the report keeps the counts of the shards that it saw.
+        names += ["samples", "rejected"]
+    if coverage.captioned or coverage.truncated:
+        names += ["captioned", "truncated"]
+    names += [name for name in ("unknown_tokens", "would_differ") if getattr(coverage, name)]
+    vars(report).update({name: getattr(coverage, name) for name in names})
+
+
+def _summary(report: RunReport, store: str, part: Part | None, missing: list[str]) -> str:
+    if missing:
+        state = f"Part {part} is done"
+    elif report.withheld:
+        state = f"{store} stays as it was published"
+    elif report.limit:
+        state = f"{store} holds a trial on the first {report.limit:,} samples"
+    else:
+        state = f"{store} is up to date"
+    text = f"{state}: {report.samples:,} samples, {report.rejected:,} rejected."
+    if report.removed or 0 < report.added < report.samples:
+        text += f" Added {report.added:,} and removed {report.removed:,}."
+    encoded = [f"{count:,} for {stage}" for stage, count in report.encoded.items() if count]
+    text += f" Encoded {', '.join(encoded) or 'nothing'}."
+    if missing and part:
+        owners = abridge(map(str, sorted(set(map(part.owner_of, missing)))), 10)
+        text += (
+            f" Shards left to other parts: {len(missing):,}. Publishing waits for the parts "
+            f"{owners}; run again any that has ended."
+        )
+    return text

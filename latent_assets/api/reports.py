@@ -1,0 +1,257 @@
+"""The library's functions return these reports. Their attributes are the keys of `--json`."""
+
+import copy
+import io
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+from PIL import Image
+
+_EMPTY: Mapping[str, Any] = MappingProxyType({})
+
+
+class Report:
+    """A report holds a command's result.
+
+    `--json` leaves out some keys where they do not apply. Each of those has a default on the class,
+    so every attribute can always be read.
+    """
+
+    _IN_REPR: ClassVar[tuple[str, ...]]
+    _NOT_IN_JSON: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(fields)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return the report as plain data, exactly as the command prints it with `--json`."""
+        return copy.deepcopy({k: v for k, v in vars(self).items() if k not in self._NOT_IN_JSON})
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        fields = [f"{name}={getattr(self, name)!r}" for name in self._IN_REPR if name in vars(self)]
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+
+class RunReport(Report):
+    """`run` and `import_cache` return this report, and their exceptions carry it as `report`.
+
+    Example:
+        >>> report = la.run("recipe.yaml")
+        >>> report.samples, report.encoded["vae_moments"]
+        (1000, 3)
+    """
+
+    _IN_REPR = ("samples", "rejected", "complete", "snapshot", "encoded")
+    _NOT_IN_JSON = ("summary",)
+
+    samples: int
+    """The store holds this many samples. An incomplete run counts only the shards that it saw."""
+    rejected: int
+    """This many inputs could not be used. `Store.rejects` gives the reasons."""
+    complete: bool
+    """The published snapshot holds all that the recipe asks for."""
+    snapshot: int | None
+    """This is the number of that snapshot."""
+    encoded: dict[str, int]
+    """This many samples went through each stage's models in this call."""
+    added: int
+    """The new snapshot has this many keys that the previous one lacked."""
+    removed: int
+    """The previous snapshot had this many keys that the new one lacks."""
+    dropped_columns: list[str]
+    """The previous snapshot had these columns, and the new one lacks them."""
+    precision: dict[str, str]
+    """Each column that this call encoded was really computed in this type."""
+    redone: int
+    """This many rows overflowed, and were computed again in float32."""
+    forms: list[dict[str, Any]]
+    """Each entry gives a precision and a fast path that a model ran with, and their error."""
+    captioned: int = 0
+    """This many samples have a caption."""
+    truncated: Mapping[str, int] = _EMPTY
+    """Each text column cut this many captions to its `max_length`."""
+    unknown_tokens: Mapping[str, int] = _EMPTY
+    """Each text column has this many captions with a part that its tokenizer cannot read."""
+    would_differ: Mapping[str, int] = _EMPTY
+    """Corrected decoding would change this many images, for each reason."""
+    seconds: Mapping[str, float] = _EMPTY
+    """Each step of a run that wrote rows was busy for this long."""
+    bottleneck: str | None = None
+    """This step was busy for the longest."""
+    limit: int | None = None
+    """The run was a trial on this many samples."""
+    withheld: str | None = None
+    """The trial published nothing, for this reason."""
+    summary: str = ""
+    """The command line ends a run with this line. `as_dict` leaves it out."""
+
+
+class PlanReport(Report):
+    """`plan` returns this report of what a run would do.
+
+    Example:
+        >>> report = la.plan("recipe.yaml")
+        >>> report.to_encode["vae_moments"], report.columns["moments"]["why"]
+        (3, ['3 files changed'])
+    """
+
+    _IN_REPR = ("to_encode", "bytes", "fits", "failures", "seconds")
+
+    store: str
+    """The run would write to this folder or URL."""
+    shards: int
+    """The source has this many shards."""
+    shards_to_write: int
+    """This many of the shards need work."""
+    changes: list[str]
+    """Each entry is a change in the source, such as "3 files added"."""
+    columns: dict[str, dict[str, Any]]
+    """Each column has the counts `encoded`, `carried_over` and `bytes`, and the reasons `why`."""
+    dropped_columns: list[str]
+    """The published snapshot has these columns, and the new one would lack them."""
+    losses: list[str]
+    """The run would give these warnings about what the published snapshot loses."""
+    to_encode: dict[str, int]
+    """This many samples would go through each stage's models."""
+    bytes: int
+    """The run would write this many bytes."""
+    is_estimate: bool
+    """The counts and sizes were estimated from a few samples."""
+    free_bytes: int | None
+    """The store's disk has this much room, if it says so."""
+    fits: bool
+    """The results would fit on the disk."""
+    failures: list[str]
+    """The run would fail for these reasons."""
+    buckets: Mapping[str, int] = _EMPTY
+    """Each aspect bucket would hold this many samples."""
+    buckets_are_estimate: bool = False
+    """The buckets were estimated from a few samples."""
+    limit: int | None = None
+    """The run would be a trial on this many samples."""
+    withheld: str | None = None
+    """The trial would publish nothing, for this reason."""
+    seconds: float | None = None
+    """The run would take about this long. Only `time=True` measures it."""
+    timing: dict[str, Any] | None = None
+    """The keys are `start_up`, `encoding`, `samples_timed`, `device` and `devices`."""
+
+
+class StatusReport(Report):
+    """`status` returns this summary of a store.
+
+    Example:
+        >>> la.status("train.zarr").columns["moments"]["shapes"]
+        [[8, 32, 32]]
+    """
+
+    _IN_REPR = ("store", "snapshot", "samples", "rejected", "complete")
+
+    store: str
+    """This is the store's folder or URL."""
+    snapshot: int | None
+    """This is the number of the published snapshot, if there is one."""
+    complete: bool
+    """The published snapshot has every planned shard."""
+    limit: int | None
+    """The snapshot is a trial on this many samples."""
+    shards: dict[str, int]
+    """This many shards are `planned`, `read` and `published`."""
+    samples: int
+    """The snapshot holds this many samples."""
+    rejected: int
+    """This many inputs could not be used."""
+    labelled: int
+    """This many samples have a label."""
+    captioned: int
+    """This many samples have a caption."""
+    classes: list[str]
+    """These are the names of the class folders, in the order of their labels."""
+    buckets: dict[str, int]
+    """Each aspect bucket holds this many samples."""
+    columns: dict[str, dict[str, Any]]
+    """Each column has its `shapes`, `dtype`, `bytes`, `fingerprint` and `conventions`."""
+    rejects: dict[str, str]
+    """Each of these keys was rejected for this reason."""
+    unpublished_rejects: dict[str, str]
+    """A run that has not published rejected these further keys."""
+    would_differ: dict[str, str]
+    """Corrected decoding would give each of these keys other pixels, for this reason."""
+    statistics: dict[str, dict[str, Any]]
+    """The latents and each encoder have a `mean` and a `std` for each channel."""
+    statistics_are_partial: bool
+    """Nothing is published yet, so the statistics cover only the finished shards."""
+
+
+class VerifyReport(Report):
+    """`verify` returns this report, which is true only if the store is undamaged.
+
+    Example:
+        >>> if not la.verify("train.zarr", repair=True):
+        ...     la.run("recipe.yaml")
+    """
+
+    _IN_REPR = ("ok", "damage")
+    _NOT_IN_JSON = ("ok",)
+
+    ok: bool
+    """No damage was found."""
+    damage: list[str]
+    """Each message names a damaged part."""
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class GcReport(Report):
+    """`gc` returns this report of what it removed, or in a dry run would remove.
+
+    Example:
+        >>> la.gc("train.zarr", dry_run=True).removed_bytes
+        67200000
+    """
+
+    _IN_REPR = ("removed_files", "removed_bytes", "kept_snapshots", "dry_run")
+
+    removed_files: int
+    """This many files were removed."""
+    removed_bytes: int
+    """Those files held this many bytes."""
+    kept_snapshots: list[int]
+    """These snapshots can still be opened."""
+    unpublished_bytes: int
+    """This much finished work is in no snapshot yet, and was kept for the next run."""
+    running_writers: int
+    """This many runs were at work on the store, so their columns were left alone."""
+    dry_run: bool
+    """Nothing was really removed."""
+
+
+class PreviewReport(Report):
+    """`preview` returns this report, which a notebook shows as the picture.
+
+    Example:
+        >>> la.preview("train.zarr", samples=2).psnr
+        {'cat/0.jpg': 27.1, 'dog/0.jpg': 25.4}
+    """
+
+    _IN_REPR = ("path", "psnr")
+    _NOT_IN_JSON = ("image", "median_psnr")
+
+    path: str | None
+    """The picture was written to this file."""
+    psnr: dict[str, float | None]
+    """Each sample's reconstruction has this PSNR in decibels, or None if it could not be had."""
+    median_psnr: float | None
+    """This is the median of those values. `as_dict` leaves it out."""
+    image: Image.Image
+    """This is the picture. `as_dict` leaves it out."""
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.image.save(buffer, "PNG")
+        return buffer.getvalue()

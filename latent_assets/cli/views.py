@@ -1,0 +1,206 @@
+"""This module lays out the reports of `plan`, `status` and `gc` for people to read."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from latent_assets.api import GcReport, PlanReport, StatusReport
+from latent_assets.api.host import say, stderr
+from latent_assets.errors import abridge, printable
+from latent_assets.previews import histogram
+
+stdout = Console(markup=False, emoji=False, highlight=False)
+
+_MAX_CHANNELS_LISTED = 16
+_MAX_REJECTS_LISTED = 10
+
+
+def show_plan(plan: PlanReport) -> None:
+    say(stdout, plan.store, "bold")
+    if plan.limit:
+        say(stdout, f"This is a trial on the first {plan.limit:,} samples.")
+    if plan.withheld:
+        say(stdout, plan.withheld, "yellow")
+    if plan.changes:
+        say(stdout, f"In the source: {', '.join(plan.changes)}.")
+    for loss in plan.losses:
+        say(stdout, loss, "yellow")
+    if plan.shards_to_write:
+        _show_work(plan)
+        if plan.timing:
+            _show_duration(plan.seconds or 0, plan.timing)
+    elif not plan.failures:
+        text = "Nothing to encode."
+        reasons = dict.fromkeys(why for column in plan.columns.values() for why in column["why"])
+        if reasons and not plan.withheld:
+            text += f" A run would publish what the store has ({'; '.join(reasons)})."
+        say(stdout, text)
+    _show_buckets(plan.buckets, "samples, about" if plan.buckets_are_estimate else "samples")
+    for failure in plan.failures:
+        say(stdout, failure, "red")
+
+
+def _show_work(plan: PlanReport) -> None:
+    rows = []
+    for name, column in plan.columns.items():
+        counts = f"{column['encoded']:,}", f"{column['carried_over']:,}", decimal(column["bytes"])
+        rows.append([name, *counts, "; ".join(column["why"]) or "up to date"])
+    _show_table(["column", "encode", "carry over", "write", "why"], rows)
+    size = f"about {decimal(plan.bytes)}" if plan.is_estimate else decimal(plan.bytes)
+    free = plan.free_bytes
+    room = "does not say how much is free" if free is None else f"has {decimal(free)} free"
+    if not plan.fits:
+        room += ", which is too little"
+    shards = f"{plan.shards_to_write:,} of {plan.shards:,} shards"
+    stdout.print()
+    text = f"A run would write {size}, to {shards}. The disk {room}."
+    say(stdout, text, "" if plan.fits else "red")
+
+
+def _show_duration(seconds: float, timing: dict[str, Any]) -> None:
+    text = (
+        f"It would take about {_duration(seconds)}, of which {_duration(timing['start_up'])} go to "
+        "start-up and the first batch."
+    )
+    if timing["samples_timed"]:
+        place = f" on {timing['device']}" if timing["device"] else ""
+        text += f" That is judged by {_counted(timing['samples_timed'], 'sample')}{place}."
+    if timing["devices"] > 1:
+        text += f" It assumes that all {timing['devices']} devices are as fast."
+    say(stdout, text)
+
+
+def show_status(status: StatusReport) -> None:
+    say(stdout, status.store, "bold")
+    if status.snapshot is None:
+        _show_unpublished(status)
+    else:
+        _show_counts(status)
+        _show_contents(status)
+    rejects = status.rejects | status.unpublished_rejects
+    _show_table(["rejected", "reason"], list(islice(rejects.items(), _MAX_REJECTS_LISTED)))
+    if len(rejects) > _MAX_REJECTS_LISTED:
+        say(stdout, f"`latent-assets status --rejects` lists all {len(rejects):,}.")
+
+
+def list_rejects(status: StatusReport) -> None:
+    """Print a key, a tab and a reason on each line. Tabs and line breaks become escapes."""
+    for key, reason in (status.rejects | status.unpublished_rejects).items():
+        print(printable(key), printable(reason), sep="\t")
+
+
+def _show_unpublished(status: StatusReport) -> None:
+    read, planned = status.shards["read"], status.shards["planned"]
+    say(stdout, f"Nothing is published; {read:,} of {planned:,} shards are read.")
+    if status.statistics:
+        say(stdout, "These statistics are partial, as they cover only the finished shards:")
+    for name, stats in status.statistics.items():
+        say(
+            stdout,
+            f"  {name}: {stats['samples']:,} samples in {_counted(stats['shards'], 'shard')}",
+        )
+    _show_statistics("partial statistics", status.statistics)
+
+
+def _show_counts(status: StatusReport) -> None:
+    shards = f"{status.shards['published']:,} of {status.shards['planned']:,} shards"
+    say(
+        stdout,
+        f"Snapshot {status.snapshot}: {shards}, {status.samples:,} samples, "
+        f"{status.labelled:,} labelled, {status.rejected:,} rejected",
+    )
+    if limit := status.limit:
+        say(stdout, f"This snapshot is a trial: `limit` leaves out all but the first {limit:,}.")
+    if not status.complete:
+        say(stdout, "A run has planned newer shards, and has not published them yet.")
+    if captioned := status.captioned:
+        say(stdout, f"Captions: {captioned:,}, and {status.samples - captioned:,} missing")
+    for name, column in status.columns.items():
+        if column.get("truncated") and name.startswith("text/"):
+            say(stdout, f"Cut to the max_length of {name}: {column['truncated']:,}")
+    if status.classes:
+        say(stdout, f"Classes: {abridge(status.classes)}")
+
+
+def _show_contents(status: StatusReport) -> None:
+    rows, statistics = [], dict(status.statistics)
+    for name, column in status.columns.items():
+        shapes = abridge(("x".join(str(n or "T") for n in shape) for shape in column["shapes"]), 3)
+        conventions, dtype = column["conventions"], column["dtype"]
+        model = conventions["model"]
+        if conventions.get("demo_model"):
+            model += " (demo model)"
+        if conventions.get("imported"):
+            model += f" (as declared; imported from {conventions['imported']})"
+        if conventions.get("discrete"):
+            dtype += " codes"
+            statistics.pop("latents", None)  # Codes are indices, whose mean says nothing.
+        rows.append([name, shapes, dtype, decimal(column["bytes"]), model])
+    _show_table(["column", "shape", "type", "size", "model"], rows)
+    _show_statistics("statistics", statistics)
+    _show_buckets(status.buckets, "samples")
+    reasons = Counter(status.would_differ.values()).most_common()
+    rows = [[reason, f"{count:,}"] for reason, count in reasons]
+    _show_table(["`decode: corrected` would differ for", "images"], rows)
+
+
+def _show_statistics(heading: str, statistics: dict[str, Any]) -> None:
+    rows = []
+    for name, stats in statistics.items():
+        means, stds = stats["mean"], stats["std"]
+        if len(means) > _MAX_CHANNELS_LISTED:
+            ranges = [f"{min(values): .4f} to {max(values):.4f}" for values in (means, stds)]
+            rows.append([name, f"all {len(means)}", *ranges])
+            continue
+        for channel, (mean, std) in enumerate(zip(means, stds, strict=True)):
+            rows.append(["" if channel else name, str(channel), f"{mean: .4f}", f"{std: .4f}"])
+    _show_table([heading, "channel", "mean", "std"], rows)
+
+
+def show_gc(report: GcReport) -> None:
+    verb = "Would remove" if report.dry_run else "Removed"
+    removed = f"{report.removed_files:,} files, {decimal(report.removed_bytes)}"
+    snapshots = ", ".join(map(str, sorted(report.kept_snapshots))) or "none"
+    say(stderr, f"{verb} {removed}. Snapshots kept: {snapshots}.")
+    if report.unpublished_bytes:
+        say(
+            stderr,
+            f"{decimal(report.unpublished_bytes)} of finished work is not published yet, and "
+            "is kept for the next run. --unpublished removes it.",
+        )
+    if report.running_writers:
+        say(stderr, "A run is at work on this store, so its columns are left as they are.")
+
+
+def _show_buckets(buckets: Mapping[str, int], heading: str) -> None:
+    if buckets:
+        rows = [[bucket, f"{count:,}", bar] for bucket, count, bar in histogram(dict(buckets))]
+        _show_table(["bucket", heading, ""], rows)
+
+
+def _show_table(headings: Iterable[str], rows: Sequence[Iterable[str]]) -> None:
+    """Print a table after an empty line, unless it has no rows."""
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold", no_wrap=heading == "column")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    if rows:
+        stdout.print()
+        stdout.print(table)
+
+
+def _duration(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if hours:
+        return f"{hours:,} h {minutes} min"
+    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.1f} min"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}s" if count > 1 else f"{count} {noun}"
