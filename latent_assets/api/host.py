@@ -61,9 +61,7 @@ def _change_settings(shows_notes: bool) -> None:
             _undo.callback(os.environ.pop, name, None)
     turn_off_telemetry()
     _undo.enter_context(warnings.catch_warnings())
-    # Dagster causes this harmless warning beside a running event loop, such as a notebook's.
-    warnings.filterwarnings("ignore", "coroutine '.*shutdown_asyncgens' was never", RuntimeWarning)
-    # Importing huggingface_hub causes this one in a notebook that lacks ipywidgets.
+    # Importing huggingface_hub causes this harmless warning in a notebook that lacks ipywidgets.
     warnings.filterwarnings("ignore", "IProgress not found")
     if not _logger.hasHandlers():
         level = _logger.level or (logging.INFO if shows_notes else logging.WARNING)
