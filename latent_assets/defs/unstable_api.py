@@ -101,6 +101,16 @@ def is_lasting(instance: dg.DagsterInstance) -> bool:
     return not instance.is_ephemeral
 
 
+def keep_log_handlers(instance: dg.DagsterInstance) -> None:
+    """Stop this instance from calling `dictConfig`, unless its `dagster.yaml` defines handlers.
+
+    That call closes every log handler of the process, such as the host's log file, and can deadlock
+    with a run in another thread.
+    """
+    if not instance.get_python_log_dagster_handler_config():
+        vars(instance)["get_yaml_python_handlers"] = list
+
+
 def log_and_repository(
     context: dg.ScheduleEvaluationContext,
 ) -> tuple[logging.Logger, dg.RepositoryDefinition]:

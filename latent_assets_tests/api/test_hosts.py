@@ -1,11 +1,15 @@
 """The library works in a script, a thread and a notebook, and leaves its host as it was."""
 
 import json
+import logging
 import os
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import latent_assets as la
 from latent_assets_tests.datasets import call, write_files
 
 # The script has no `__main__` guard, so a worker that imported it would start a run of its own.
@@ -48,6 +52,35 @@ def test_a_script_is_warned_and_keeps_its_settings(project, monkeypatch):
         sum("warning: " in line and "cat/0.jpg" in line for line in result.stderr.split("\n")) == 1
     )
     assert [*home.rglob(".telemetry"), *home.rglob("event.log")] == []
+
+
+def test_the_hosts_log_file_stays_open(project):
+    logger, handler = logging.getLogger("host"), logging.FileHandler(project.folder / "log", "w")
+    logger.addHandler(handler)
+    try:
+        la.run(project.recipe_file())
+        logger.warning("after the run")
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
+    assert (project.folder / "log").read_text() == "after the run\n"
+
+
+def test_calls_may_overlap_in_threads(project, monkeypatch):
+    monkeypatch.delenv("DAGSTER_DISABLE_TELEMETRY")
+    recipe, both_running = project.recipe_file(), threading.Barrier(2, timeout=120)
+
+    def run(name):
+        def listen(event):
+            assert os.environ["DAGSTER_DISABLE_TELEMETRY"] == "1"
+            if not event.samples:
+                both_running.wait()
+
+        return la.run(recipe, store=project.folder / name, progress=listen).samples
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(run, ["a.zarr", "b.zarr"])) == [10, 10]
+    assert "DAGSTER_DISABLE_TELEMETRY" not in os.environ
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from latent_assets.defs.history import History, heartbeat_tags
 from latent_assets.defs.local.instances import instance_for, temporary_instance
 from latent_assets.defs.names import STORE_TAG, Names, shard_assets, store_id
 from latent_assets.defs.resources import ExplainedFailure, RunState, recipe_resource
-from latent_assets.defs.unstable_api import is_lasting
+from latent_assets.defs.unstable_api import is_lasting, keep_log_handlers
 from latent_assets.pipeline import (
     Coverage,
     Observer,
@@ -37,6 +37,7 @@ def materialize_all(
     try:
         # One lease covers all steps, so that `gc` cannot come between them.
         with prepared.lease, temporary_instance() if part else instance_for(recipe) as instance:
+            keep_log_handlers(instance)
             history = History(instance, recipe, names=None)
             shards = [shard for shard in prepared.shards if not part or part.has(shard)]
             if not rehash:
