@@ -16,7 +16,13 @@ import dagster as dg
 from synthetic import table_for
 
 from latent_assets.defs import definitions_from_environment, live_definitions, materialize_all
-from latent_assets.pipeline import Backlog, Observer, PreparedRecipe, prepare_run, publish
+from latent_assets.pipeline import (
+    Observer,
+    PreparedRecipe,
+    prepare_pending_work,
+    prepare_run,
+    publish,
+)
 from latent_assets.recipe import load_recipe
 from latent_assets.sources.arrivals import SECONDS_AT_REST
 from latent_assets.store import Receipt, Sums
@@ -70,11 +76,11 @@ def main(shards: int = 10_000, rows: int = 1_000) -> None:
             lambda: definitions_from_environment(whole_range).get_repository_def(),
         )
         time.sleep(SECONDS_AT_REST)
-        timed("a schedule's look at it, with all to do", lambda: Backlog(recipe))
+        timed("a schedule's look at it, with all to do", lambda: prepare_pending_work(recipe))
         pretend_to_encode(prepared, rows)
         assert timed("publishing", lambda: publish(prepared)).samples == shards * rows
         assert not timed(
-            "a schedule's look at it, with nothing to do", lambda: Backlog(recipe)
+            "a schedule's look at it, with nothing to do", lambda: prepare_pending_work(recipe)
         ).shards
         timed("a run with nothing to do", lambda: materialize_all(prepare_run(recipe), Observer()))
         records = sum(path.stat().st_size for path in Path(recipe.store).rglob("zarr.json"))

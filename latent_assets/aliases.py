@@ -21,6 +21,7 @@ _SUCCESSORS = {
     },
     "models": {"Encoded": "models:EncodedBatch"},
     "pipeline": {
+        "Backlog": "pipeline:prepare_pending_work",
         "Job": "pipeline:PreparedRecipe",
         "MANIFEST": "media:MANIFEST",
         "cached_image_size": "media:cached_image_size",
@@ -44,8 +45,8 @@ _SUCCESSORS = {
 }
 # For each class, this maps a released attribute to today's.
 _RENAMED_ATTRIBUTES = {
-    "pipeline:Backlog": {"job": "prepared"},
-    "pipeline:PreparedRecipe": {"decoders": "decoder_versions"},
+    "pipeline:PendingWork": {"job": "prepared"},
+    "pipeline:PreparedRecipe": {"decoders": "decoder_versions", "outputs": "producers"},
     "pipeline.reports:ColumnReport": {"output": "producer"},
 }
 # A function that has one of these arguments also takes it under its released name.
@@ -146,6 +147,17 @@ def _adapt_prepared_recipe(cls: Any) -> None:
 
 
 @cache
+def _backlog() -> type:
+    from latent_assets.pipeline import PendingWork, prepare_pending_work
+
+    class Backlog(PendingWork):
+        def __init__(self, recipe: Any) -> None:
+            super().__init__(**vars(prepare_pending_work(recipe)))
+
+    return Backlog
+
+
+@cache
 def _bucket_loader() -> type:
     from latent_assets.media import Buckets, ImageLoader
     from latent_assets.recipe import ImageSettings
@@ -197,6 +209,7 @@ class _Encoded(NamedTuple):
 
 
 _ADAPTERS: dict[str, Callable[[], object]] = {
+    "Backlog": _backlog,
     "BucketLoader": _bucket_loader,
     "CROPS": _square_crops,
     "Encoded": lambda: _Encoded,

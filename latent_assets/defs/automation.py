@@ -17,12 +17,13 @@ from latent_assets.defs.history import STATE_TAG, FailedRun, History
 from latent_assets.defs.names import STORE_TAG, Names, shard_assets, store_id
 from latent_assets.errors import RecipeError, abridge, printable
 from latent_assets.pipeline import (
-    Backlog,
+    PendingWork,
     PreparedRecipe,
     finished_shards,
     list_recipe_source,
     plan_shards,
     prepare_dry_run,
+    prepare_pending_work,
     published_coverage,
 )
 from latent_assets.recipe import Recipe, ScheduleSettings
@@ -158,7 +159,9 @@ def build_schedule(
         log, repository = unstable_api.log_and_repository(context)
         recipe = read_recipe()
         _refuse_shared_store(recipe, repository)
-        planner = _RunPlanner(Backlog(recipe), History(context.instance, recipe, names))
+        planner = _RunPlanner(
+            prepare_pending_work(recipe), History(context.instance, recipe, names)
+        )
         requests = list(planner.requests())
         for note in planner.notes:
             log.warning(printable(note))
@@ -185,7 +188,7 @@ def build_schedule(
 class _RunPlanner:
     """The planner decides which runs one tick of the schedule launches."""
 
-    def __init__(self, backlog: Backlog, history: History) -> None:
+    def __init__(self, backlog: PendingWork, history: History) -> None:
         self._backlog, self._history = backlog, history
         self.notes: list[str] = []
         """Each note says what the tick leaves alone, and why."""

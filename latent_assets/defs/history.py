@@ -19,7 +19,7 @@ from latent_assets.pipeline import STAGES
 from latent_assets.recipe import Recipe
 
 STATE_TAG = "latent_assets/state"
-"""On a scheduled run, this tag holds what `Backlog.state_of` gave when the run was launched."""
+"""On a scheduled run, this tag holds what `PendingWork.state_of` gave when the run was launched."""
 HEARTBEAT_TIMEOUT = timedelta(minutes=5)
 
 _Status = dg.DagsterRunStatus

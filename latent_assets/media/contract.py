@@ -11,8 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from latent_assets.conventions import Conventions
-from latent_assets.sources import Listing
-from latent_assets.sources.names import FileTypes
+from latent_assets.sources import FileTypes, Listing
 
 Arrays = dict[str, NDArray[Any]]
 """The models' input is under `INPUT`.

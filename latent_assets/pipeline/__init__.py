@@ -5,7 +5,7 @@ from latent_assets.pipeline.columns.contract import Stage
 from latent_assets.pipeline.columns.table import STAGE_TABLE, STAGES, stages_of, stages_shown
 from latent_assets.pipeline.estimate.forecast import forecast
 from latent_assets.pipeline.parts import Part, recognize_other_shares
-from latent_assets.pipeline.pending_work import Backlog, PendingWork, prepare_pending_work
+from latent_assets.pipeline.pending_work import PendingWork, prepare_pending_work
 from latent_assets.pipeline.preparation import (
     list_recipe_source,
     plan_shards,
@@ -26,7 +26,6 @@ from latent_assets.pipeline.timings import describe_rate
 __all__ = [
     "STAGES",
     "STAGE_TABLE",
-    "Backlog",
     "Coverage",
     "Observer",
     "Part",

@@ -75,8 +75,3 @@ def prepare_pending_work(recipe: Recipe) -> PendingWork:
         tables |= still_arriving(label_map.parent, [text_of(label_map.name)])
     shards = [shard for shard, files in inputs.items() if not tables and arriving.isdisjoint(files)]
     return PendingWork(prepared, shards, arriving | tables, False, stamps)
-
-
-class Backlog(PendingWork):
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(**vars(prepare_pending_work(recipe)))

@@ -45,10 +45,6 @@ class PreparedRecipe:
     open_shard: Callable[[SourceContext, PlannedShard], ShardSource] = open_planned_shard
     _row_indexes: dict[ColumnProducer, RowIndex] = field(default_factory=dict, init=False)
 
-    @property
-    def outputs(self) -> list[ColumnProducer]:
-        return self.producers
-
     @cached_property
     def modality(self) -> Modality:
         return modality_of(self.recipe)

@@ -79,7 +79,7 @@ class SourceFile:
 def stamp_as_read(sample: Sample) -> str:
     """Return the sample's stamp for the versions of its files that this process has read."""
     files = [file for file in (sample.read, sample.read_partner) if isinstance(file, SourceFile)]
-    return stamps.stamp_sample(b"".join(file.status for file in files)) if files else sample.stamp
+    return stamp_sample(b"".join(file.status for file in files)) if files else sample.stamp
 
 
 class LooseFiles:
@@ -152,7 +152,7 @@ class LooseFiles:
         return SourceFile(f"{self._folder}/{below}", self._statuses[name])
 
     def _sample_stamp(self, key: str, statuses: Mapping[str, bytes]) -> str:
-        return stamps.stamp_sample(statuses[key])
+        return stamp_sample(statuses[key])
 
     def _sample_stamps(self, stamp: Stamp, keys: Iterable[str]) -> dict[str, str]:
         statuses = self._statuses_by_file(stamp)

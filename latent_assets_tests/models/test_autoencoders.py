@@ -208,7 +208,7 @@ def test_a_lone_flux_2_file_still_serves_where_its_latents_cannot_be_folded(
     )
     for conventions in (
         find_vae(settings, 24).description.conventions,
-        buckets.outputs[0].column.conventions,
+        buckets.producers[0].column.conventions,
         declared_vae(settings, is_audio=False),
     ):
         assert (conventions["scaling_factor"], conventions.get("fold")) == (None, None)

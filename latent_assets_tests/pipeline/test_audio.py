@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from latent_assets import LatentDataset
-from latent_assets.sources.source_file import SourceFile
+from latent_assets.sources.loose import SourceFile
 from latent_assets_tests import reference
 from latent_assets_tests.cli.calling import invoke
 from latent_assets_tests.datasets import spy, write_files, write_tar

@@ -12,7 +12,7 @@ from latent_assets.pipeline import STAGES, encode_shards, prepare_pending_work, 
 from latent_assets.pipeline.stages.write import ShardWriter
 from latent_assets.recipe import load_recipe
 from latent_assets.sources import stamps
-from latent_assets.sources.source_file import SourceFile
+from latent_assets.sources.loose import SourceFile
 from latent_assets_tests.datasets import encoded, picture, spy, write_files, write_tar
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from latent_assets.media.images import decoding
 from latent_assets.media.images import modality as images
 from latent_assets.sources import contract
-from latent_assets.sources.source_file import SourceFile
+from latent_assets.sources.loose import SourceFile
 from latent_assets_tests import reference
 from latent_assets_tests.datasets import contents, encoded, jpeg, spy, write_files, write_tar
 from latent_assets_tests.seeded import edit_weights

@@ -11,7 +11,7 @@ from latent_assets.models.forms import Forms
 from latent_assets.pipeline.timings import Timings
 from latent_assets.recipe import load_recipe
 from latent_assets.sources import loose
-from latent_assets.sources.source_file import SourceFile
+from latent_assets.sources.loose import SourceFile
 from latent_assets.store import ColumnWriter
 from latent_assets_tests.cli.calling import as_json, invoke
 
@@ -22,7 +22,7 @@ from latent_assets_tests.cli.calling import as_json, invoke
         (Forms, "__init__", "start_up", 1),
         (Forms, "choose", "start_up", 1),
         (SourceFile, "__call__", "read", 10),
-        (loose, "stamp_sample", "read", 10),
+        (loose, "Sample", "read", 10),
         (images, "decode_image", "decode", 10),
         (Forms, "compute", "model", 5),
         (ColumnWriter, "append", "write", 5),

@@ -10,7 +10,7 @@ from latent_assets.defs import definitions_from_environment
 from latent_assets.pipeline import STAGES, ShardFailure, encode_shards, plan_shards, stored_crops
 from latent_assets.recipe import load_recipe
 from latent_assets.sources import arrivals
-from latent_assets.sources.archive_files import ArchiveFiles
+from latent_assets.sources.archives import ArchiveFiles
 from latent_assets.store import Ledger, collect_garbage, verify_store
 from latent_assets_tests import reference
 from latent_assets_tests.cli.calling import as_json, invoke

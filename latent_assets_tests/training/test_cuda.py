@@ -1,4 +1,4 @@
-"""The dataset's arithmetic on a real GPU. These tests need neither Dagster nor zarr-python."""
+"""The dataset's arithmetic on a real GPU. These tests do not need Dagster."""
 
 from contextlib import contextmanager
 

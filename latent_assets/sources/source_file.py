@@ -1,5 +1,0 @@
-"""`SourceFile` has moved to `loose`."""
-
-from latent_assets.sources.loose import SourceFile
-
-__all__ = ["SourceFile"]
