@@ -5,6 +5,7 @@ from functools import cache
 import dagster as dg
 
 from latent_assets.defs import definitions_from_environment
+from latent_assets.models.host import allow_tuning
 from latent_assets.remote import turn_off_telemetry
 
 
@@ -12,5 +13,6 @@ from latent_assets.remote import turn_off_telemetry
 @cache  # Dagster asks several times in one process, and each call would list the source.
 def defs() -> dg.Definitions:
     turn_off_telemetry()
+    allow_tuning()
     # `--partition-range` accepts no other backfill policy.
     return definitions_from_environment(dg.BackfillPolicy.single_run())

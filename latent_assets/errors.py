@@ -92,6 +92,11 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     return f"Use one of: {abridge(names, 30)}."
 
 
+def first_line(error: BaseException) -> str:
+    """Return the part of a library's error that is short enough to quote in one of ours."""
+    return str(error).strip().partition("\n")[0]
+
+
 def abridge(names: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
     """Join the first few names, and say how many more there are."""
     listed = list(names)

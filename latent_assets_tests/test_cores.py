@@ -81,6 +81,7 @@ def test_a_small_pod_gets_few_decoders(contain):
 def test_torch_keeps_to_the_quota_unless_the_user_chose(contain, monkeypatch, variable, expected):
     contain("0::/\n", VERSION_2, {"cpu.max": "200000 100000"})
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setenv("LATENT_ASSETS_TUNE_PROCESS", "1")
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     try:

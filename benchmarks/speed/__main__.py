@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["LATENT_ASSETS_TUNE_PROCESS"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 sys.path.append(str(Path(__file__).parents[1]))
 

@@ -27,7 +27,7 @@ import torch
 from measuring import CORES, Result, in_new_process
 from networks import Dinov2, Vae
 
-from latent_assets.models.gpu.arithmetic import arithmetic
+from latent_assets.models.device import arithmetic
 
 REPOSITORY = Path(__file__).parents[2]
 ON_GPU = baselines.DEVICE == "cuda"
@@ -66,6 +66,7 @@ def main() -> int:
     parser.add_argument("--no-tests", action="store_true", help="leave out the CUDA tests")
     arguments, started = parser.parse_args(), time.monotonic()
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["LATENT_ASSETS_TUNE_PROCESS"] = "1"
     device = torch.cuda.get_device_name() if ON_GPU else "CPU"
     report: dict[str, Any] = {"device": device, "cores": CORES, "torch": torch.__version__}
     print(f"This is torch {torch.__version__} on {device}, with {CORES} cores.", flush=True)

@@ -31,7 +31,7 @@ from synthetic import column_for, table_for
 
 from latent_assets.media import INPUT, ImageLoader
 from latent_assets.models.device import find_device
-from latent_assets.models.summaries import summarize
+from latent_assets.models.storing import summarize
 from latent_assets.recipe import ImageSettings
 from latent_assets.statistics import ChannelStats
 from latent_assets.store import ColumnWriter, Ledger

@@ -19,8 +19,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from latent_assets.errors import ModelError
-from latent_assets.models.memory import first_line
+from latent_assets.errors import ModelError, first_line
 from latent_assets.recipe.user_files import parse_json
 
 _HEADER_LENGTH_BYTES = 8

@@ -1,6 +1,6 @@
 """This module defines what every model offers the pipeline, and what a run of one returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from types import MappingProxyType
@@ -179,6 +179,3 @@ def require_multiple(size: int, step: int, reason: str) -> None:
         below = size - size % step
         nearest = " or ".join(str(side) for side in (below, below + step) if side)
         raise RecipeError(f"image.size is {size}, but {reason}. Use {nearest}.")
-
-
-Decode = Callable[[NDArray[Any]], NDArray[Any]]

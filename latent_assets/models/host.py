@@ -50,4 +50,4 @@ def keep_compiled_code() -> None:
 
 
 def may_tune() -> bool:
-    return os.environ.get(_TUNING, "1") == "1"
+    return os.environ.get(_TUNING) == "1"

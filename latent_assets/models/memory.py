@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from latent_assets.errors import ModelError
+from latent_assets.errors import ModelError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -16,11 +16,6 @@ T = TypeVar("T")
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|ALLOC(ATION)?_FAILED|can't allocate memory|unable to find an engine"
 )
-
-
-def first_line(error: BaseException) -> str:
-    """Return the part of a library's error that is short enough to quote in one of ours."""
-    return str(error).strip().partition("\n")[0]
 
 
 def is_out_of_memory(error: Exception) -> bool:

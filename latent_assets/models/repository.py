@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from latent_assets.errors import ModelError
+from latent_assets.errors import ModelError, first_line
 from latent_assets.hashing import digest_file, digest_json
-from latent_assets.models.memory import first_line
 from latent_assets.recipe.user_files import parse_json
+from latent_assets.remote.hub import REFUSED_STATUSES, status_of
 
 _CONFIG = "config.json"
 _SECONDS_BEFORE_RETRIES = (1, 2, 4, 8)
@@ -185,7 +185,7 @@ class _HubRepository(Repository):
                 is_wrapped = isinstance(error, errors.LocalEntryNotFoundError)
                 cause = (error.__cause__ or error) if is_wrapped else error
                 # A mirror's plain 404 counts, but one for the whole repository does not.
-                if isinstance(error, errors.EntryNotFoundError) and _status(cause) == 404:
+                if isinstance(error, errors.EntryNotFoundError) and status_of(cause) == 404:
                     return None
                 wait = next(waits, None)
                 if not _is_temporary(cause) or wait is None or time.monotonic() > deadline:
@@ -222,7 +222,7 @@ class _HubRepository(Repository):
 
     def _failure(self, name: str, cause: BaseException) -> ModelError:
         # Only a status is repeated, since the URL of a redirected request holds a signature.
-        status, is_offline = _status(cause), _is_one_of(cause, _NO_CONNECTION)
+        status, is_offline = status_of(cause), _is_one_of(cause, _NO_CONNECTION)
         reason = (
             f"it answers {status}" if status else f"{type(cause).__name__}: {first_line(cause)}"
         )
@@ -231,20 +231,16 @@ class _HubRepository(Repository):
             fix = "Try again later, or set HF_HUB_OFFLINE=1 if the cache has the whole model."
         elif is_offline:
             fix = "Check the name, the network, HF_ENDPOINT and HF_HUB_OFFLINE."
-        return (NoAccessError if is_offline or status in (401, 403, 404) else ModelError)(
+        return (NoAccessError if is_offline or status in REFUSED_STATUSES else ModelError)(
             f"cannot get {name} of the model {self.location} from the Hugging Face Hub ({reason}). "
             f"{fix} You can also give the path of a copy."
         )
 
 
 def _is_temporary(cause: BaseException) -> bool:
-    if status := _status(cause):
+    if status := status_of(cause):
         return status in (408, 429) or status >= 500
     return _is_one_of(cause, _BROKEN_CONNECTION) and not _is_one_of(cause, _NO_CONNECTION)
-
-
-def _status(cause: BaseException) -> int | None:
-    return getattr(getattr(cause, "response", None), "status_code", None)
 
 
 def _is_one_of(cause: BaseException, class_names: set[str]) -> bool:

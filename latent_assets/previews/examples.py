@@ -6,14 +6,13 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from latent_assets.errors import FactoryError, LatentAssetsError, Lines, ModelError, SourceError
 from latent_assets.media import INPUT, Loader, modality_of
-from latent_assets.models.contract import Decode
 from latent_assets.pipeline.checks import spread
 from latent_assets.pipeline.stages.decode import DecodeRequest, load_samples
 from latent_assets.pipeline.stored_source import stored_vae
@@ -21,6 +20,9 @@ from latent_assets.quantization import as_values
 from latent_assets.recipe import Recipe
 from latent_assets.sources import ShardSource
 from latent_assets.store import Column, Ledger, Receipt, SampleTable, ShardRows
+
+if TYPE_CHECKING:
+    from latent_assets.models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +77,7 @@ class PreviewBuilder:
         return examples
 
     @cached_property
-    def _decode(self) -> Decode | None:
+    def _decode(self) -> "Decoder | None":
         try:
             return stored_vae(self._recipe, self._moments).load_decoder()
         except LatentAssetsError as error:

@@ -12,6 +12,7 @@ from latent_assets.remote.contract import FolderContents, ObjectInfo
 from latent_assets.remote.urls import HUB, split_url
 
 _REVISION_ALIASES = {"~parquet": "refs/convert/parquet"}
+REFUSED_STATUSES = (401, 403, 404)
 _RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
 _TIMEOUT_SECONDS = 60
 
@@ -62,6 +63,11 @@ def list_folder(url: str) -> FolderContents:
 def list_folders(url: str, names: Sequence[str]) -> dict[str, FolderContents]:
     """List the whole tree below `url`, since the Hub allows only a few hundred calls in a row."""
     return {f"{url}/{name}": FolderContents([], {}) for name in names} | _list(url, recursive=True)
+
+
+def status_of(error: BaseException) -> int | None:
+    """Return the HTTP status of a failed request, whichever client huggingface_hub has used."""
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _list(url: str, recursive: bool) -> dict[str, FolderContents]:
@@ -121,14 +127,14 @@ def _translating_errors(url: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The types depend on the HTTP client that huggingface_hub uses.
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        status = status_of(error)
         if status == 404 and isinstance(error, EntryNotFoundError):
             raise FileNotFoundError(errno.ENOENT, "there is no such file", url) from None
         raise _failure(url, status or type(error).__name__) from None
 
 
 def _failure(url: str, status: int | str) -> RemoteError:
-    if status in (401, 403, 404):
+    if status in REFUSED_STATUSES:
         cause = f"the hub answers {status}. Check the name and the revision"
         fix = "For a gated dataset, accept its terms and use `hf auth login`"
         return RemoteError(errno.EACCES, f"{cause}. {fix}", url)

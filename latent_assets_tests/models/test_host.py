@@ -15,7 +15,7 @@ TUNING = "LATENT_ASSETS_TUNE_PROCESS"
 
 @pytest.fixture(autouse=True)
 def as_a_guest(monkeypatch):
-    monkeypatch.setenv(TUNING, "0")
+    monkeypatch.delenv(TUNING, raising=False)
 
 
 def test_the_allocator_is_left_alone():

@@ -110,7 +110,7 @@ def test_real_kills_at_random_moments(project):
     rehearsal = Rehearsal(project)
     # Forked from a server that has made the imports, a writer starts in no time.
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload([__name__, "latent_assets.models.vaes.kl_network"])
+    processes.set_forkserver_preload([__name__, "latent_assets.models.vaes.networks"])
 
     def run_and_kill(wait):
         rehearsal.rewind()

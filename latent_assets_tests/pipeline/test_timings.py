@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from latent_assets.media.images import modality as images
-from latent_assets.models.forms import Forms
+from latent_assets.models.selection import ModeSelector
 from latent_assets.pipeline.timings import Timings
 from latent_assets.recipe import load_recipe
 from latent_assets.sources import loose
@@ -19,12 +19,12 @@ from latent_assets_tests.cli.calling import as_json, invoke
 @pytest.mark.parametrize(
     ("owner", "name", "step", "calls"),
     [
-        (Forms, "__init__", "start_up", 1),
-        (Forms, "choose", "start_up", 1),
+        (ModeSelector, "__init__", "start_up", 1),
+        (ModeSelector, "choose", "start_up", 1),
         (SourceFile, "__call__", "read", 10),
         (loose, "Sample", "read", 10),
         (images, "decode_image", "decode", 10),
-        (Forms, "compute", "model", 5),
+        (ModeSelector, "compute", "model", 5),
         (ColumnWriter, "append", "write", 5),
         (ColumnWriter, "commit", "write", 3),
     ],

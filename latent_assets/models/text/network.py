@@ -9,10 +9,9 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from latent_assets.errors import ModelError, abridge
+from latent_assets.errors import ModelError, abridge, first_line
 from latent_assets.models.contract import NO_TOKEN, Network
 from latent_assets.models.cpu.linear import faster_linear
-from latent_assets.models.memory import first_line
 from latent_assets.models.repository import ModelFiles
 from latent_assets.models.weights import misfit
 from latent_assets.recipe import TextSettings

@@ -107,7 +107,7 @@ def vae_producers(recipe: Recipe, modality: Modality) -> list[ColumnProducer]:
     """Return a producer of the moments for each view."""
     if modality.is_imported:
         return _imported_producers(recipe, modality)
-    vae = find_vae(recipe.vae, modality.image_size, recipe.image.step)
+    vae = find_vae(recipe.vae, modality.image_size, recipe.image.step, strict=recipe.strict)
     storage = "int32" if vae.description.is_discrete else recipe.storage
     views = {v.column_name("moments"): v for v in modality.views(vae.description.conventions)}
     return _model_producers(recipe, "vae_moments", vae, views, "latents", storage)
@@ -117,7 +117,7 @@ def feature_producers(recipe: Recipe, modality: Modality) -> list[ColumnProducer
     """Return a producer for each vision encoder and each view."""
     producers = []
     for feature in recipe.features:
-        model = find_feature_model(feature, recipe.image.size)
+        model = find_feature_model(feature, recipe.image.size, strict=recipe.strict)
         statistics, storage = f"features/{feature.name}", feature.storage or recipe.storage
         views = modality.views(model.description.conventions)
         named = {f"{view.column_name('features')}/{feature.name}": view for view in views}

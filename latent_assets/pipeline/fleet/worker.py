@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from latent_assets.errors import LatentAssetsError, Lines, ModelError, RunError
 from latent_assets.media import Loader
+from latent_assets.models.host import allow_tuning
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.columns.table import in_float32, producers_of
 from latent_assets.pipeline.prepared import PreparedRecipe
@@ -136,6 +137,7 @@ def _encode(driver: _DriverLink, prepared: PreparedRecipe) -> Done:
             prepared.shards[shard] = planned
             yield WriteTask(shard, stamp, [producers[name] for name in columns])
 
+    allow_tuning()
     models = ModelPool(prepared.recipe, device=None)
     with prepared.timings.timing("start_up"):
         models.load({producers[name]: rows for name, rows in config.rows.items()})
