@@ -31,6 +31,7 @@ if _typing.TYPE_CHECKING:
         status,
         verify,
     )
+    from latent_assets.codec import Codec
     from latent_assets.errors import (
         DamagedStoreError,
         ExportError,
@@ -48,6 +49,7 @@ if _typing.TYPE_CHECKING:
     from latent_assets.training import LatentDataset, LatentLoader, ResumableSampler
 
 __all__ = [
+    "Codec",
     "DamagedStoreError",
     "ExportError",
     "ExportReport",
@@ -84,6 +86,7 @@ __all__ = [
 
 # This table gives the module of each name. The others come from `errors` or from `api`.
 _MODULES = {
+    "Codec": "codec",
     "LatentDataset": "training",
     "LatentLoader": "training",
     "Recipe": "recipe",

@@ -5,7 +5,6 @@ only when something is encoded or decoded.
 """
 
 import io
-import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from latent_assets.errors import ModelError, RecipeError, UnreadableError, abridge
+from latent_assets.errors import ModelError, RecipeError, UnreadableError, abridge, get_logger
 from latent_assets.hashing import digest_json
 from latent_assets.media import INPUT, ImageLoader, modality_of
 from latent_assets.models.contract import Vae
@@ -34,7 +33,7 @@ if TYPE_CHECKING:
     from latent_assets.models.device import Device
     from latent_assets.models.runner import Runner
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 Sample = Image.Image | str | os.PathLike[str] | bytes | NDArray[Any]
 

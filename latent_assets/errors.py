@@ -6,7 +6,7 @@ of several lines must be made of `Lines`.
 """
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any, Self
 
@@ -23,13 +23,24 @@ class LatentAssetsError(Exception):
         ...     print(error)
     """
 
+    report: Any = None
+    """A failed run leaves its partial `RunReport` here, and `verify` leaves its `VerifyReport`."""
+
 
 class RecipeError(LatentAssetsError):
-    """The recipe, or the call that stands in for one, is wrong."""
+    """The recipe, or the call that stands in for one, is wrong.
+
+    Example:
+        >>> la.run("recipe.yaml", batchsize=8)  # raises RecipeError
+    """
 
 
 class SourceError(LatentAssetsError):
-    """The source is missing, ambiguous or broken."""
+    """The source is missing, ambiguous or broken.
+
+    Example:
+        >>> la.run("recipe.yaml", source="no/such/folder")  # raises SourceError
+    """
 
 
 class SourceUnavailableError(SourceError):
@@ -37,7 +48,11 @@ class SourceUnavailableError(SourceError):
 
 
 class RemoteError(LatentAssetsError, OSError):
-    """Object storage failed or refused. The arguments are those of `OSError`."""
+    """Object storage failed or refused. The arguments are those of `OSError`.
+
+    Example:
+        >>> la.open_store("s3://a-bucket-without-access/train.zarr")  # raises RemoteError
+    """
 
     def __str__(self) -> str:
         return f"cannot use {self.filename}: {self.strerror}."
@@ -48,13 +63,20 @@ class UnreadableError(LatentAssetsError):
 
 
 class ModelError(LatentAssetsError):
-    """A model cannot be found or loaded, or gives values that cannot be stored."""
+    """A model cannot be found or loaded, or gives values that cannot be stored.
+
+    Example:
+        >>> la.run("recipe.yaml", vae={"model": "./no-such-model"})  # raises ModelError
+    """
 
 
 class FactoryError(LatentAssetsError):
     """A user's own model raised an exception, whose traceback is part of the message.
 
     A `ModelError` fails one shard. This error ends the run, as every shard would repeat it.
+
+    Example:
+        >>> la.run("recipe.yaml", vae={"factory": "my_models:buggy"})  # raises FactoryError
     """
 
 
@@ -77,11 +99,19 @@ class DamagedStoreError(StoreError):
 
 
 class ExportError(LatentAssetsError):
-    """The store cannot be written in the format, or to the place, that was asked for."""
+    """The store cannot be written in the format, or to the place, that was asked for.
+
+    Example:
+        >>> la.export("train.zarr", "edm2", "a/folder/with/files")  # raises ExportError
+    """
 
 
 class RunError(LatentAssetsError):
-    """A run could not finish its work."""
+    """A run could not finish its work.
+
+    Example:
+        >>> la.run("recipe.yaml", source="cut-short.tar")  # raises RunError
+    """
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
@@ -136,21 +166,18 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _escaping(make_record: Callable[..., logging.LogRecord]) -> Callable[..., logging.LogRecord]:
-    """Wrap the factory of log records, so that every handler gets this package's as printable.
+def get_logger(name: str) -> logging.Logger:
+    """Return a module's logger, whose messages reach every handler in printable form.
 
-    A filter would not do, because a logger's filters never see the records of the loggers below it.
+    Each logger needs the filter itself, as a parent's filters never see its children's records.
     """
-
-    def make_printable_record(*arguments: Any, **options: Any) -> logging.LogRecord:
-        record = make_record(*arguments, **options)
-        if str(record.name).partition(".")[0] == __package__:
-            message = record.getMessage()
-            if (shown := printable(message)) != message:
-                record.msg, record.args = shown, ()
-        return record
-
-    return make_printable_record
+    logger = logging.getLogger(name)
+    logger.addFilter(_make_printable)
+    return logger
 
 
-logging.setLogRecordFactory(_escaping(logging.getLogRecordFactory()))
+def _make_printable(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if (shown := printable(message)) != message:
+        record.msg, record.args = shown, ()
+    return True

@@ -1,10 +1,8 @@
 """This module reports a doubt about the source as a warning, or under `strict` as an error."""
 
-import logging
+from latent_assets.errors import LatentAssetsError, SourceError, get_logger
 
-from latent_assets.errors import LatentAssetsError, SourceError
-
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def warn_or_refuse(

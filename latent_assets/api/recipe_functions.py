@@ -1,6 +1,5 @@
 """`run`, `plan` and `import_cache` start from a recipe, and hand it to the pipeline."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -10,7 +9,7 @@ from latent_assets.api.arguments import PathLike, StoreLike, local_path, store_p
 from latent_assets.api.host import temporary_settings
 from latent_assets.api.progress import Progress, ProgressArgument, ProgressMeter, progress_listener
 from latent_assets.api.reports import PlanReport, RunReport
-from latent_assets.errors import RecipeError, RunError, abridge
+from latent_assets.errors import RecipeError, RunError, abridge, get_logger
 from latent_assets.formats import open_import
 from latent_assets.pipeline import (
     Coverage,
@@ -28,7 +27,7 @@ from latent_assets.pipeline import (
 from latent_assets.recipe import Recipe, as_recipe
 from latent_assets.store import Store
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 RecipeLike = PathLike | Mapping[str, Any] | Recipe | None
 

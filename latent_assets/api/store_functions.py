@@ -1,6 +1,5 @@
 """`status`, `verify`, `gc`, `export` and `preview` work on a store, and need no recipe."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 
@@ -16,14 +15,14 @@ from latent_assets.api.arguments import (
 from latent_assets.api.host import temporary_settings
 from latent_assets.api.progress import ProgressArgument, ProgressMeter, progress_listener
 from latent_assets.api.reports import GcReport, PreviewReport, StatusReport, VerifyReport
-from latent_assets.errors import DamagedStoreError, Lines, RecipeError, abridge
+from latent_assets.errors import DamagedStoreError, Lines, RecipeError, abridge, get_logger
 from latent_assets.formats import ExportOptions, ExportReport, export_store, require_outside
 from latent_assets.pipeline import store_status
 from latent_assets.previews import median_psnr, preview_store
 from latent_assets.recipe.file_names import with_paths_as_system_names
 from latent_assets.store import Ledger, collect_garbage, verify_store
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 MAX_LABEL = 2**62
 MAX_PREVIEW_SAMPLES = 64
@@ -82,7 +81,7 @@ def verify(
             fix = "To mend it, call `verify` with repair=True, and then run the recipe."
             listed = abridge(damage, separator="; ")
             error = DamagedStoreError(Lines(f"{path} is damaged: {listed}.", fix))
-            vars(error)["report"] = report
+            error.report = report
             raise error
         if damage:
             logger.warning("%s is damaged. The damage is marked. Run the recipe to mend it.", path)

@@ -66,9 +66,9 @@ def verify(
         try:
             report = api.verify(store, repair=repair)
         except DamagedStoreError as error:
-            if "report" not in vars(error):
+            if error.report is None:
                 raise
-            report = vars(error)["report"]
+            report = error.report
         result |= report.as_dict()
         if report.ok:
             caveat = "" if Ledger(store).published_version() else ", but nothing is published"

@@ -4,7 +4,6 @@
 the time for reading rows back and drawing previews to a small share of the run.
 """
 
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -14,7 +13,7 @@ import dagster as dg
 
 from latent_assets.defs import metadata
 from latent_assets.defs.names import Names
-from latent_assets.errors import DamagedStoreError, abridge
+from latent_assets.errors import DamagedStoreError, abridge, get_logger
 from latent_assets.pipeline import (
     STAGES,
     PreparedRecipe,
@@ -25,7 +24,7 @@ from latent_assets.pipeline import (
 )
 from latent_assets.previews import Example, PreviewBuilder, early_rows, median_psnr
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 SHARE_OF_TIME = 0.01
 _PIXELS_PREVIEWED = 4 * 256**2

@@ -2,7 +2,6 @@
 
 import glob
 import json
-import logging
 import os
 import tempfile
 import zipfile
@@ -12,12 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from latent_assets.errors import ExportError, RecipeError
+from latent_assets.errors import ExportError, RecipeError, get_logger
 from latent_assets.recipe.file_names import system_name_of
 from latent_assets.sources import MAX_FOLDER_DEPTH
 from latent_assets.store.local_files import sync
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _SYNCING_THREADS = 16
 

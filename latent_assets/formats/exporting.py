@@ -1,11 +1,10 @@
 """This module checks that a store suits a format, and then has the format's writer export it."""
 
-import logging
 from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from latent_assets.errors import ExportError, RecipeError
+from latent_assets.errors import ExportError, RecipeError, get_logger
 from latent_assets.formats.contract import ExportOptions, Format, Rows
 from latent_assets.formats.destinations import is_zip, require_outside, staged
 from latent_assets.formats.table import find_format
@@ -14,7 +13,7 @@ from latent_assets.recipe import preset_settings
 from latent_assets.recipe.file_names import system_name_of, with_paths_as_system_names
 from latent_assets.store import Store
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 class ExportReport(NamedTuple):

@@ -4,12 +4,11 @@ An import is then an ordinary run, which resumes, rejects files and publishes. `
 reads the cache's files.
 """
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from latent_assets.errors import RecipeError, StoreError
+from latent_assets.errors import RecipeError, StoreError, get_logger
 from latent_assets.formats.table import find_format
 from latent_assets.media import FROZEN, cached_image_size
 from latent_assets.models import declared_vae
@@ -18,7 +17,7 @@ from latent_assets.recipe import CacheFormat, load_recipe, preset_settings
 from latent_assets.sources.repa import CROPS, MOMENTS
 from latent_assets.store import Ledger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # These files show that a cache holds latents that were sampled once, and no moments.
 _SIGNS_OF_SAMPLES = (

@@ -1,13 +1,12 @@
 """This module halves a batch that runs out of memory, and remembers the size that fitted."""
 
-import logging
 import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from latent_assets.errors import ModelError, first_line
+from latent_assets.errors import ModelError, first_line, get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 T = TypeVar("T")
 

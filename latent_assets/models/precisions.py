@@ -4,7 +4,6 @@ The candidates are tried from the fastest down to float32. Each is compared with
 samples. `selection.py` adds the fast paths, and reacts to overflows during the run.
 """
 
-import logging
 import math
 import threading
 import weakref
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from latent_assets.errors import ModelError, first_line
+from latent_assets.errors import ModelError, first_line, get_logger
 from latent_assets.models.contract import FormUsed, Model, Network
 from latent_assets.models.device import Device
 from latent_assets.models.fast_paths import in_type
@@ -23,7 +22,7 @@ from latent_assets.models.memory import is_out_of_memory
 from latent_assets.models.rescaling import rescaled
 from latent_assets.recipe import Precision
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 TOLERANCE = 1e-2
 LARGE_BYTES = 2**29

@@ -4,7 +4,6 @@ A mode is a precision together with a fast path. One is chosen on the first batc
 during the run if it fails or keeps overflowing.
 """
 
-import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from latent_assets.errors import ModelError, first_line
+from latent_assets.errors import ModelError, first_line, get_logger
 from latent_assets.models import precisions
 from latent_assets.models.contract import Workload
 from latent_assets.models.fast_paths import compiled, seconds_gained, substituted
@@ -22,7 +21,7 @@ from latent_assets.models.memory import is_out_of_memory
 from latent_assets.models.precisions import LoadedModel, Mode, Trial
 from latent_assets.recipe import Precision
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 FLOAT32_TOLERANCE = 5e-5
 """This tolerance is half of what the manual promises, since only a few samples are compared."""

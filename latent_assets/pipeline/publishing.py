@@ -1,11 +1,10 @@
 """Publishing ends a run: if every shard is current, it switches readers to a new snapshot."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from latent_assets.errors import RunError
+from latent_assets.errors import RunError, get_logger
 from latent_assets.pipeline.changes import SnapshotDiff
 from latent_assets.pipeline.preparation import listed_again
 from latent_assets.pipeline.prepared import PreparedRecipe
@@ -17,7 +16,7 @@ from latent_assets.statistics import ChannelStats
 from latent_assets.store import PublishedShard, Snapshot, Sums
 from latent_assets.strictness import warn_or_refuse
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _KEYS_SHOWN = 3
 

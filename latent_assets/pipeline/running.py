@@ -1,13 +1,12 @@
 """This module brings shards up to date. It runs one pass after another until no task is left."""
 
-import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
-from latent_assets.errors import DamagedStoreError, SourceUnavailableError
+from latent_assets.errors import DamagedStoreError, SourceUnavailableError, get_logger
 from latent_assets.models import Usage
 from latent_assets.pipeline.columns.contract import ColumnProducer, Stage
 from latent_assets.pipeline.fleet.placement import Placement
@@ -18,7 +17,7 @@ from latent_assets.pipeline.stages.overlap import Advanced, Finished
 from latent_assets.sources import Stamp
 from latent_assets.store import SampleTable
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # Files that hold still need two passes. Each further one is for a change that came during the last.
 _MAX_PASSES = 4

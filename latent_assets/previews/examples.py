@@ -1,6 +1,5 @@
 """An example is a stored row, together with its input and the VAE's reconstruction of it."""
 
-import logging
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latent_assets.errors import FactoryError, LatentAssetsError, Lines, ModelError, SourceError
+from latent_assets.errors import (
+    FactoryError,
+    LatentAssetsError,
+    Lines,
+    ModelError,
+    SourceError,
+    get_logger,
+)
 from latent_assets.media import INPUT, Loader, modality_of
 from latent_assets.pipeline.checks import spread
 from latent_assets.pipeline.stages.decode import DecodeRequest, load_samples
@@ -24,7 +30,7 @@ from latent_assets.store import Column, Ledger, Receipt, SampleTable, ShardRows
 if TYPE_CHECKING:
     from latent_assets.models.decoder import Decoder
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 Pixels = NDArray[np.uint8]
 """Pixels have the shape (height, width, 3)."""

@@ -1,6 +1,5 @@
 """This module makes the one picture of a published store that the command `preview` writes."""
 
-import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from latent_assets.conventions import Conventions
-from latent_assets.errors import SourceError
+from latent_assets.errors import SourceError, get_logger
 from latent_assets.pipeline.checks import spread
 from latent_assets.pipeline.stored_source import StoredSource, recorded_recipe
 from latent_assets.previews.drawing import PAPER, banner, contact_sheet, statistics_chart
@@ -16,7 +15,7 @@ from latent_assets.previews.examples import Example, PreviewBuilder, early_rows
 from latent_assets.statistics import ChannelStats
 from latent_assets.store import Ledger, Store
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _SIDE, _MIN_WIDTH = 192, 480
 

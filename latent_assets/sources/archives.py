@@ -4,14 +4,13 @@ It decides which members are samples, labels and captions. The modules `tar` and
 the members.
 """
 
-import logging
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import IO, Literal
 
-from latent_assets.errors import SourceError, UnreadableError, abridge
+from latent_assets.errors import SourceError, UnreadableError, abridge, get_logger
 from latent_assets.sources import contract, file_types, labels, stamps
 from latent_assets.sources.captions.pairing import MemberCaptions
 from latent_assets.sources.context import SourceContext
@@ -20,7 +19,7 @@ from latent_assets.sources.paths import join_key, open_seekable
 from latent_assets.sources.stamps import Stamp
 from latent_assets.strictness import warn_or_refuse
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _LABEL_ENDINGS = (".cls", ".cls.txt", ".cls.npy")
 _MAX_LABEL_BYTES = 2**16

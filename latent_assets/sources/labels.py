@@ -6,7 +6,6 @@ or from a Parquet column. The recipe's `label_map` can replace any of these.
 
 import csv
 import io
-import logging
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -16,7 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from latent_assets.errors import RecipeError, SourceError, abridge
+from latent_assets.errors import RecipeError, SourceError, abridge, get_logger
 from latent_assets.hashing import digest_json
 from latent_assets.recipe import user_files
 from latent_assets.sources.contract import NO_LABEL, size_problem
@@ -25,7 +24,7 @@ from latent_assets.sources.paths import SourcePath, join_key, open_seekable
 from latent_assets.sources.table_rows import TableReader, long_csv_fields
 from latent_assets.strictness import warn_or_refuse
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 DATASET_JSON = "dataset.json"
 

@@ -3,14 +3,13 @@
 It opens no sample. The pipeline divides the listed files into shards.
 """
 
-import logging
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from latent_assets.errors import RecipeError, SourceError, abridge
+from latent_assets.errors import RecipeError, SourceError, abridge, get_logger
 from latent_assets.sources import file_types, paths, repa
 from latent_assets.sources.captions.pairing import caption_files_around, find_captions
 from latent_assets.sources.context import SourceContext, SourceOptions
@@ -20,7 +19,7 @@ from latent_assets.sources.paths import SourcePath
 from latent_assets.sources.patterns import SourcePart, expand_location
 from latent_assets.strictness import warn_or_refuse
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ Each side creates its own lease file and only then looks for the other's, so at 
 other. A writer that sees `gc` waits for it. A `gc` that sees a writer spares that writer's columns.
 """
 
-import logging
 import secrets
 import socket
 import threading
@@ -15,11 +14,11 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, Self
 
-from latent_assets.errors import DamagedStoreError, StoreError
+from latent_assets.errors import DamagedStoreError, StoreError, get_logger
 from latent_assets.hashing import digest_bytes
 from latent_assets.store.files import Files
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 LEASE_PREFIX = ".lease-"
 EXPIRY_SECONDS = 600

@@ -5,14 +5,13 @@ only if its number is free, and the writer that loses a race reads again and ret
 """
 
 import json
-import logging
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Generic
 
-from latent_assets.errors import DamagedStoreError, StoreError
+from latent_assets.errors import DamagedStoreError, StoreError, get_logger
 from latent_assets.store import nodes
 from latent_assets.store.files import Files, files_at
 from latent_assets.store.local_files import TEMPORARY_PREFIX
@@ -29,7 +28,7 @@ from latent_assets.store.records import (
     Versioned,
 )
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 FORMAT = "latent-assets"
 FORMAT_VERSION = 1

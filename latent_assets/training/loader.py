@@ -1,6 +1,5 @@
 """`LatentLoader` gives a trainer its batches, and keeps its own epoch, rank and position."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
+from latent_assets.errors import get_logger
 from latent_assets.training import frameworks
 from latent_assets.training.noise import Draws
 from latent_assets.training.ordering import Epoch, Schedule, Step, torch_seed
@@ -18,7 +18,7 @@ from latent_assets.training.position import Pass, PositionTracker, find_mismatch
 from latent_assets.training.sampler import ResumableSampler
 from latent_assets.training.wrappers import BatchReader, BatchRequest, contents_of, identity_of
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 class LatentLoader(frameworks.AccelerateAwareLoader):

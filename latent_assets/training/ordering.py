@@ -5,7 +5,6 @@ the samples of that order which all ranks together have used, and a span is a ra
 `Schedule` serves `LatentLoader`, and `ResumableSampler` uses the parts that precede it.
 """
 
-import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -16,10 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
+from latent_assets.errors import get_logger
 from latent_assets.hashing import digest_bytes, digest_json
 from latent_assets.training.wrappers import buckets_of
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 Step = list[range]
 """A step holds each rank's batch, as a span."""

@@ -4,7 +4,6 @@ Dagster collects telemetry unless an instance's settings forbid it, so every ins
 that setting. `DAGSTER_DISABLE_TELEMETRY` stops only the upload, which another process may make.
 """
 
-import logging
 import os
 import shutil
 from collections.abc import Sequence
@@ -15,11 +14,11 @@ import dagster as dg
 from latent_assets.defs import unstable_api
 from latent_assets.defs.history import History
 from latent_assets.defs.names import Names, store_id
-from latent_assets.errors import RunError
+from latent_assets.errors import RunError, get_logger
 from latent_assets.hashing import digest_json
 from latent_assets.recipe import Recipe
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _SETTINGS = Path(__file__).with_name("dagster.yaml")
 _NO_TELEMETRY = {"telemetry": {"enabled": False}}

@@ -1,7 +1,6 @@
 """This module starts Dagster's webserver and daemon, for `latent-assets ui`."""
 
 import fcntl
-import logging
 import os
 import signal
 import socket
@@ -13,11 +12,11 @@ from typing import NoReturn
 from latent_assets.defs import unstable_api
 from latent_assets.defs.local.instances import instance_of_dagster_home, prepare_home
 from latent_assets.defs.local.loading import RECIPE_VARIABLE, live_definitions, name_recipes
-from latent_assets.errors import RecipeError, RunError
+from latent_assets.errors import RecipeError, RunError, get_logger
 from latent_assets.recipe import load_recipe
 from latent_assets.remote import turn_off_telemetry
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _HOST = "127.0.0.1"
 # A tick lists the source and may download the weights. Dagster would allow it a minute.

@@ -3,16 +3,15 @@
 Their trainers take a sample's label from the rank of its top folder in sorted order.
 """
 
-import logging
 import posixpath
 
 import numpy as np
 
-from latent_assets.errors import ExportError, abridge
+from latent_assets.errors import ExportError, abridge, get_logger
 from latent_assets.formats.contract import Format, Rows
 from latent_assets.formats.destinations import Destination
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _MAX_CLASSES = 10**6
 

@@ -1,6 +1,5 @@
 """The format `sa1b-npy` has a pickled dictionary of ids and sampled latents for each SA-1B tar."""
 
-import logging
 import math
 import pickle
 import posixpath
@@ -10,12 +9,12 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from latent_assets.errors import ExportError, abridge
+from latent_assets.errors import ExportError, abridge, get_logger
 from latent_assets.formats.contract import Format, Rows
 from latent_assets.formats.destinations import Destination
 from latent_assets.sources import archive_kind
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _ID = re.compile(r"(?:sa_)?([0-9]+)")
 _MARKER = b"the latents go here"

@@ -1,19 +1,19 @@
 """The format `webdataset` is k-diffusion's tars of sampled latents, and their statistics."""
 
 import io
-import logging
 import tarfile
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from latent_assets.errors import get_logger
 from latent_assets.formats.contract import Format, Rows
 from latent_assets.formats.destinations import Destination
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 SAMPLES_PER_SHARD = 10_000
 BYTES_PER_SHARD = 3 * 10**9

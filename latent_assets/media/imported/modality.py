@@ -3,7 +3,6 @@
 Nothing in a cache says what made it, so this modality checks it against what the recipe declares.
 """
 
-import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,7 +14,7 @@ from typing import ClassVar
 import numpy as np
 
 from latent_assets.conventions import Conventions
-from latent_assets.errors import RecipeError, SourceError, UnreadableError
+from latent_assets.errors import RecipeError, SourceError, UnreadableError, get_logger
 from latent_assets.media.contract import INPUT, Arrays, Decoded, Display, Loader, Modality, View
 from latent_assets.media.images.decoding import decode_image, decoders_in_use
 from latent_assets.media.imported.files import (
@@ -33,7 +32,7 @@ from latent_assets.recipe.user_files import open_file, parse_json
 from latent_assets.sources import KINDS, NPY_FILES, NPZ_FILES, Listing, Sample, SourcePath
 from latent_assets.sources.repa import CROPS, REPA_VAES
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 MANIFEST = "latent-assets.json"
 """Each of our exports describes itself in a file of this name."""

@@ -1,6 +1,5 @@
 """This module finds the vision encoder that a recipe names, and describes it from its files."""
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -8,14 +7,14 @@ from functools import partial
 from typing import Any
 
 from latent_assets.conventions import Conventions
-from latent_assets.errors import ModelError, RecipeError, suggest
+from latent_assets.errors import ModelError, RecipeError, get_logger, suggest
 from latent_assets.models.contract import Description, Model, Network, require_multiple
 from latent_assets.models.encoders.families import ENCODERS, Encoder, Pixels
 from latent_assets.models.factories.model import FactoryEncoder
 from latent_assets.models.repository import ModelFiles, find_files
 from latent_assets.recipe import FeatureSettings
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # Raise these when a change to the code changes the values.
 _REPA_CODE_VERSION = 1

@@ -4,7 +4,6 @@ diffusers' classes share no input, output or scaling, so each family has a subcl
 of loaders in `networks.py`. `registry.py` lists them under diffusers' names.
 """
 
-import logging
 import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar, cast
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 import numpy as np
 
 from latent_assets.conventions import Conventions
-from latent_assets.errors import ModelError, RecipeError
+from latent_assets.errors import ModelError, RecipeError, get_logger
 from latent_assets.models.checkpoints import read_vector, tensor_shapes
 from latent_assets.models.contract import Description, Network, moments_shape, require_multiple
 from latent_assets.models.repository import ModelFiles, configured
@@ -22,7 +21,7 @@ from latent_assets.recipe import VaeSettings
 if TYPE_CHECKING:
     from latent_assets.models.decoder import Decoder
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 KL, FLUX_2 = "AutoencoderKL", "AutoencoderKLFlux2"
 DC, OOBLECK = "AutoencoderDC", "AutoencoderOobleck"

@@ -4,7 +4,6 @@ The file may hold the VAE alone or a whole model. The architecture follows from 
 The scaling is what the file's tensors or metadata state, or else a guess.
 """
 
-import logging
 import re
 from collections.abc import Collection
 from itertools import product
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from latent_assets.errors import ModelError
+from latent_assets.errors import ModelError, get_logger
 from latent_assets.models.checkpoints import read_metadata, read_vector, tensor_shapes
 from latent_assets.models.repository import ModelFiles
 from latent_assets.models.vaes import families
@@ -22,7 +21,7 @@ from latent_assets.models.vaes.kl_keys import KL_KEYS
 from latent_assets.recipe import VaeSettings
 from latent_assets.recipe.user_files import parse_json
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # An architecture is known by its numbers of levels and of latent channels.
 _SD, _KL_16 = (4, 4), (5, 16)

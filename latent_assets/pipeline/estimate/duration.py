@@ -3,7 +3,6 @@
 Real samples go through real passes, into a temporary store that is then thrown away.
 """
 
-import logging
 import math
 import random
 import tempfile
@@ -16,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latent_assets.errors import LatentAssetsError, RecipeError, SourceError
+from latent_assets.errors import LatentAssetsError, RecipeError, SourceError, get_logger
 from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.estimate.sizing import ColumnSize
@@ -28,7 +27,7 @@ from latent_assets.pipeline.stages.overlap import Finished, run_pass
 from latent_assets.sources import KINDS, NO_LABEL, Sample, ShardSource, Stamp
 from latent_assets.store import Ledger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # In a shorter pass, the start and the end would weigh too much.
 _SECONDS_OF_A_PASS = 8.0

@@ -4,7 +4,6 @@ Only reading a whole shard tells an archive's rows, the clips' lengths or the im
 few samples of a few shards are probed, and those stand for all.
 """
 
-import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -16,14 +15,14 @@ import numpy as np
 from rich.filesize import decimal
 
 from latent_assets import quantization
-from latent_assets.errors import SourceError, StoreError
+from latent_assets.errors import SourceError, StoreError, get_logger
 from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.shard_state import WriteTask
 from latent_assets.pipeline.stages.decode import DecodePool, DecodeRequest
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _SHARDS_PROBED = 8
 _SAMPLES_COUNTED = 256

@@ -1,7 +1,6 @@
 """This module finds this machine's devices, and locks each so that two runs never share one."""
 
 import fcntl
-import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -9,10 +8,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from latent_assets.cores import usable_cores
-from latent_assets.errors import RecipeError, RunError
+from latent_assets.errors import RecipeError, RunError, get_logger
 from latent_assets.pipeline.processes import Process
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 SECONDS_BETWEEN_CLAIMS = 0.5
 WAITING = "Another run has %s. This one takes it once it is free."

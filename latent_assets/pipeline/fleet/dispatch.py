@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
-from latent_assets.errors import RunError
+from latent_assets.errors import RunError, get_logger
 from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.pipeline.fleet.devices import SECONDS_BETWEEN_CLAIMS, WAITING
 from latent_assets.pipeline.fleet.worker import Done, Logged, Ready, ShardAssignment, WorkerConfig
@@ -18,7 +18,7 @@ from latent_assets.pipeline.processes import DiedError
 from latent_assets.pipeline.shard_state import WriteTask
 from latent_assets.pipeline.stages.overlap import Advanced, Events, Finished
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # Give up on a shard after this many workers die with it, and on a slot after as many fail to start.
 MAX_LOSSES = 3

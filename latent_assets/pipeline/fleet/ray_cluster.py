@@ -11,13 +11,13 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import urlsplit
 
-from latent_assets.errors import Lines, RecipeError, RunError
+from latent_assets.errors import Lines, RecipeError, RunError, get_logger
 from latent_assets.pipeline.fleet.devices import WORKER_MODULE
 from latent_assets.pipeline.fleet.worker import WorkerConfig
 from latent_assets.pipeline.processes import DiedError, Process
 from latent_assets.remote.telemetry import TELEMETRY_OFF, turn_off_telemetry
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _SECONDS_TO_CONNECT = 10
 _GPUS_VARIABLE = "LATENT_ASSETS_RAY_GPUS"

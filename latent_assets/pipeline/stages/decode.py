@@ -1,6 +1,5 @@
 """The decode stage reads, hashes and decodes samples in a pool of worker processes."""
 
-import logging
 import signal
 import threading
 import time
@@ -15,14 +14,14 @@ from itertools import islice
 from typing import Any, NamedTuple, Self
 
 from latent_assets.cores import usable_cores
-from latent_assets.errors import RunError, SourceError, UnreadableError
+from latent_assets.errors import RunError, SourceError, UnreadableError, get_logger
 from latent_assets.hashing import digest_bytes
 from latent_assets.media import Arrays, CropBox, Loader
 from latent_assets.pipeline.processes import Channel, DiedError, Process
 from latent_assets.remote import concurrently
 from latent_assets.sources import Sample, stamp_as_read
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _MAX_AUTOMATIC_WORKERS = 32
 _CALLS_PER_WORKER = 2

@@ -1,11 +1,16 @@
 """The write stage stores a shard's rows, then its sample table, and last each column's receipt."""
 
-import logging
 import time
 from collections import Counter, defaultdict
 from typing import Any
 
-from latent_assets.errors import DamagedStoreError, LatentAssetsError, ModelError, SourceError
+from latent_assets.errors import (
+    DamagedStoreError,
+    LatentAssetsError,
+    ModelError,
+    SourceError,
+    get_logger,
+)
 from latent_assets.models import Usage
 from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.pipeline.columns.model_pool import ModelPool
@@ -16,7 +21,7 @@ from latent_assets.pipeline.stages.read import ShardEnd
 from latent_assets.store import ColumnWriter, EarlierRows, SampleTable
 from latent_assets.strictness import warn_or_refuse
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 class ShardWriter:

@@ -2,18 +2,17 @@
 
 import csv
 import io
-import logging
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
-from latent_assets.errors import SourceError, abridge
+from latent_assets.errors import SourceError, abridge, get_logger
 from latent_assets.recipe.user_files import encoding_of
 from latent_assets.sources.captions import parsing
 from latent_assets.sources.captions.parsing import CaptionLimitError, caption_error
 from latent_assets.sources.table_rows import TableReader, long_csv_fields
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _DELIMITERS = ",;\t"
 

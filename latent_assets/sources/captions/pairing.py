@@ -4,7 +4,6 @@ Loose files are paired when the source is listed, and an archive's members as th
 """
 
 import errno
-import logging
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import PurePath
 
-from latent_assets.errors import SourceError, UnreadableError, abridge
+from latent_assets.errors import SourceError, UnreadableError, abridge, get_logger
 from latent_assets.sources import paths
 from latent_assets.sources.captions import parsing
 from latent_assets.sources.captions.metadata_tables import MetadataTable
@@ -23,7 +22,7 @@ from latent_assets.sources.paths import SourcePath
 from latent_assets.sources.patterns import SourcePart
 from latent_assets.sources.streams import spooled
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _MAX_HELD_CHARACTERS = 2**25
 _MAX_HELD_FOR_EACH_SAMPLE = 2**12

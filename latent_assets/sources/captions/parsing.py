@@ -3,17 +3,16 @@
 A sidecar is a file beside a sample that holds its caption, as text or in a JSON object.
 """
 
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from latent_assets.errors import SourceError, SourceUnavailableError
+from latent_assets.errors import SourceError, SourceUnavailableError, get_logger
 from latent_assets.recipe.user_files import TooDeepError, decode_text, encoding_of, parse_json
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 CAPTION_FIELDS = ("text", "caption", "prompt")
 MAX_CAPTION_CHARACTERS = 2**20

@@ -1,6 +1,5 @@
 """This module turns the rows of a Parquet file, in Hugging Face's layout, into samples."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -8,7 +7,7 @@ from functools import partial
 from itertools import islice, repeat
 from typing import IO, Any, NamedTuple
 
-from latent_assets.errors import SourceError, UnreadableError, abridge
+from latent_assets.errors import SourceError, UnreadableError, abridge, get_logger
 from latent_assets.sources import contract
 from latent_assets.sources.archives import ArchiveFiles
 from latent_assets.sources.captions import parsing
@@ -22,7 +21,7 @@ from latent_assets.sources.stamps import stamp_sample
 from latent_assets.sources.streams import NoTemporaryFileError
 from latent_assets.strictness import warn_or_refuse
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 Row = dict[str, Any]
 
