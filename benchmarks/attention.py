@@ -29,7 +29,6 @@ def seconds(module: torch.nn.Module, inputs: torch.Tensor) -> float:
 
 
 def main(side: int) -> None:
-    host.allow_tuning()
     device = find_device()
     with tempfile.TemporaryDirectory() as folder:
         Vae.save_seeded(Path(folder))
@@ -59,4 +58,5 @@ def main(side: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1024)
+    with host.keeping_freed_memory():
+        main(int(sys.argv[1]) if len(sys.argv) > 1 else 1024)

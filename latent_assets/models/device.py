@@ -79,9 +79,6 @@ class Device:
     batches_ahead = 2
     """This many batches may wait between the stages of a pass."""
 
-    def __init__(self) -> None:
-        host.keep_freed_memory()
-
     def fast_precisions(self) -> list[str]:
         """Return the precisions that are faster here than float32, the most wanted first."""
         return []

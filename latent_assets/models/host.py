@@ -1,18 +1,22 @@
-"""This module decides whether speed settings may change the whole process for good.
+"""This module holds the speed settings that concern the whole process.
 
-Such settings apply only if `LATENT_ASSETS_TUNE_PROCESS` is 1, as in our own commands and workers.
-A notebook or a team's Dagster process is left as it is.
+Those that cannot be undone apply only if `LATENT_ASSETS_TUNE_PROCESS` is 1, as it is in our own
+commands and workers. A notebook or a team's Dagster process is left as it is.
 """
 
 import ctypes
 import os
 import platform
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _TUNING = "LATENT_ASSETS_TUNE_PROCESS"
 _COMPILER_CACHE = "TORCHINDUCTOR_CACHE_DIR"
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # These are parameters of mallopt(3).
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # mallopt(3) defines these.
+# glibc cannot report its settings. It raises its thresholds to these values by itself, once a
+# process has freed large blocks, but stops adjusting them after the first call of mallopt.
+_USUAL_MALLOC_SETTINGS = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25, _M_MMAP_MAX: 2**16}
 
 
 def allow_tuning() -> None:
@@ -25,15 +29,25 @@ def cache_folder(name: str) -> Path:
     return Path(caches, "latent-assets", name)
 
 
-def keep_freed_memory() -> None:
-    """Have glibc keep freed memory, or else the kernel would zero each large tensor anew.
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Have glibc keep freed memory meanwhile, or else the kernel would zero each large tensor anew.
 
     glibc keeps only the main thread's large blocks. A user's own tuning takes precedence.
     """
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if may_tune() and platform.libc_ver()[0] == "glibc" and not is_tuned:
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
-        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+    if is_tuned or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    try:
+        yield
+    finally:
+        for parameter, value in _USUAL_MALLOC_SETTINGS.items():
+            libc.mallopt(parameter, value)
+        libc.malloc_trim(0)
 
 
 def keep_compiled_code() -> None:

@@ -199,11 +199,14 @@ def test_large_images_pass_the_large_levels_one_by_one(wide_vae, monkeypatch):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 @pytest.mark.parametrize(("environment", "is_kept"), [({}, True), ({"MALLOC_PERTURB_": 0}, False)])
-def test_freed_memory_is_kept_unless_the_user_tunes_the_allocator(environment, is_kept):
+def test_freed_memory_is_kept_for_a_while_unless_the_user_tunes_the_allocator(environment, is_kept):
     code = """import psutil
-from latent_assets.models.host import allow_tuning, keep_freed_memory
-allow_tuning()
-keep_freed_memory()
-len(b"x" * (200 << 20))
-print(psutil.Process().memory_info().rss >> 20)"""
-    assert (int(call(sys.executable, "-c", code, **environment).stdout) > 200) == is_kept
+from latent_assets.models.host import keeping_freed_memory
+def resident_after_freeing():
+    len(b"x" * (200 << 20))
+    return psutil.Process().memory_info().rss >> 20
+with keeping_freed_memory():
+    print(resident_after_freeing())
+print(resident_after_freeing())"""
+    during, after = map(int, call(sys.executable, "-c", code, **environment).stdout.split())
+    assert (during > 200, after > 200) == (is_kept, False)

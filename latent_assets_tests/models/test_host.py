@@ -1,13 +1,11 @@
 """A process that is not ours, such as a notebook, is the same after encoding as before."""
 
 import os
-import sys
 
 import pytest
 import torch
 
 from latent_assets.models import device
-from latent_assets_tests.datasets import call
 from latent_assets_tests.models.running import crops, encoder, vae
 
 TUNING = "LATENT_ASSETS_TUNE_PROCESS"
@@ -16,15 +14,6 @@ TUNING = "LATENT_ASSETS_TUNE_PROCESS"
 @pytest.fixture(autouse=True)
 def as_a_guest(monkeypatch):
     monkeypatch.delenv(TUNING, raising=False)
-
-
-def test_the_allocator_is_left_alone():
-    code = """import psutil
-from latent_assets.models.host import keep_freed_memory
-keep_freed_memory()
-len(b"x" * (200 << 20))
-print(psutil.Process().memory_info().rss >> 20)"""
-    assert int(call(sys.executable, "-c", code).stdout) < 200
 
 
 def test_the_quota_of_cores_holds_only_while_a_model_runs(vae_folder, monkeypatch):

@@ -8,6 +8,7 @@ from queue import Empty, Queue
 from typing import NamedTuple, TypeVar
 
 from latent_assets.models import Usage
+from latent_assets.models.host import keeping_freed_memory
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.shard_state import Task
@@ -72,7 +73,7 @@ def run_pass(
     if models.is_on_gpu:
         written = in_background(written, _BATCHES_DURING_A_COMMIT, unblock)
     try:
-        with closing(written):
+        with keeping_freed_memory(), closing(written):
             for task, item in written:
                 if isinstance(item, Advanced):
                     yield item
