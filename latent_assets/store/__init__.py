@@ -1,4 +1,4 @@
-"""Writes, reads and maintains the Zarr store. No other package knows its layout on disk.
+"""This package writes, reads and maintains the Zarr store. No other knows its layout on disk.
 
 The pipeline writes rows with `ColumnWriter` and commits records through `Ledger`. A trainer reads
 the published snapshot through `Store`. docs/format.md specifies the layout.

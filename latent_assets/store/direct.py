@@ -1,7 +1,7 @@
-"""The fast path of reading: one system call and one checksum for each row, straight into the batch.
+"""This module reads rows straight into a batch, with one system call and one checksum for each.
 
-This path takes uncompressed rows of one chunk each, on a local disk. It reports no errors. It hands
-back the rows that it cannot read, and `rows.py` then reads them or says what is wrong.
+This fast path takes uncompressed rows of one chunk each, on a local disk. It reports no errors, but
+hands back the rows that it cannot read. `rows.py` then reads them or says what is wrong.
 """
 
 import itertools
@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 
 from latent_assets.cores import usable_cores
 from latent_assets.errors import DamagedStoreError
-from latent_assets.store.arrays import CHECKSUM_BYTES
 from latent_assets.store.local_files import reading
+from latent_assets.store.nodes import CHECKSUM_BYTES
 from latent_assets.store.rows import ArrayReader, ShardRows
 
 _MAX_OPEN_FILES = 4096
@@ -38,7 +38,7 @@ _RowMap = tuple[NDArray[np.int32], NDArray[np.int64]]
 
 
 class _OpenFile:
-    """The file closes with its last reference, so that no thread can close it under another."""
+    """An open file closes with its last reference, so no thread closes it while another reads."""
 
     __slots__ = ("descriptor", "row_shape")
 
@@ -56,7 +56,7 @@ class _OpenFile:
 
 
 class OpenFiles:
-    """Gives ids to array files, and keeps the `limit` most recently used files open."""
+    """This registry gives ids to array files, and keeps the `limit` most recently used open."""
 
     def __init__(self, limit: int) -> None:
         self._files: dict[int, tuple[ArrayReader, int]] = {}
@@ -105,7 +105,7 @@ OPEN_FILES = OpenFiles(_open_file_limit())
 
 
 class DirectReader:
-    """Reads any column of a snapshot. `starts` has each shard's first row, and then the length."""
+    """A direct reader serves one snapshot. `starts` has each shard's first row, then the total."""
 
     def __init__(self, starts: NDArray[np.int64]) -> None:
         self._starts = starts
@@ -130,7 +130,7 @@ class DirectReader:
         file_of_row, offsets = self._maps[column]
         if not (file_ids := file_of_row[rows]).all():
             shards = np.searchsorted(self._starts, rows[file_ids == _UNMAPPED], "right") - 1
-            for shard in np.unique(shards):
+            for shard in set(shards.tolist()):  # `np.unique` would import all of `numpy.ma`.
                 self._map_shard(self._maps[column], int(self._starts[shard]), shard_rows(shard))
             file_ids = file_of_row[rows]
 
@@ -178,7 +178,8 @@ class DirectReader:
 def _read(
     reads: Sequence[_Read], positions: Iterable[int], shape: tuple[int, ...], flags: int
 ) -> list[int]:
-    # Every microsecond in this loop is a quarter of the time that a row of moments takes.
+    """Read the rows at these positions, and return the positions of those that failed."""
+    # A row of moments takes only four microseconds, so the loop avoids every look-up that it can.
     unread, stored = [], bytearray(CHECKSUM_BYTES)
     open_file, read, checksum = OPEN_FILES.open, os.preadv, crc32c
     for position in positions:

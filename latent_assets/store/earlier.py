@@ -1,4 +1,4 @@
-"""Finds the rows that a store already has, so that a run copies them and does not encode them."""
+"""This module finds the rows that a store already has, so that a run need not encode them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ MAX_INDEXED_ROWS = 4_000_000
 
 @dataclass(eq=False)
 class _CommittedRows:
-    """The rows of one receipt. The receipt is read only when a row is wanted."""
+    """These rows belong to one receipt, which is read only when one of them is wanted."""
 
     files: Files
     column: Column
@@ -45,10 +45,11 @@ class _CommittedRows:
 
 
 _Place = tuple[_CommittedRows, int]
+"""A place is a receipt's rows, and a row's number among them."""
 
 
 class RowIndex:
-    """Finds a column's row in any shard, by the hash of what the row was computed from.
+    """A row index finds a column's row in any shard, by the hash of what it was computed from.
 
     The index holds the rows that were committed when it was made, up to `MAX_INDEXED_ROWS`.
     """
@@ -81,7 +82,7 @@ class RowIndex:
 
 
 class EarlierRows:
-    """The rows of one column that a shard can carry over, by the hash of their source.
+    """A shard can copy these rows of one column, which it asks for by the hash of their source.
 
     A row comes from one of the shard's own receipts if it can, and otherwise from `index`.
     """
@@ -98,7 +99,7 @@ class EarlierRows:
 
     @property
     def provenances(self) -> list[dict[str, Any]]:
-        """The provenance of each receipt that a row has been read from."""
+        """Return the provenance of each receipt that a row has been read from."""
         return [rows.receipt.provenance for rows in self._used]
 
     def __contains__(self, content: str) -> bool:

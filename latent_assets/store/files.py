@@ -1,4 +1,4 @@
-"""Chooses the storage for a store's path. Both kinds have the methods that `LocalFiles` documents.
+"""This module chooses between a disk and S3 for a store. `LocalFiles` documents their methods.
 
 zarr-python's stores and fsspec would not do, because commits and leases need syncing and locking.
 """

@@ -1,4 +1,4 @@
-"""`gc` removes superseded results and the debris of crashes. It leaves files it does not know."""
+"""This module removes superseded results and what crashes have left. It spares unknown files."""
 
 import re
 import time
@@ -19,7 +19,7 @@ _ARRAY_NAME = re.compile(r"[0-9a-f]{16}-\d+")
 
 @dataclass
 class GcReport:
-    """What `gc` removed, or in a dry run would remove, and what it spared.
+    """This report says what `gc` removed, or in a dry run would remove, and what it spared.
 
     Attributes:
         removed_files: The number of files removed.
@@ -67,7 +67,7 @@ def collect_garbage(
 
 
 class _GarbageFinder:
-    """Lists the files and folders that neither a kept snapshot nor a later run needs."""
+    """The finder lists the files and folders that neither a kept snapshot nor a later run needs."""
 
     def __init__(self, ledger: Ledger, keep: int, takes_unpublished: bool) -> None:
         self._ledger, self._takes_unpublished = ledger, takes_unpublished
@@ -78,7 +78,7 @@ class _GarbageFinder:
             # A damaged snapshot raises here, because nobody can tell what it needs.
             snapshots[published] = ledger.read_snapshot(published)
         self.kept_snapshots = sorted(snapshots, reverse=True)[: max(keep, 0)]
-        # Both of these map the group of a series to versions in it.
+        # Both dictionaries map the path of a series to versions in that series.
         self._needed: dict[str, set[int]] = defaultdict(set)
         self._once_published: dict[str, set[int]] = defaultdict(set)
         for snapshot_version, snapshot in snapshots.items():

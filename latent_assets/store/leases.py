@@ -29,7 +29,7 @@ Role = Literal["writer", "gc"]
 
 
 class Lease:
-    """A lease is held inside `with`, which may be nested. A writer lists its `columns`' groups."""
+    """A lease is held inside `with`, which may be nested. `columns` are the groups to spare."""
 
     def __init__(self, files: Files, role: Role, columns: Iterable[str] = ()) -> None:
         self._files, self._role = files, role

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import filterfalse
 from typing import Generic
 
 from latent_assets.errors import DamagedStoreError, StoreError, get_logger
@@ -36,12 +37,12 @@ FORMAT_VERSION = 1
 _ROOT_ATTRIBUTES = {"format": FORMAT, "format_version": FORMAT_VERSION}
 _FINGERPRINT = re.compile(r"[0-9a-f]{32}")
 
-# A file system or a file browser may leave these in a folder that its owner calls empty.
+# A file system or a file browser may leave these names in a folder that its owner calls empty.
 _NOT_CONTENT = (TEMPORARY_PREFIX, "lost+found", ".DS_Store")
 
 
 class Series(Generic[RecordT]):
-    """The groups `000001`, `000002`, ... below one group, each of which holds one record.
+    """A series is the groups `000001`, `000002`, ... below `node`, each with one record.
 
     A record's group may have marks, which are child groups named `bad` or `confirmed`.
     """
@@ -68,9 +69,7 @@ class Series(Generic[RecordT]):
 
     def usable(self) -> Iterator[Versioned[RecordT]]:
         """Yield the records that are neither damaged nor marked bad, newest first."""
-        for version in reversed(self.versions()):
-            if self.is_bad(version):
-                continue
+        for version in filterfalse(self.is_bad, reversed(self.versions())):
             try:
                 yield Versioned(version, self.read(version))
             except DamagedStoreError as damage:
@@ -128,7 +127,7 @@ class Series(Generic[RecordT]):
 
 
 class Ledger:
-    """The numbered records of the store at `path`, which need not exist yet.
+    """A ledger reads and commits the records of the store at `path`, which need not exist yet.
 
     A path that holds anything else, or a newer format, is refused.
     """
@@ -194,7 +193,7 @@ class Ledger:
         return sorted(name for name in self.files.children(node) if name.isdecimal())
 
     def planned_shards(self) -> dict[str, PlannedShard]:
-        """Return the shards by name. A damaged plan's are left out, so that a run plans them."""
+        """Return the shards by name, without those of a damaged plan, which a run plans again."""
         plans = (plan.record for plan in self.plans.usable())
         return {name: shard for plan in plans for name, shard in plan.shards.items()}
 

@@ -1,4 +1,4 @@
-"""The few file operations that the store is built on, for a local or mounted disk."""
+"""This module has the file operations that a store is built on, for a local or mounted disk."""
 
 import errno
 import fcntl
@@ -19,14 +19,14 @@ from latent_assets.errors import DamagedStoreError, StoreError
 TEMPORARY_PREFIX = ".partial-"
 
 _BYTES_BETWEEN_FLUSHES = 8 * 2**20
-_PIECES_PER_CALL = 1024  # This is IOV_MAX on Linux and macOS.
+_PIECES_PER_CALL = 1024  # Linux and macOS have this IOV_MAX.
 # Unlike a lack of permission or of descriptors, these errors say that the file itself is bad.
 _DAMAGE = (errno.EIO, errno.EBADMSG, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
 _SYNC_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 class NewLocalFile:
-    """A file that only its writer knows of. `finish` makes it durable, and `close` abandons it."""
+    """Only its writer knows of a new file. `finish` makes it durable, and `close` abandons it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -68,7 +68,7 @@ class NewLocalFile:
 
 
 class LocalFiles:
-    """The files below `root`, named by relative paths. No method changes a committed file.
+    """This class reaches the files below `root` by relative paths, and changes no committed one.
 
     Reading a missing file raises `DamagedStoreError`, but `modified` and `touch` raise
     `FileNotFoundError`.

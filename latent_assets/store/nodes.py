@@ -1,4 +1,4 @@
-"""Writes and checks the `zarr.json` documents of the store's groups and arrays.
+"""This module writes and checks the `zarr.json` of each group and array, and has their codecs.
 
 Zarr calls a group or an array a node, and this package names a node by its path. Every document is
 sealed: its last attribute holds the CRC-32C of all the bytes before that value.
@@ -7,6 +7,7 @@ sealed: its last attribute holds the CRC-32C of all the bytes before that value.
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ from latent_assets.store.files import Files
 from latent_assets.store.records import ArrayRecord
 
 METADATA = "zarr.json"
-ZSTD_LEVEL = 3
+CHECKSUM_BYTES = 4
 
+_ZSTD_LEVEL = 3
 _SEAL_LENGTH = len('01234567"}}')
 _RELEASED_KEY_ORDER = (  # noqa: SIM905
     "node_type shape data_type dimension_names fill_value chunk_grid chunk_key_encoding name "
@@ -33,8 +35,8 @@ def metadata_path(node: str) -> str:
 
 def create_group(files: Files, node: str, attributes: Mapping[str, Any]) -> bool:
     """Create a group and the groups above it. Return False if the group existed already."""
-    # Groups do without zarr-python, which cannot seal a document or commit it durably. Importing
-    # it would also make opening a store half as slow again (benchmarks/zarr_python.py).
+    # zarr-python is not used for groups, as it cannot seal a document or commit it durably.
+    # Importing it would also make opening a store take half as long again.
     if files.exists(metadata_path(node)):
         return False
     if parent := node.rpartition("/")[0]:
@@ -73,12 +75,24 @@ def verify_array_metadata(files: Files, array: ArrayRecord) -> None:
     raise DamagedStoreError(f"{metadata_path(array.path)} has changed")
 
 
+def checksum(data: bytes | memoryview) -> bytes:
+    return int.to_bytes(crc32c(data), CHECKSUM_BYTES, "little")
+
+
+@cache
+def blosc_codec(itemsize: int) -> Any:
+    """Return the numcodecs codec that zarr-python itself uses for the chunks of these arrays."""
+    from numcodecs import Blosc  # The import is slow, and most stores are not compressed.
+
+    return Blosc("zstd", _ZSTD_LEVEL, Blosc.SHUFFLE, typesize=itemsize)
+
+
 def _describe(array: ArrayRecord) -> dict[str, Any]:
     """Create the array in memory with zarr-python, and return its metadata."""
     import zarr  # Only writing and verifying arrays pay for this import.
     from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec
 
-    blosc = BloscCodec(cname="zstd", clevel=ZSTD_LEVEL, shuffle="shuffle")
+    blosc = BloscCodec(cname="zstd", clevel=_ZSTD_LEVEL, shuffle="shuffle")
     return zarr.create_array(
         {},
         zarr_format=3,

@@ -1,4 +1,4 @@
-"""The ways to scale latents for training, each as `(z - shift) * scale` per channel.
+"""This module lists the ways to scale latents for training, each as `(z - shift) * scale`.
 
 The store keeps unscaled moments, so a dataset or an export applies one of these on reading.
 A tokenizer's integer codes are never scaled.
@@ -17,7 +17,7 @@ Normalize = Literal["model", "channel", "none"]
 
 
 class Affine(NamedTuple):
-    """A shift and a scale, each of which is one number or one number for each channel."""
+    """An affine map has a shift and a scale, each either one number or one for each channel."""
 
     shift: ArrayLike = 0.0
     scale: ArrayLike = 1.0

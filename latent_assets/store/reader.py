@@ -53,7 +53,7 @@ def open_store(path: str | os.PathLike[str], snapshot: int | None = None) -> "St
 
 
 class Store:
-    """One snapshot of a store, which stays the same while runs publish later ones.
+    """A `Store` reads one snapshot, which stays the same while runs publish later ones.
 
     `open_store` returns one. Rows count from 0, or from the end if they are negative. A row outside
     the store raises `IndexError`, an unknown column `StoreError`, and missing or damaged data
@@ -92,47 +92,47 @@ class Store:
 
     @property
     def columns(self) -> list[str]:
-        """The names of the columns, such as `moments`, `features/NAME` and `text/NAME`."""
+        """Return the names of the columns, such as `moments`, `features/NAME` and `text/NAME`."""
         return list(self._columns)
 
     @property
     def moments_column(self) -> Column:
-        """The description of the VAE's column. A store without a VAE raises `StoreError`."""
+        """Return the description of the VAE's column. A store without a VAE raises `StoreError`."""
         return self.column("moments")
 
     @property
     def feature_names(self) -> list[str]:
-        """The NAME of each column `features/NAME`, in the recipe's order."""
+        """Return the NAME of each column `features/NAME`, in the recipe's order."""
         return [c.removeprefix("features/") for c in self._columns if c.startswith("features/")]
 
     @property
     def text_names(self) -> list[str]:
-        """The NAME of each column `text/NAME`, in the recipe's order."""
+        """Return the NAME of each column `text/NAME`, in the recipe's order."""
         return [c.removeprefix("text/") for c in self._columns if c.startswith("text/")]
 
     @property
     def classes(self) -> list[str]:
-        """The names of the class folders, by label. The list is empty for other sources."""
+        """Return the names of the class folders, by label. The list is empty for other sources."""
         return self.snapshot.classes
 
     @property
     def keys(self) -> list[str]:
-        """Each row's key, which is its path below the source's root."""
+        """Return each row's key, which is its path below the source's root."""
         return self._keys_and_labels[0]
 
     @property
     def labels(self) -> NDArray[np.int64]:
-        """Each row's label, or -1 where a sample has none."""
+        """Return each row's label, or -1 where a sample has none."""
         return self._keys_and_labels[1]
 
     @cached_property
     def captions(self) -> list[str | None]:
-        """Each row's caption, or None where a sample has none."""
+        """Return each row's caption, or None where a sample has none."""
         return [caption for table in self.tables() for caption in table.all_captions]
 
     @cached_property
     def rejects(self) -> dict[str, str]:
-        """The reason for each input that was not stored, by key."""
+        """Return the reason for each input that was not stored, by key."""
         tables = (self.table(shard) for shard in self.snapshot.shards if shard.rejected)
         return {key: reason for table in tables for key, reason in table.rejects.items()}
 

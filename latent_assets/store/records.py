@@ -1,4 +1,4 @@
-"""The records that the store's groups hold as attributes: plans, tables, receipts and snapshots.
+"""This module defines the records in a store's groups: plans, tables, receipts and snapshots.
 
 The fields' names are part of the stored format, and docs/format.md specifies every field.
 """
@@ -12,12 +12,13 @@ from pydantic import BaseModel, ConfigDict, GetPydanticSchema
 
 from latent_assets.conventions import Conventions
 from latent_assets.hashing import digest_bytes, digest_json
-from latent_assets.recipe import Compression
 from latent_assets.statistics import ChannelStats
 
 # A record keeps the keys that this release does not know, and the types that its numbers have.
 _KEPT_AS_WRITTEN = GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any]))
 
+Compression = Literal["none", "zstd"]
+"""The recipe has this type too, but importing the recipe would slow down opening a store."""
 ColumnKind = Literal["moments", "features", "text_pooled", "text", "unknown"]
 """A column holds a VAE's output, a vision encoder's, or a text encoder's pooled or whole output.
 
@@ -33,21 +34,21 @@ RecordT = TypeVar("RecordT", bound=Record)
 
 
 class Versioned(NamedTuple, Generic[RecordT]):
-    """A record and its number in the series that it belongs to."""
+    """This pair has a record and its number in the series that it belongs to."""
 
     version: int
     record: RecordT
 
 
 class PlannedShard(Record):
-    """A shard's files, as paths below the source's root, and the kind of source that reads them."""
+    """A planned shard has its files, as paths below the source's root, and their kind."""
 
     kind: str
     files: list[str]
 
 
 class Plan(Record):
-    """The shards that one step of planning added, by name."""
+    """A plan has the shards that one step of planning added, by name."""
 
     shards: dict[str, PlannedShard]
 
@@ -57,7 +58,7 @@ def caption_hash(caption: str) -> str:
 
 
 class SampleTable(Record):
-    """The samples that one shard held when it was read. Each list has one item for each row.
+    """A sample table lists what one shard held when it was read. Each list has one item a row.
 
     An optional list is empty if it does not apply, as `captions` is when no sample has one.
     """
@@ -86,7 +87,7 @@ class SampleTable(Record):
 
     @cached_property
     def content(self) -> str:
-        """The digest of the rows' hashes, in order, which ties a column's rows to this table."""
+        """Return the digest of the rows' hashes, which ties a column's rows to this table."""
         return digest_bytes("".join(self.hashes).encode())
 
     @property
@@ -99,7 +100,7 @@ class SampleTable(Record):
 
     @cached_property
     def caption_content(self) -> str:
-        """The digest of the captions' hashes, which ties a text column's rows to this table."""
+        """Return the digest of the captions' hashes, which ties a text column to this table."""
         return digest_bytes("".join(self.caption_hashes).encode())
 
     def hashes_for(self, column: "Column") -> list[str]:
@@ -111,7 +112,7 @@ class SampleTable(Record):
 
     @property
     def buckets(self) -> Counter[str]:
-        """The number of rows in each bucket, by `WIDTHxHEIGHT`."""
+        """Count the rows in each bucket, by `WIDTHxHEIGHT`."""
         return Counter(f"{width}x{height}" for _, _, height, width, *_ in self.frames)
 
     def has_the_rows_of(self, other: "SampleTable") -> bool:
@@ -124,7 +125,7 @@ class SampleTable(Record):
 
 
 class Column(Record):
-    """The description of a column, which has one array for each sample."""
+    """This record describes a column, which has one array for each sample."""
 
     name: str
     fingerprint: str
@@ -141,7 +142,7 @@ class Column(Record):
 
     @property
     def kind(self) -> ColumnKind:
-        """What the column holds. The stored format says so only by how the name begins."""
+        """Tell what the column holds. The stored format says so only by how the name begins."""
         kinds: tuple[ColumnKind, ...] = "moments", "features", "text_pooled", "text"
         return next(filter(self.name.startswith, kinds), "unknown")
 
@@ -151,17 +152,17 @@ class Column(Record):
 
     @property
     def is_discrete(self) -> bool:
-        """Whether the column holds a tokenizer's integer codes in the place of moments."""
+        """Tell whether the column holds a tokenizer's integer codes in the place of moments."""
         return self.conventions.get("discrete", False)
 
     @property
     def is_imported(self) -> bool:
-        """Whether another tool computed the values, so that the conventions are only declared."""
+        """Tell whether another tool computed the values, so the conventions are only declared."""
         return "imported" in self.settings
 
 
 class Sums(Record):
-    """The stored form of `ChannelStats`."""
+    """Sums are the stored form of `ChannelStats`."""
 
     count: int
     mean: list[float]
@@ -177,7 +178,7 @@ class Sums(Record):
 
 
 class ArrayRecord(Record):
-    """One Zarr array, chunked along its first axis only."""
+    """This record describes one Zarr array, which is chunked along its first axis only."""
 
     path: str
     shape: list[int]
@@ -193,7 +194,7 @@ class ArrayRecord(Record):
 
 
 class Receipt(Record):
-    """The proof, written last, that a column of a shard is whole."""
+    """A receipt is written last, and proves that a column of a shard is whole."""
 
     content: str
     table: int
@@ -220,7 +221,7 @@ class Receipt(Record):
 
 
 class PublishedShard(Record):
-    """A snapshot's entry for a shard, with the versions of its table and each column's receipt."""
+    """A snapshot's entry for a shard names the versions of its table and of its receipts."""
 
     name: str
     rows: int
@@ -240,7 +241,7 @@ class PublishedShard(Record):
 
 
 class Snapshot(Record):
-    """The complete set of tables and receipts that readers see."""
+    """A snapshot names the complete set of tables and receipts that readers see."""
 
     recipe: dict[str, Any]
     classes: list[str]
@@ -254,5 +255,5 @@ class Snapshot(Record):
 
     @property
     def digest(self) -> str:
-        """The snapshot's identity. Its version is not one, as a rebuilt store starts at 1 again."""
+        """Identify the snapshot. Its version cannot, since a rebuilt store starts at 1 again."""
         return digest_json(self.model_dump())

@@ -1,6 +1,6 @@
-"""The general path of reading: finds a row in a receipt's arrays, and checks every chunk of it.
+"""This module finds a row in a receipt's arrays, reads its chunks, and checks each of them.
 
-`Store` takes this path for whatever `direct.py` cannot read. Runs and `verify` always take it.
+`Store` takes this general path for whatever `direct.py` cannot read. Runs and `verify` always do.
 """
 
 import math
@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latent_assets.errors import DamagedStoreError
-from latent_assets.store.arrays import CHECKSUM_BYTES, blosc_codec, checksum
 from latent_assets.store.files import Files
+from latent_assets.store.nodes import CHECKSUM_BYTES, blosc_codec, checksum
 from latent_assets.store.records import ArrayRecord, Column, Receipt
 
 _INDEX_ENTRY_BYTES = 16
 
 
 class ArrayReader:
-    """Reads ranges of an array's first axis. It holds no file open.
+    """An array reader reads ranges of an array's first axis, and holds no file open.
 
     zarr-python reads a missing file as the fill value, where we must raise, and takes many times
     as long for a row (benchmarks/zarr_python.py). So the chunks and their index are read here.
@@ -71,7 +71,7 @@ class ArrayReader:
 
 
 class ShardRows:
-    """The rows of one column in one shard. The first `samples` rows belong to the samples."""
+    """This reader gives one column's rows in one shard. Rows from `samples` on are extra rows."""
 
     def __init__(self, files: Files, column: Column, receipt: Receipt) -> None:
         self.samples = receipt.rows

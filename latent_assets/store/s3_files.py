@@ -1,4 +1,4 @@
-"""The operations of `local_files.py` for a store on S3, which has no locks and no folders."""
+"""This module has the operations of `local_files.py` for S3, which has no locks and no folders."""
 
 import tempfile
 import threading
@@ -17,7 +17,7 @@ _TOUCH_ATTEMPTS = 5
 
 
 class S3Upload:
-    """A file is sent whole, since the parts of an interrupted upload linger, unseen but billed."""
+    """An upload sends its file whole, since S3 keeps and bills the parts of an interrupted one."""
 
     def __init__(self, url: str) -> None:
         self._url = url

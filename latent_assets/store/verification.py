@@ -38,16 +38,16 @@ def verify_store(
 
 
 class _Verifier:
-    """Walks a store once, and collects a message for each damaged part."""
+    """The verifier walks a store once, and collects a message for each damaged part."""
 
     def __init__(self, ledger: Ledger, repair: bool) -> None:
         self._ledger, self._repair = ledger, repair
         self.messages: list[str] = []
-        self._plain_groups: set[str] = set()  # These hold no record, but Zarr libraries read them.
+        self._plain_groups: set[str] = set()  # Zarr libraries read groups without a record too.
         self._receipts: list[tuple[Series[Receipt], int, Receipt]] = []
         self._snapshot = Snapshot(recipe={}, classes=[], columns=[], shards=[], statistics={})
         self._version = ledger.published_version()
-        # For each series, this has the version that readers use, and the shard that it describes.
+        # Each series maps to the version that readers use, and to the shard that it describes.
         self._published: dict[str, tuple[int, PublishedShard | None]] = {}
         if self._version:
             self._published[ledger.snapshots.node] = self._version, None

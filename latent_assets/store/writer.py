@@ -1,23 +1,48 @@
-"""Writes one column of one shard: the arrays first, and the receipt last."""
+"""This module writes one column of one shard: first its Zarr arrays, and last its receipt.
 
+Several threads stream the rows into the arrays' files. A file holds chunks, each followed by its
+CRC-32C, and ends with an index of their offsets and sizes. `rows.py` reads the files back.
+"""
+
+import math
 import secrets
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from latent_assets.recipe import Compression
 from latent_assets.statistics import ChannelStats
-from latent_assets.store.arrays import ArrayWriter, WriterThreads
+from latent_assets.store import nodes
+from latent_assets.store.files import Files, NewFile
 from latent_assets.store.leases import Lease
 from latent_assets.store.ledger import Ledger, column_node
-from latent_assets.store.nodes import create_group
-from latent_assets.store.records import Column, Receipt, SampleTable, Sums, Versioned
+from latent_assets.store.nodes import CHECKSUM_BYTES, checksum
+from latent_assets.store.records import (
+    ArrayRecord,
+    Column,
+    Compression,
+    Receipt,
+    SampleTable,
+    Sums,
+    Versioned,
+)
+
+FILE_BYTES = 128 * 2**20
+# Rows arrive file by file, so several files are written at once only if several may wait.
+MAX_WAITING_BYTES = 512 * 2**20
+_THREADS = 8
+_SEQUENCE_CHUNK_LENGTH = 64
+_MAX_CHUNKS_PER_FILE = 2**16  # This limit keeps the index small when rows are tiny.
+_ABSENT_CHUNK = 2**64 - 1
 
 
 class ColumnWriter:
-    """Collects a shard's rows in one array for each shape. No reader sees them until `commit`."""
+    """A column writer puts a shard's rows in one array for each shape, unseen until `commit`."""
 
     def __init__(
         self, ledger: Ledger, column: Column, shard: str, compression: Compression = "none"
@@ -26,7 +51,7 @@ class ColumnWriter:
         self._compression = compression
         # A random name gives every file one writer, however many runs work on this shard.
         self._attempt = f"{column_node(column)}/{shard}/{secrets.token_hex(8)}"
-        self._threads = WriterThreads()
+        self._threads = _WriterThreads()
         self._arrays: dict[tuple[int, ...], ArrayWriter] = {}
         self._array_of_row: dict[int, int] = {}
         self._extra_rows = 0
@@ -34,8 +59,8 @@ class ColumnWriter:
         self._with_unknown_tokens: list[int] = []
         self._lengths: list[int] = []
         self._stats: ChannelStats | None = None
-        create_group(ledger.files, column_node(column), column.model_dump())
-        create_group(ledger.files, f"{column_node(column)}/{shard}", {})
+        nodes.create_group(ledger.files, column_node(column), column.model_dump())
+        nodes.create_group(ledger.files, f"{column_node(column)}/{shard}", {})
 
     def append(
         self,
@@ -108,3 +133,159 @@ class ColumnWriter:
         self._threads.close()
         for array in self._arrays.values():
             array.close()
+
+
+class _WriterThreads:
+    """These threads write one column's files. Only one caller at a time may use them.
+
+    Each file keeps to one thread, since Linux lets only one thread at a time write to a file.
+    """
+
+    def __init__(self) -> None:
+        self._threads = [ThreadPoolExecutor(1, f"writing-{number}") for number in range(_THREADS)]
+        self.turns = cycle(self._threads)
+        self._writes: deque[tuple[Future[None], int]] = deque()
+        self._waiting_bytes = 0
+
+    def submit(self, thread: ThreadPoolExecutor, write: Callable[[], None], size: int) -> None:
+        """Queue a write of `size` bytes once there is room. Raise an earlier write's error."""
+        while self._writes and (
+            self._writes[0][0].done() or self._waiting_bytes + size > MAX_WAITING_BYTES
+        ):
+            self._wait_for_oldest()
+        self._writes.append((thread.submit(write), size))
+        self._waiting_bytes += size
+
+    def wait(self) -> None:
+        """Return once every write has succeeded, or raise the error of the first that failed."""
+        while self._writes:
+            self._wait_for_oldest()
+
+    def close(self) -> None:
+        """Drop the work that has not begun, and wait for the work that has."""
+        for thread in self._threads:
+            thread.shutdown(wait=False, cancel_futures=True)
+        for thread in self._threads:
+            thread.shutdown()
+
+    def _wait_for_oldest(self) -> None:
+        # A write that failed stays in the queue, so that no later `wait` can succeed.
+        self._writes[0][0].result()
+        self._waiting_bytes -= self._writes.popleft()[1]
+
+
+class ArrayWriter:
+    """An array writer appends entries, which are rows or a sequence's steps, to a new array.
+
+    zarr-python needs an array's length before the first write, rewrites a whole file to add to it,
+    never syncs, and is several times slower (benchmarks/zarr_python.py), so it is not used here.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        threads: _WriterThreads,
+        path: str,
+        column: Column,
+        entry_shape: tuple[int, ...],
+        compression: Compression,
+    ) -> None:
+        self._files, self._threads = files, threads
+        names, axis = list(column.dimensions), column.sequence_axis
+        self._remainder = np.empty((0, *entry_shape), np.dtype(column.dtype).newbyteorder("<"))
+        chunk_length = 1 if axis is None else _SEQUENCE_CHUNK_LENGTH
+        chunk_bytes = chunk_length * math.prod(entry_shape) * self._remainder.itemsize
+        self._array = ArrayRecord(
+            path=path,
+            shape=[0, *entry_shape],
+            dtype=column.dtype,
+            dimensions=["sample" if axis is None else names.pop(axis), *names],
+            chunk_length=chunk_length,
+            chunks_per_file=min(max(FILE_BYTES // chunk_bytes, 1), _MAX_CHUNKS_PER_FILE),
+            compression=compression,
+            file_sizes=[],
+        )
+        self._chunks = 0
+        self._begun: list[_ArrayFile] = []
+        self._file_sizes: list[Future[int]] = []
+
+    def append(self, entries: NDArray[Any]) -> None:
+        """Add entries. Other threads write them later, so the caller must not change them."""
+        entries = entries.astype(self._remainder.dtype, casting="equiv", copy=False)
+        if len(self._remainder):
+            entries = np.concatenate([self._remainder, entries])
+        whole = len(entries) - len(entries) % self._array.chunk_length
+        self._queue(entries[:whole].reshape(-1, self._array.chunk_length, *entries.shape[1:]))
+        self._remainder = entries[whole:].copy()
+
+    def finish(self) -> ArrayRecord:
+        """Make the array durable, and return its description for the receipt."""
+        array, left = self._array, len(self._remainder)
+        shape = [self._chunks * array.chunk_length + left, *array.shape[1:]]
+        if left:
+            self.append(np.zeros((array.chunk_length - left, *shape[1:]), array.dtype))
+        # A lone file needs no index entries beyond its own chunks.
+        index_length = min(array.chunks_per_file, self._chunks or 1)
+        if len(self._file_sizes) < len(self._begun):
+            self._end_file(index_length)
+        array = array.model_copy(update={"shape": shape, "chunks_per_file": index_length})
+        metadata = nodes.array_metadata(array)  # This step imports zarr while the threads work.
+        self._threads.wait()
+        sizes = [size.result() for size in self._file_sizes]
+        self._files.create(nodes.metadata_path(array.path), metadata)
+        return array.model_copy(update={"file_sizes": sizes})
+
+    def close(self) -> None:
+        """Abandon the unfinished files. The threads must be closed first."""
+        for file in self._begun:
+            if file.output:
+                file.output.close()
+
+    def _queue(self, chunks: NDArray[Any]) -> None:
+        array = self._array
+        while len(chunks):
+            room = array.chunks_per_file - self._chunks % array.chunks_per_file
+            if room == array.chunks_per_file:
+                name = array.file_name(len(self._begun))
+                self._begun.append(_ArrayFile(self._files, name, next(self._threads.turns)))
+            file, part, chunks = self._begun[-1], chunks[:room], chunks[room:]
+            write = partial(file.write, part, array.compression)
+            self._threads.submit(file.thread, write, part.nbytes)
+            self._chunks += len(part)
+            if len(part) == room:
+                self._end_file(array.chunks_per_file)
+
+    def _end_file(self, index_length: int) -> None:
+        file = self._begun[-1]
+        self._file_sizes.append(file.thread.submit(file.finish, index_length))
+
+
+class _ArrayFile:
+    """An array file collects chunks, and then their index. Its methods run on its `thread`."""
+
+    def __init__(self, files: Files, name: str, thread: ThreadPoolExecutor) -> None:
+        self._open = partial(files.open_new, name)
+        self._chunk_sizes: list[int] = []
+        self.thread = thread
+        self.output: NewFile | None = None
+
+    def write(self, chunks: NDArray[Any], compression: Compression) -> None:
+        self.output = self.output or self._open()
+        pieces: list[bytes | memoryview] = []
+        for chunk in np.ascontiguousarray(chunks).reshape(len(chunks), -1).view(np.uint8):
+            data = chunk.data
+            if compression == "zstd":
+                data = nodes.blosc_codec(chunks.itemsize).encode(data)
+            pieces += data, checksum(data)
+            self._chunk_sizes.append(len(data) + CHECKSUM_BYTES)
+        self.output.write(pieces)
+
+    def finish(self, index_length: int) -> int:
+        """Write the index, make the file durable, and return the file's size."""
+        assert self.output
+        sizes = np.array(self._chunk_sizes)
+        index = np.full((index_length, 2), _ABSENT_CHUNK, "<u8")
+        index[: len(sizes)] = np.stack([np.cumsum(sizes) - sizes, sizes], axis=1)
+        self.output.write([index.tobytes(), checksum(index.tobytes())])
+        self.output.finish()
+        return sum(self._chunk_sizes) + index.nbytes + CHECKSUM_BYTES

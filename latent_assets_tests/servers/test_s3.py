@@ -12,7 +12,7 @@ from latent_assets.errors import SourceError
 from latent_assets.pipeline import list_recipe_source
 from latent_assets.recipe import load_recipe
 from latent_assets.remote import s3, streaming
-from latent_assets.store import Lease, Ledger, arrays, leases
+from latent_assets.store import Lease, Ledger, leases, writer
 from latent_assets_tests.cli.calling import as_json, invoke
 from latent_assets_tests.datasets import call, jpeg, spy, tool, write_files, write_tar, write_zip
 from latent_assets_tests.processes import (
@@ -112,7 +112,7 @@ def test_a_killed_run_resumes_and_equals_one_on_disk(long_project, bucket):
 
 def test_archives_and_arrays_that_span_many_requests(project, bucket, monkeypatch):
     monkeypatch.setattr(streaming, "BLOCK_BYTES", 5000)
-    monkeypatch.setattr(arrays, "FILE_BYTES", 1100)
+    monkeypatch.setattr(writer, "FILE_BYTES", 1100)
     members = {f"{n}.jpg": jpeg(n) for n in range(5)} | {"0.cls": b"7", "bad.jpg": b"x"}
     write_tar(project.source / "a b+ü.tar", members)
     write_tar(project.source / "b.tgz", members, "w:gz")

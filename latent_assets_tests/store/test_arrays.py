@@ -9,7 +9,7 @@ import zarr
 from awscrt.checksums import crc32c
 
 from latent_assets import DamagedStoreError, StoreError, open_store
-from latent_assets.store import NORMALIZATIONS, ShardRows, arrays, verify_store
+from latent_assets.store import NORMALIZATIONS, ShardRows, verify_store, writer
 from latent_assets_tests.datasets import spy
 from latent_assets_tests.store.building import column, publish_rows, random_rows
 
@@ -29,7 +29,7 @@ def assert_other_readers_give(path, expected, dimensions):
 @pytest.mark.parametrize(("count", "files"), [(1, 1), (4, 1), (8, 2), (11, 3)])
 def test_every_reader_gives_the_rows_back(tmp_path, monkeypatch, compression, dtype, count, files):
     rows = random_rows(count, 6, 50, dtype=dtype)
-    monkeypatch.setattr(arrays, "FILE_BYTES", 4 * rows[0].nbytes)
+    monkeypatch.setattr(writer, "FILE_BYTES", 4 * rows[0].nbytes)
     batches = np.split(rows, range(3, count, 3))
     (array,) = publish_rows(tmp_path, column(dtype), batches, compression).arrays
 
@@ -61,7 +61,7 @@ def test_each_shape_has_its_own_array(tmp_path):
 
 
 def test_sequences_are_joined_along_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "FILE_BYTES", 1024)
+    monkeypatch.setattr(writer, "FILE_BYTES", 1024)
     batches = [random_rows(2, 4, 5), random_rows(1, 4, 215), random_rows(1, 4, 64)]
     clips = [clip for batch in batches for clip in batch]
     described = column(dimensions=("channel", "time"), sequence_axis=1)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from latent_assets import DamagedStoreError, StoreError, open_store
-from latent_assets.store import arrays, direct
+from latent_assets.store import direct, writer
 from latent_assets.store.direct import OpenFiles
 from latent_assets.store.rows import ShardRows
 from latent_assets_tests.datasets import spy
@@ -23,7 +23,7 @@ LARGE_ROWS = random_rows(9, 128, 512)
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     """The store has 30 array files, of which 4 may be open."""
-    monkeypatch.setattr(arrays, "FILE_BYTES", 2 * ROWS[0].nbytes)
+    monkeypatch.setattr(writer, "FILE_BYTES", 2 * ROWS[0].nbytes)
     monkeypatch.setattr(direct, "OPEN_FILES", OpenFiles(4))
     publish_rows(tmp_path, column(), [ROWS])
     return open_store(tmp_path)

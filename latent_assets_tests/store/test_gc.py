@@ -13,7 +13,7 @@ import pytest
 from latent_assets import DamagedStoreError, StoreError
 from latent_assets.pipeline import STAGES, Observer, encode_shards, publish
 from latent_assets.store import Lease, Ledger, collect_garbage, leases, verify_store
-from latent_assets.store.arrays import ArrayWriter
+from latent_assets.store.writer import ArrayWriter
 from latent_assets_tests.crashing import crashing_at
 from latent_assets_tests.datasets import call, contents, jpeg, tool, write_files
 from latent_assets_tests.views import same, view

@@ -120,10 +120,10 @@ def test_a_column_has_a_kind_without_storing_it(name, kind):
     assert "kind" not in described.model_dump()
 
 
-def test_reading_does_not_import_zarr(tmp_path):
+def test_reading_imports_neither_zarr_nor_the_recipe(tmp_path):
     publish_rows(tmp_path, column(), [ROWS], "zstd")
     script = """import sys, latent_assets
-sys.modules["zarr"] = None
+sys.modules["zarr"] = sys.modules["latent_assets.recipe"] = None
 store = latent_assets.open_store(sys.argv[1])
 store.keys, store.read("moments", [0])"""
     result = call(sys.executable, "-c", script, tmp_path)

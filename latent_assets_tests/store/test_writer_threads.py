@@ -11,7 +11,7 @@ import pytest
 import zarr
 
 from latent_assets import StoreError
-from latent_assets.store import ColumnWriter, Ledger, arrays
+from latent_assets.store import ColumnWriter, Ledger
 from latent_assets_tests.store.building import SHARD, column, random_rows, table, write_rows
 
 ROWS = random_rows(40, 6, 50)
@@ -20,7 +20,7 @@ PATIENCE = 60
 
 @pytest.fixture(autouse=True)
 def files_of_four_rows(monkeypatch):
-    monkeypatch.setattr(arrays, "FILE_BYTES", 4 * ROWS[0].nbytes)
+    monkeypatch.setattr("latent_assets.store.writer.FILE_BYTES", 4 * ROWS[0].nbytes)
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_a_disk_that_takes_a_few_bytes_at_a_time_gets_them_all(tmp_path, monkeyp
 
 
 def test_a_batch_may_have_more_rows_than_one_system_call_takes(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "FILE_BYTES", 2**20)
+    monkeypatch.setattr("latent_assets.store.writer.FILE_BYTES", 2**20)
     assert_zarr_reads(tmp_path, [random_rows(1500, 2, 3)[:, :, ::-1]])
 
 
@@ -65,7 +65,7 @@ def test_a_slow_disk_holds_up_the_caller_before_rows_pile_up(ledger, monkeypatch
         return writev(*arguments)
 
     monkeypatch.setattr(os, "writev", held_up)
-    monkeypatch.setattr(arrays, "MAX_WAITING_BYTES", 10 * ROWS[0].nbytes)
+    monkeypatch.setattr("latent_assets.store.writer.MAX_WAITING_BYTES", 10 * ROWS[0].nbytes)
     writer, release = ColumnWriter(ledger, column(), SHARD), threading.Timer(0.5, disk_may_go.set)
     release.start()
     for row in ROWS:
