@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 
 class ObjectInfo(NamedTuple):
-    """This describes an object. `tag` changes with its content, and `version` is for `read`."""
+    """An object's `tag` changes with its content, and its `version` is what `read` takes."""
 
     size: int
     modified: float
@@ -18,14 +18,14 @@ class ObjectInfo(NamedTuple):
 
 
 class FolderContents(NamedTuple):
-    """These are a folder's subfolders and objects, by their names relative to the folder."""
+    """A folder holds subfolders and objects, whose names are relative to the folder."""
 
     folders: list[str]
     objects: dict[str, ObjectInfo]
 
 
 class Storage(Protocol):
-    """A missing object raises `FileNotFoundError`, and any other fault another `OSError`."""
+    """A storage raises `FileNotFoundError` for a missing object, and else another `OSError`."""
 
     def pinned(self, top: str) -> str:
         """Return a URL for the bucket or dataset that later changes do not reach, if it has one."""

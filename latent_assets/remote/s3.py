@@ -170,16 +170,13 @@ def _request(operation: str, url: str, **options: Any) -> Any:
         is_refused_read = error.errno == errno.EACCES and operation in ("head_object", "get_object")
         # S3 answers 403 for a missing object unless the whole bucket may be listed, and policies
         # often allow only a prefix. A listing tells which it is, or why the server refuses.
-        if not is_refused_read or _is_listed(url):
+        if not is_refused_read:
+            raise
+        with _translating_errors(url, "list_objects_v2"):
+            page = _client().list_objects_v2(Bucket=bucket, Prefix=key, MaxKeys=1)
+        if any(item["Key"] == key for item in page.get("Contents", [])):
             raise
     raise FileNotFoundError(errno.ENOENT, "there is no such object", url)
-
-
-def _is_listed(url: str) -> bool:
-    bucket, key = _bucket_and_key(url)
-    with _translating_errors(url, "list_objects_v2"):
-        page = _client().list_objects_v2(Bucket=bucket, Prefix=key, MaxKeys=1)
-    return any(item["Key"] == key for item in page.get("Contents", []))
 
 
 @contextmanager

@@ -5,8 +5,8 @@ import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from latent_assets.remote import storage_of
 from latent_assets.remote.contract import ObjectInfo
-from latent_assets.remote.table import storage_of
 
 BLOCK_BYTES = 8 * 2**20
 _BLOCKS_AT_ONCE = 4

@@ -1,7 +1,6 @@
 """This module reads a shard that is an archive, which is a file that holds many samples.
 
-It decides which members are samples, labels and captions. The modules `tar` and `zip` only yield
-the members.
+The modules `tar` and `zip` yield the members, and this one sorts them: samples, labels or captions.
 """
 
 import posixpath
@@ -30,7 +29,7 @@ _Role = Literal["sample", "label", "caption", "near miss", "other"]
 
 
 class ArchiveFiles(ABC):
-    """This is the base of the shards whose files each hold many samples, Parquet's among them."""
+    """This base class serves the shards whose files hold many samples: tar, zip and Parquet."""
 
     def __init__(self, context: SourceContext, archives: Sequence[str]) -> None:
         self._root = context.root

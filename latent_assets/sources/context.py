@@ -1,4 +1,4 @@
-"""This module holds what a shard must know of its source: the options, and the listing's finds."""
+"""This module holds what a shard must know of its source: the options, labels and captions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from latent_assets.sources.paths import SourcePath
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """These are the recipe's settings that decide how the source is read.
+    """These settings of the recipe decide how the source is read.
 
     `content` says which files are samples. Under `strict`, a doubt about the layout is an error.
     """

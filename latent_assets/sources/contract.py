@@ -20,9 +20,9 @@ class Sample:
 
     Attributes:
         key: The sample's path below the source's root.
-        read: Returns the bytes or raises `UnreadableError`. It pickles, so a worker can call it.
+        read: A picklable function that returns the bytes or raises `UnreadableError`.
         share: The sample's part of the shard's size, from 0 to 1, which measures progress.
-        read_partner: Reads the sample's second file, such as the moments in a REPA dataset.
+        read_partner: The same for a second file, such as the moments in a REPA dataset.
         stamp: The stamp of the files that hold the sample, taken before they are read.
         is_remote: Whether reading mostly waits, so that it pays to read several samples at once.
     """
@@ -88,7 +88,7 @@ class BrokenArchiveError(Exception):
 
 
 def return_or_raise(data: bytes | UnreadableError) -> bytes:
-    """With `partial`, this makes the `Sample.read` of a sample that has been read already."""
+    """Serve, with `partial`, as the `Sample.read` of a sample that has been read already."""
     if isinstance(data, UnreadableError):
         raise data
     return data

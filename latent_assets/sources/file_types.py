@@ -9,7 +9,7 @@ from latent_assets.errors import abridge
 
 
 class FileTypes(NamedTuple):
-    """These are the extensions of the files that are samples, and a plural for messages."""
+    """File types have the extensions that make a file a sample, and a plural for messages."""
 
     plural: str
     suffixes: tuple[str, ...]

@@ -13,7 +13,7 @@ from latent_assets.sources.archives import MemberArchives
 from latent_assets.sources.context import SourceContext
 from latent_assets.sources.contract import ShardSource
 from latent_assets.sources.loose import LooseFiles
-from latent_assets.sources.parquet import ParquetFiles, has_footer
+from latent_assets.sources.parquet.samples import ParquetFiles, has_footer
 from latent_assets.sources.repa import PairedFiles
 from latent_assets.sources.tar import has_end_marker, tar_members
 from latent_assets.sources.zip import zip_members
@@ -23,9 +23,9 @@ class ShardKind(NamedTuple):
     """A shard kind says how its files are recognised and opened.
 
     Attributes:
-        open: Makes the shard's source from its files, which are paths below the source's root.
+        open: A function that makes a `ShardSource` from paths below the source's root.
         archive_suffixes: The endings of this kind's archives. Kinds of loose files have none.
-        has_its_end: Tells at a glance whether an archive is complete, or gives None if it cannot.
+        has_its_end: A quick test of whether an archive is complete. None means it cannot tell.
     """
 
     open: Callable[[SourceContext, Sequence[str]], ShardSource]

@@ -158,7 +158,9 @@ def parse_dataset_json(data: bytes, name: str, label_map: LabelMap | None) -> di
     if not isinstance(document, dict):
         return {}
     pairs = document.get("labels") or []
-    if not isinstance(pairs, list) or not all(map(_is_pair, pairs)):
+    if not isinstance(pairs, list) or not all(
+        isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs
+    ):
         raise SourceError(f"the labels in {name} are not a list of [path, label] pairs.")
     labels: dict[str, int] = {}
     for path, value in pairs:
@@ -168,10 +170,6 @@ def parse_dataset_json(data: bytes, name: str, label_map: LabelMap | None) -> di
         if labels.setdefault(path.replace("\\", "/").removeprefix("./"), label) != label:
             raise SourceError(f"{name} gives {path} two labels. Keep one.")
     return labels
-
-
-def _is_pair(entry: object) -> bool:
-    return isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
 
 
 def _parse_json(
@@ -187,7 +185,7 @@ def _parse_json(
 
 @dataclass(frozen=True)
 class Classes:
-    """These are the labels of loose files. A file's class is its first folder below its base.
+    """Classes give loose files their labels. A file's class is its first folder below its base.
 
     Attributes:
         bases: The roots of the source's parts, as prefixes of keys: `""` or `"part/train/"`.

@@ -1,6 +1,6 @@
 """This module finds a source's files, and the labels and captions of the loose ones.
 
-It opens no sample. The pipeline divides the listed files into shards.
+A listing opens no sample. The pipeline divides the listed files into shards.
 """
 
 import os
@@ -94,9 +94,9 @@ class _Walk:
         self._skipped = file_types.SkippedFiles()
         self._part_has_samples = False
         self._part_tables: list[tuple[str, str]] = []
-        """These are the prefixes and names of the Parquet files in the part that is being added."""
+        """This list has the prefix and the name of each Parquet file in the current part."""
         self.folders: dict[str, bool] = {}
-        """For each prefix, this tells whether the folder is, holds or will hold a store."""
+        """Each prefix maps to whether its folder is, holds or will hold a store."""
         self.caption_files: set[str] = set()
         self.dead_links: list[str] = []
         self.passed_over_tables: list[str] = []
@@ -128,7 +128,10 @@ class _Walk:
         if self._part_has_samples:
             self._pass_over_tables()
         elif self._part_tables:
-            self._add_tables(part)
+            if part.is_whole_folder:
+                _refuse_mixed_splits(part.root, map("".join, self._part_tables))
+            for prefix, name in self._part_tables:
+                self._names_by_kind_and_prefix[PARQUET][prefix].add(name)
         else:
             raise self._empty_part_error(part)
 
@@ -175,12 +178,6 @@ class _Walk:
             self.caption_files.add(prefix + name)
         else:
             self._skipped.add(name)
-
-    def _add_tables(self, part: SourcePart) -> None:
-        if part.is_whole_folder:
-            _refuse_mixed_splits(part.root, (prefix + name for prefix, name in self._part_tables))
-        for prefix, name in self._part_tables:
-            self._names_by_kind_and_prefix[PARQUET][prefix].add(name)
 
     def _pass_over_tables(self) -> None:
         """Skip the part's Parquet files. img2dataset leaves one beside each tar or folder."""

@@ -1,6 +1,6 @@
 """This module lets the package treat folders on disk and in remote storage alike.
 
-It also converts between keys and paths. A key is UTF-8 text, while a path on disk follows the
+The module also converts between keys and paths. A key is UTF-8, while a path on disk follows the
 locale, so the two can spell one name differently.
 """
 
@@ -43,7 +43,7 @@ class RemotePath:
     _objects: dict[str, ObjectInfo] = field(default_factory=dict, compare=False, repr=False)
     """These objects were asked for by name, before their folder was listed."""
     _entered: dict[str, set[str]] = field(default_factory=dict, compare=False, repr=False)
-    """For each folder, these are the subfolders in or below which a listing was needed."""
+    """Each folder maps to the subfolders in or below which a listing was needed."""
 
     def __str__(self) -> str:
         return "/".join(self.parts)

@@ -30,7 +30,7 @@ _STATUS_PARTS = np.dtype([("version", f"V{_VERSION_BYTES}"), ("inode", "<u8")])
 _SPLIT_STATUS = struct.Struct(f"<{_VERSION_BYTES}sQ")
 _BEFORE_AN_INODE = ":"
 _FILES_PER_GROUP = 16
-# A group takes a tenth of this on a local disk whose metadata is cached.
+# A group takes a tenth of this time on a local disk whose metadata is cached.
 _SECONDS_OF_A_SLOW_GROUP = 1e-3
 _SLOW_GROUPS_IN_A_ROW = 2
 
@@ -39,10 +39,10 @@ NO_STATUS = bytes(_STATUS.size)
 
 
 class Stamp(NamedTuple):
-    """This is the stamp of a shard.
+    """A stamp sums up the state of a shard's files.
 
     Attributes:
-        digest: Changes whenever the files' sizes or times, or the samples' labels, do.
+        digest: A text that changes with the files' sizes and times, and with the samples' labels.
         source_bytes: The total size of the files that hold the samples.
         statuses: The status of each file, so that reading the shard need not ask again.
         inodes: A digest of the files' inode numbers, or `""` if they are not to be compared.

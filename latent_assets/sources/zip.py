@@ -52,8 +52,6 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
     except NotImplementedError:
         raise UnreadableError("packed by a method that Python's zipfile lacks") from None
     except _DAMAGE as error:
-        if (
-            isinstance(error, OSError) and error.errno
-        ):  # The disk's errors have one, but not bzip2's.
+        if isinstance(error, OSError) and error.errno:  # Only the disk's errors have a number.
             raise
         raise UnreadableError(f"damaged in the archive: {error}") from None

@@ -71,12 +71,11 @@ def _collate_items(items: Sequence[_Item], *, collate_fn_map: Any = None) -> Any
 
 
 def _pad_clips(items: Sequence[dict[str, Any]]) -> None:
-    lengths = [len(item.get("mask", ())) for item in items]
-    longest = max(lengths)
-    for item, length in zip(items, lengths, strict=True):
-        if length < longest:
+    longest = max(len(item.get("mask", ())) for item in items)
+    for item in items:
+        if missing := longest - len(item.get("mask", ())):
             for field in item.keys() & _PADDED_ALONG_TIME:
-                item[field] = pad(item[field], (0, longest - length))
+                item[field] = pad(item[field], (0, missing))
 
 
 def _pad_texts(items: Sequence[dict[str, Any]]) -> None:

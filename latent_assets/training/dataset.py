@@ -1,7 +1,9 @@
 """`LatentDataset` turns a store's rows into items, a whole batch of rows at a time."""
 
+import math
 import os
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any, get_args
 
 import numpy as np
@@ -9,13 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from latent_assets import quantization
 from latent_assets.errors import suggest
-from latent_assets.store import NORMALIZATIONS, Normalize, open_store
+from latent_assets.store import NORMALIZATIONS, Normalize, Store, open_store
+from latent_assets.training import shared_memory
 from latent_assets.training.collation import split_into_items
-from latent_assets.training.fields import TextReader, read_clip, read_oriented
 from latent_assets.training.latents import Latents, latent_transform
 from latent_assets.training.metadata import SampleMetadata, decode
-from latent_assets.training.noise import randomness_for
+from latent_assets.training.noise import Randomness, randomness_for
 
 
 class LatentDataset(Dataset[dict[str, Any]]):
@@ -71,7 +74,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
                 f"caption_dropout is {caption_dropout!r}, but takes a share from 0 to 1."
             )
         self.store, self.seed = open_store(store, snapshot), int(seed)
-        self._moments = self.store.column("moments")
+        self._moments = self.store.moments_column
         self._is_audio = self._moments.sequence_axis is not None
         if window is not None and not (self._is_audio and isinstance(window, int) and window > 0):
             raise ValueError(f"window is {window!r}, but takes a number of steps, for audio only.")
@@ -87,7 +90,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
         for column in self._columns:
             require_one_of("a column", column, known)
         self._features = {features[c]: c for c in self._columns if c in features}
-        self._texts = [TextReader(self.store, texts[c]) for c in texts if c in self._columns]
+        self._texts = [_TextReader(self.store, texts[c]) for c in texts if c in self._columns]
 
         self._transform = latent_transform(self.store, latents, normalize, target_std)
         self._metadata = SampleMetadata(self.store)
@@ -127,7 +130,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
         return self._read_items(indices)
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the noise's epoch. `ResumableSampler` calls this, and `LatentLoader` has its own."""
+        """Set the noise's epoch, as `ResumableSampler` does. `LatentLoader` uses its own epoch."""
         self._epoch.fill_(epoch)
 
     def normalize(self, latents: torch.Tensor) -> torch.Tensor:
@@ -147,7 +150,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
     def empty_text(self, name: str) -> dict[str, torch.Tensor]:
         """Return an encoder's `text`, `text_mask` and any `text_pooled` for the empty caption."""
         require_one_of("name", name, self.store.text_names)
-        return TextReader(self.store, name).read(None)
+        return _TextReader(self.store, name).read(None)
 
     def identity(self) -> str:
         """Return a text that is equal for two datasets with the same keys, order and noise."""
@@ -162,7 +165,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
         conventions, sides = self._moments.conventions, self._metadata.bucket_sizes
         if not self.has_buckets:
             sides = np.full((len(self), 2), conventions.get("size", 0))
-        downsampling = 1 if conventions.get("discrete") else conventions["downsampling"]
+        downsampling = 1 if self._moments.is_discrete else conventions["downsampling"]
         # The lowest bit keeps buckets apart from squares, whose items have fewer fields.
         return np.asarray((sides // downsampling) @ [2**32, 2] + self.has_buckets, np.int64)
 
@@ -181,8 +184,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
         return layout
 
     def _read_items(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        store, metadata, transform = self.store, self._metadata, self._transform
-        rows = store.checked(indices)
+        rows, metadata, transform = self.store.checked(indices), self._metadata, self._transform
         if metadata.spans_several_buckets(rows):
             return [self._read_items([row])[0] for row in rows]
         keys, captions = metadata.keys.take(rows), metadata.captions.take(rows)
@@ -195,21 +197,77 @@ class LatentDataset(Dataset[dict[str, Any]]):
         if self.has_buckets:
             fields |= metadata.crop_conditioning(rows, flipped)
         if "moments" in self._columns and not self._is_audio:
-            moments = read_oriented(store, "moments", rows, flipped)
+            moments = self._read_oriented("moments", rows, flipped)
             fields[transform.field] = transform.apply(moments, random)
-        features = {n: read_oriented(store, c, rows, flipped) for n, c in self._features.items()}
+        features = {n: self._read_oriented(c, rows, flipped) for n, c in self._features.items()}
         shown = [decode(c) if has else "" for c, has in zip(captions, has_caption, strict=True)]
         items = split_into_items(fields, list(map(decode, keys)), shown, features)
 
         # Clips and texts differ in length from item to item, so each item reads its own.
         for n, (item, row) in enumerate(zip(items, rows.tolist(), strict=True)):
             if self._is_audio and "moments" in self._columns:
-                seconds = float(metadata.seconds[row])
-                item |= read_clip(store, row, seconds, self._window, transform, random[n : n + 1])
+                item |= self._read_clip(row, random[n : n + 1])
             for text in self._texts:
                 for field, values in text.read(row if item["has_caption"] else None).items():
                     item.setdefault(field, {})[text.name] = values
         return items
+
+    def _read_oriented(
+        self, column: str, rows: NDArray[np.int64], flipped: NDArray[np.bool_]
+    ) -> NDArray[Any]:
+        """Read a batch, with the flipped rows from the mirrored column. int8 becomes float16."""
+        store, dtype = self.store, self.store.column(column).dtype
+        batch = shared_memory.empty((len(rows), *store.stored_shape(column, int(rows[0]))), dtype)
+        kind, slash, name = column.partition("/")
+        for source, chosen in [(column, ~flipped), (f"{kind}_flip{slash}{name}", flipped)]:
+            if chosen.any():
+                store.read_into(source, rows[chosen], batch, np.flatnonzero(chosen))
+        if dtype != quantization.DTYPE:
+            return batch
+        levels, scales = quantization.split(batch)
+        values = shared_memory.empty(levels.shape, np.float16)
+        for row, row_scales, out in zip(levels, scales, values, strict=True):
+            torch.from_numpy(out).copy_(torch.from_numpy(row * row_scales))
+        return values
+
+    def _read_clip(self, row: int, random: Randomness) -> dict[str, Any]:
+        """Return the fields of a random window of one clip. A shorter clip is padded with zeros."""
+        total = self.store.stored_shape("moments", row)[-1]
+        length = self._window or total
+        steps = min(total, length)
+        start = int(random.integers(total - steps + 1)[0])
+        moments = self.store.read_window("moments", row, start, start + steps)
+        values = self._transform.apply(moments[None].copy(), random)[0]
+        conventions, seconds = self._moments.conventions, float(self._metadata.seconds[row])
+        seconds_per_step = conventions["downsampling"] / conventions["sampling_rate"]
+        return {
+            self._transform.field: torch.from_numpy(np.pad(values, [(0, 0), (0, length - steps)])),
+            "mask": torch.from_numpy(np.arange(length) < steps),
+            "start_seconds": start * seconds_per_step,
+            "total_seconds": total * seconds_per_step if math.isnan(seconds) else seconds,
+        }
+
+
+class _TextReader:
+    """A reader gives one text encoder's hidden states, and its pooled output if it has one."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self._store, self.name = store, name
+        columns = {field: f"{field}/{name}" for field in ("text", "text_pooled")}
+        self.columns = {field: c for field, c in columns.items() if c in store.columns}
+
+    def read(self, row: int | None) -> dict[str, torch.Tensor]:
+        """Return a row's text fields, or those of the empty caption if `row` is None."""
+        if row is None:
+            arrays = {field: array.copy() for field, array in self._empty_caption.items()}
+        else:
+            arrays = {field: self._store.read(c, [row])[0] for field, c in self.columns.items()}
+        tensors = {field: torch.from_numpy(array) for field, array in arrays.items()}
+        return tensors | {"text_mask": torch.ones(len(tensors["text"]), dtype=torch.bool)}
+
+    @cached_property
+    def _empty_caption(self) -> dict[str, NDArray[Any]]:
+        return {field: self._store.read_empty(column) for field, column in self.columns.items()}
 
 
 def require_one_of(what: str, value: object, known: Collection[str]) -> None:

@@ -142,14 +142,14 @@ class AccelerateAwareLoader(DataLoader[Any]):
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """`accelerator.prepare` asks this first, and returns the loader as it is if it is true."""
+        """Answer `accelerator.prepare`, which then returns a prepared loader as it is."""
         if accelerator := _calling_object(["Accelerator"], "accelerate.accelerator"):
             self._follow_accelerate(AccelerateSettings(accelerator))
         return self._accelerate is not None
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, _: bool) -> None:
-        """`accelerator.prepare` sets this at its end, when the loader knows it already."""
+        """Ignore the flag that `accelerator.prepare` sets at its end, as it is known already."""
 
     def __getattribute__(self, name: str) -> Any:
         # accelerate reads these attributes only to rebuild a loader, which would lose its order.

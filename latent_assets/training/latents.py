@@ -23,7 +23,7 @@ class ContinuousLatents:
     def __init__(
         self, store: Store, latents: Latents, normalize: Normalize, target_std: float | None
     ) -> None:
-        column = store.column("moments")
+        column = store.moments_column
         self.field = "moments" if latents == "moments" else "latents"
         self._adds_noise = latents == "sample" and not column.conventions.get("deterministic")
         self._dimensions = len(column.dimensions)
@@ -119,6 +119,6 @@ LatentTransform = ContinuousLatents | DiscreteLatents
 def latent_transform(
     store: Store, latents: Latents, normalize: Normalize, target_std: float | None
 ) -> LatentTransform:
-    if store.column("moments").conventions.get("discrete"):
+    if store.moments_column.is_discrete:
         return DiscreteLatents(store, latents, normalize)
     return ContinuousLatents(store, latents, normalize, target_std)

@@ -175,7 +175,7 @@ class LatentLoader(frameworks.AccelerateAwareLoader):
 
     @property
     def _equal_sizes(self) -> bool:
-        """accelerate can gather only batches of one size, so it pads them unless told otherwise."""
+        """Tell whether to pad the last batches to one size, which accelerate needs to gather."""
         return self._accelerate is not None and self._accelerate.even_batches
 
     def _steps(self, epoch: Epoch, position: int) -> list[Step]:

@@ -1,6 +1,6 @@
 """This module holds the keys, labels, captions and crops that `LatentDataset` gives its items.
 
-They lie in flat arrays, which forked workers share. Each worker would end up copying a Python list.
+The values lie in flat arrays, which forked workers share. Each would end up copying a Python list.
 """
 
 import numpy as np
@@ -46,7 +46,7 @@ class SampleMetadata:
     def __init__(self, store: Store) -> None:
         self.keys, self.captions = PackedStrings(len(store)), PackedStrings(len(store))
         self.labels = np.empty(len(store), np.int64)
-        is_audio = store.column("moments").sequence_axis is not None
+        is_audio = store.moments_column.sequence_axis is not None
         self.seconds = np.full(len(store) if is_audio else 0, np.nan)
         """A clip's length is NaN if the store has not recorded it."""
         crops, start = [np.empty((0, 7), np.int32)], 0

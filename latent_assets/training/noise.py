@@ -5,8 +5,7 @@ A resumed run must get the values that it would have got before, so none of them
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from functools import cache
 from statistics import NormalDist
@@ -21,7 +20,7 @@ _QUANTILES = _OFFSETS = 2**16
 
 
 class Draws(NamedTuple):
-    """A `LatentLoader` gives this to the datasets with the rows that it asks for."""
+    """A `LatentLoader` gives its draws to the datasets with the rows that it asks for."""
 
     seed: int
     epoch: int
@@ -29,22 +28,13 @@ class Draws(NamedTuple):
     """These numbers tell an epoch's draws of one key apart. Each row has one, or all share one."""
 
 
-_draws: ContextVar[Draws | None] = ContextVar("draws", default=None)
-
-
-@contextmanager
-def using_draws(draws: Draws) -> Iterator[None]:
-    """Let the reads in this block use these draws, even through a wrapper of the user's own."""
-    token = _draws.set(draws)
-    try:
-        yield
-    finally:
-        _draws.reset(token)
+CURRENT_DRAWS: ContextVar[Draws | None] = ContextVar("draws", default=None)
+"""A loader's draws reach the dataset through this variable, even inside a user's own wrapper."""
 
 
 def randomness_for(seed: int, epoch: int, keys: Sequence[bytes]) -> "Randomness":
     """Return the rows' randomness. A loader's epoch takes the place of the dataset's `epoch`."""
-    if (draws := _draws.get()) is None:
+    if (draws := CURRENT_DRAWS.get()) is None:
         return Randomness.of(seed, epoch, keys)
     numbers = np.broadcast_to(draws.numbers, len(keys)).tolist()
     names = (b"%d %d %b" % (draws.seed, n, key) for n, key in zip(numbers, keys, strict=True))
@@ -95,7 +85,7 @@ class Randomness:
             # numpy converts signed integers to floats several times faster than unsigned ones.
             normal[n] = generator.random_raw(pairs).view(np.int32).reshape(2, pairs)
         radius, angle = np.abs(normal[:, 0]), normal[:, 1] * (math.pi * 2**-31)
-        radius += 0.5  # This keeps the logarithm finite.
+        radius += 0.5  # The offset keeps the logarithm finite.
         radius *= 2**-31
         np.log(radius, out=radius)
         radius *= -2

@@ -42,7 +42,7 @@ class Pass:
 
     @property
     def is_unused(self) -> bool:
-        """A pass is unused if it has not begun, or if it was only a peek."""
+        """Tell whether the pass has not begun, or was only a peek."""
         return self.batches <= 1 and not self.ran_to_the_end
 
 

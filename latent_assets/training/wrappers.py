@@ -4,6 +4,7 @@ The sampler and the loader learn here which indices can share a batch, and what 
 in a saved state. The loader also reads its batches here. `_members_of` knows the kinds of wrapper.
 """
 
+from contextvars import copy_context
 from operator import length_hint
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from latent_assets.hashing import digest_bytes, digest_json
 from latent_assets.training.dataset import LatentDataset
-from latent_assets.training.noise import Draws, using_draws
+from latent_assets.training.noise import CURRENT_DRAWS, Draws
 
 # These classes leave their items as they are, so the loader reads past them, a batch at a time.
 _TRANSPARENT_WRAPPERS = (Subset, ConcatDataset)
@@ -85,11 +86,12 @@ class BatchReader(Dataset[list[Any]]):
     def __getitem__(self, request: BatchRequest) -> list[Any]:
         owners, rows = self._map.owners[request.indices], self._map.rows[request.indices]
         items: list[Any] = [None] * len(rows)
+        draws, context = request.draws, copy_context()
         for owner in set(owners.tolist()):
             dataset, places = self._map.datasets[owner], np.flatnonzero(owners == owner)
             for group in [places] if _reads_batches(dataset) else places[:, None]:
-                with using_draws(request.draws._replace(numbers=request.draws.numbers[group])):
-                    found = _read(dataset, rows[group].tolist())
+                context.run(CURRENT_DRAWS.set, draws._replace(numbers=draws.numbers[group]))
+                found = context.run(_read, dataset, rows[group].tolist())
                 for place, item in zip(group.tolist(), found, strict=True):
                     items[place] = item
         return items

@@ -32,7 +32,7 @@ _MAX_RESULTS_FOR_A_STEM = 3
 
 @dataclass(frozen=True)
 class CaptionSources:
-    """These are the places where the listing found captions for loose files.
+    """Caption sources are the places where the listing found captions for loose files.
 
     Attributes:
         sidecars: The files that may hold a sample's caption, by its key. The shard reads them.

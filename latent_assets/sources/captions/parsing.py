@@ -58,7 +58,7 @@ class CaptionRules:
 
 
 class CaptionLimitError(SourceError):
-    """A caption, or what holds it, is over its limit. That costs the caption, and never the run."""
+    """A caption or its file is over a limit. The caption is left out, and the run goes on."""
 
 
 class CaptionErrorPolicy:

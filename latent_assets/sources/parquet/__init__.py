@@ -3,7 +3,3 @@
 `samples` turns rows into samples. For a large column of files it calls `pages`, which `encodings`
 helps to decode.
 """
-
-from latent_assets.sources.parquet.samples import ParquetFiles, has_footer
-
-__all__ = ["ParquetFiles", "has_footer"]

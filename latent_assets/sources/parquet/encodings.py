@@ -7,7 +7,7 @@ from typing import IO, Any
 from latent_assets.sources.streams import chunks_of
 
 _MAX_VARINT_BITS = 70
-# These are the types of Thrift's compact protocol that a page's header uses.
+# A page's header uses these types of Thrift's compact protocol.
 _TRUE, _FALSE, _I32, _I64, _BINARY, _STRUCT = 1, 2, 5, 6, 8, 12
 _MAX_STRUCT_DEPTH = 8
 _MAX_SKIPPED_BYTES = 2**26

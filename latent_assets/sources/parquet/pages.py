@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice, repeat
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, NamedTuple
 
 from latent_assets.errors import UnreadableError
 from latent_assets.sources.contract import size_problem
@@ -79,9 +79,8 @@ def _read_header(file: IO[bytes]) -> _PageHeader:
         if kind == _DICTIONARY_PAGE and fields[7][2] in (_PLAIN, _PLAIN_DICTIONARY):
             return _PageHeader(*common, values=fields[7][1], encoding=_PLAIN)
         if kind == _DATA_PAGE and fields[5][3] == _RLE and fields[5][1] >= 0:
-            return _PageHeader(
-                *common, values=fields[5][1], encoding=fields[5][2], level_bytes=None
-            )
+            page = fields[5]
+            return _PageHeader(*common, values=page[1], encoding=page[2], level_bytes=None)
         if kind == _DATA_PAGE_V2 and fields[8][6] == 0 and fields[8][1] >= 0:
             page = fields[8]
             return _PageHeader(*common, page[1], page[4], page[5], is_packed=page.get(7, True))
@@ -120,10 +119,8 @@ def _unpack(page: IO[bytes], compression: str) -> Iterator[bytes]:
     if compression == "SNAPPY":
         return unpack_snappy(page)
     if compression in ("GZIP", "ZSTD", "BROTLI"):
-        packed = pyarrow.PythonFile(page, "r")
-        return chunks_of(
-            cast(IO[bytes], pyarrow.CompressedInputStream(packed, compression.lower()))
-        )
+        unpacked = pyarrow.CompressedInputStream(pyarrow.PythonFile(page, "r"), compression.lower())
+        return chunks_of(unpacked)
     raise CannotStreamError(f"{compression} cannot be unpacked in pieces")
 
 
