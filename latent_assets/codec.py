@@ -18,7 +18,7 @@ from PIL import Image
 
 from latent_assets.errors import ModelError, RecipeError, UnreadableError, abridge, get_logger
 from latent_assets.hashing import digest_json
-from latent_assets.media import INPUT, ImageLoader, modality_of
+from latent_assets.media import INPUT, modality_of
 from latent_assets.models.contract import Vae
 from latent_assets.models.memory import BatchLimit
 from latent_assets.pipeline.stored_source import recorded_recipe, stored_vae
@@ -52,8 +52,8 @@ class Codec:
 
     Args:
         store: The store's folder, its URL, or an open `Store`.
-        device: The torch device for the VAE, such as "cuda:1". The default is the current GPU if
-            there is one, and otherwise the CPU. A device other than those two kinds only decodes.
+        device: The torch device for the VAE, such as "cuda:1" or 1. The default is the current GPU,
+            or else the CPU. Any other kind of device only decodes.
         vae: The folder, file or hub name where the weights are now, if they have moved. For a
             factory, this is the folder that now holds its module and its `files`.
 
@@ -71,12 +71,12 @@ class Codec:
         self,
         store: str | os.PathLike[str] | Store,
         *,
-        device: "str | torch.device | None" = None,
+        device: "str | int | torch.device | None" = None,
         vae: str | os.PathLike[str] | None = None,
     ) -> None:
         self.store = store if isinstance(store, Store) else open_store(store)
         self._column = self.store.column("moments")
-        self._device_name = device
+        self._device_name = f"cuda:{device}" if isinstance(device, int) else device
         recipe = recorded_recipe(self.store)
         if vae is None:
             # A branch of the hub may have moved on since the store was written.
@@ -116,7 +116,7 @@ class Codec:
             log-variances. For a tokenizer, the rows are its integer codes.
 
         Raises:
-            UnreadableError: A run would reject one of the samples.
+            LatentAssetsError: A run would reject one of the samples.
             ValueError: The samples fall into different buckets, or are clips of different lengths.
             ModelError: The weights cannot be found, or are not those that made the store.
 
@@ -145,7 +145,7 @@ class Codec:
             batch = self._device.upload(inputs[part])
             return self._runner.start(batch.flip(-1) if mirrored else batch, names[part])().values
 
-        with self._apart_from_the_trainer():
+        with self._isolated_from_caller():
             return np.concatenate(self._batches.in_parts(encode_part, names))
 
     def decode(
@@ -195,7 +195,7 @@ class Codec:
             with self._device.arithmetic("float32", is_recurring=False):
                 return self._decoder.decode_batch(unscaled).cpu().numpy()
 
-        with self._apart_from_the_trainer():
+        with self._isolated_from_caller():
             parts = self._batches.in_parts(decode_part, [f"sample {n}" for n in range(len(batch))])
         decoded = [sample for part in parts for sample in part]
         return decoded if self._recipe.audio else [_as_image(pixels) for pixels in decoded]
@@ -207,17 +207,15 @@ class Codec:
                 sample = file.read()
         elif isinstance(sample, np.ndarray) and self._recipe.audio:
             sample = self._as_wav(sample, name)
+        if not isinstance(sample, bytes if self._recipe.audio else (bytes, Image.Image)):
+            expected = "a waveform in numpy" if self._recipe.audio else "a PIL image"
+            raise TypeError(
+                f"{name} is of the type {type(sample).__name__}. Give {expected}, a path or bytes."
+            )
         try:
-            if isinstance(sample, bytes):
-                return self._loader.load(sample).arrays[INPUT]
-            if isinstance(sample, Image.Image) and isinstance(self._loader, ImageLoader):
-                return self._loader.load(sample).arrays[INPUT]
+            return self._loader.load(cast(Any, sample)).arrays[INPUT]
         except UnreadableError as error:
             raise UnreadableError(f"{name} cannot be encoded: {error}.") from None
-        expected = "a waveform in numpy" if self._recipe.audio else "a PIL image"
-        raise TypeError(
-            f"{name} is of the type {type(sample).__name__}. Give {expected}, a path or bytes."
-        )
 
     def _as_wav(self, waveform: NDArray[Any], name: str) -> bytes:
         """Wrap a waveform in a lossless file, so that it gets the loader's checks and channels."""
@@ -235,6 +233,7 @@ class Codec:
         return file.getvalue()
 
     def _check_latents(self, batch: "torch.Tensor", normalize: Normalize) -> None:
+        """Raise ValueError, with the likely fix, unless the batch has this store's layout."""
         axes, shape = list(self._column.dimensions), tuple(batch.shape)
         fits, hint = batch.ndim == len(axes) + 1, ""
         if self._column.is_discrete:
@@ -256,7 +255,7 @@ class Codec:
             )
 
     @contextmanager
-    def _apart_from_the_trainer(self) -> Iterator[None]:
+    def _isolated_from_caller(self) -> Iterator[None]:
         """Select the device, suspend the caller's autocast, and restore its random generators."""
         import torch
 
@@ -335,7 +334,7 @@ def _relocated(recorded: VaeSettings, location: str) -> VaeSettings:
         ]
         return recorded.model_copy(update={"folder": str(place), "files": tuple(files)})
     changes: dict[str, str | None] = {"model": location, "revision": None}
-    if place.exists():
+    if place.exists() or location.startswith((".", "~")):
         changes["model"] = str(place)
     if not (place / (recorded.subfolder or "")).is_dir():
         changes["subfolder"] = None  # The usual subfolders are tried.

@@ -172,9 +172,17 @@ def test_wrong_latents_are_explained(plain, shape, options, message):
         Codec(plain.store).decode(torch.zeros(shape), **options)
 
 
-def test_a_gpu_that_is_not_there_is_named(plain):
-    with pytest.raises(ModelError, match="cuda:1, but torch sees 0 GPUs"):
-        Codec(plain.store, device="cuda:1").encode([picture(0)])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "cuda:1"}, "cuda:1, but torch sees 0 GPUs"),
+        ({"device": 0}, "cuda:0, but torch sees 0 GPUs"),
+        ({"vae": "./nowhere"}, "nowhere does not exist"),
+    ],
+)
+def test_a_gpu_or_a_folder_that_is_not_there_is_named(plain, options, message):
+    with pytest.raises(ModelError, match=message):
+        Codec(plain.store, **options).encode([picture(0)])
 
 
 def test_moved_weights_are_named_and_others_are_refused(project, vae_folder):
