@@ -20,6 +20,8 @@ from latent_assets.store.normalization import Affine
 
 
 class Format(NamedTuple):
+    """A format is a writer, with the settings and the place that its trainer expects."""
+
     write: Callable[["Rows", Destination], None]
     presets: tuple[str, ...]
     """These presets make what the trainer usually gets. A store that differs gives a warning."""
@@ -34,7 +36,7 @@ class Format(NamedTuple):
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """These are the user's choices, which `latent_assets.export` documents."""
+    """The options hold the user's choices, which `latent_assets.export` documents."""
 
     seed: int = 0
     default_label: int | None = None
@@ -82,7 +84,7 @@ class Rows:
         return draw(self.read(row), random_for(self.options.seed, self.keys[row]))
 
     def scaled_sample(self, row: int) -> NDArray[np.float32]:
-        """Return that draw with the VAE's own shift and scale applied."""
+        """Return `sample(row)` with the VAE's own shift and scale applied."""
         return self._scaling.apply(self.sample(row))
 
     @cached_property
@@ -90,7 +92,7 @@ class Rows:
         return NORMALIZATIONS["model"](self.store)
 
     def as_float16(self, row: int, values: NDArray[Any]) -> NDArray[np.float16]:
-        """Narrow a row's values, or raise ExportError if they overflow."""
+        """Convert a row's values to float16, or raise ExportError if they overflow."""
         with np.errstate(over="ignore"):
             narrowed = values.astype("<f2")
         if np.isinf(narrowed).any():

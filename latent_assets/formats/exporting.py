@@ -45,7 +45,7 @@ def export_store(
     options: ExportOptions,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> ExportReport:
-    """Export the store's snapshot. `on_progress` gets the rows written and the rows in all."""
+    """Export the store's snapshot. `on_progress` gets the rows written and their total."""
     format = find_format(format_name)
     _refuse_unusable(store, format_name, format)
     _warn_of_unusual_settings(store, format)
@@ -109,5 +109,5 @@ def _result_path(store: Store, format: Format, out: Path, options: ExportOptions
     split = options.split or system_name_of(recipe["split"] or "") or format.default_split
     size = store.column("moments").conventions.get("size")
     path = out.absolute() / format.subfolder.format(split=PurePath(split).name, size=size)
-    require_outside(path, [store.path, *recipe["source"]])
+    require_outside(path, [store.path, *recipe["source"], *(options.source or [])])
     return path

@@ -14,6 +14,7 @@ from latent_assets.media import FROZEN, cached_image_size
 from latent_assets.models import declared_vae
 from latent_assets.pipeline import PreparedRecipe, list_recipe_source, prepare_run
 from latent_assets.recipe import CacheFormat, load_recipe, preset_settings
+from latent_assets.recipe.overlays import overlay
 from latent_assets.sources.repa import CROPS, MOMENTS
 from latent_assets.store import Ledger
 
@@ -41,7 +42,7 @@ def open_import(cache: Path, format_name: str, declared: Mapping[str, Any]) -> P
             f"for {format_name}, that is usually `--preset {usual_preset}`."
         )
     only_moments = (cache / MOMENTS).is_dir() and not (cache / CROPS).is_dir()
-    settings = {
+    settings: dict[str, Any] = {
         "preset": usual_preset,
         **declared,
         "source": str(cache / MOMENTS if only_moments else cache),
@@ -49,7 +50,7 @@ def open_import(cache: Path, format_name: str, declared: Mapping[str, Any]) -> P
         "features": [],
     }
     if "image" in preset_settings(settings["preset"]):
-        settings["image"] = {"flip": format_name == "npz"}
+        settings = overlay({"image": {"flip": format_name == "npz"}}, settings)
     # The values keep the format's own type, whatever the preset would store.
     settings["storage"] = "float16" if format_name == "audio-npy" else "float32"
     recipe = load_recipe(None, settings)
@@ -58,6 +59,8 @@ def open_import(cache: Path, format_name: str, declared: Mapping[str, Any]) -> P
     listing = list_recipe_source(recipe)
     size = cached_image_size(recipe, listing, declared_vae(recipe.vae, bool(recipe.audio)))
     if size and size != recipe.image.size:
+        if "size" in settings["image"]:
+            raise RecipeError(f"the cache is for {size} px, not {recipe.image.size}. Omit `size`.")
         if "preset" in declared:
             logger.warning("The cache is for %d px, not the preset's %d.", size, recipe.image.size)
         recipe = recipe.model_copy(update={"image": recipe.image.model_copy(update={"size": size})})

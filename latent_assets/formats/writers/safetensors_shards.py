@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latent_assets.formats.contract import Format, Rows
+from latent_assets.formats.contract import Rows
 from latent_assets.formats.destinations import Destination
 from latent_assets.formats.writers.repa import REPA
 
@@ -80,11 +80,6 @@ def _write_header(
 
 
 # ERW trains on the same latents and features as REPA.
-SAFETENSORS = Format(
-    write_safetensors,
-    REPA.presets,
-    subfolder="{split}_{size}",
-    default_split="train",
-    other_models=REPA.other_models,
-    has_features=True,
+SAFETENSORS = REPA._replace(
+    write=write_safetensors, subfolder="{split}_{size}", default_split="train", has_features=True
 )
