@@ -1,7 +1,7 @@
-"""The library runs in the process of another program, its host, and leaves that as it found it.
+"""This module keeps a call of the library from changing the program that makes it, its host.
 
-A call needs a few process-wide settings, and Dagster and torch change others. This module sets the
-former for the length of a call, and restores both.
+A call needs a few process-wide settings, and Dagster and torch change others. All are restored when
+the call ends. If the host has no logging of its own, this module prints the call's messages.
 """
 
 import logging
@@ -26,7 +26,7 @@ _logger = logging.getLogger("latent_assets")
 _VARIABLES_SET_BY_A_RUN = (*TELEMETRY_OFF, "TORCHINDUCTOR_CACHE_DIR")
 _MEASURED_ERROR = re.compile(r"(?<= )\d\.\de[-+]\d+\b")
 
-# Calls in several threads share the settings. The first makes them, and the last undoes them.
+# Calls in several threads share the settings. The first call makes them, and the last undoes them.
 _lock = threading.Lock()
 _calls_in_progress = 0
 _undo = ExitStack()
@@ -40,17 +40,21 @@ def temporary_settings(shows_notes: bool = False) -> Iterator[None]:
     messages such as "Compiling ...", which explain why a progress bar stands still.
     """
     global _calls_in_progress
-    with ExitStack() as at_exit:
-        at_exit.callback(_end_call)
+    # Dagster treats SIGTERM as Ctrl-C during a run, and never puts the old handler back.
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
         with _lock:
             _calls_in_progress += 1
             if _calls_in_progress == 1:
                 _change_settings(shows_notes)
-        # Dagster treats SIGTERM as Ctrl-C during a run, and never puts the old handler back.
-        handler = signal.getsignal(signal.SIGTERM)
-        if threading.current_thread() is threading.main_thread() and handler is not None:
-            at_exit.callback(signal.signal, signal.SIGTERM, handler)
         yield
+    finally:
+        with _lock:
+            _calls_in_progress -= 1
+            if not _calls_in_progress:
+                _undo.close()
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _change_settings(shows_notes: bool) -> None:
@@ -66,14 +70,6 @@ def _change_settings(shows_notes: bool) -> None:
     if not _logger.hasHandlers():
         level = _logger.level or (logging.INFO if shows_notes else logging.WARNING)
         _undo.enter_context(logging_to_stderr(level))
-
-
-def _end_call() -> None:
-    global _calls_in_progress
-    with _lock:
-        _calls_in_progress -= 1
-        if not _calls_in_progress:
-            _undo.close()
 
 
 def say(console: Console, text: str, style: str = "", label: str = "") -> None:

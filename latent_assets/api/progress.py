@@ -3,10 +3,9 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import rich.progress
 
@@ -15,7 +14,7 @@ from latent_assets.errors import RecipeError
 from latent_assets.pipeline import Observer, describe_rate
 
 _SECONDS_BETWEEN_LOG_LINES = 30
-_SECONDS_BETWEEN_NOTEBOOK_UPDATES = 0.25
+_SECONDS_BETWEEN_CELL_UPDATES = 0.25
 # A terminal can redraw only one bar, so a call in another thread prints lines as in a log file.
 _terminal_in_use = threading.Lock()
 
@@ -24,7 +23,7 @@ class Progress(NamedTuple):
     """A function that is given as `progress=` receives these events, in the calling thread.
 
     Attributes:
-        samples: How many samples this pass has finished.
+        samples: How many samples this pass has finished. `verify` counts each once for each column.
         fraction: The share of this pass that is done, from 0 to 1.
         seconds: How long this pass has taken so far.
         pass_number: Which pass over the data this is, from 1. A run needs more than one if it must
@@ -44,21 +43,31 @@ ProgressArgument = bool | Callable[[Progress], object]
 
 
 class ProgressMeter(Observer):
-    """This observer adds up the pipeline's steps into `Progress` events.
+    """A meter adds up the pipeline's steps into `Progress` events, for a bar or a user's function.
 
-    It measures a pass in source bytes, as the number of samples in an archive is known only at the
-    archive's end.
+    The meter measures a pass in source bytes, as an archive's samples can be counted only at its
+    end. A slow rate is shown in seconds `one_sample`. Leaving a `with` block closes the bar.
     """
 
-    def __init__(self, listener: Callable[[Progress], object]) -> None:
-        self._listener = listener
+    def __init__(self, progress: ProgressArgument, one_sample: str = "a sample") -> None:
+        if progress and not (progress is True or callable(progress)):
+            raise RecipeError(f"`progress` is {progress!r}, but must be True, False or a function.")
+        self._bar = _Bar(one_sample) if progress is True else None
+        self._function = progress if callable(progress) else None
         self._passes = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.close()
 
     def work_found(self, source_bytes: int) -> None:
         self._passes += 1
         self._total, self._done, self._samples = source_bytes, 0.0, 0
         self._began = time.monotonic()
-        self._listener(Progress(0, 0.0, 0.0, self._passes))
+        self._send(Progress(0, 0.0, 0.0, self._passes))
 
     def advanced(self, samples: int, source_bytes: float) -> None:
         self._samples += samples
@@ -66,7 +75,7 @@ class ProgressMeter(Observer):
         # The steps are rounded shares of a shard, so their sum can just miss the total.
         fraction = min(round(self._done / self._total, 9), 1.0) if self._total else 1.0
         seconds = time.monotonic() - self._began
-        self._listener(Progress(self._samples, fraction, seconds, self._passes))
+        self._send(Progress(self._samples, fraction, seconds, self._passes))
 
     def count(self, samples: int, total: int) -> None:
         """Add finished samples to a single pass whose `total` number of samples is known."""
@@ -74,21 +83,11 @@ class ProgressMeter(Observer):
             self.work_found(total)
         self.advanced(samples, samples)
 
-
-@contextmanager
-def progress_listener(
-    progress: ProgressArgument, one_sample: str = "a sample"
-) -> Iterator[Callable[[Progress], object]]:
-    """Yield the function that takes the events. A slow rate is given in seconds `one_sample`."""
-    if callable(progress):
-        yield progress
-    elif not progress:
-        yield lambda event: None
-    elif progress is True:
-        with closing(_Bar(one_sample)) as bar:
-            yield bar.show
-    else:
-        raise RecipeError(f"`progress` is {progress!r}, but must be True, False or a function.")
+    def _send(self, event: Progress) -> None:
+        if self._bar:
+            self._bar.show(event)
+        elif self._function:
+            self._function(event)
 
 
 class _Bar:
@@ -117,9 +116,7 @@ class _Bar:
         rate = describe_rate(event.samples, event.seconds, self._one_sample)
         text = f"{event.samples:,} samples, {rate}"
         self._bar.update(self._bar.task_ids[-1], completed=event.fraction, description=text)
-        wait = (
-            _SECONDS_BETWEEN_NOTEBOOK_UPDATES if self._in_notebook else _SECONDS_BETWEEN_LOG_LINES
-        )
+        wait = _SECONDS_BETWEEN_CELL_UPDATES if self._in_notebook else _SECONDS_BETWEEN_LOG_LINES
         if not self._is_live and event.seconds - self._drawn_at > wait:
             self._draw()
             self._drawn_at = event.seconds

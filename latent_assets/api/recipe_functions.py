@@ -1,14 +1,14 @@
-"""`run`, `plan` and `import_cache` start from a recipe, and hand it to the pipeline."""
+"""The library's `run`, `plan` and `import_cache` build a recipe, and hand it to the pipeline."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any, cast
 
-from latent_assets.api.arguments import PathLike, StoreLike, local_path, store_path
 from latent_assets.api.host import temporary_settings
-from latent_assets.api.progress import Progress, ProgressArgument, ProgressMeter, progress_listener
+from latent_assets.api.progress import ProgressArgument, ProgressMeter
 from latent_assets.api.reports import PlanReport, RunReport
+from latent_assets.api.store_functions import PathLike, StoreLike, local_path
 from latent_assets.errors import RecipeError, RunError, abridge, get_logger
 from latent_assets.formats import open_import
 from latent_assets.pipeline import (
@@ -25,6 +25,7 @@ from latent_assets.pipeline import (
     stages_shown,
 )
 from latent_assets.recipe import Recipe, as_recipe
+from latent_assets.recipe.overlays import as_plain
 from latent_assets.store import Store
 
 logger = get_logger(__name__)
@@ -48,8 +49,7 @@ def run(
         rehash: Whether to hash every file, whatever its size and time stamp.
         part: One share of the shards, as "I/N" or (I, N), with I from 0. The last part to end
             publishes.
-        progress: True shows a progress bar, False shows none, and a function is called with each
-            `Progress` event.
+        progress: True for a bar, False for none, or a function that takes each `Progress` event.
         **overrides: Keys of `Recipe`, which override the recipe field by field. Either of `devices`
             and `ray` replaces both.
 
@@ -91,8 +91,7 @@ def plan(
             out if the keywords give `source` and `store`.
         rehash: Whether to hash every file, whatever its size and time stamp.
         time: Whether to load the models and time a few real batches, which gives `seconds`.
-        progress: True shows a progress bar while files are hashed, False shows none, and a function
-            is called with each `Progress` event.
+        progress: True for a bar, False for none, or a function that takes each `Progress` event.
         **overrides: Keys of `Recipe`, which override the recipe as they do in `run`.
 
     Returns:
@@ -107,11 +106,11 @@ def plan(
         >>> la.plan("recipe.yaml", features=["dinov2-vit-b"]).to_encode
         {'vae_moments': 0, 'encoder_features': 1000}
     """
-    if "part" in overrides:
+    if overrides.pop("part", None) is not None:
         raise RecipeError("`plan` shows the work of all parts together. Leave `part` out.")
-    with temporary_settings(progress is True), progress_listener(progress) as listener:
+    with temporary_settings(progress is True), ProgressMeter(progress) as meter:
         prepared = prepare_dry_run(_overridden(recipe, overrides, ["rehash", "time"]))
-        return PlanReport(**forecast(prepared, ProgressMeter(listener), rehash=rehash, timed=time))
+        return PlanReport(**forecast(prepared, meter, rehash=rehash, timed=time))
 
 
 def import_cache(
@@ -128,10 +127,9 @@ def import_cache(
         cache: The cache's folder or zip file.
         format: "repa", "edm2", "npz" or "audio-npy".
         store: The store to create or update, as a path, a URL or a `Store`.
-        progress: True shows a progress bar, False shows none, and a function is called with each
-            `Progress` event.
-        **settings: Keys of `Recipe`, such as `split`. A cache does not say what made it, so
-            `preset` or `vae` must.
+        progress: True for a bar, False for none, or a function that takes each `Progress` event.
+        **settings: Keys of `Recipe`, such as `split` or `image`. A cache does not say what made it,
+            so `preset` or `vae` must.
 
     Returns:
         The counts of the import, as `run` gives them.
@@ -145,10 +143,12 @@ def import_cache(
         1281167
     """
     with temporary_settings(progress is True), _reporting_run() as report:
-        settings["store"] = str(store.path) if isinstance(store, Store) else store
-        _materialize(
-            open_import(local_path(cache, "the cache"), format, settings), report, progress
-        )
+        if fixed := sorted(settings.keys() & {"source", "cache_format", "features", "storage"}):
+            raise RecipeError(f"an import keeps the cache as it is. Leave out {abridge(fixed)}.")
+        declared = {key: value for key, value in as_plain(settings).items() if value is not None}
+        declared["store"] = str(store.path) if isinstance(store, Store) else store
+        prepared = open_import(local_path(cache, "the cache"), format, declared)
+        _materialize(prepared, report, progress)
     return report
 
 
@@ -167,7 +167,7 @@ def _overridden(recipe: RecipeLike, overrides: dict[str, Any], options: list[str
         if nearest and nearest[0] in options:  # The recipe's validation suggests its own keys.
             raise RecipeError(f"there is no keyword {keyword!r}. Did you mean {nearest[0]!r}?")
     if isinstance(overrides.get("store"), Store):
-        overrides["store"] = store_path(overrides["store"])
+        overrides["store"] = overrides["store"].path
     if overrides.get("devices") is not None or overrides.get("ray") is not None:
         overrides = {"devices": None, "ray": None} | overrides
     return as_recipe(recipe, overrides)
@@ -175,7 +175,7 @@ def _overridden(recipe: RecipeLike, overrides: dict[str, Any], options: list[str
 
 @contextmanager
 def _reporting_run() -> Iterator[RunReport]:
-    """Yield a report to fill in. Any exception, Ctrl-C included, carries it away as `report`."""
+    """Yield a report to fill in. Any exception, even Ctrl-C, gets it as the attribute `report`."""
     report = empty_run_report()
     try:
         yield report
@@ -187,8 +187,8 @@ def _reporting_run() -> Iterator[RunReport]:
 class _ShardCounter(ProgressMeter):
     """This observer counts each finished shard at once, so that a failed run has a report too."""
 
-    def __init__(self, listener: Callable[[Progress], object], report: RunReport) -> None:
-        super().__init__(listener)
+    def __init__(self, progress: ProgressArgument, one_sample: str, report: RunReport) -> None:
+        super().__init__(progress, one_sample)
         self.usage = UsageTally()
         self._report = report
 
@@ -213,13 +213,13 @@ def _materialize(
     from latent_assets.defs import materialize_all  # Dagster takes a second or two to import.
 
     report.encoded = dict.fromkeys(stages_shown(prepared.recipe), 0)
-    with progress_listener(progress, prepared.modality.one_sample) as listener:
-        counter = _ShardCounter(listener, report)
+    with _ShardCounter(progress, prepared.modality.one_sample, report) as counter:
         coverage = materialize_all(prepared, counter, rehash, part)
     _add_coverage(report, coverage)
-    if any(
-        not part or (shard in prepared.shards and part.has(shard)) for shard in coverage.missing
-    ):
+    own_missing = coverage.missing
+    if part:
+        own_missing = [s for s in own_missing if s in prepared.shards and part.has(s)]
+    if own_missing:
         raise RunError(
             f"{coverage.describe()} The source changed meanwhile, or rows were found to be "
             "damaged. Run again."
@@ -227,9 +227,8 @@ def _materialize(
     if variants := counter.usage.describe():
         logger.info("%s", variants)
     if time_spent := prepared.timings.describe(prepared.recipe):
-        vars(report).update(
-            seconds=prepared.timings.seconds, bottleneck=prepared.timings.bottleneck
-        )
+        report.seconds = cast(dict[str, float], prepared.timings.seconds)
+        report.bottleneck = prepared.timings.bottleneck
         logger.info("%s", time_spent)
     if prepared.is_trial:
         report.limit = prepared.recipe.limit
@@ -243,6 +242,7 @@ def _materialize(
 
 
 def _add_coverage(report: RunReport, coverage: Coverage) -> None:
+    """Copy the fields that apply to this store. `--json` leaves the others out."""
     names = ["complete", "snapshot", "added", "removed", "dropped_columns"]
     if coverage.complete:  # Otherwise the report keeps the counts of the shards that it saw.
         names += ["samples", "rejected"]

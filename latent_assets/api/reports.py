@@ -1,7 +1,6 @@
 """The library's functions return these reports. Their attributes are the keys of `--json`."""
 
 import copy
-import io
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -14,7 +13,7 @@ _EMPTY: Mapping[str, Any] = MappingProxyType({})
 class Report:
     """A report holds a command's result.
 
-    `--json` leaves out some keys where they do not apply. Each of those has a default on the class,
+    `--json` leaves out some keys where they do not apply. Each such key has a default on the class,
     so every attribute can always be read.
     """
 
@@ -55,7 +54,7 @@ class RunReport(Report):
     complete: bool
     """The published snapshot holds all that the recipe asks for."""
     snapshot: int | None
-    """This is the number of that snapshot."""
+    """The published snapshot has this number, if the run was complete."""
     encoded: dict[str, int]
     """This many samples went through each stage's models in this call."""
     added: int
@@ -138,7 +137,7 @@ class PlanReport(Report):
     seconds: float | None = None
     """The run would take about this long. Only `time=True` measures it."""
     timing: dict[str, Any] | None = None
-    """The keys are `start_up`, `encoding`, `samples_timed`, `device` and `devices`."""
+    """The measurement gives `start_up`, `encoding`, `samples_timed`, `device` and `devices`."""
 
 
 class StatusReport(Report):
@@ -152,9 +151,9 @@ class StatusReport(Report):
     _IN_REPR = ("store", "snapshot", "samples", "rejected", "complete")
 
     store: str
-    """This is the store's folder or URL."""
+    """The store lies in this folder, or at this URL."""
     snapshot: int | None
-    """This is the number of the published snapshot, if there is one."""
+    """The published snapshot has this number, if there is one."""
     complete: bool
     """The published snapshot has every planned shard."""
     limit: int | None
@@ -170,7 +169,7 @@ class StatusReport(Report):
     captioned: int
     """This many samples have a caption."""
     classes: list[str]
-    """These are the names of the class folders, in the order of their labels."""
+    """The class folders have these names, in the order of their labels."""
     buckets: dict[str, int]
     """Each aspect bucket holds this many samples."""
     columns: dict[str, dict[str, Any]]
@@ -220,7 +219,7 @@ class GcReport(Report):
     removed_files: int
     """This many files were removed."""
     removed_bytes: int
-    """Those files held this many bytes."""
+    """The removed files held this many bytes."""
     kept_snapshots: list[int]
     """These snapshots can still be opened."""
     unpublished_bytes: int
@@ -228,7 +227,7 @@ class GcReport(Report):
     running_writers: int
     """This many runs were at work on the store, so their columns were left alone."""
     dry_run: bool
-    """Nothing was really removed."""
+    """The call only counted, and removed nothing."""
 
 
 class PreviewReport(Report):
@@ -247,11 +246,9 @@ class PreviewReport(Report):
     psnr: dict[str, float | None]
     """Each sample's reconstruction has this PSNR in decibels, or None if it could not be had."""
     median_psnr: float | None
-    """This is the median of those values. `as_dict` leaves it out."""
+    """The samples have this median PSNR. `as_dict` leaves it out."""
     image: Image.Image
-    """This is the picture. `as_dict` leaves it out."""
+    """The picture has a column for each sample, above the charts. `as_dict` leaves it out."""
 
-    def _repr_png_(self) -> bytes:
-        buffer = io.BytesIO()
-        self.image.save(buffer, "PNG")
-        return buffer.getvalue()
+    def _repr_png_(self) -> bytes | None:
+        return self.image._repr_png_()

@@ -1,31 +1,30 @@
-"""`status`, `verify`, `gc`, `export` and `preview` work on a store, and need no recipe."""
+"""The library's `status`, `verify`, `gc`, `export` and `preview` need a store, but no recipe."""
 
+import math
+import os
 from collections.abc import Sequence
 from dataclasses import asdict
+from numbers import Integral
+from pathlib import Path
 
-from latent_assets.api.arguments import (
-    PathLike,
-    StoreLike,
-    as_store,
-    integer,
-    local_path,
-    source_locations,
-    store_path,
-)
 from latent_assets.api.host import temporary_settings
-from latent_assets.api.progress import ProgressArgument, ProgressMeter, progress_listener
+from latent_assets.api.progress import ProgressArgument, ProgressMeter
 from latent_assets.api.reports import GcReport, PreviewReport, StatusReport, VerifyReport
 from latent_assets.errors import DamagedStoreError, Lines, RecipeError, abridge, get_logger
 from latent_assets.formats import ExportOptions, ExportReport, export_store, require_outside
 from latent_assets.pipeline import store_status
 from latent_assets.previews import median_psnr, preview_store
 from latent_assets.recipe.file_names import with_paths_as_system_names
-from latent_assets.store import Ledger, collect_garbage, verify_store
+from latent_assets.remote import PathOrUrl, as_path_or_url, is_url
+from latent_assets.store import Ledger, Store, collect_garbage, open_store, verify_store
 
 logger = get_logger(__name__)
 
-MAX_LABEL = 2**62
-MAX_PREVIEW_SAMPLES = 64
+PathLike = str | os.PathLike[str]
+StoreLike = PathLike | Store
+
+_MAX_LABEL = 2**62
+_MAX_PREVIEW_SAMPLES = 64
 
 
 def status(store: StoreLike) -> StatusReport:
@@ -45,7 +44,7 @@ def status(store: StoreLike) -> StatusReport:
         {'cat/7.jpg': 'the file is empty'}
     """
     with temporary_settings():
-        return StatusReport(**store_status(store_path(store)))
+        return StatusReport(**store_status(_store_path(store)))
 
 
 def verify(
@@ -57,8 +56,7 @@ def verify(
         store: A path, a URL or a `Store`.
         repair: Whether to mark the damaged parts, so that the next run writes them again. Damage
             then gives a warning and a report that is false, and no exception.
-        progress: True shows a progress bar, False shows none, and a function is called with each
-            `Progress` event.
+        progress: True for a bar, False for none, or a function that takes each `Progress` event.
 
     Returns:
         A report that is true if the store is undamaged.
@@ -72,10 +70,10 @@ def verify(
         >>> la.verify("train.zarr")
         VerifyReport(ok=True, damage=[])
     """
-    path = store_path(store)
+    path = _store_path(store)
     with temporary_settings(progress is True):
-        with progress_listener(progress) as listener:
-            damage = verify_store(path, repair=repair, progress=ProgressMeter(listener).count)
+        with ProgressMeter(progress) as meter:
+            damage = verify_store(path, repair=repair, progress=meter.count)
         report = VerifyReport(ok=not damage, damage=damage)
         if damage and not repair:
             fix = "To mend it, call `verify` with repair=True, and then run the recipe."
@@ -110,9 +108,9 @@ def gc(
         >>> la.gc("train.zarr", keep=1).kept_snapshots
         [3]
     """
-    keep = integer(keep, "keep", 1)
+    keep = _integer(keep, "keep", 1)
     with temporary_settings():
-        ledger = Ledger(store_path(store))
+        ledger = Ledger(_store_path(store))
         removed = collect_garbage(ledger, keep=keep, unpublished=unpublished, dry_run=dry_run)
         return GcReport(**asdict(removed), dry_run=dry_run)
 
@@ -138,8 +136,7 @@ def export(
         default_label: The label of the samples that have none.
         source: Where the source is now, if it has moved. Only "repa" reads it.
         split: The name of the split's folder, in the place of the recipe's `split`.
-        progress: True shows a progress bar, False shows none, and a function is called with each
-            `Progress` event.
+        progress: True for a bar, False for none, or a function that takes each `Progress` event.
 
     Returns:
         The path of the result, and how many samples it holds.
@@ -154,12 +151,11 @@ def export(
         1000
     """
     if default_label is not None:
-        default_label = integer(default_label, "default_label", 0, MAX_LABEL)
-    options = ExportOptions(
-        integer(seed, "seed", 0), default_label, source_locations(source), split
-    )
-    with temporary_settings(progress is True), progress_listener(progress) as listener:
-        opened, path, meter = as_store(store), local_path(out, "`out`"), ProgressMeter(listener)
+        default_label = _integer(default_label, "default_label", 0, _MAX_LABEL)
+    seed = _integer(seed, "seed", 0)
+    options = ExportOptions(seed, default_label, _source_locations(source), split)
+    with temporary_settings(progress is True), ProgressMeter(progress) as meter:
+        opened, path = _as_store(store), local_path(out, "`out`")
         return export_store(opened, format, path, options, lambda _, total: meter.count(1, total))
 
 
@@ -189,12 +185,13 @@ def preview(
         >>> la.preview("train.zarr", "preview.png").median_psnr
         26.3
     """
-    samples, moved = integer(samples, "samples", 1, MAX_PREVIEW_SAMPLES), source_locations(source)
+    samples = _integer(samples, "samples", 1, _MAX_PREVIEW_SAMPLES)
+    moved = _source_locations(source)
     path = None if out is None else local_path(out, "`out`")
     if path and path.suffix.lower() != ".png":
         raise RecipeError(f"`out` is {path}, but the picture is a PNG. End its name in .png.")
     with temporary_settings():
-        opened = as_store(store)
+        opened = _as_store(store)
         if path:
             recorded = with_paths_as_system_names(opened.snapshot.recipe)["source"]
             require_outside(path, [opened.path, *(moved or recorded)])
@@ -208,3 +205,33 @@ def preview(
         median_psnr=median_psnr(examples),
         image=image,
     )
+
+
+def _store_path(store: StoreLike) -> PathOrUrl:
+    return store.path if isinstance(store, Store) else as_path_or_url(store)
+
+
+def _as_store(store: StoreLike) -> Store:
+    """Open the published snapshot, unless the caller has already opened one."""
+    return store if isinstance(store, Store) else open_store(store)
+
+
+def local_path(location: PathLike, name: str) -> Path:
+    """Return an absolute path. A URL is refused, as it would pass for a folder called `s3:`."""
+    if is_url(location):
+        raise RecipeError(f"{name} is a URL, but must be a local path. Copy the files.")
+    return Path(location).expanduser().absolute()
+
+
+def _source_locations(source: PathLike | Sequence[PathLike] | None) -> list[str] | None:
+    if not source:
+        return None
+    locations = [source] if isinstance(source, str | os.PathLike) else source
+    return [str(as_path_or_url(location)) for location in locations]
+
+
+def _integer(value: object, name: str, lowest: int, highest: float = math.inf) -> int:
+    if not (isinstance(value, Integral) and lowest <= int(value) <= highest):
+        bounds = f"of {lowest} or more" if highest == math.inf else f"from {lowest} to {highest:,}"
+        raise RecipeError(f"`{name}` is {value!r}, but must be an integer {bounds}.")
+    return int(value)

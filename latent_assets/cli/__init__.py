@@ -1,4 +1,4 @@
-"""The `latent-assets` command parses its options, calls `api`, and prints the report."""
+"""The `latent-assets` command parses its options, calls the library, and prints the report."""
 
 import atexit
 import gc

@@ -1,19 +1,18 @@
-"""Every command runs inside `reporting`, which turns its outcome into output and an exit code."""
+"""This module turns a command's outcome, or its interruption, into output and an exit code."""
 
 import io
 import json
 import logging
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from latent_assets.api.host import logging_to_stderr, say, stderr
-from latent_assets.errors import LatentAssetsError, RecipeError
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+from latent_assets.errors import ExportError, LatentAssetsError, RecipeError
 
 FAILED = 1
 WRONG_CALL = 2
@@ -47,3 +46,20 @@ def reporting(as_json: bool = False, **result: Any) -> Iterator[dict[str, Any]]:
     finally:
         if as_json:
             print(json.dumps(result))
+
+
+@contextmanager
+def sigterm_as_interrupt() -> Iterator[None]:
+    """Let a scheduler's SIGTERM remove an unfinished export, as Ctrl-C does."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second signal would stop the removal.
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise ExportError("interrupted, so nothing was exported.") from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)

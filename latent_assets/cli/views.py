@@ -1,17 +1,22 @@
-"""This module lays out the reports of `plan`, `status` and `gc` for people to read."""
+"""This module lays out what `plan`, `status`, `gc` and `demo` print for people to read."""
 
+import os
+import shlex
+import shutil
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from latent_assets.api import GcReport, PlanReport, StatusReport
 from latent_assets.api.host import say, stderr
-from latent_assets.errors import abridge, printable
+from latent_assets.api.reports import GcReport, PlanReport, StatusReport
+from latent_assets.errors import Lines, abridge, printable
 from latent_assets.previews import histogram
 
 stdout = Console(markup=False, emoji=False, highlight=False)
@@ -100,23 +105,18 @@ def _show_unpublished(status: StatusReport) -> None:
     if status.statistics:
         say(stdout, "These statistics are partial, as they cover only the finished shards:")
     for name, stats in status.statistics.items():
-        say(
-            stdout,
-            f"  {name}: {stats['samples']:,} samples in {_counted(stats['shards'], 'shard')}",
-        )
+        shards = _counted(stats["shards"], "shard")
+        say(stdout, f"  {name}: {stats['samples']:,} samples in {shards}")
     _show_statistics("partial statistics", status.statistics)
 
 
 def _show_counts(status: StatusReport) -> None:
     shards = f"{status.shards['published']:,} of {status.shards['planned']:,} shards"
-    say(
-        stdout,
-        f"Snapshot {status.snapshot}: {shards}, {status.samples:,} samples, "
-        f"{status.labelled:,} labelled, {status.rejected:,} rejected",
-    )
+    counts = f"{status.samples:,} samples, {status.labelled:,} labelled"
+    say(stdout, f"Snapshot {status.snapshot}: {shards}, {counts}, {status.rejected:,} rejected")
     if limit := status.limit:
         say(stdout, f"This snapshot is a trial: `limit` leaves out all but the first {limit:,}.")
-    if not status.complete:
+    elif not status.complete:
         say(stdout, "A run has planned newer shards, and has not published them yet.")
     if captioned := status.captioned:
         say(stdout, f"Captions: {captioned:,}, and {status.samples - captioned:,} missing")
@@ -168,13 +168,29 @@ def show_gc(report: GcReport) -> None:
     snapshots = ", ".join(map(str, sorted(report.kept_snapshots))) or "none"
     say(stderr, f"{verb} {removed}. Snapshots kept: {snapshots}.")
     if report.unpublished_bytes:
-        say(
-            stderr,
-            f"{decimal(report.unpublished_bytes)} of finished work is not published yet, and "
-            "is kept for the next run. --unpublished removes it.",
-        )
+        work = f"{decimal(report.unpublished_bytes)} of finished work is not published yet"
+        say(stderr, f"{work}, and is kept for the next run. --unpublished removes it.")
     if report.running_writers:
         say(stderr, "A run is at work on this store, so its columns are left as they are.")
+
+
+def show_next_steps(recipe: Path, store: Path) -> None:
+    command = "latent-assets"
+    if not shutil.which(command):  # After `make demo`, the environment is not active.
+        command = f"{shlex.quote(os.path.dirname(sys.argv[0]))}/{command}"
+    text = f"""
+Try next:
+  Run it again, which encodes nothing:
+    {command} run {shlex.quote(str(recipe))}
+  See the assets in Dagster's UI:
+    {command} ui {shlex.quote(str(recipe))}
+  See inputs beside their reconstructions:
+    {command} preview {shlex.quote(str(store))} --out preview.png
+  Read a training sample, in Python:
+    from latent_assets import LatentDataset; LatentDataset({str(store)!r})[0]
+  Cache your own images with the SD VAE:
+    {command} run --source /data/imagenet/train --store imagenet.zarr"""
+    say(stdout, Lines(*text.split("\n")))
 
 
 def _show_buckets(buckets: Mapping[str, int], heading: str) -> None:

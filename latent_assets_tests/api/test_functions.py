@@ -181,3 +181,24 @@ def test_the_manuals_examples(tmp_path, monkeypatch):
     for example in python_examples("library.md"):
         exec(example, names)
     assert len(list(tmp_path.glob("cache/*/*.npz"))) == len(la.open_store("photos.zarr")) == 32
+
+
+def test_an_import_records_or_refuses_each_setting(project, tmp_path):
+    project.run()
+    cache, store = la.export(project.store, "edm2", tmp_path / "cache").path, tmp_path / "new"
+    declared = {"vae": project.settings["vae"], "preset": None, "num_workers": 0}
+    for wrong, message in [
+        ({"storage": "float16", "features": ["dinov2-vit-s"]}, "Leave out features, storage"),
+        ({"image": {"size": 64}}, "is for 32 px, not 64"),
+    ]:
+        with pytest.raises(la.RecipeError, match=message):
+            la.import_cache(cache, "edm2", store, **declared, **wrong)
+    la.import_cache(cache, "edm2", store, **declared, image={"crop": "bicubic"})
+    assert la.status(store).columns["moments"]["conventions"]["crop"] == "bicubic"
+
+
+def test_an_export_stays_out_of_a_moved_source(project):
+    project.run()
+    moved = project.source.rename(project.folder / "moved")
+    with pytest.raises(la.RecipeError, match="only read"):
+        la.export(project.store, "repa", moved / "out", source=moved)

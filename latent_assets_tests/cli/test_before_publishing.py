@@ -1,5 +1,6 @@
 """What a user sees of a run that is still going on."""
 
+import logging
 from itertools import count
 from types import SimpleNamespace
 
@@ -67,3 +68,11 @@ def test_a_slow_run_shows_seconds_an_image(project, monkeypatch):
     log = invoke("run", project.recipe_file()).stderr
     assert "3 samples, 100.0 s an image" in log
     assert "/s," not in log
+
+
+def test_a_trial_is_not_shown_as_an_unfinished_run_and_leaves_the_logger_alone(project, caplog):
+    caplog.set_level(logging.ERROR, "latent_assets")
+    invoke("run", project.recipe_file(), "--limit", 2)
+    shown = invoke("status", project.store).stdout
+    assert ("is a trial" in shown, "has planned newer shards" in shown) == (True, False)
+    assert logging.getLogger("latent_assets").level == logging.ERROR

@@ -1,4 +1,4 @@
-"""The options that the replaced scripts have."""
+"""`run` takes the options of the scripts that it replaces."""
 
 from unittest import mock
 
@@ -69,3 +69,14 @@ def test_compile_reaches_the_model_and_changes_no_fingerprint(project, vae_folde
     assert reference.worst_error(list(project.by_key().values()), expected) < 1e-4
     assert as_json("run", recipe)["encoded"]["vae_moments"] == 0
     assert project.open().version == 1
+
+
+def test_a_typed_path_is_recorded_without_its_dot(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert recipe_for("--source", "a", "--vae-path", "./vae").vae.model == str(tmp_path / "vae")
+
+
+def test_each_help_shows_only_its_own_options():
+    run, plan = (invoke(command, "--help").stdout for command in ("run", "plan"))
+    assert ("--part" in run, "--time" in run) == (True, False)
+    assert ("--part" in plan, "--time" in plan) == (False, True)

@@ -1,0 +1,35 @@
+# This file lists the public names. Type checkers read it, and `__init__.py` does too.
+
+from .api.progress import Progress as Progress
+from .api.recipe_functions import import_cache as import_cache
+from .api.recipe_functions import plan as plan
+from .api.recipe_functions import run as run
+from .api.reports import GcReport as GcReport
+from .api.reports import PlanReport as PlanReport
+from .api.reports import PreviewReport as PreviewReport
+from .api.reports import RunReport as RunReport
+from .api.reports import StatusReport as StatusReport
+from .api.reports import VerifyReport as VerifyReport
+from .api.store_functions import export as export
+from .api.store_functions import gc as gc
+from .api.store_functions import preview as preview
+from .api.store_functions import status as status
+from .api.store_functions import verify as verify
+from .codec import Codec as Codec
+from .errors import DamagedStoreError as DamagedStoreError
+from .errors import ExportError as ExportError
+from .errors import FactoryError as FactoryError
+from .errors import LatentAssetsError as LatentAssetsError
+from .errors import ModelError as ModelError
+from .errors import RecipeError as RecipeError
+from .errors import RemoteError as RemoteError
+from .errors import RunError as RunError
+from .errors import SourceError as SourceError
+from .errors import StoreError as StoreError
+from .formats import ExportReport as ExportReport
+from .recipe import Recipe as Recipe
+from .store import Store as Store
+from .store import open_store as open_store
+from .training import LatentDataset as LatentDataset
+from .training import LatentLoader as LatentLoader
+from .training import ResumableSampler as ResumableSampler
