@@ -12,7 +12,7 @@ from latent_assets.errors import printable
 from latent_assets.previews.examples import Example, Pixels
 from latent_assets.statistics import ChannelStats
 
-PAPER, _INK, _ABSENT = (255, 255, 255), (35, 35, 45), (225, 225, 230)
+BACKGROUND, _TEXT, _ABSENT = (255, 255, 255), (35, 35, 45), (225, 225, 230)
 _BAND, _MARK, _AXIS = (170, 190, 240), (45, 65, 170), (150, 150, 160)
 _LINE, _GAP = 18, 4
 _CHART_HEIGHT, _AXIS_WIDTH = 130, 44
@@ -32,7 +32,7 @@ def contact_sheet(examples: Sequence[Example], side: int) -> Image.Image:
 
     step = side + _GAP
     size = _GAP + len(examples) * step, _LINE + len(rows) * (_LINE + step)
-    sheet = Image.new("RGB", size, PAPER)
+    sheet = Image.new("RGB", size, BACKGROUND)
     for column, example in enumerate(examples):
         left = _GAP + column * step
         _write(sheet, left, 0, example.key, side)
@@ -50,7 +50,7 @@ def contact_sheet(examples: Sequence[Example], side: int) -> Image.Image:
 def pca_map(features: NDArray[Any]) -> Pixels:
     """Colour one image's (tokens, channels) by their first three principal components.
 
-    Components that images shared would mostly tell them apart, and leave each in one colour.
+    Components fitted to several images would mostly tell the images apart, each in one colour.
     """
     side = math.isqrt(len(features))
     # Tokens that belong to no patch, such as a class token, usually come first.
@@ -69,7 +69,7 @@ def pca_map(features: NDArray[Any]) -> Pixels:
 
 def statistics_chart(title: str, stats: ChannelStats, width: int) -> Image.Image:
     """Draw a mark at each channel's mean, in a bar of one standard deviation to either side."""
-    chart, count = Image.new("RGB", (width, _CHART_HEIGHT), PAPER), len(stats.mean)
+    chart, count = Image.new("RGB", (width, _CHART_HEIGHT), BACKGROUND), len(stats.mean)
     channels = "all values" if count == 1 else f"{count} channels"
     _write(chart, _GAP, 0, f"{title}: mean and std of {channels}", width)
     draw = ImageDraw.Draw(chart)
@@ -90,7 +90,7 @@ def statistics_chart(title: str, stats: ChannelStats, width: int) -> Image.Image
 
 
 def histogram(buckets: dict[str, int]) -> list[tuple[str, int, str]]:
-    """Return each bucket with its count and a bar of text, from the tallest to the widest."""
+    """Return each bucket with its count and a bar of text, from the tallest shape to the widest."""
 
     def aspect(bucket: str) -> tuple[float, int]:
         width, height = map(int, bucket.split("x"))
@@ -102,17 +102,17 @@ def histogram(buckets: dict[str, int]) -> list[tuple[str, int, str]]:
 
 
 def banner(text: str, width: int) -> Image.Image:
-    image = Image.new("RGB", (width, 2 * _LINE), PAPER)
+    image = Image.new("RGB", (width, 2 * _LINE), BACKGROUND)
     _write(image, _GAP, _LINE // 2, text, width)
     return image
 
 
 def _write(image: Image.Image, left: int, top: int, text: str, width: int) -> None:
-    """Write one line. Of a text that is too long, the end is kept."""
+    """Write one line of text, and cut off its start if it is too long."""
     font, shown = ImageFont.load_default(12), printable(text[-200:])
     while len(shown) > 2 and font.getlength(shown) > width:
         shown = f"…{shown[2:]}"
-    ImageDraw.Draw(image).text((left, top + 2), shown, _INK, font)
+    ImageDraw.Draw(image).text((left, top + 2), shown, _TEXT, font)
 
 
 def _cell(pixels: Pixels | None, side: int, fills_the_square: bool) -> Image.Image:
@@ -122,4 +122,4 @@ def _cell(pixels: Pixels | None, side: int, fills_the_square: bool) -> Image.Ima
     resample = Image.Resampling.NEAREST if is_coarse else Image.Resampling.LANCZOS
     if fills_the_square:
         return Image.fromarray(pixels).resize((side, side), resample)
-    return ImageOps.pad(Image.fromarray(pixels), (side, side), resample, PAPER)
+    return ImageOps.pad(Image.fromarray(pixels), (side, side), resample, BACKGROUND)

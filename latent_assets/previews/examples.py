@@ -1,4 +1,4 @@
-"""An example is a stored row, together with its input and the VAE's reconstruction of it."""
+"""This module reads and decodes the few samples that a preview or a Dagster check shows."""
 
 import math
 import statistics
@@ -41,6 +41,8 @@ _BEST_PSNR = 99.0
 
 @dataclass
 class Example:
+    """An example is a stored row, with its input and the VAE's reconstruction of it."""
+
     key: str
     is_sound: bool
     original: Pixels | None = None
@@ -51,7 +53,7 @@ class Example:
 
 
 class PreviewBuilder:
-    """A builder keeps the VAE's decoder. What it cannot get is left out with a warning."""
+    """A builder turns rows into examples. If an input or the decoder is missing, it only warns."""
 
     def __init__(self, recipe: Recipe, ledger: Ledger, moments: Column) -> None:
         self._recipe = recipe
@@ -74,7 +76,7 @@ class PreviewBuilder:
         examples = []
         for row in rows:
             original = self._display.of_input(inputs[row]) if row in inputs else None
-            decoded = self._reconstruction(moments, row) if moments and self._decode else None
+            decoded = self._reconstruction(moments, row) if moments and self._decoder else None
             example = Example(table.keys[row], is_sound=self._display.latent_steps is not None)
             example.original, example.reconstruction = _as_pixels(original), _as_pixels(decoded)
             example.psnr = _psnr(original, decoded)
@@ -83,7 +85,7 @@ class PreviewBuilder:
         return examples
 
     @cached_property
-    def _decode(self) -> "Decoder | None":
+    def _decoder(self) -> "Decoder | None":
         try:
             return stored_vae(self._recipe, self._moments).load_decoder()
         except LatentAssetsError as error:
@@ -92,16 +94,16 @@ class PreviewBuilder:
 
     def _reconstruction(self, moments: ShardRows, row: int) -> NDArray[Any] | None:
         """Decode and draw the posterior's mean, or a tokenizer's codes."""
-        assert self._decode
+        assert self._decoder
         if steps := self._display.latent_steps:
             values = moments.read(row, range(min(moments.shape(row)[-1], steps)))
         else:
             values = moments.read(row)
         try:
-            decoded = self._decode(values if self._moments.is_discrete else np.split(values, 2)[0])
+            decoded = self._decoder(values if self._moments.is_discrete else np.split(values, 2)[0])
         except (FactoryError, ModelError) as error:
             logger.warning(Lines("There are no reconstructions.", *str(error).splitlines()))
-            self._decode = None
+            self._decoder = None
             return None
         return self._display.of_decoded(decoded)
 
@@ -124,6 +126,7 @@ def _has_feature_maps(column: Column) -> bool:
 def _inputs(
     source: ShardSource, loader: Loader, table: SampleTable, rows: Sequence[int]
 ) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Yield each of these rows with its cropped input, unless its file has changed or gone."""
     wanted = {table.keys[row]: row for row in rows}
     try:
         samples = source.samples()
@@ -139,10 +142,10 @@ def _inputs(
         logger.warning("Some inputs are not shown: %s", error)
 
 
-def _as_pixels(seen: NDArray[Any] | None) -> Pixels | None:
-    if seen is None:
+def _as_pixels(values: NDArray[Any] | None) -> Pixels | None:
+    if values is None:
         return None
-    levels = (np.nan_to_num(seen) * 255).round().astype(np.uint8)
+    levels = (np.nan_to_num(values) * 255).round().astype(np.uint8)
     return levels if levels.ndim == 3 else np.stack([levels] * 3, axis=-1)
 
 

@@ -10,7 +10,7 @@ from latent_assets.conventions import Conventions
 from latent_assets.errors import SourceError, get_logger
 from latent_assets.pipeline.checks import spread
 from latent_assets.pipeline.stored_source import StoredSource, recorded_recipe
-from latent_assets.previews.drawing import PAPER, banner, contact_sheet, statistics_chart
+from latent_assets.previews.drawing import BACKGROUND, banner, contact_sheet, statistics_chart
 from latent_assets.previews.examples import Example, PreviewBuilder, early_rows
 from latent_assets.statistics import ChannelStats
 from latent_assets.store import Ledger, Store
@@ -21,9 +21,9 @@ _SIDE, _MIN_WIDTH = 192, 480
 
 
 class Scaling(NamedTuple):
-    """These numbers are for `(latents - shift) * scale`.
+    """A scaling has the suggested and the model's numbers for `(latents - shift) * scale`.
 
-    The model's own are None if they differ by channel, and all are None for a tokenizer's codes.
+    The model's numbers are None if they differ by channel. All four are None for integer codes.
     """
 
     suggested_scale: float | None
@@ -49,7 +49,7 @@ def suggested_scaling(latents: ChannelStats, conventions: Conventions) -> Scalin
 def preview_store(
     store: Store, samples: int, source: Sequence[str] | None = None
 ) -> tuple[Image.Image, list[Example]]:
-    """Draw that many samples above the statistics. `source` names the source if it has moved."""
+    """Draw `samples` examples above the statistics. `source` names the source if it has moved."""
     examples, moments = _examples(store, samples, source), store.column("moments")
     parts = [contact_sheet(examples, _SIDE)]
     width = max(parts[0].width, _MIN_WIDTH)
@@ -59,7 +59,7 @@ def preview_store(
     parts += [
         statistics_chart(name, store.stats(name), width) for name in store.snapshot.statistics
     ]
-    picture, top = Image.new("RGB", (width, sum(part.height for part in parts)), PAPER), 0
+    picture, top = Image.new("RGB", (width, sum(part.height for part in parts)), BACKGROUND), 0
     for part in parts:
         picture.paste(part, (0, top))
         top += part.height
@@ -67,6 +67,7 @@ def preview_store(
 
 
 def _examples(store: Store, samples: int, moved: Sequence[str] | None) -> list[Example]:
+    """Take the examples from shards that are spread evenly over the store."""
     recipe = recorded_recipe(store, moved)
     try:
         source = StoredSource(store, recipe)
