@@ -1,4 +1,4 @@
-"""The time and memory that opening a store of ImageNet's 1,281,167 rows takes, in a new process.
+"""This benchmark measures the time and memory of opening ImageNet's 1,281,167 rows in a process.
 
 python benchmarks/opening.py
 """

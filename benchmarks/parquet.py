@@ -1,4 +1,4 @@
-"""This measures the memory and the speed of reading a Parquet file with pyarrow's default layout.
+"""This benchmark measures the memory and speed of reading Parquet in pyarrow's default layout.
 
 It compares our page reader with pyarrow's own, under the options that take the least memory.
 

@@ -1,4 +1,4 @@
-"""Stores of random rows, written without a source or a model."""
+"""This module writes stores of random rows for the benchmarks, without a source or a model."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Times the store's own code against zarr-python, at each job that either of them could do.
+"""This benchmark times the store's own code against zarr-python, at each job that both can do.
 
 python benchmarks/zarr_python.py
 

@@ -1,4 +1,4 @@
-"""Stops this process's writes as a crash would: at one operation, and for good."""
+"""This module stops this process's writes as a crash would: at one operation, and for good."""
 
 import os
 import threading

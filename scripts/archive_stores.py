@@ -1,4 +1,4 @@
-"""Archives small stores of every kind. The tests hold each later release to opening them.
+"""This script archives small stores of every kind, which each later release must open.
 
 python scripts/archive_stores.py latent_assets_tests/store/released/NAME.tar.xz [KIND ...]
 

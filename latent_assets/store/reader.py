@@ -46,8 +46,8 @@ def open_store(path: str | os.PathLike[str], snapshot: int | None = None) -> "St
         )
     if snapshot is not None and snapshot not in (versions := ledger.snapshots.versions()):
         raise StoreError(
-            f"{ledger.path} has no snapshot {snapshot}, only {abridge(map(str, versions[::-1]))}. "
-            "`gc` removes old ones."
+            f"{ledger.path} has no snapshot {snapshot!r}, only "
+            f"{abridge(map(str, versions[::-1]))}. `gc` removes old ones."
         )
     return Store(ledger, snapshot or published)
 

@@ -100,6 +100,11 @@ class ResumableSampler(Sampler[list[int]]):
         """The last pass started at the first position, and its batches ended at the others."""
         self._passes, self._has_finished_a_pass = 0, False
         self._warned: set[str] = set()
+        if isinstance(dataset, str):
+            self._warn_once(
+                f"The dataset is the text {dataset!r}, so this ResumableSampler draws only "
+                f"{len(dataset)} rows. Give it the LatentDataset, not the store's path."
+            )
         if not self._steps(0):
             raise ValueError(
                 f"{len(dataset)} samples do not fill one step of {batch_size} on each of "

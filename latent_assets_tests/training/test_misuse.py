@@ -26,3 +26,8 @@ def test_right_uses_get_no_warning():
         assert len(list(sampler)) == len(list(evaluation)) == 5
     sampler.load_state_dict(sampler.state_dict(consumed=3))
     assert len(list(sampler)) == 2
+
+
+def test_a_path_in_the_place_of_the_dataset_is_not_sampled_in_silence():
+    with pytest.warns(UserWarning, match="draws only 10 rows. Give it the LatentDataset"):
+        ResumableSampler("train.zarr", 4)
