@@ -215,6 +215,27 @@ def test_a_module_on_pythons_path_is_found_and_followed(tmp_path, monkeypatch):
         np.testing.assert_allclose(means_of(vae_in(tmp_path)), sign * pooled(crops(32)), atol=1e-5)
 
 
+@pytest.mark.parametrize("entry", ["'third_party'", "os.path.dirname(__file__) + '/third_party'"])
+def test_a_package_in_a_subfolder_must_be_listed(tmp_path, monkeypatch, caplog, entry):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    package = tmp_path / "third_party/vendored"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("K = 1")
+    top = f"import os, sys; sys.path.insert(0, {entry}); from vendored import K"
+    write_model(tmp_path, "z * K", top=top)
+    listed = {"files": ["w.pt", "third_party"]}
+    try:
+        vae_in(tmp_path, **listed).load()
+        assert caplog.messages == []
+        vae_in(tmp_path).load()
+        assert f"imports {package} as a library, which its fingerprint does not" in caplog.text
+        (package / "__init__.py").write_text("K = 22")
+        with pytest.raises(ModelError, match=r"vendored has changed .* Start Python again"):
+            vae_in(tmp_path, **listed)
+    finally:
+        del sys.modules["vendored"]
+
+
 def test_an_installed_class_is_a_factory(tmp_path):
     model = vae_in(tmp_path, factory="torch.nn:AvgPool2d", args={"kernel_size": 8}, files=[])
     np.testing.assert_allclose(means_of(model), pooled(crops(32), gain=1), atol=1e-5)
@@ -421,6 +442,20 @@ def test_the_precision_is_checked(tmp_path, caplog, returns, precision, used, wa
     batch = encoder(vae_in(tmp_path), precision, device=LikeAGpu())(crops(32))
     assert batch.precision == used
     assert warning in caplog.text if warning else not caplog.text
+
+
+def test_a_module_with_weight_norm_runs_in_half_precision(tmp_path):
+    normed = "net.extra = torch.nn.utils.weight_norm(torch.nn.Linear(1, 1))"
+    write_model(tmp_path, then=normed, top="import warnings; warnings.simplefilter('ignore')")
+    assert encoder(vae_in(tmp_path), "auto", device=LikeAGpu())(crops(32)).precision == "float16"
+
+
+def test_a_module_that_cannot_be_copied_runs_as_it_is(tmp_path):
+    write_model(tmp_path, then="import threading; net.lock = threading.Lock()")
+    encode = encoder(vae_in(tmp_path), "auto", device=LikeAGpu(), compile="auto", samples=10**9)
+    np.testing.assert_allclose(encode(crops(32)).values[:, :3], pooled(crops(32)), atol=1e-5)
+    with pytest.raises(FactoryError, match="copying the module of my_models:make failed"):
+        run_model(vae_in(tmp_path), crops(32), "bfloat16")
 
 
 def test_the_module_can_be_compiled(tmp_path, graphs):

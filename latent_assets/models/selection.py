@@ -156,22 +156,24 @@ class ModeSelector:
             yield "fused kernels", partial(substituted, substitutes=network.gpu_substitutes)
         elif self._plain.is_exact:
             yield "CPU kernels", partial(substituted, substitutes=network.cpu_substitutes)
-        if setting == "auto" and device.gains_by_compiling and self._is_worth_compiling(inputs):
-            yield _COMPILED, self._compiled
+        if setting == "auto" and device.gains_by_compiling:
+            yield _COMPILED, partial(self._compiled_if_it_pays, inputs)
 
     def _compiled(self, body: Module) -> Module:
         logger.info("Compiling %s, which can take minutes unless it is cached.", self._model.name)
         return compiled(body, self._model.network.compiled_part, self._full_batch)
 
-    def _is_worth_compiling(self, inputs: Tensor) -> bool:
-        def run(body: Module) -> None:
-            self._model.compute(self._plain._replace(body=body), inputs, self._is_recurring(inputs))
+    def _compiled_if_it_pays(self, inputs: Tensor, body: Module) -> Module | None:
+        def run(timed: Module) -> None:
+            mode = self._plain._replace(body=timed)
+            self._model.compute(mode, inputs, self._is_recurring(inputs))
 
         if self._full_batch is None:
-            return False
+            return None
         # A short batch leaves the device partly idle, so it counts as no less than a full one.
         batches = self._workload.samples / max(len(inputs), self._full_batch)
-        return seconds_gained(self._plain.body, run, batches, self._model.device) > 0
+        gain = seconds_gained(body, run, batches, self._model.device)
+        return self._compiled(body) if gain > 0 else None
 
     @property
     def _full_batch(self) -> int | None:

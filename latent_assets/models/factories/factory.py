@@ -4,7 +4,8 @@ import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import chdir, nullcontext
-from functools import lru_cache, reduce
+from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -49,20 +50,21 @@ class Factory:
         """These settings decide the model's values. They hold no absolute path of a listed file."""
         self.code.modules = _modules_of(self._folder, digest_json(self.settings))
 
-    def call(self, before_each_step: Callable[[], None]) -> object:
-        """Import the module and call the function, both from within the recipe's folder."""
+    def find_function(self) -> Callable[..., object]:
+        """Import the module from within the recipe's folder, and return the factory's function."""
         self.code.require_current(self.settings["source"])
         with self.code.running(f"importing {self._module}"), self._in_folder():
-            before_each_step()
             module = importlib.import_module(self._module)
         try:
-            function: Any = reduce(getattr, self._function.split("."), module)
+            return attrgetter(self._function)(module)  # type: ignore[no-any-return]
         except AttributeError:
             raise RecipeError(
                 f"the factory is {self.name}, but {module.__file__} defines no {self._function}."
             ) from None
+
+    def call(self, function: Callable[..., object]) -> object:
+        """Call the function from within the recipe's folder, and check what it has used."""
         with self.code.running(f"the factory {self.name}"), self._in_folder():
-            before_each_step()
             built = function(**_with_texts(self._args, str))
         if self._file_statuses() != self._statuses:
             if self._digest_of_files() != self.settings["weights"]:
@@ -73,18 +75,21 @@ class Factory:
                 f"{self.name} imports {abridge(map(str, unhashed))} in a way that its source does "
                 "not show. Add that to `files`, or editing it will encode nothing again."
             )
+        with self._in_folder():  # The user's code may have put a relative folder on `sys.path`.
+            unlisted = [str(p) for p in self.code.local_libraries() if not self._listed_as(p)]
+        if unlisted:
+            self.doubt(
+                f"{self.name} imports {abridge(unlisted)} as a library, which its fingerprint does "
+                "not cover. Add that to `files`, or editing it will encode nothing again."
+            )
         return built
 
     def doubt(self, *doubts: str) -> None:
         """Warn of mistakes that could spoil the store, or under `strict` refuse the model."""
         warn_or_refuse(*doubts, strict=self._strict, error=ModelError)
 
-    def __deepcopy__(self, memo: object) -> "Factory":
-        """A network's copies in other precisions share its factory, and thereby its modules."""
-        return self
-
     def _in_folder(self) -> Any:
-        """A store's recipe may name a folder that has gone, and an installed factory needs none."""
+        """Enter the recipe's folder unless it has gone, as an installed factory needs none."""
         return chdir(self._folder) if self._folder.is_dir() else nullcontext()
 
     def _as_passed(self, text: str) -> str:
@@ -133,12 +138,12 @@ class Factory:
 
 @lru_cache(maxsize=16)
 def _modules_of(folder: Path, fingerprint: str) -> dict[str, ModuleType]:
-    """Unchanged code is imported only once, as it may register classes that refuse a second try."""
+    """Share the modules of unchanged code, which may register classes that refuse a second try."""
     return {}
 
 
 def _files_below(folder: Path) -> Iterator[Path]:
-    """Leave out hidden files and Python's caches, which tools change at will."""
+    """Yield the files, except hidden ones and Python's caches, which tools change at will."""
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name == "__pycache__":
             continue
@@ -149,7 +154,7 @@ def _files_below(folder: Path) -> Iterator[Path]:
 
 
 def _may_be_weights(path: Path) -> bool:
-    """A folder counts only if it holds a checkpoint, as a word such as `train` may name one."""
+    """Accept a folder only if it holds a checkpoint, as a word such as `train` may name one."""
     try:
         if path.is_dir():
             return any(file.name.endswith(CHECKPOINT_SUFFIXES) for file in path.iterdir())

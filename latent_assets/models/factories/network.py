@@ -1,8 +1,9 @@
 """This module builds a user's torch module, checks what it returns, and probes it for mistakes."""
 
+import copy
 import hashlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,8 +27,11 @@ def build(factory: Factory, seed: int = 0) -> nn.Module:
 
     The generators are seeded, so that every worker draws the same values for unloaded weights.
     """
-    with torch.inference_mode(False), seeded_generators(seed) as reseed:
-        module = factory.call(before_each_step=reseed)
+    with torch.inference_mode(False):
+        with seeded_generators(seed):
+            function = factory.find_function()
+        with seeded_generators(seed):  # The values must not depend on whether the import ran.
+            module = factory.call(function)
         if not isinstance(module, nn.Module):
             raise ModelError(
                 f"the factory {factory.name} returned {_sketch(module)}, but must return a "
@@ -35,6 +39,11 @@ def build(factory: Factory, seed: int = 0) -> nn.Module:
             )
         with factory.code.running(f"preparing the module of {factory.name}"):
             module.cpu().float().eval()
+    # torch cannot copy a module with a computed tensor, such as the one that `weight_norm` leaves.
+    for layer in module.modules():
+        for name, value in vars(layer).items():
+            if isinstance(value, Tensor) and value.grad_fn:
+                vars(layer)[name] = value.detach()
     return module
 
 
@@ -165,6 +174,11 @@ class _CheckedBody(nn.Module):
         super().__init__()
         self.module, self._factory, self._probe = module, factory, probe
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_CheckedBody":
+        """Copy the module for another precision. The copy shares the factory and its imports."""
+        with self._factory.code.running(f"copying the module of {self._factory.name}"):
+            return _CheckedBody(self._factory, copy.deepcopy(self.module, memo), self._probe)
+
     def forward(self, pixels: Tensor) -> Tensor:
         probe = self._probe
         kind, stored = _forward(self._factory, self.module, pixels, probe.kind != "features")
@@ -240,18 +254,14 @@ def _sketch(value: Any) -> str:
 
 
 @contextmanager
-def seeded_generators(seed: int) -> Iterator[Callable[[], None]]:
-    """Seed the global generators, give a function that does so again, and restore them after."""
-
-    def reseed() -> None:
+def seeded_generators(seed: int) -> Iterator[None]:
+    """Seed the global generators of Python, numpy and torch, and restore them afterwards."""
+    of_python, of_numpy, of_torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
-
-    of_python, of_numpy, of_torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        reseed()
-        yield reseed
+        yield
     finally:
         random.setstate(of_python)
         np.random.set_state(of_numpy)

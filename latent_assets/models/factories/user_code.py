@@ -8,6 +8,7 @@ are in `sys.modules` only while their code runs.
 
 import ast
 import importlib.util
+import os
 import sys
 import threading
 import traceback
@@ -26,7 +27,7 @@ _NEVER_REPLACED = {*sys.stdlib_module_names, "__main__", "latent_assets"}
 _PLUMBING = ("latent_assets/models/", "<frozen importlib", "/importlib/", "/nn/modules/module.py")
 
 _import_lock = threading.RLock()
-_installed_at_first_use: dict[str, dict[str, str]] = {}
+_digests_at_first_use: dict[Path, str] = {}
 
 
 class UserCode:
@@ -37,7 +38,10 @@ class UserCode:
         self._package = module.partition(".")[0]
         # A library in site-packages may be torch itself, which cannot be imported twice.
         self._is_installed = any(self._root.glob("*.dist-info"))
-        self._sources = {} if self._is_installed else _sources_reached(module, self._root)
+        self._sources: dict[str, bytes] = {}
+        self._libraries: set[str] = set()
+        if not self._is_installed:
+            self._sources, self._libraries = _follow_imports(module, self._root)
         self._own_names: set[str] | None = None
         self.modules: dict[str, ModuleType] = {}
         """These modules of the project have been imported so far."""
@@ -46,25 +50,31 @@ class UserCode:
         """Return a digest for each of the project's modules, or one for the installed package."""
         if not self._is_installed:
             return {name: digest_bytes(source) for name, source in sorted(self._sources.items())}
-        files = sorted((self._root / self._package).rglob("*.py"))
-        files = files or [self._root / f"{self._package}.py"]
-        return {self._package: digest_json([digest_file(file) for file in files])}
+        return {self._package: _digest_of_package(self._root / self._package)}
 
     def require_current(self, digests: dict[str, str]) -> None:
         """Raise ModelError if importing would give other code than these digests describe."""
-        if not self._is_installed:
-            return
-        now = self.digests()
-        if now != digests or now != _installed_at_first_use.setdefault(self._package, now):
-            raise ModelError(
-                f"the installed package {self._package} has changed while this process was "
-                "running. Start Python again."
-            )
+        if self._is_installed:
+            _require_unchanged(self._root / self._package, digests[self._package])
 
     def unhashed_files(self) -> list[Path]:
         """Return the files of the imported modules that no import statement leads to."""
         found = (module for name, module in self.modules.items() if name not in self._sources)
         return [Path(file) for module in found if (file := getattr(module, "__file__", None))]
+
+    def local_libraries(self) -> list[Path]:
+        """Return the imported packages that lie in a subfolder, such as `src` or `third_party`.
+
+        Python's own import has loaded them, so this raises ModelError if one has changed since.
+        """
+        found = []
+        for name in sorted((self._libraries & sys.modules.keys()) - (self._own_names or set())):
+            for place in _places_of(name):
+                is_installed = any(place.parent.glob("*.dist-info"))
+                if place.is_relative_to(self._root) and not is_installed:
+                    _require_unchanged(place)
+                    found.append(place)
+        return found
 
     @contextmanager
     def running(self, activity: str) -> Iterator[None]:
@@ -72,7 +82,7 @@ class UserCode:
         with _import_lock:
             if self._own_names is None:
                 self._own_names = set() if self._is_installed else self._top_level_names()
-            hosts = self._take_modules()
+            displaced = self._take_modules()
             sys.modules.update(self.modules)
             sys.meta_path.insert(0, self)
             try:
@@ -84,7 +94,7 @@ class UserCode:
             finally:
                 sys.meta_path.remove(self)
                 self.modules.update(self._take_modules())
-                sys.modules.update(hosts)
+                sys.modules.update(displaced)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -139,16 +149,34 @@ def _source_file(module: str, root: Path) -> Path | None:
     return next(filter(Path.is_file, [stem / "__init__.py", stem.with_suffix(".py")]), None)
 
 
-def _find_root(module: str, folder: Path) -> Path:
-    """Return the folder that has the module: the recipe's, or else one on Python's path."""
-    package, roots = module.partition(".")[0], [folder]
-    if package in _NEVER_REPLACED:
-        raise RecipeError(f"a factory cannot be in {package}, as that name is taken. Rename it.")
+def _places_of(package: str) -> list[Path]:
+    """Return the folders of a package that Python would import, or the file of a lone module."""
     with _import_lock, suppress(ValueError):
         if spec := importlib.util.find_spec(package):
-            places = spec.submodule_search_locations or [spec.origin or ""]
-            roots += [Path(place).absolute().parent for place in places]
-    for root in roots:
+            places = spec.submodule_search_locations or [spec.origin]
+            return [Path(os.path.abspath(place)) for place in places if place]
+    return []
+
+
+def _digest_of_package(place: Path) -> str:
+    files = sorted(place.rglob("*.py")) or [place.with_suffix(".py")]
+    return digest_json([digest_file(file) for file in files if file.exists()])
+
+
+def _require_unchanged(package: Path, expected: str | None = None) -> None:
+    now = _digest_of_package(package)
+    if expected not in (None, now) or now != _digests_at_first_use.setdefault(package, now):
+        raise ModelError(
+            f"the package {package} has changed while this process was running. Start Python again."
+        )
+
+
+def _find_root(module: str, folder: Path) -> Path:
+    """Return the folder that has the module: the recipe's, or else one on Python's path."""
+    package = module.partition(".")[0]
+    if package in _NEVER_REPLACED:
+        raise RecipeError(f"a factory cannot be in {package}, as that name is taken. Rename it.")
+    for root in (folder, *(place.parent for place in _places_of(package))):
         if _source_file(module, root):
             return root
     raise RecipeError(
@@ -157,9 +185,13 @@ def _find_root(module: str, folder: Path) -> Path:
     )
 
 
-def _sources_reached(module: str, root: Path) -> dict[str, bytes]:
-    """Read the module, and each one below `root` to which its import statements lead."""
+def _follow_imports(module: str, root: Path) -> tuple[dict[str, bytes], set[str]]:
+    """Read the module, and each one below `root` to which its import statements lead.
+
+    The second result has the top-level names that those statements import from elsewhere.
+    """
     sources: dict[str, bytes] = {}
+    libraries = set()
     waiting = [module]
     while waiting:
         name = waiting.pop()
@@ -173,7 +205,9 @@ def _sources_reached(module: str, root: Path) -> dict[str, bytes]:
             with suppress(SyntaxError, ValueError):
                 package = name if file.name == "__init__.py" else parent
                 waiting.extend(_imported_names(sources[name], package))
-    return sources
+        elif not parent:
+            libraries.add(name)
+    return sources, libraries
 
 
 def _imported_names(source: bytes, package: str) -> Iterator[str]:
