@@ -16,6 +16,8 @@ from latent_assets.recipe.presets import PRESETS
 from latent_assets.remote.urls import checked_url, is_url
 
 CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".pth.tar", ".bin")
+# PyYAML takes most numbers with an exponent, such as `1e-3`, for text.
+EXPONENT_NOTATION = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,3}")
 
 
 def _expand(text: str) -> str:
@@ -66,8 +68,7 @@ def as_list(value: Any) -> Any:
 
 
 def _read_exponent(value: Any) -> Any:
-    """Convert a number such as `1e-3`, which PyYAML takes for text."""
-    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+[eE]-\d+", value) else value
+    return float(value) if isinstance(value, str) and EXPONENT_NOTATION.fullmatch(value) else value
 
 
 def _as_switch_or_auto(value: Any) -> Any:
@@ -156,7 +157,7 @@ LocalPath = Annotated[str, AfterValidator(_anchor_path)]
 PathOrUrl = Annotated[str, AfterValidator(_anchor_path_or_url)]
 StoreLocation = Annotated[PathOrUrl, AfterValidator(_as_writable)]
 ModelLocation = Annotated[str, AfterValidator(_anchor_model)]
-# These are strict, so that `size: true` is an error and not 1.
+# These types are strict, so that `size: true` is an error and not 1.
 Count = Annotated[int, Field(strict=True, ge=1)]
 Share = Annotated[float, Field(strict=True, ge=0, le=1), BeforeValidator(_read_exponent)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(_read_exponent)]

@@ -10,6 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from latent_assets.errors import RecipeError
+from latent_assets.recipe.fields import EXPONENT_NOTATION
 from latent_assets.recipe.file_names import respell_locations, text_of, with_paths_as_system_names
 from latent_assets.recipe.overlays import as_plain, overlay
 from latent_assets.recipe.schema import Recipe, explain
@@ -34,8 +35,8 @@ def as_recipe(
     """Return the recipe that a caller of the library means.
 
     Args:
-        recipe: The path of a YAML file, a mapping with the same keys, or a `Recipe`. It may be
-            None if the overrides give `source` and `store`.
+        recipe: The path of a YAML file, a mapping with the same keys, or a `Recipe`. None is
+            allowed if the overrides give `source` and `store`.
         overrides: Settings that replace the recipe's, field by field. A new `preset` replaces only
             what the old one gave. As on the command line, a relative `source`, `store` or
             `label_map` given here starts at the working directory.
@@ -103,13 +104,13 @@ class _UniqueKeyLoader(yaml.SafeLoader):
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
-        except (ValueError, LookupError, AttributeError):  # such as the date 2024-13-01
+        except (ValueError, LookupError, AttributeError):  # The date 2024-13-01 raises one.
             problem = f"{node.value!r:.40} looks like a date or a number, but is none. Quote it"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
             if not isinstance(key, yaml.ScalarNode):
                 continue
             if key.value in seen:
@@ -117,7 +118,19 @@ class _UniqueKeyLoader(yaml.SafeLoader):
                     problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
                 )
             seen.add(key.value)
+            if key.value == "args":
+                _mark_exponents(value)
         return super().construct_mapping(node, deep)
+
+
+def _mark_exponents(node: yaml.Node) -> None:
+    """Have an unquoted `1e-5` read as a number, since a factory's `args` have no types to do so."""
+    if isinstance(node, yaml.ScalarNode):
+        if not node.style and EXPONENT_NOTATION.fullmatch(node.value):
+            node.tag = "tag:yaml.org,2002:float"
+        return
+    for child in node.value:
+        _mark_exponents(child[1] if isinstance(node, yaml.MappingNode) else child)
 
 
 def _check_expansion(document: yaml.Node) -> None:

@@ -79,6 +79,14 @@ def test_overriding_paths_start_at_the_working_directory(tmp_path, monkeypatch):
     assert (recipe.store, recipe.label_map) == (f"{tmp_path}/s", f"{tmp_path}/project/map.csv")
 
 
+def test_exponents_are_numbers_in_a_factorys_args_unless_quoted():
+    args = "{eps: 1e-5, deep: {steps: [1.5e3]}, text: '1e-5', commit: 12e4567}"
+    text = f"split: 1e-4\nvae: {{factory: 'm:f', args: {args}, scaling_factor: 1.5e1}}"
+    recipe = as_recipe(write("r.yaml", text))
+    expected = {"eps": 1e-5, "deep": {"steps": [1500]}, "text": "1e-5", "commit": "12e4567"}
+    assert (recipe.vae.args, recipe.vae.scaling_factor, recipe.split) == (expected, 15, "1e-4")
+
+
 def test_the_repr_shows_what_was_given():
     recipe = Recipe(preset="repa-256", source="/in", store="/out", image={"size": 64})
     assert repr(recipe) == (
