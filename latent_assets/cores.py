@@ -1,4 +1,7 @@
-"""This module counts the cores that this process may use, which sizes its pools of workers."""
+"""This module counts the cores that this process may use, which sizes its pools of workers.
+
+The standard library does not know of a container's quota, so this module reads the cgroups.
+"""
 
 import math
 import os

@@ -1,7 +1,7 @@
 """This module defines the errors that a user can mend. Each message gives the cause and the fix.
 
 A message holds users' text, such as a file's name, as it is. `printable` makes it safe to show, and
-the package's log records pass through that by themselves. It escapes line breaks too, so a message
+the package's log records pass through that by themselves. Line breaks are escaped too, so a message
 of several lines must be made of `Lines`.
 """
 

@@ -1,4 +1,4 @@
-"""A small vector-quantized tokenizer: each patch of an image becomes its nearest codebook entry."""
+"""This small tokenizer turns each patch of an image into the number of its nearest entry."""
 
 import torch
 from torch.nn import functional
@@ -24,5 +24,5 @@ class PatchTokenizer(torch.nn.Module):
 
 
 def load(path: str) -> PatchTokenizer:
-    """This is the factory that the recipe names. It is called with the recipe's `args`."""
+    """Build the tokenizer. The recipe names this function as its factory, and gives its `args`."""
     return PatchTokenizer(torch.load(path))

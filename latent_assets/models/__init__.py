@@ -1,4 +1,4 @@
-"""This package turns batches of pixels, sound or text into columns. Only it loads weights.
+"""This package turns batches of pixels, sound or text into columns, by running the models.
 
 A model is first described from its files, which needs no torch, and is loaded only when a shard
 needs it. `vaes`, `encoders`, `text` and `factories` hold the models, and `runner` runs any of them.

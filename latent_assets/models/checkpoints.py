@@ -33,7 +33,7 @@ _TORCH_NAMES = {
 }
 _ZIP_MAGIC = b"PK\3\4"
 
-# These would be harmless as stand-ins, but a user should learn that a checkpoint names them.
+# These functions would be harmless as stand-ins, but a user should learn that a file names them.
 _HOSTILE = ("os.", "posix.", "nt.", "subprocess.", "builtins.exec", "builtins.eval")
 # Before torch 1.6, a file was a run of pickles: a magic number, a version, a platform, the content.
 _PICKLES_BEFORE_CONTENT = 3
@@ -146,7 +146,7 @@ def _start(path: Path) -> bytes:
 
 class ElementType(NamedTuple):
     name: str | None
-    """This is torch's name for the type, or None if weights may not have it."""
+    """torch knows the type by this name, which is None if weights may not have the type."""
     size: int
 
 
@@ -259,7 +259,7 @@ class _Unpickler(pickle.Unpickler):
                 )
             case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
-            case "torch._tensor._rebuild_from_type_v2":  # This rebuilds a tensor with attributes.
+            case "torch._tensor._rebuild_from_type_v2":  # The tensor has attributes.
                 return lambda rebuild, _, arguments, __: rebuild(*arguments)
         return _ELEMENT_TYPES.get(full_name, _Inert)
 

@@ -42,7 +42,7 @@ class Description:
     shape: tuple[int | None, ...] | None
     """A sequence's length is None. The shape is None if only running the model tells it."""
     is_posterior: bool = False
-    """If this is set, the channels are means followed by log-variances."""
+    """A posterior's channels are means followed by log-variances."""
 
     @property
     def sequence_axis(self) -> int | None:
@@ -66,20 +66,20 @@ class Description:
 
 
 class Network(NamedTuple):
-    """A network is a loaded model. It starts in float32, on the CPU and in evaluation mode."""
+    """A network is a loaded model, which starts in float32, on the CPU and in evaluation mode."""
 
     prepare: "Module"
     """This module turns (B, 3, H, W) in [0, 1], or a clip, into the body's input in float32."""
     body: "Module"
-    """The body gives (B, *dimensions). It may be cast to half precision."""
+    """The body gives (B, *dimensions), and may be cast to half precision."""
     compiled_part: str = ""
     """If `compile` is not for the whole body, it applies to the submodule of this name."""
     cpu_substitutes: Sequence["Substitute"] = ()
-    """These faster layers are for float32 on a CPU. They are checked before they are used."""
+    """These faster layers are for float32 on a CPU, and are checked before they are used."""
     too_large_for_float16: Sequence[str] = ()
-    """These submodules stay in float32 under float16. They must convert their own inputs."""
+    """These submodules stay in float32 under float16, and must convert their own inputs."""
     gpu_substitutes: Sequence["Substitute"] = ()
-    """These faster layers are for a GPU, in any precision. They too are checked before use."""
+    """These faster layers are for a GPU, in any precision, and are also checked before use."""
     rescalable: Mapping[str, "torch.dtype"] = MappingProxyType({})
     """If float16 fails, these layers alone run in it, rescaled. Each hands on the type given."""
     is_from_factory: bool = False
@@ -155,7 +155,7 @@ class EncodedBatch(NamedTuple):
 
 
 class Model(Protocol):
-    """Making a model finds and hashes its weights, but imports no torch and loads nothing."""
+    """A model finds and hashes its weights when it is made, and loads them only in `load`."""
 
     @property
     def description(self) -> Description: ...

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,17 +55,6 @@ def _limit_threads() -> None:
         torch.set_num_threads(usable_cores())
 
 
-@contextmanager
-def _with_limited_threads() -> Iterator[None]:
-    before = torch.get_num_threads()
-    _limit_threads()
-    try:
-        yield
-    finally:
-        if torch.get_num_threads() != before:
-            torch.set_num_threads(before)
-
-
 class Device:
     """This base class is the CPU, on which all work is done by the time that a call returns."""
 
@@ -83,9 +72,17 @@ class Device:
         """Return the precisions that are faster here than float32, the most wanted first."""
         return []
 
-    def arithmetic(self, precision: str, is_recurring: bool) -> AbstractContextManager[None]:
-        """Return the context of a model's call. `is_recurring` says that the shape will recur."""
-        return nullcontext() if host.may_tune() else _with_limited_threads()
+    @contextmanager
+    def arithmetic(self, precision: str, is_recurring: bool) -> Iterator[None]:
+        """Set torch up for one call of a model. `is_recurring` says that the shape will recur."""
+        before = torch.get_num_threads()
+        if not host.may_tune():
+            _limit_threads()
+        try:
+            yield
+        finally:
+            if torch.get_num_threads() != before:
+                torch.set_num_threads(before)
 
     def return_unused_memory(self) -> None:
         """Give back to the system what torch has kept of freed tensors."""
@@ -108,7 +105,7 @@ class Device:
         return lambda: [tensor.contiguous().numpy() for tensor in tensors]
 
     def stopwatch(self) -> Callable[[], Seconds]:
-        """Start timing, and return `stop`. Its result gives the seconds once the work is done."""
+        """Start timing, and return `stop`, whose result gives the seconds once the work is done."""
         started = time.perf_counter()
 
         def stop() -> Seconds:
@@ -126,7 +123,7 @@ class CudaDevice(Device):
     memory_format = torch.channels_last
     gains_by_compiling = True
     samples_checked = 8
-    batches_ahead = 8  # These keep the GPU busy while one shard ends and the next is opened.
+    batches_ahead = 8  # These batches keep the GPU busy between one shard and the next.
 
     def __init__(self) -> None:
         self.name = f"cuda ({torch.cuda.get_device_name()})"
@@ -137,14 +134,16 @@ class CudaDevice(Device):
         has_both = torch.cuda.is_bf16_supported(including_emulation=False)
         return ["float16", "bfloat16", "tf32"] if has_both else ["float16"]
 
-    def arithmetic(self, precision: str, is_recurring: bool) -> AbstractContextManager[None]:
-        return arithmetic(allows_tf32=precision == "tf32", times_algorithms=is_recurring)
+    @contextmanager
+    def arithmetic(self, precision: str, is_recurring: bool) -> Iterator[None]:
+        with arithmetic(allows_tf32=precision == "tf32", times_algorithms=is_recurring):
+            yield
 
     def return_unused_memory(self) -> None:
         torch.cuda.empty_cache()
 
     def batch_size(self, pixels_per_sample: int) -> int:
-        """Return a size that fits the free memory. It is a power of two, to divide a shard."""
+        """Return a size that fits the free memory, as a power of two so that it divides a shard."""
         free_bytes, _ = torch.cuda.mem_get_info()
         pixels = min(free_bytes // _GPU_BYTES_PER_PIXEL, _GPU_MAX_BATCH_PIXELS)
         return 1 << (max(pixels // pixels_per_sample, 1).bit_length() - 1)

@@ -14,7 +14,7 @@ from torch.nn import Module, Parameter
 from latent_assets.models import host
 from latent_assets.models.device import Device, Seconds
 
-# These three are estimates. `make gpu-check` shows the gain and the start-up time on a real GPU.
+# These numbers are estimates. `make gpu-check` shows the gain and the start-up time on a GPU.
 SHARE_SAVED = 0.4
 """The compiler saves this share of the time that a model spends outside its products."""
 SECONDS_TO_START = 15.0
@@ -87,7 +87,7 @@ def compiled(body: Module, part: str, batch_size: int | None) -> Module:
 
 
 class _ForAnyBatchSize(Module):
-    """A lone sample would need a graph of its own, so the plain body takes it."""
+    """This layer gives a lone sample to the plain body, as it would need a graph of its own."""
 
     def __init__(self, compiled: Module, plain: Module) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """This module holds the speed settings that concern the whole process.
 
-Those that cannot be undone apply only if `LATENT_ASSETS_TUNE_PROCESS` is 1, as it is in our own
-commands and workers. A notebook or a team's Dagster process is left as it is.
+A setting that cannot be undone applies only if `LATENT_ASSETS_TUNE_PROCESS` is 1, as it is in our
+own commands and workers. A notebook or a team's Dagster process is left as it is.
 """
 
 import ctypes
@@ -14,8 +14,8 @@ from pathlib import Path
 _TUNING = "LATENT_ASSETS_TUNE_PROCESS"
 _COMPILER_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # mallopt(3) defines these.
-# glibc cannot report its settings. It raises its thresholds to these values by itself, once a
-# process has freed large blocks, but stops adjusting them after the first call of mallopt.
+# glibc cannot report its settings, and raises its thresholds to these values by itself once a
+# process has freed large blocks. After the first call of mallopt, glibc stops adjusting them.
 _USUAL_MALLOC_SETTINGS = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25, _M_MMAP_MAX: 2**16}
 
 

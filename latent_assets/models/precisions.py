@@ -56,6 +56,8 @@ class Mode(NamedTuple):
 
 
 class LoadedModel:
+    """A loaded model lies on its device, and runs a batch in whichever mode it is given."""
+
     def __init__(self, model: Model, device: Device) -> None:
         self.name: str = model.description.conventions["model"]
         self.description = model.description

@@ -45,11 +45,11 @@ class _Overflows:
     rows_redone: int = 0
     batches: int = 0
     decisive_inputs: Tensor | None = None
-    """Once there have been too many overflows, these are the inputs of the last one."""
+    """Once there have been too many overflows, this tensor has the last one's inputs."""
 
 
 class ModeSelector:
-    """One thread calls `compute`, and another may call `report_overflow`."""
+    """A selector runs batches in the chosen mode. Another thread may call `report_overflow`."""
 
     def __init__(self, model: LoadedModel, precision: Precision) -> None:
         self._model = model

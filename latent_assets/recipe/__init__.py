@@ -1,5 +1,6 @@
 """A recipe names the source, the preprocessing, the models and the store. Every run starts here."""
 
+from latent_assets.conventions import Compression
 from latent_assets.recipe.fields import Compile
 from latent_assets.recipe.loading import as_recipe, load_recipe
 from latent_assets.recipe.presets import PRESETS, preset_settings
@@ -9,7 +10,6 @@ from latent_assets.recipe.sections import (
     Attention,
     CacheFormat,
     ColumnSettings,
-    Compression,
     Crop,
     FeatureSettings,
     ImageSettings,

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from latent_assets.conventions import Compression
 from latent_assets.errors import Lines, RecipeError, abridge
 from latent_assets.recipe.fields import (
     Compile,
@@ -38,7 +39,6 @@ from latent_assets.recipe.sections import (
     AudioSettings,
     CacheFormat,
     ColumnSettings,
-    Compression,
     FeatureSettings,
     FloatType,
     ImageSettings,
@@ -86,7 +86,7 @@ class InvalidRecipeError(RecipeError, ValidationError):
 
 @dataclass(frozen=True)
 class _Provenance:
-    """Overriding a recipe needs these facts. They take no part in comparing recipes."""
+    """Overriding a recipe needs these facts, which take no part in comparing recipes."""
 
     folder: Path = field(compare=False)
     from_preset: dict[str, Any] = field(compare=False)
@@ -95,9 +95,9 @@ class _Provenance:
 class Recipe(Section):
     """A recipe says what to encode, with which models, and where to store the result.
 
-    It takes the keys of a recipe file, and gives what that file would give. A section is a dict,
-    and a path is a string or a `pathlib.Path`. Relative paths start at the working directory, and
-    become absolute. docs/recipe.md has the keys of each section.
+    `Recipe` takes the keys of a recipe file, and gives what that file would give. A section is a
+    dict, and a path is a string or a `pathlib.Path`. Relative paths start at the working directory,
+    and become absolute. docs/recipe.md has the keys of each section.
 
     Args:
         source: A folder, an archive, a pattern or a URL, or a list of these.
@@ -120,8 +120,8 @@ class Recipe(Section):
         storage: The stored type, "float16" or "float32".
         compression: "none" or "zstd".
         compile: Whether to use `torch.compile`: True, False or "auto".
-        batch_size: How many samples go through a model at once. It is found if not given.
-        num_workers: How many processes decode samples. It is found if not given.
+        batch_size: How many samples go through a model at once. By default a run finds this.
+        num_workers: How many processes decode samples. By default a run finds this.
         devices: The devices that each get a worker, such as "0,1". The default is all GPUs.
         ray: The address of a Ray cluster to run on, in the place of `devices`.
         schedule: A cron expression, for the Dagster daemon to bring the store up to date.

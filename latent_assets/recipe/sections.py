@@ -32,7 +32,6 @@ from latent_assets.recipe.fields import (
 
 Attention = Literal["full", "neighborhood", "none"]
 CacheFormat = Literal["repa", "edm2", "npz", "audio-npy"]
-Compression = Literal["none", "zstd"]
 Crop = Literal["adm", "bilinear", "bicubic", "fast", "bucket"]
 Precision = Literal["auto", "float32", "tf32", "float16", "bfloat16"]
 FloatType = Literal["float16", "float32"]
@@ -114,7 +113,7 @@ class ColumnSettings(Section):
 
 
 class FactorySettings(Section):
-    """These keys name a function that builds the user's own model. docs/own-models.md has more."""
+    """These keys name a function that builds the user's own model. See docs/own-models.md."""
 
     factory: FactoryName | None = None
     args: dict[str, JsonValue] | None = None
@@ -155,10 +154,10 @@ class VaeSettings(FactorySettings):
     attention: Attention = "full"
     pixel_range: PixelRange = (-1, 1)
     cast_pixels_first: bool = False
-    """If this is set, pixels go to half precision before they are stretched to that range."""
+    """This key sends pixels to half precision before they are stretched to `pixel_range`."""
     assumed_scaling_factor: Positive | None = None
     """This factor applies to a 4-channel checkpoint that could be SD 1.x's or SDXL's."""
-    # These four replace the values in the model's config.
+    # These four keys replace the values in the model's config.
     scaling_factor: Positive | None = None
     shift_factor: Number | None = None
     latents_mean: tuple[Number, ...] | None = None
@@ -182,7 +181,7 @@ class VaeSettings(FactorySettings):
 
 class FeatureSettings(FactorySettings):
     name: ColumnName
-    """This is the name of the column."""
+    """The column is stored under this name."""
     model: str | None = None
     """This encoder computes the column, if the name is not itself an encoder's."""
     weights: ModelLocation | None = None
@@ -206,7 +205,7 @@ class TextSettings(Section):
     model: ModelLocation
     subfolder: str | None = None
     tokenizer: str | None = None
-    """This is the tokenizer's subfolder, if it is not the usual one."""
+    """The tokenizer lies in this subfolder, if it is not in the usual one."""
     revision: str | None = None
     variant: str | None = None
     """A variant chooses among the files of weights: `fp16` takes `model.fp16.safetensors`."""
@@ -214,7 +213,7 @@ class TextSettings(Section):
     layer: Annotated[int, Field(strict=True)] | None = None
     """This index into transformers' `hidden_states` replaces the last hidden state."""
     padded: bool = False
-    """If this is set, padding up to `max_length` is encoded and stored as if it were text."""
+    """With this key, padding up to `max_length` is encoded and stored as if it were text."""
     projection: bool | None = None
 
     later_keys = ("variant",)

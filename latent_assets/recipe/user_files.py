@@ -1,6 +1,6 @@
 """This module reads the text files that users write: recipes, label maps and captions.
 
-It guards against a path that names a pipe or a device, and against JSON that is nested too deeply.
+The readers refuse a path that names a pipe or a device, and JSON that is nested too deeply.
 """
 
 import codecs

@@ -1,6 +1,6 @@
 """This module speeds up the encoder of an `AutoencoderKL` on a CPU.
 
-Its residual blocks get Winograd convolutions, which normalise each band of pixels as they go. Its
+The residual blocks get Winograd convolutions, which normalise each band of pixels as they go. The
 large levels take one image at a time, since a batch would take a gigabyte and miss the cache.
 """
 

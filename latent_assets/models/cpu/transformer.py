@@ -64,7 +64,7 @@ def _scaled(layer: Any, scale: nn.Module) -> tuple[Tensor, Tensor | None]:
 
 
 class SideBySide(nn.Sequential):
-    """The layers must treat each sample by itself, and may be called by several threads at once."""
+    """This sequence runs parts of a batch in threads, so its layers must keep samples apart."""
 
     def forward(self, batch: Tensor) -> Tensor:
         threads = torch.get_num_threads()

@@ -17,7 +17,7 @@ MIN_CHANNELS = 128
 """With fewer channels than this, the transforms cost all that is saved."""
 
 _PATCH = TILE + 2
-# Infinity is the sixth point. These five round less than the usual 0, 1, -1, 2 and -2.
+# Infinity is the sixth point. These five points round less than the usual 0, 1, -1, 2 and -2.
 _POINTS = (0, 1, -1, 1 / 2, -2)
 _TILES_PER_THREAD = 256
 _WIDEST_AT_FULL_BANDS = 256

@@ -18,6 +18,7 @@ from latent_assets.models.repository import ModelFiles
 from latent_assets.models.weights import Tensors, load_strictly, misfit, read_weights
 
 _TIMM_KEYS = KeyMap(prefixes=["state_dict.module.", "state_dict.", "model.", "module.", ""])
+_FASTER_LAYERS = blocks_side_by_side, faster_block, faster_linear
 _PATCH_WEIGHTS = "patch_embed.proj.weight"
 _PATCH_WEIGHTS_IN_FILES = (_PATCH_WEIGHTS, "visual.conv1.weight")
 
@@ -39,7 +40,7 @@ class _NormalizeAndResize(torch.nn.Module):
 
 
 class _PatchTokens(torch.nn.Module):
-    """This module gives features (B, tokens, channels), without class tokens and registers."""
+    """This layer gives features (B, tokens, channels), without class tokens and registers."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -67,12 +68,7 @@ def load_repa_vit(files: ModelFiles, encoder: Encoder, fed: Pixels) -> Network:
     load_strictly(vit, {n: t for n, t in tensors.items() if not n.startswith("head.")}, files.name)
     if not encoder.family.final_norm:
         vit.norm = torch.nn.Identity()
-    return _as_network(fed, _PatchTokens(vit))
-
-
-def _as_network(fed: Pixels, tokens: _PatchTokens) -> Network:
-    substitutes = blocks_side_by_side, faster_block, faster_linear
-    return Network(_NormalizeAndResize(fed), tokens, cpu_substitutes=substitutes)
+    return Network(_NormalizeAndResize(fed), _PatchTokens(vit), cpu_substitutes=_FASTER_LAYERS)
 
 
 def _join_attention_inputs(tensors: Tensors) -> None:
@@ -97,7 +93,7 @@ def load_timm_model(
     load_strictly(model, _with_own_classifier(tensors, model), files.name)
     tokens = _PatchTokens(model)
     _find_layout(tokens, name, fed.input_side)
-    return _as_network(fed, tokens)
+    return Network(_NormalizeAndResize(fed), tokens, cpu_substitutes=_FASTER_LAYERS)
 
 
 def _with_own_classifier(tensors: Tensors, model: Any) -> Tensors:

@@ -16,7 +16,7 @@ from latent_assets.recipe import FeatureSettings
 
 logger = get_logger(__name__)
 
-# Raise these when a change to the code changes the values.
+# Raise these numbers when a change to the code changes the values.
 _REPA_CODE_VERSION = 1
 _TIMM_CODE_VERSION = 1
 

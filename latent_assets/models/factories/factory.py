@@ -17,12 +17,12 @@ from latent_assets.recipe.fields import CHECKPOINT_SUFFIXES
 from latent_assets.recipe.sections import FactorySettings
 from latent_assets.strictness import warn_or_refuse
 
-# Raise this when a change to the code changes the values.
+# Raise this number when a change to the code changes the values.
 _CODE_VERSION = 1
 
 
 class Factory:
-    """Making this object hashes the factory's code and files. It runs none of the user's code."""
+    """A factory hashes the user's code and files when it is made, and runs the code only later."""
 
     def __init__(
         self, settings: FactorySettings, pixel_range: tuple[float, float], strict: bool
@@ -47,7 +47,7 @@ class Factory:
             "pixel_range": self.pixel_range,
             "code_version": _CODE_VERSION,
         }
-        """These settings decide the model's values. They hold no absolute path of a listed file."""
+        """These settings decide the model's values, and hold no absolute path of a listed file."""
         self.code.modules = _modules_of(self._folder, digest_json(self.settings))
 
     def find_function(self) -> Callable[..., object]:
@@ -70,18 +70,17 @@ class Factory:
             if self._digest_of_files() != self.settings["weights"]:
                 raise ModelError(f"the files of {self.name} changed during the run. Run it again.")
             self._statuses = self._file_statuses()
-        if unhashed := [f for f in self.code.unhashed_files() if not self._listed_as(f)]:
-            self.doubt(
-                f"{self.name} imports {abridge(map(str, unhashed))} in a way that its source does "
-                "not show. Add that to `files`, or editing it will encode nothing again."
-            )
         with self._in_folder():  # The user's code may have put a relative folder on `sys.path`.
-            unlisted = [str(p) for p in self.code.local_libraries() if not self._listed_as(p)]
-        if unlisted:
-            self.doubt(
-                f"{self.name} imports {abridge(unlisted)} as a library, which its fingerprint does "
-                "not cover. Add that to `files`, or editing it will encode nothing again."
-            )
+            unhashed = {
+                "in a way that its source does not show": self.code.unhashed_files(),
+                "as a library, which its fingerprint does not cover": self.code.local_libraries(),
+            }
+        for manner, paths in unhashed.items():
+            if unlisted := [str(path) for path in paths if not self._listed_as(path)]:
+                self.doubt(
+                    f"{self.name} imports {abridge(unlisted)} {manner}. Add that to `files`, or "
+                    "editing it will encode nothing again."
+                )
         return built
 
     def doubt(self, *doubts: str) -> None:
@@ -106,9 +105,7 @@ class Factory:
         return text
 
     def _as_hashed(self, text: str) -> str:
-        if os.path.isabs(text):
-            return self._listed_as(Path(os.path.normpath(text))) or text
-        return text
+        return self._listed_as(Path(os.path.normpath(text))) or text
 
     def _listed_as(self, path: Path) -> str | None:
         """Name a path by the entry of `files` that covers it, such as `files.0/config.json`."""

@@ -22,7 +22,7 @@ from latent_assets.recipe import FeatureSettings, VaeSettings
 if TYPE_CHECKING:
     from latent_assets.models.decoder import Decoder
 
-# Raise this when a probe records something else.
+# Raise this number when a probe records something else.
 _PROBE_VERSION = 1
 
 OutputKind = Literal["moments", "latents", "codes", "features"]

@@ -183,12 +183,10 @@ class _CheckedBody(nn.Module):
         probe = self._probe
         kind, stored = _forward(self._factory, self.module, pixels, probe.kind != "features")
         shape = tuple(stored.shape[1:])
+        has_same_channels = kind == "codes" or shape[0] == probe.shape[0]
+        fits = len(shape) == len(probe.shape) and has_same_channels
         if pixels.shape[2:] == (probe.image_size, probe.image_size):
             fits = shape == probe.shape
-        else:
-            fits = len(shape) == len(probe.shape) and (
-                kind == "codes" or shape[0] == probe.shape[0]
-            )
         if kind != probe.kind or not fits:
             raise ModelError(
                 f"{self._factory.name} gave {probe.kind} stored as {probe.shape} at first, "

@@ -1,6 +1,6 @@
 """This module finds a factory's source code without running it, and later imports it.
 
-Python's own import would not do. It keeps the first version of a module for the life of the
+Python's own import would not do, as it keeps the first version of a module for the life of the
 process, trusts a .pyc file whose source changed within the same second, and has room for only one
 module of each name. So a project's modules are compiled from the very bytes that were hashed, and
 are in `sys.modules` only while their code runs.
@@ -153,7 +153,7 @@ def _places_of(package: str) -> list[Path]:
     """Return the folders of a package that Python would import, or the file of a lone module."""
     with _import_lock, suppress(ValueError):
         if spec := importlib.util.find_spec(package):
-            places = spec.submodule_search_locations or [spec.origin]
+            places = spec.submodule_search_locations or [spec.origin or ""]
             return [Path(os.path.abspath(place)) for place in places if place]
     return []
 

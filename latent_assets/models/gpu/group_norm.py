@@ -99,7 +99,7 @@ def _with_padding_filled(values: Tensor, feed: Feed) -> Tensor:
 
 
 def _arguments(terms: Sequence[Term]) -> tuple[tuple[object, ...], ...]:
-    """A missing bias is left out, since Triton cannot pass on a tuple that holds None."""
+    """Write terms as tuples. A missing bias is left out, since Triton cannot pass on None."""
     return tuple(
         (values, gain, *(() if bias is None else (bias, bias.expand(len(values), -1).stride(0))))
         for values, gain, bias in terms

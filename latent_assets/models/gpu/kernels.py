@@ -1,7 +1,7 @@
 """This module has Triton kernels for group normalisation of features whose channels come last.
 
 Each program takes a run of pixels and a run of neighbouring channels, so it reads whole rows of
-memory. It computes in float32, whatever the types of its tensors. An argument that is None
+memory. The kernels compute in float32, whatever the types of the tensors. An argument that is None
 removes its part of a kernel when Triton compiles it.
 """
 
@@ -33,7 +33,7 @@ def _load_sum(
     channel: tl.tensor,
     channels: int,
 ) -> tl.tensor:
-    """A term has its values and its gain. A bias and its stride from image to image may follow."""
+    """Add up terms of values and a gain, after which a bias and its stride per image may come."""
     total = tl.zeros(offsets.shape, tl.float32)
     for number in tl.static_range(len(terms)):
         term = terms[number]

@@ -28,10 +28,10 @@ from latent_assets.strictness import warn_or_refuse
 if TYPE_CHECKING:
     from latent_assets.models.text.network import Tokenize
 
-# Raise this when a change to the code changes the values.
+# Raise this number when a change to the code changes the values.
 _CODE_VERSION = 1
-# The first version pooled where transformers does. This one is in a fingerprint only if that is
-# not the end of the text, so that the columns which were right are kept.
+# The first version pooled where transformers does. This version is in a fingerprint only if that
+# is not the end of the text, so that the columns which were right are kept.
 _POOLING_CODE_VERSION = 2
 
 _FAMILIES = {"t5": "t5", "clip": "clip", "clip_text_model": "clip"}

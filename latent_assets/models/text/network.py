@@ -27,7 +27,7 @@ Tokenize = Callable[[Sequence[str]], list[Tokens]]
 
 
 class _Embeddings(torch.nn.Module):
-    """This module turns (B, T) token numbers, padded with `NO_TOKEN`, into rows of embeddings."""
+    """This layer turns (B, T) token numbers, padded with `NO_TOKEN`, into rows of embeddings."""
 
     def __init__(self, model: Any, layer: int | None, end_of_text: Any) -> None:
         super().__init__()

@@ -25,7 +25,7 @@ class Embedding(NamedTuple):
     pooled: NDArray[Any] | None
     is_truncated: bool
     has_unknown_tokens: bool
-    """If this is set, the model got the unknown token in the place of some of the text."""
+    """This flag says that the model got the unknown token in the place of some of the text."""
 
 
 class EncodedTexts(NamedTuple):

@@ -25,7 +25,7 @@ def set_attention(body: torch.nn.Module, attention: Attention) -> None:
 def neighborhood_attention(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
 ) -> torch.Tensor:
-    """Each position of (B, H, W, C) attends to a window, which slides inward at the borders.
+    """Let each position of (B, H, W, C) attend to a window, which slides inward at the borders.
 
     An axis that is shorter than the window is attended to whole.
     """
@@ -84,7 +84,7 @@ def attended(block: Any, project: Callable[[torch.nn.Module], torch.Tensor]) -> 
 
 
 def full_attention(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """Each position of (B, H, W, C) attends to all positions."""
+    """Let each position of (B, H, W, C) attend to all positions."""
     q, k, v = (grid.flatten(1, 2).unsqueeze(1) for grid in (queries, keys, values))
     return functional.scaled_dot_product_attention(q, k, v).reshape(values.shape)
 

@@ -132,7 +132,7 @@ class _OnOneFrame(nn.Module):
 
 
 class _ImageEncoder(nn.Module):
-    """This module runs a video VAE's encoder on images, each as a clip of one frame."""
+    """This layer runs a video VAE's encoder on images, each as a clip of one frame."""
 
     def __init__(self, vae: Any) -> None:
         super().__init__()
@@ -150,21 +150,16 @@ class _ImageEncoder(nn.Module):
 
 
 class _WithoutNoise(nn.Module):
-    """This module gives latents as a posterior without width, so that every reader takes them."""
+    """This layer gives latents as a posterior without width, so that every reader takes them."""
 
-    def __init__(self, encoder: nn.Module) -> None:
-        super().__init__()
-        self.encoder = encoder
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        latents = self.encoder(pixels)
+    def forward(self, latents: Tensor) -> Tensor:
         return torch.cat([latents, torch.full_like(latents, LOG_VARIANCE_RANGE[0])], dim=1)
 
 
 def _load_wan_or_dc_encoder(files: ModelFiles, config: Config, settings: VaeSettings) -> Network:
     vae = _wan_or_dc_half(files, ("encoder", "quant_conv"))
     is_dc = files.config["_class_name"] == DC
-    body = _WithoutNoise(vae.encoder) if is_dc else _ImageEncoder(vae)
+    body = nn.Sequential(vae.encoder, _WithoutNoise()) if is_dc else _ImageEncoder(vae)
     return _fed_with_pixels(body.eval(), settings)
 
 
@@ -189,7 +184,7 @@ def _wan_or_dc_half(files: ModelFiles, parts: tuple[str, ...]) -> Any:
 
 
 class _ClipEncoder(nn.Module):
-    """This module turns clips (B, channels, samples) into moments (B, 2C, frames), by windows.
+    """This layer turns clips (B, channels, samples) into moments (B, 2C, frames), by windows.
 
     A frame depends only on the samples near it. So windows that overlap by that reach give the
     values of the whole clip, which diffusers' own tiling does not promise.

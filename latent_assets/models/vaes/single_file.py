@@ -30,7 +30,7 @@ _SCALE_BY_NEIGHBOUR = {
     "conditioner.embedders.": families.SDXL_SCALE,
     "cond_stage_model.": families.SD_SCALE,
 }
-# These are diffusers' config keys for the other names that a file may use. Latent diffusion saves
+# This table gives diffusers' config key for each name that a file may use. Latent diffusion saves
 # `scale_factor` if it measured the scale in training. The `edm` pair is Playground v2.5's.
 _KEYS_BY_NAME = {key: key for key in sorted(SCALING_KEYS)} | {
     "scale_factor": "scaling_factor",
@@ -39,7 +39,7 @@ _KEYS_BY_NAME = {key: key for key in sorted(SCALING_KEYS)} | {
 }
 # EDM scales standardised latents to this standard deviation, which it calls `sigma_data`.
 _EDM_SCALE = 0.5
-# The tensors' shapes tell all of the architecture but these.
+# The tensors' shapes tell all of the architecture but these keys.
 _HIDDEN_KEYS = ("norm_num_groups", "act_fn", "batch_norm_eps")
 _PER_CHANNEL = {"latents_mean", "latents_std"}
 
@@ -47,7 +47,7 @@ _PER_CHANNEL = {"latents_mean", "latents_std"}
 def infer_config(files: ModelFiles, settings: VaeSettings, step: int | None) -> dict[str, Any]:
     """Return the diffusers config that the file states, or else that its tensors imply.
 
-    The sides of all crops are multiples of `step`. It is None if no image is to be encoded.
+    The sides of all crops are multiples of `step`, which is None if no image is to be encoded.
     """
     in_file = tensor_shapes(path := files.weights[0])
     shapes = {ours: in_file[theirs] for theirs, ours in KL_KEYS.resolve(in_file).items()}
