@@ -9,10 +9,11 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
+from operator import attrgetter
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-# For each package, this maps a released name to its successor, written as `module:name`.
+# For each package, this table maps a released name to its successor, written as `module:name`.
 _SUCCESSORS = {
     "media": {
         "BucketLoader": "media:ImageLoader",
@@ -43,10 +44,12 @@ _SUCCESSORS = {
     },
     "store": {"Collection": "store:GcReport"},
 }
-# For each class, this maps a released attribute to today's.
+# For each class, this table maps a released attribute to today's.
 _RENAMED_ATTRIBUTES = {
     "pipeline:PendingWork": {"job": "prepared"},
     "pipeline:PreparedRecipe": {"decoders": "decoder_versions", "outputs": "producers"},
+    "pipeline.columns.contract:ColumnProducer": {"storage": "column.dtype"},
+    "pipeline.columns.samples:ModelProducer": {"mirrored": "view.is_mirrored"},
     "pipeline.reports:ColumnReport": {"output": "producer"},
 }
 # A function that has one of these arguments also takes it under its released name.
@@ -84,13 +87,17 @@ def keep_released_names(package_name: str) -> None:
 def _accept_released_arguments(owner: object, name: str) -> None:
     """Let a function, or each method of a class, take its arguments under the released names."""
     member = vars(owner).get(name)
-    if inspect.isclass(member) and member.__module__.startswith("latent_assets"):
-        for method, _ in inspect.getmembers_static(member, inspect.isfunction):
+    is_exported_class = inspect.ismodule(owner) and inspect.isclass(member)
+    if is_exported_class and member.__module__.startswith("latent_assets"):
+        for method in list(vars(member)):
             _accept_released_arguments(member, method)
     if not inspect.isfunction(member):
         return
     parameters = member.__code__.co_varnames[: member.__code__.co_argcount]
     renamed = {old: new for old, new in RENAMED_ARGUMENTS.items() if new in parameters}
+
+    if not renamed:
+        return
 
     @wraps(member)
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -99,14 +106,15 @@ def _accept_released_arguments(owner: object, name: str) -> None:
             keywords[renamed[old]] = keywords.pop(old)
         return member(*arguments, **keywords)
 
-    if renamed:
-        setattr(owner, name, call)
+    if inspect.ismodule(owner):
+        call.__module__ = owner.__name__  # pickle must find this very function by its name.
+    setattr(owner, name, call)
 
 
 def _renamed_attribute(old: str, new: str) -> property:
     def read(instance: object) -> object:
         _warn(f"The attribute {old}", new)
-        return getattr(instance, new)
+        return attrgetter(new)(instance)
 
     return property(read)
 
@@ -151,6 +159,8 @@ def _backlog() -> type:
     from latent_assets.pipeline import PendingWork, prepare_pending_work
 
     class Backlog(PendingWork):
+        __module__, __qualname__ = "latent_assets.pipeline", "Backlog"  # pickle looks there.
+
         def __init__(self, recipe: Any) -> None:
             super().__init__(**vars(prepare_pending_work(recipe)))
 
@@ -163,6 +173,7 @@ def _bucket_loader() -> type:
     from latent_assets.recipe import ImageSettings
 
     class BucketLoader(ImageLoader):
+        __module__, __qualname__ = "latent_assets.media", "BucketLoader"  # pickle looks there.
         decode: Any = None
         buckets: Any = None
 
@@ -179,9 +190,6 @@ def _bucket_loader() -> type:
                     enlarge=enlarge,
                 )
             )
-
-        def __reduce__(self) -> tuple[Any, ...]:
-            return ImageLoader, (self.settings,)
 
     return BucketLoader
 

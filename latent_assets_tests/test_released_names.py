@@ -1,6 +1,8 @@
 """Every name that a package of a release exported keeps its arguments and its members."""
 
+import inspect
 import json
+import pickle
 import warnings
 from importlib import import_module
 from pathlib import Path
@@ -37,6 +39,19 @@ def test_a_released_name_keeps_its_arguments_and_members(place):
         assert accepts(now[member], parameters), f"{member}: {parameters} became {now[member]}"
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("package", sorted({place.split(":")[0] for place in RELEASED}))
+def test_a_star_import_gives_every_released_name_and_each_can_go_to_another_process(package):
+    found = {}
+    exec(f"from {package} import *", found)
+    for place in RELEASED:
+        if place.startswith(f"{package}:"):
+            value = found[place.split(":")[1]]
+            assert not inspect.ismodule(value)
+            if inspect.isfunction(value) or inspect.isclass(value):
+                assert pickle.loads(pickle.dumps(value)) == value
+
+
 def test_a_program_for_the_first_release_still_runs_and_is_warned(project):
     from latent_assets import media, pipeline
     from latent_assets.recipe import load_recipe
@@ -62,7 +77,10 @@ def test_a_program_for_the_first_release_still_runs_and_is_warned(project):
         assert (backlog.shards, backlog.job.shards) == ([], job.shards)
         pipeline.fleet.Fleet(job=job, seats=pipeline.fleet.local_seats(["cpu"]), rows={})
         loader = media.BucketLoader("corrected", media.Buckets(64, 16, 4.0, True))
-        assert isinstance(loader.load(project.files["cat/0.jpg"]).frame, media.Frame)
-        assert loader.buckets.step == 16
+        _, _, frame = loader.load(project.files["cat/0.jpg"])
+        assert isinstance(frame, media.Frame)
+        assert pickle.loads(pickle.dumps(loader)).buckets.step == 16
+        assert (job.outputs[0].storage, job.outputs[0].mirrored) == ("float32", False)
+        assert pickle.loads(pickle.dumps(reports))[0].table == reports[0].table
         assert media.CROPS["adm"](Image.new("RGB", (9, 7)), 4).shape == (4, 4, 3)
     assert {each.filename for each in caught if each.category is DeprecationWarning} == {__file__}

@@ -14,18 +14,12 @@ from latent_assets.conventions import Conventions
 from latent_assets.sources import FileTypes, Listing
 
 Arrays = dict[str, NDArray[Any]]
-"""The models' input is under `INPUT`.
-
-Columns that the source already holds are under their names.
-"""
+"""The models' input is under `INPUT`, and an imported column is under the column's name."""
 INPUT = "input"
 
 
 class CropBox(NamedTuple):
-    """A crop box says where a crop lies.
-
-    Its offsets are in the resized image, as SDXL takes them.
-    """
+    """A crop box says where a crop lies in the resized image, as SDXL's conditioning takes it."""
 
     original_height: int
     original_width: int
@@ -42,15 +36,13 @@ class Decoded(NamedTuple):
 
     arrays: Arrays
     would_differ: str | None = None
-    """Under plain decoding, this says why corrected decoding would give other pixels."""
+    """Under plain decoding, this text says why corrected decoding would give other pixels."""
     frame: CropBox | None = None
     """Only an image in an aspect bucket has a crop box."""
-    seconds: float | None = None
-    """Only a clip has a length."""
 
 
 class Loader(Protocol):
-    """A loader turns a sample's bytes into arrays. It is pickled and sent to the decode workers."""
+    """A loader turns a sample's bytes into arrays, and is pickled for the decode workers."""
 
     @property
     def samples_per_call(self) -> int:
@@ -72,6 +64,10 @@ class Loader(Protocol):
 
     def load(self, *files: bytes) -> Decoded:
         """Decode the files of one sample, or raise `UnreadableError` to reject it."""
+
+    def clip_seconds(self, arrays: Arrays) -> float | None:
+        """Return the length of a loaded sample, if it is a clip."""
+        return None
 
 
 class View(NamedTuple):
@@ -110,12 +106,12 @@ class Modality(ABC):
     """A modality is made from a recipe. Each argument `vae` is the conventions of its moments."""
 
     is_imported: ClassVar[bool] = False
-    """If this is set, the source holds finished moments, and no VAE runs."""
+    """An imported source holds finished moments, and no VAE runs."""
     file_types: FileTypes
     one_sample: str
     """Messages call a single sample by this name, such as "an image"."""
     image_size: int | None
-    """This is the side of a square crop, or None if the samples are sequences."""
+    """A square crop has this side. The size is None if the samples are sequences."""
     pixels_per_sample: int
     """A sample takes about as much of a device's memory as an image with this many pixels."""
     usual_shapes: int = 1

@@ -18,6 +18,7 @@ from latent_assets.store import Column, SampleTable, Snapshot
 _KEYS_SHOWN = 3
 _UNDO = "and run again before `gc`; that run encodes nothing."
 _NEW_CODE = "this release computes it differently"
+_MODEL_NAMES = {"moments": "vae", "features": "encoder", "text_pooled": "text"}
 _NO_SNAPSHOT = Snapshot(recipe={}, classes=[], columns=[], shards=[], statistics={})
 _NO_TABLE = SampleTable(keys=[], labels=[], hashes=[], rejects={}, stamp="", decode="", decoders="")
 
@@ -26,7 +27,7 @@ class _Row(NamedTuple):
     content: str
     label: int
     caption: int
-    """Only the caption's hash is kept, to save memory. It is 0 for no caption."""
+    """Only the caption's hash is kept, to save memory. The hash of no caption is 0."""
 
 
 class SnapshotDiff:
@@ -187,7 +188,7 @@ class SnapshotDiff:
             )
 
     def _merged_classes(self, vanished: Mapping[int, str]) -> list[str]:
-        """Name those of the vanished classes whose samples have joined each other."""
+        """Name the vanished classes whose samples now share a label."""
         # Bytes that were in two places do not tell which class they have come from.
         copies = Counter(row.content for row in self._gone.values())
         former_class = {
@@ -237,7 +238,7 @@ def setting_changes(before: Column, after: Column) -> list[str]:
     changes = dict(_differences(before.settings, after.settings))
     # Much of a model's description follows from its weights, or from the crop's size.
     follows = "model." if "model.weights" in changes else "model.pixels."
-    section = {"moments": "vae", "features": "encoder"}.get(after.kind, "text")
+    section = _MODEL_NAMES.get(after.kind, after.name.partition("/")[0])
     reasons = []
     for name, change in changes.items():
         if name == "model.weights":

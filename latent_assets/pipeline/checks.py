@@ -29,7 +29,7 @@ def unaccounted_samples(prepared: PreparedRecipe, report: ShardReport) -> Iterat
 
 
 def misaligned_columns(prepared: PreparedRecipe, report: ShardReport) -> Iterator[str]:
-    """Check that the columns hold the table's rows. One that was never written is no fault."""
+    """Check that the columns hold the table's rows. A column that was never written is no fault."""
     at_hand = {column.producer: column.receipt for column in report.columns}
     rows = len(report.table.keys)
     for producer in prepared.producers:

@@ -86,7 +86,7 @@ def _prepare(recipe: Recipe, listing: Listing | None, new_files: NewFiles) -> Pr
 
 
 def _without_needless_cut(prepared: PreparedRecipe) -> PreparedRecipe:
-    """Leave a finished shard whole in a trial that publishes nothing, since no one needs a copy."""
+    """Leave a finished shard whole in a trial that publishes nothing, to save copying its start."""
     for name, shard in prepared.shards.items():
         if isinstance(shard, CutShard) and prepared.why_withheld():
             uncut = replace(prepared, shards=prepared.shards | {name: shard.whole})

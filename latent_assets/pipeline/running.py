@@ -1,4 +1,4 @@
-"""This module brings shards up to date. It runs one pass after another until no task is left."""
+"""This module brings shards up to date, by running one pass after another until no task is left."""
 
 import time
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""This module compares a shard's files with the store. It alone decides whether a shard is current.
+"""This module compares a shard's files with the store, and alone decides if a shard is current.
 
 A shard that is not current gets a task. If its files look changed, a `RecheckTask` first finds out
 what they hold now. A `WriteTask` then fills the columns that lack rows.
@@ -30,18 +30,18 @@ class Task:
 
 @dataclass(frozen=True, eq=False)
 class RecheckTask(Task):
-    """A recheck runs no model. It hashes the files that look changed, or with `rehash` all."""
+    """A recheck runs no model, but hashes the files that look changed, or with `rehash` all."""
 
     rehash: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class WriteTask(Task):
-    """This task writes columns. It encodes the rows that they lack, and carries the others over."""
+    """This task encodes the rows that its columns lack, and carries the other rows over."""
 
     producers: list[ColumnProducer]
     rows: int | None = None
-    """The shard is expected to have this many rows. That is unknown for an unread archive."""
+    """The shard is expected to have this many rows. The number is None for an unread archive."""
     carried: dict[ColumnProducer, int] = field(default_factory=dict)
     """Each column can carry over this many of those rows."""
 

@@ -1,4 +1,4 @@
-"""This module summarises a store for `status`. It needs neither the source nor the models."""
+"""This module summarises a store for `status`. No source or model is needed."""
 
 import os
 from collections import defaultdict
@@ -36,7 +36,7 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
                 digests[shard] = newest.record.content, newest.record.caption_content
     read = sum(ledger.files.map(lambda shard: bool(ledger.tables(shard).versions()), shards))
     tally, rejects, would_differ = SampleTally(), dict[str, str](), dict[str, str]()
-    published, limit, classes, columns = 0, None, [], {}
+    published, limit, columns = 0, None, {}
     if store is None:
         statistics = _partial_statistics(ledger, digests)
     else:
@@ -45,11 +45,7 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
             rejects |= table.rejects
             would_differ |= table.would_differ
         snapshot = store.snapshot
-        published, limit, classes = (
-            len(snapshot.shards),
-            snapshot.recipe.get("limit"),
-            store.classes,
-        )
+        published, limit = len(snapshot.shards), snapshot.recipe.get("limit")
         columns = {each.name: _column_status(ledger, store, each) for each in snapshot.columns}
         statistics = {name: _mean_and_std(store.stats(name)) for name in snapshot.statistics}
     return {
@@ -63,7 +59,7 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
         "labelled": tally.samples - tally.unlabelled,
         "captioned": tally.captioned,
         "buckets": dict(tally.buckets.most_common()),
-        "classes": classes,
+        "classes": [] if store is None else store.classes,
         "columns": columns,
         "rejects": rejects,
         "unpublished_rejects": {k: why for k, why in newest_rejects.items() if k not in rejects},

@@ -7,14 +7,16 @@ from numpy.typing import NDArray
 
 from latent_assets.errors import ModelError, SourceError
 from latent_assets.media import INPUT, modality_of
+from latent_assets.media.loading import DecodeRequest
 from latent_assets.models import find_vae
 from latent_assets.models.contract import Vae
 from latent_assets.pipeline.preparation import list_recipe_source
 from latent_assets.pipeline.sharding import present_shards
-from latent_assets.pipeline.stages.decode import DecodePool, DecodeRequest
+from latent_assets.pipeline.stages.decode import DecodePool
+from latent_assets.pipeline.trials import open_planned_shard
 from latent_assets.recipe import Recipe
 from latent_assets.recipe.file_names import with_paths_as_system_names
-from latent_assets.sources import KINDS, ShardSource
+from latent_assets.sources import ShardSource
 from latent_assets.store import Column, Ledger, Store
 
 _FIX = "Run the recipe again first; or, if the source has moved, name it with --source."
@@ -44,8 +46,7 @@ class StoredSource:
         self._shards = present_shards(Ledger(store.path).planned_shards(), self.listing)
 
     def shard(self, name: str) -> ShardSource:
-        planned = self._shards[name]
-        return KINDS[planned.kind].open(self.listing.origin, planned.files)
+        return open_planned_shard(self.listing.origin, self._shards[name])
 
 
 def stored_crops(

@@ -100,7 +100,7 @@ class UsageTally:
         }
 
     def _forms_and_columns(self) -> list[tuple[FormUsed, list[str]]]:
-        """Each device measures a form on its own samples, and the worst result stands for all."""
+        """Return each form with its columns. The worst error that any device measured counts."""
         found: dict[FormUsed, tuple[FormUsed, list[str]]] = {}
         for name, usage in self._by_column.items():
             for form in usage.forms:

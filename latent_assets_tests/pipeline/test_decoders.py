@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import time
 from functools import partial
 
@@ -8,10 +9,11 @@ import pytest
 
 from latent_assets.errors import RunError, SourceError
 from latent_assets.media import INPUT, ImageLoader
-from latent_assets.pipeline.stages.decode import DecodePool, DecodeRequest
+from latent_assets.media.loading import DecodeRequest
+from latent_assets.pipeline.stages.decode import DecodePool
 from latent_assets.recipe import ImageSettings
 from latent_assets.sources import Sample
-from latent_assets_tests.datasets import jpeg
+from latent_assets_tests.datasets import call, jpeg
 
 
 def requests(count):
@@ -21,7 +23,7 @@ def requests(count):
 
 
 def workers():
-    return [p for p in psutil.Process().children() if "stages.decode" in " ".join(p.cmdline())]
+    return [p for p in psutil.Process().children() if "media.loading" in " ".join(p.cmdline())]
 
 
 def test_processes_give_what_a_thread_gives_and_then_end():
@@ -35,6 +37,13 @@ def test_processes_give_what_a_thread_gives_and_then_end():
 
     assert load(3) == load(0)
     assert workers() == []
+
+
+def test_a_worker_starts_without_the_pipeline_and_the_store():
+    code = "import sys, latent_assets.media.loading; print(*sys.modules)"
+    modules = set(call(sys.executable, "-c", code).stdout.split())
+    assert "latent_assets.media" in modules
+    assert not modules & {"latent_assets.pipeline", "latent_assets.store", "torch", "zarr"}
 
 
 @pytest.mark.parametrize("delay", [0, 0.02, 0.05, 0.1])

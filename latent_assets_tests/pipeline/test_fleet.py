@@ -10,12 +10,12 @@ from queue import SimpleQueue
 import pytest
 
 from latent_assets.errors import ModelError, RunError
+from latent_assets.media.processes import DiedError
 from latent_assets.models import device
 from latent_assets.pipeline import STAGES, encode_shards
 from latent_assets.pipeline.fleet import Fleet, local_slots
 from latent_assets.pipeline.fleet import dispatch as dispatching
 from latent_assets.pipeline.fleet.worker import Done, Ready, ShardAssignment, WorkerConfig
-from latent_assets.pipeline.processes import DiedError
 from latent_assets.pipeline.shard_state import WriteTask
 from latent_assets.pipeline.stages.overlap import Finished
 from latent_assets.sources import Stamp

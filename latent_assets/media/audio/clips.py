@@ -26,7 +26,7 @@ class Target(NamedTuple):
 
 
 def load_clip(data: bytes, target: Target) -> NDArray[np.float32]:
-    """Return the whole clip as (channels, time). It is not normalised, trimmed or padded."""
+    """Return the whole clip as (channels, time), without normalising, trimming or padding it."""
     # Each channel is resampled alone, so those that will be dropped need not be kept.
     rate, clip = _decode(data, max(target.channels, 2), target.max_seconds)
     if not np.isfinite(clip).all():

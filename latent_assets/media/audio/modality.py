@@ -14,7 +14,7 @@ from latent_assets.media.contract import INPUT, Arrays, Decoded, Display, Loader
 from latent_assets.recipe import Recipe
 from latent_assets.sources import AUDIO, Listing
 
-# Raise this when a change to decoding or resampling changes the values.
+# Raise this version when a change to decoding or resampling changes the values.
 _CODE_VERSION = 1
 _UP_TO = ", seconds up to "
 _SECONDS_SHOWN = 3
@@ -37,7 +37,7 @@ class AudioLoader(Loader):
         return f"{rate} Hz, {channels} channels, hop {hop}, measured{_UP_TO}{max_seconds}"
 
     def accepts_what_passed(self, criteria: str) -> bool:
-        """A clip that passed a lower `max_seconds` also passes a higher one."""
+        """Accept a lower `max_seconds` too, since a clip that passed it passes a higher one."""
         others, _, limit = criteria.partition(_UP_TO)
         is_alike = others == self.criteria.partition(_UP_TO)[0]
         return is_alike and float(limit) <= self.target.max_seconds
@@ -46,8 +46,10 @@ class AudioLoader(Loader):
         return decoders_in_use()
 
     def load(self, *files: bytes) -> Decoded:
-        clip = load_clip(files[0], self.target)
-        return Decoded({INPUT: clip}, seconds=clip.shape[1] / self.target.rate)
+        return Decoded({INPUT: load_clip(files[0], self.target)})
+
+    def clip_seconds(self, arrays: Arrays) -> float:
+        return int(arrays[INPUT].shape[1]) / self.target.rate
 
 
 class Audio(Modality):

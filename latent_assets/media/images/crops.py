@@ -90,7 +90,7 @@ class Buckets(NamedTuple):
         return pixels, box
 
     def bucket_of(self, width: int, height: int) -> tuple[int, int]:
-        """Return the bucket's width and height. It is a smaller one if the image may not grow."""
+        """Return the bucket's width and height. An image that may not grow gets a smaller one."""
         aspect = math.log(width / height)
         for size in range(self.size, 0, -self.step):
             sides = _bucket_sides(size, self.step, self.max_aspect)
@@ -103,7 +103,7 @@ class Buckets(NamedTuple):
 class CropMethod(NamedTuple):
     cut: Callable[[Picture, ImageSettings], tuple[Pixels, CropBox | None]]
     takes_reduced_jpegs: bool = False
-    """If this is set, a large JPEG is decoded at a fraction of its size, which is much faster."""
+    """For such a method, a large JPEG is decoded at a fraction of its size, which is faster."""
 
 
 def _square(crop: Callable[[Image.Image, int], Pixels]) -> CropMethod:

@@ -30,7 +30,7 @@ _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
 class Picture(NamedTuple):
     image: Image.Image
     would_differ: str | None = None
-    """If the image was not corrected, this says why a viewer shows something else."""
+    """If the image was not corrected, this text says why a viewer shows something else."""
     margins: Margins = NO_MARGINS
 
 
@@ -112,19 +112,16 @@ def _would_differ(image: Image.Image, data: bytes) -> str | None:
         return "damage for which it would be rejected"
 
 
-@cache
-def _heif_version() -> str:
-    try:
-        return metadata.version("pillow-heif")
-    except metadata.PackageNotFoundError:
-        return "absent"
-
-
 def decoders_in_use() -> str:
     """Return a text that changes whenever a rejected file might now be read."""
     formats = " ".join(_available_formats())
-    versions = f"Pillow {PIL.__version__}; pillow-heif {_heif_version()}"
-    return f"{versions}; {formats}; up to {MAX_PIXELS} pixels"
+    return f"{_versions()}; {formats}; up to {MAX_PIXELS} pixels"
+
+
+@cache
+def _versions() -> str:
+    heif = next((each.version for each in metadata.distributions(name="pillow-heif")), "absent")
+    return f"Pillow {PIL.__version__}; pillow-heif {heif}"
 
 
 @cache

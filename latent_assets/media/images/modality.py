@@ -11,12 +11,12 @@ from latent_assets.conventions import Conventions
 from latent_assets.errors import RecipeError
 from latent_assets.media.contract import INPUT, Decoded, Display, Loader, Modality, View
 from latent_assets.media.images.crops import CROP_METHODS
-from latent_assets.media.images.decoding import Picture, decode_image, decoders_in_use
+from latent_assets.media.images.decoding import decode_image, decoders_in_use
 from latent_assets.models.contract import require_multiple
 from latent_assets.recipe import BUCKET_KEYS, ImageSettings, Recipe
 from latent_assets.sources import IMAGES, Listing
 
-# Raise this when a change to decoding or cropping changes the values.
+# Raise this version when a change to decoding or cropping changes the values.
 _CODE_VERSION = 1
 _DECODING_CRITERIA = {"corrected": "corrected", "plain": "plain, compared with corrected"}
 # A dataset of mixed shapes fills about this many buckets.
@@ -50,14 +50,10 @@ class ImageLoader(Loader):
         return decoders_in_use()
 
     def load(self, *files: bytes | Image.Image) -> Decoded:
-        image = self.settings
-        side = image.size if CROP_METHODS[image.crop].takes_reduced_jpegs else None
-        return self.crop(
-            decode_image(*files, corrected=image.decode == "corrected", side_needed=side)
-        )
-
-    def crop(self, picture: Picture) -> Decoded:
-        pixels, box = CROP_METHODS[self.settings.crop].cut(picture, self.settings)
+        image, method = self.settings, CROP_METHODS[self.settings.crop]
+        side = image.size if method.takes_reduced_jpegs else None
+        picture = decode_image(*files, corrected=image.decode == "corrected", side_needed=side)
+        pixels, box = method.cut(picture, image)
         return Decoded({INPUT: pixels}, picture.would_differ, box)
 
 

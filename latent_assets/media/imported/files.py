@@ -1,7 +1,7 @@
 """This module reads the files of other tools' caches, and never runs pickled code."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,7 +26,9 @@ class PickleError(UnreadableError):
 
 def read_moments(data: bytes, cache_format: CacheFormat) -> Moments:
     """Return the means and then the log-variances, under the name of their column."""
-    columns = _READERS[cache_format](data)
+    columns = _read_npz(data) if cache_format == "npz" else {"moments": _read_npy(data)}
+    if cache_format in ("repa", "edm2"):
+        _turn_std_into_log_variance(columns["moments"])
     if not all(np.isfinite(moments).all() for moments in columns.values()):
         raise UnreadableError("it holds NaN or infinity")
     return columns
@@ -56,14 +58,12 @@ def read_pixels(data: bytes) -> NDArray[np.uint8]:
     return pixels.transpose(1, 2, 0)
 
 
-def _from_mean_and_std(data: bytes) -> Moments:
-    moments = _read_npy(data)
+def _turn_std_into_log_variance(moments: NDArray[np.float32]) -> None:
     std = moments[len(moments) // 2 :]
     if (std < 0).any():
         raise UnreadableError("its second half has negative values, so it is no standard deviation")
     # The floor is for a std that has underflowed to 0, which has no logarithm.
     std[...] = 2 * np.log(np.maximum(std, np.exp(LOG_VARIANCE_RANGE[0] / 2)), dtype=np.float64)
-    return {"moments": moments}
 
 
 def _read_npy(data: bytes) -> NDArray[np.float32]:
@@ -95,11 +95,3 @@ def _naming_damage() -> Iterator[None]:
         if "allow_pickle" in str(error):
             raise PickleError("a pickle, which is not opened") from None
         raise UnreadableError(f"the file is cut short or damaged: {error}") from None
-
-
-_READERS: dict[CacheFormat, Callable[[bytes], Moments]] = {
-    "repa": _from_mean_and_std,
-    "edm2": _from_mean_and_std,
-    "npz": _read_npz,
-    "audio-npy": lambda data: {"moments": _read_npy(data)},
-}

@@ -92,7 +92,7 @@ class PairLoader(Loader):
 
 
 class ImportedCache(Modality):
-    """`original` is the modality of the samples that the cache was made from."""
+    """This modality reads a cache. `original` is the modality of the encoded samples."""
 
     is_imported = True
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from latent_assets.hashing import digest_json
 from latent_assets.media import View
+from latent_assets.media.loading import LoadedSample
 from latent_assets.models import Description, Usage
 from latent_assets.pipeline.columns.model_pool import ModelPool
-from latent_assets.pipeline.stages.decode import LoadedSample
 from latent_assets.recipe import Precision
 from latent_assets.store import Column, ColumnWriter, EarlierRows
 
@@ -30,7 +30,7 @@ class Batch:
     hashes: list[str] = field(default_factory=list)
     """Each row is tied to the hash of its input, which is a file's bytes or a caption."""
     lacking: list[LoadedSample] = field(default_factory=list)
-    """Some column lacks these rows. They have one shape, as padding would change their values."""
+    """Some column lacks these rows, which have one shape, as padding would change their values."""
     bytes: int = 0
     """The arrays of the lacking rows take this much memory."""
     share: float = 0.0
@@ -42,7 +42,7 @@ class Batch:
 
     @property
     def samples(self) -> int:
-        """Count the samples for the progress bar. Those of captions have been counted already."""
+        """Count the samples for the progress bar. A batch of captions repeats counted samples."""
         return 0 if any(producer.reads_captions for producer in self.earlier) else len(self.rows)
 
     def add(self, row: int, sample: LoadedSample) -> None:
@@ -55,9 +55,8 @@ class Batch:
 
     def fits(self, sample: LoadedSample) -> bool:
         """Tell whether the sample can join, since all lacking rows must have one shape."""
-        if not (self.lacking and self._is_lacking(sample)):
-            return True
-        return sample.shapes == self.lacking[0].shapes
+        is_alike = not self.lacking or sample.shapes == self.lacking[0].shapes
+        return is_alike or not self._is_lacking(sample)
 
     def lacking_in(self, *producers: "ColumnProducer") -> list[LoadedSample]:
         """Return the samples that any of these columns lacks."""
@@ -101,7 +100,7 @@ class ColumnProducer(ABC):
         """Queue the work for the rows that the column lacks, without waiting for the device."""
 
     def load(self, models: ModelPool) -> "Runner | None":
-        """Load the model. Return its runner if that takes batches of the pass's own size."""
+        """Load the model. Return its runner if it takes batches of the pass's own size."""
         return None
 
     def sample_shape(self, models: ModelPool) -> tuple[int | None, ...]:

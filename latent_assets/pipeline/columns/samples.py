@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from latent_assets.errors import ModelError, abridge
 from latent_assets.media import Modality, View
+from latent_assets.media.loading import LoadedSample
 from latent_assets.models import (
     Description,
     EncodedBatch,
@@ -34,14 +35,13 @@ from latent_assets.pipeline.columns.contract import (
     describe_column,
 )
 from latent_assets.pipeline.columns.model_pool import ModelPool
-from latent_assets.pipeline.stages.decode import LoadedSample
 from latent_assets.recipe import Recipe
 from latent_assets.store import ColumnWriter
 
 if TYPE_CHECKING:
     from latent_assets.models.runner import Runner
 
-# Raise this when a change to the reading of caches changes the values.
+# Raise this version when a change to the reading of caches changes the values.
 _IMPORT_CODE_VERSION = 1
 
 _Wait = Callable[[], EncodedBatch]

@@ -49,14 +49,6 @@ class Duration(NamedTuple):
     """This many devices share the encoding, each taken to be as fast as the one that was timed."""
 
 
-def require_timeable(prepared: PreparedRecipe) -> None:
-    if prepared.recipe.ray:
-        raise RecipeError(
-            "--time measures this machine, but the recipe runs on Ray. Call it on one of the "
-            "cluster's nodes with `--devices all`, and divide by the number of nodes."
-        )
-
-
 def estimate_duration(
     prepared: PreparedRecipe, shards: Sequence[str], sizes: Mapping[ColumnProducer, ColumnSize]
 ) -> Duration:

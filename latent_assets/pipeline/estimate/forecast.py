@@ -1,4 +1,4 @@
-"""A forecast says what a run would do, and why. It hashes changed files, but writes nothing."""
+"""A forecast says what a run would do, and why. Files may be hashed, but nothing is written."""
 
 import time
 from collections import Counter, deque
@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from latent_assets.errors import LatentAssetsError, ModelError, SourceError
+from latent_assets.errors import LatentAssetsError, ModelError, RecipeError, SourceError
 from latent_assets.pipeline.changes import SnapshotDiff, setting_changes
 from latent_assets.pipeline.columns.contract import Batch, ColumnProducer
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.columns.table import stages_shown
-from latent_assets.pipeline.estimate.duration import estimate_duration, require_timeable
+from latent_assets.pipeline.estimate.duration import estimate_duration
 from latent_assets.pipeline.estimate.sizing import SizeEstimate
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reports import Observer, ShardReport
@@ -31,8 +31,11 @@ def forecast(
     timed: bool = False,
 ) -> dict[str, Any]:
     """Return the data that docs/upkeep.md describes. With `timed`, a few real batches are timed."""
-    if timed:
-        require_timeable(prepared)
+    if timed and prepared.recipe.ray:
+        raise RecipeError(
+            "--time measures this machine, but the recipe runs on Ray. Call it on one of the "
+            "cluster's nodes with `--devices all`, and divide by the number of nodes."
+        )
     started = time.perf_counter()
     with DecodePool(prepared.loader, prepared.recipe.num_workers) as pool:
         dry_run = _DryRun(prepared, pool, observer or Observer())

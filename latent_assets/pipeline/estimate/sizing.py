@@ -16,11 +16,12 @@ from rich.filesize import decimal
 
 from latent_assets import quantization
 from latent_assets.errors import SourceError, StoreError, get_logger
+from latent_assets.media.loading import DecodeRequest
 from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.shard_state import WriteTask
-from latent_assets.pipeline.stages.decode import DecodePool, DecodeRequest
+from latent_assets.pipeline.stages.decode import DecodePool
 
 logger = get_logger(__name__)
 

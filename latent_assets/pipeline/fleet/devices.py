@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from latent_assets.cores import usable_cores
 from latent_assets.errors import RecipeError, RunError, get_logger
-from latent_assets.pipeline.processes import Process
+from latent_assets.media.processes import Process
 
 logger = get_logger(__name__)
 
@@ -17,7 +17,7 @@ SECONDS_BETWEEN_CLAIMS = 0.5
 WAITING = "Another run has %s. This one takes it once it is free."
 
 _LOCKS_VARIABLE = "LATENT_ASSETS_LOCKS"
-# Not TMPDIR, which differs between users and between a scheduler's jobs.
+# TMPDIR would not do, as it differs between users and between a scheduler's jobs.
 _USUAL_LOCKS = "/tmp"
 # Slurm sets these for `--gres=shard:N` and `--gres=mps:N`.
 _SLURM_FRACTIONS = ("SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
@@ -31,7 +31,7 @@ class LocalSlot:
     name: str
     cores: int
     identity: str | None
-    """The identity names the lock in every process. It is None if runs may share the device."""
+    """The identity names the lock in every process, or is None if runs may share the device."""
     selector: str = ""
     """CUDA_VISIBLE_DEVICES selects the GPU by this name."""
     is_spare: bool = field(default=False, init=False)
@@ -39,7 +39,7 @@ class LocalSlot:
 
     @property
     def suits_this_process(self) -> bool:
-        """torch's current GPU is a setting of each thread, so only the first is used directly."""
+        """Tell whether this is a CPU or the first GPU, which each of torch's threads starts on."""
         return not self.selector or self.name == "cuda:0"
 
     def claim(self) -> bool:

@@ -12,9 +12,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from latent_assets.errors import Lines, RecipeError, RunError, get_logger
+from latent_assets.media.processes import DiedError, Process
 from latent_assets.pipeline.fleet.devices import WORKER_MODULE
 from latent_assets.pipeline.fleet.worker import WorkerConfig
-from latent_assets.pipeline.processes import DiedError, Process
 from latent_assets.remote.telemetry import TELEMETRY_OFF, turn_off_telemetry
 
 logger = get_logger(__name__)
@@ -83,7 +83,7 @@ class _RaySlot:
     ray: Any
     name: str
     cores: int = 0
-    """The actor reserves this many CPUs. One with a GPU reserves none."""
+    """The actor reserves this many CPUs. An actor with a GPU reserves none."""
     has_gpu: bool = False
     is_spare: bool = False
 

@@ -17,11 +17,11 @@ from typing import NamedTuple
 
 from latent_assets.errors import LatentAssetsError, Lines, ModelError, RunError
 from latent_assets.media import Loader
+from latent_assets.media.processes import Channel, DiedError
 from latent_assets.models.host import allow_tuning
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.columns.table import in_float32, producers_of
 from latent_assets.pipeline.prepared import PreparedRecipe
-from latent_assets.pipeline.processes import Channel, DiedError
 from latent_assets.pipeline.shard_state import WriteTask
 from latent_assets.pipeline.stages.decode import DecodePool
 from latent_assets.pipeline.stages.overlap import run_pass

@@ -1,66 +1,27 @@
-"""The decode stage reads, hashes and decodes samples in a pool of worker processes."""
+"""The decode stage has a pool of processes load the samples, and replaces any that dies."""
 
 import signal
 import threading
-import time
-import traceback
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 from latent_assets.cores import usable_cores
-from latent_assets.errors import RunError, SourceError, UnreadableError, get_logger
-from latent_assets.hashing import digest_bytes
-from latent_assets.media import Arrays, CropBox, Loader
-from latent_assets.pipeline.processes import Channel, DiedError, Process
-from latent_assets.remote import concurrently
-from latent_assets.sources import Sample, stamp_as_read
+from latent_assets.errors import RunError, SourceError, get_logger
+from latent_assets.media import Loader
+from latent_assets.media.loading import MEMORY_FIX, DecodeRequest, LoadedSample, load_samples
+from latent_assets.media.processes import DiedError, Process
+
+__all__ = ["DecodePool", "DecodeRequest", "load_samples"]
 
 logger = get_logger(__name__)
 
+_WORKER_MODULE = "latent_assets.media.loading"
 _MAX_AUTOMATIC_WORKERS = 32
 _CALLS_PER_WORKER = 2
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
-_MEMORY_FIX = "Run again with a lower `num_workers`, or remove the file."
-
-
-class DecodeRequest(NamedTuple):
-    sample: Sample
-    known_hash: str | None = None
-    """If the file has this hash, it is known to decode, and its arrays are not needed."""
-
-
-class LoadedSample(NamedTuple):
-    """A loaded sample has its hash, or else the reason for its rejection."""
-
-    key: str
-    share: float = 0.0
-    """The sample makes up this share of its shard's bytes."""
-    stamp: str = ""
-    hash: str = ""
-    arrays: Arrays | None = None
-    """The arrays are None if the sample did not have to be decoded."""
-    caption: str = ""
-    """Only a batch of captions sets the caption."""
-    would_differ: str | None = None
-    crop_box: CropBox | None = None
-    clip_seconds: float | None = None
-    rejection: str | None = None
-    seconds_reading: float = 0.0
-    seconds_decoding: float = 0.0
-
-    @staticmethod
-    def of(sample: Sample, **findings: Any) -> "LoadedSample":
-        return LoadedSample(sample.key, sample.share, stamp_as_read(sample), **findings)
-
-    @property
-    def shapes(self) -> list[tuple[int, ...]]:
-        return [array.shape for array in (self.arrays or {}).values()]
 
 
 class DecodePool:
@@ -131,7 +92,7 @@ class DecodePool:
         if cause > 0:
             raise SourceError(
                 f"each process that decodes {key} is killed, perhaps for lack of memory. "
-                f"{_MEMORY_FIX}"
+                f"{MEMORY_FIX}"
             )
         raise RunError(
             f"the decoding processes keep exiting with the code {-cause}. Finished shards are "
@@ -144,7 +105,7 @@ class DecodePool:
         thread = threading.get_ident()
         with self._starting:
             if thread not in self._processes and not self._is_closing:
-                self._processes[thread] = Process(__name__, {"OPENBLAS_NUM_THREADS": "1"})
+                self._processes[thread] = Process(_WORKER_MODULE, {"OPENBLAS_NUM_THREADS": "1"})
         try:
             if not self._is_closing:
                 self._processes[thread].send((requests, self._loader))
@@ -157,68 +118,3 @@ class DecodePool:
                 self._processes.pop(thread).close()
                 raise
         raise CancelledError
-
-
-def load_samples(requests: Sequence[DecodeRequest], loader: Loader) -> list[LoadedSample]:
-    """Read, hash and decode the samples in this process."""
-    started = time.perf_counter()
-    if not (requests and requests[0].sample.is_remote):
-        return [_load(request, loader) for request in requests]
-    fetched = list(concurrently(_fetched, requests))
-    waited = (time.perf_counter() - started) / len(requests)
-    results = (_load(request, loader) for request in fetched)
-    return [each._replace(seconds_reading=each.seconds_reading + waited) for each in results]
-
-
-def _fetched(request: DecodeRequest) -> DecodeRequest:
-    """Download a sample's files. An unreadable one is left for `_load`, which rejects it."""
-    sample = request.sample
-    with suppress(UnreadableError):
-        partner = sample.read_partner and partial(bytes, sample.read_partner())
-        sample = replace(sample, read=partial(bytes, sample.read()), read_partner=partner)
-    return request._replace(sample=sample)
-
-
-def _load(request: DecodeRequest, loader: Loader) -> LoadedSample:
-    sample, started = request.sample, time.perf_counter()
-    try:
-        files = [sample.read()]
-        content = digest_bytes(files[0])
-        if sample.read_partner:
-            files.append(sample.read_partner())
-            content = digest_bytes((content + digest_bytes(files[1])).encode())
-        read = time.perf_counter()
-        if content == request.known_hash:
-            return LoadedSample.of(sample, hash=content, seconds_reading=read - started)
-        arrays, would_differ, crop_box, clip_seconds = loader.load(*files)
-    except UnreadableError as reason:
-        return LoadedSample.of(sample, rejection=str(reason))
-    except MemoryError:
-        raise SourceError(
-            f"there is too little memory to decode {sample.key}. {_MEMORY_FIX}"
-        ) from None
-    return LoadedSample.of(
-        sample,
-        hash=content,
-        arrays=arrays,
-        would_differ=would_differ,
-        crop_box=crop_box,
-        clip_seconds=clip_seconds,
-        seconds_reading=read - started,
-        seconds_decoding=time.perf_counter() - read,
-    )
-
-
-def serve() -> None:
-    """Run a worker process, which answers calls of `load_samples` until its parent has gone."""
-    parent = Channel.to_parent()
-    with suppress(DiedError):
-        while True:
-            arguments = parent.receive()
-            answer: list[LoadedSample] | Exception
-            try:
-                answer = load_samples(*arguments)
-            except Exception as error:
-                error.add_note(traceback.format_exc())  # Pickling drops the traceback.
-                answer = error
-            parent.send(answer)

@@ -12,7 +12,7 @@ from latent_assets.pipeline.stages.read import ShardEnd
 
 
 class StartedBatch(NamedTuple):
-    """A started batch is on its way through the models. It no longer holds its decoded samples."""
+    """A started batch is on its way through the models, and has let go of its decoded samples."""
 
     batch: Batch
     pending: dict[ColumnProducer, PendingRows] | ModelError

@@ -134,6 +134,7 @@ def in_background(
             error = raised
         queue.put(_Ended(error))
 
+    # An executor would be shorter, but Python could not exit while its thread waits for a source.
     # Profilers show the thread under the name of the generator.
     thread = threading.Thread(target=produce, name=getattr(items, "__name__", None), daemon=True)
     thread.start()

@@ -9,16 +9,17 @@ from itertools import chain
 
 from latent_assets.errors import LatentAssetsError, RunError, SourceError
 from latent_assets.media import CropBox
+from latent_assets.media.loading import DecodeRequest, LoadedSample
 from latent_assets.pipeline.columns.contract import Batch, ColumnProducer
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.shard_state import RecheckTask, Task, WriteTask, current_table
-from latent_assets.pipeline.stages.decode import DecodePool, DecodeRequest, LoadedSample
+from latent_assets.pipeline.stages.decode import DecodePool
 from latent_assets.sources import Sample, ShardSource, without_inodes
 from latent_assets.store import EarlierRows, SampleTable, caption_hash
 
 MAX_WAITING_BYTES = 2**30
 _ROWS_BETWEEN_REPORTS = 64
-# This many can be batched by length, and T5-XXL's embeddings of them take half a gigabyte at most.
+# This many captions can be batched by length, and take at most half a gigabyte in T5-XXL's output.
 _CAPTIONS_AT_ONCE = 128
 
 _Earlier = dict[ColumnProducer, EarlierRows]

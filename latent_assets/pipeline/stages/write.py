@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
+from importlib import import_module
 from typing import Any
 
 from latent_assets.errors import (
@@ -25,7 +26,7 @@ logger = get_logger(__name__)
 
 
 class ShardWriter:
-    """A writer stores one task's results. After a failure it drops the rest, so others go on."""
+    """A writer stores one task's results. A failure drops the task's rest, and no other task."""
 
     def __init__(
         self, prepared: PreparedRecipe, task: Task, models: ModelPool, started: float
@@ -41,6 +42,9 @@ class ShardWriter:
             producer: ColumnWriter(ledger, producer.column, task.shard, compression)
             for producer in (task.producers if isinstance(task, WriteTask) else ())
         }
+        if self._writers:
+            # The decoders work on meanwhile. At the first commit, they might have finished.
+            import_module("zarr")
         self.computed: Counter[str] = Counter()
         self.usage: dict[str, Usage] = defaultdict(Usage)
 

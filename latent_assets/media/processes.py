@@ -26,7 +26,7 @@ class DiedError(Exception):
 
 
 class Channel:
-    """A channel is one end of the socket. It raises `DiedError` once the other end has gone."""
+    """A channel is one end of the socket, and raises `DiedError` once the other end has gone."""
 
     def __init__(self, end: socket.socket) -> None:
         self._inward, self._outward = end.makefile("rb"), end.makefile("wb")
