@@ -29,14 +29,14 @@ class TrainingConfig(dg.Config):
 
 @dg.asset
 def photos() -> None:
-    """Fills the folder that both recipes read, here with the photos that latent-assets bundles."""
+    """Fill the folder that both recipes read, here with the photos that latent-assets bundles."""
     bundled = files("latent_assets") / "demo" / "photos"
     shutil.copytree(str(bundled), HERE / "photos", dirs_exist_ok=True)
 
 
 @dg.asset(deps=[["small", "channel_stats"]], pool="gpu")
 def denoiser(config: TrainingConfig, checkpoints: Checkpoints) -> dg.MaterializeResult:
-    """Trains a tiny flow-matching model. It turns stale when the store gets a new snapshot."""
+    """Train a tiny flow-matching model, which turns stale when the store gets a new snapshot."""
     import torch  # Loading the definitions stays quick without torch.
 
     torch.manual_seed(0)
@@ -61,13 +61,13 @@ def denoiser(config: TrainingConfig, checkpoints: Checkpoints) -> dg.Materialize
     return dg.MaterializeResult(metadata={"first_loss": losses[0], "last_loss": losses[-1]})
 
 
-ours = dg.Definitions(
-    assets=[photos, denoiser],
-    resources={"checkpoints": Checkpoints(folder=str(HERE / "checkpoints"))},
-    executor=dg.multiprocess_executor.configured({"max_concurrent": 2}),
-)
+# Dagster loads a module only if it has a single `Definitions` at its top level.
 defs = dg.Definitions.merge(
-    ours,
+    dg.Definitions(
+        assets=[photos, denoiser],
+        resources={"checkpoints": Checkpoints(folder=str(HERE / "checkpoints"))},
+        executor=dg.multiprocess_executor.configured({"max_concurrent": 2}),
+    ),
     build_definitions(HERE / "small.yaml", key_prefix="small", pool="gpu"),
     build_definitions(HERE / "large.yaml", key_prefix="large", pool="gpu"),
 )

@@ -42,8 +42,8 @@ class Ui:
             for node in nodes
         }
 
-    def launch_backfill(self):
-        selection = ", ".join(f'{{path: ["{asset}"]}}' for asset in ASSETS)
+    def launch_backfill(self, *prefix):
+        selection = ", ".join(f"{{path: {json.dumps([*prefix, asset])}}}" for asset in ASSETS)
         parameters = f"{{assetSelection: [{selection}], allPartitions: true}}"
         return self.ask(
             f"""mutation {{ launchPartitionBackfill(backfillParams: {parameters}) {{
