@@ -1,4 +1,4 @@
-"""What share of a run goes to the checks and the previews?
+"""This benchmark measures the share of a run that goes to the checks and the previews.
 
 python benchmarks/checks.py
 """

@@ -1,4 +1,6 @@
-"""What does a shard cost in Dagster's events and in commits? Runs in one shard and in many.
+"""This benchmark measures what a shard costs in Dagster's events and in commits.
+
+The same images are encoded as one shard, and then as a shard each.
 
 python benchmarks/overhead.py
 """
@@ -17,7 +19,7 @@ ROUNDS = 3
 
 
 def seconds_for(shard_size: int) -> float:
-    """A first run, recorded in a new instance on SQLite."""
+    """Time a first run, which a new instance on SQLite records."""
     with tempfile.TemporaryDirectory() as folder:
         recipe = lay_out(Path(folder), IMAGES, as_tar=False)
         recipe.write_text(f"{recipe.read_text()}shard_size: {shard_size}\n")

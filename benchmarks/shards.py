@@ -1,4 +1,4 @@
-"""What do many shards cost a run, the UI and a schedule, apart from the encoding?
+"""This benchmark times what many shards cost a run, the UI and a schedule, apart from encoding.
 
 python benchmarks/shards.py [SHARDS [ROWS]]
 
@@ -41,10 +41,8 @@ def pretend_to_encode(prepared: PreparedRecipe, rows: int) -> None:
     template = table_for(range(rows))
     sums = Sums(count=rows, mean=[0.0] * 4, squared_deviations=[1.0] * 4)
     for shard in prepared.shards:
-        current = {
-            "stamp": prepared.source(shard).stamp().digest,
-            "decode": prepared.loader.criteria,
-        }
+        stamp, decode = prepared.source(shard).stamp(), prepared.loader.criteria
+        current = {"stamp": stamp.digest, "inodes": stamp.inodes, "decode": decode}
         version, table = prepared.ledger.tables(shard).commit(template.model_copy(update=current))
         receipt = Receipt(
             content=table.content,
