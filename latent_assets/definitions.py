@@ -1,4 +1,4 @@
-"""`dagster asset materialize -m latent_assets.definitions` loads its definitions from here."""
+"""This module is the entry point of `dagster asset materialize -m latent_assets.definitions`."""
 
 from functools import cache
 

@@ -5,8 +5,7 @@ subpackage `local` uses the same parts to run Dagster for the command line and f
 """
 
 from latent_assets.aliases import keep_released_names
-from latent_assets.defs.component import LatentAssetsComponent
-from latent_assets.defs.factory import build_definitions
+from latent_assets.defs.building import LatentAssetsComponent, build_definitions
 from latent_assets.defs.local.loading import (
     definitions_from_environment,
     live_definitions,

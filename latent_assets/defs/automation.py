@@ -1,6 +1,6 @@
-"""The sensor and the schedule compare a recipe's source with its store, between runs.
+"""This module declares the sensor and the schedule, which compare a source with its store.
 
-The sensor launches nothing: it adds partitions, and records what the store already holds. The
+The sensor adds partitions and records what the store already holds, but launches nothing. The
 schedule launches runs for the shards that are missing, stale or damaged.
 """
 
@@ -34,7 +34,7 @@ _Event = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
 
 MAX_EVENTS = 1500
 _SECONDS_BETWEEN_TICKS = 15
-# Listing a large source takes long, and on S3 it costs money.
+# Listing a large source takes long, and on S3 each listing costs money.
 _REST_PER_SECOND_OF_WORK = 20
 # A shard is recorded again if one of these entries of its metadata has changed.
 _COMPARED = ("fingerprint", "samples", "rejected", "missing_captions", "mean", "std")
@@ -48,14 +48,14 @@ _PUBLISHING = "publishing"
 def build_sensor(read_recipe: Callable[[], Recipe], names: Names) -> dg.SensorDefinition:
     @dg.sensor(
         name=names.of("catch_up"),
-        description="Adds partitions for new files, and records what the store already holds.",
+        description="This sensor adds partitions for new files, and records what the store holds.",
         minimum_interval_seconds=_SECONDS_BETWEEN_TICKS,
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
     def catch_up(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         started = time.time()
         if started < float(context.cursor or 0):
-            return dg.SensorResult(skip_reason="Resting, as the last look at the source took long.")
+            return dg.SensorResult(skip_reason="The sensor rests, as its last tick took long.")
         recipe = read_recipe()
         _refuse_shared_store(recipe, context.repository_def)
         history = History(context.instance, recipe, names)
@@ -94,7 +94,7 @@ def _unrecorded_events(history: History, recipe: Recipe) -> Iterator[_Event]:
     shards = plan_shards(recipe, listing)
     history.add_partitions(shards, removes_others=True)
     counts = {"files": sum(map(len, listing.files.values())), "shards": len(shards)}
-    if history.last_observation("source") != counts:
+    if history.last_metadata("source") != counts:
         yield dg.AssetObservation(history.names.key("source"), metadata=counts)
     # A run records its own shards, and some of them only when it ends.
     if history.in_flight(shards) is None:
@@ -106,10 +106,11 @@ def _events_from_store(
 ) -> Iterator[_Event]:
     ledger, key = Ledger(recipe.store), history.names.key("channel_stats")
     newest = ledger.snapshots.newest()
-    was_lost = history.last_check_description("channel_stats", "store_complete") == _GONE
-    shown = history.last_materialization("channel_stats").get("fingerprint")
+    check = dg.AssetCheckKey(key, "store_complete")
+    was_lost = unstable_api.last_check_description(history.instance, check) == _GONE
+    shown = history.last_metadata("channel_stats").get("fingerprint")
     if shown and not (newest or was_lost):
-        yield dg.AssetCheckEvaluation(key, "store_complete", False, description=_GONE)
+        yield dg.AssetCheckEvaluation(key, check.name, False, description=_GONE)
     if not ledger.exists():
         return
     unrecorded = {a: set(shards) - history.recorded_shards(a) for a in shard_assets(recipe)}
@@ -125,12 +126,12 @@ def _events_from_store(
         now = list(map(record.values.get, _COMPARED))
         has_changed = known[record.asset].get(record.shard, now) != now
         if has_changed or record.shard in unrecorded[record.asset]:
-            yield record.as_event(history.names, "Found in the store.")
+            yield record.as_event(history.names, "The sensor found the shard in the store.")
     if coverage:
         values, version = metadata.of_store(coverage, prepared)
         tags = unstable_api.data_version_tags(version)
         yield dg.AssetMaterialization(key, metadata=values, tags=tags)
-        yield dg.AssetCheckEvaluation(key, "store_complete", True, description=coverage.describe())
+        yield dg.AssetCheckEvaluation(key, check.name, True, description=coverage.describe())
 
 
 def _finished_records(
@@ -139,80 +140,67 @@ def _finished_records(
     """Yield a record for each asset and shard of which the store holds every column."""
     for report in finished_shards(prepared, shards):
         stored = {column.producer for column in report.columns}
+        unfinished = {producer.stage for producer in prepared.producers if producer not in stored}
         for asset in shard_assets(prepared.recipe):
-            if all(
-                producer in stored for producer in prepared.producers if producer.stage == asset
-            ):
+            if asset not in unfinished:
                 yield metadata.of_shard(asset, report)
 
 
 def build_schedule(
-    read_recipe: Callable[[], Recipe],
-    settings: ScheduleSettings,
-    names: Names,
-    job: Any,
-    origin: str,
+    read_recipe: Callable[[], Recipe], settings: ScheduleSettings, names: Names, job: Any
 ) -> dg.ScheduleDefinition:
-    """Return the schedule that launches `job`. An error calls the recipe by its `origin`."""
-
     def tick(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest | dg.SkipReason]:
         log, repository = unstable_api.log_and_repository(context)
         recipe = read_recipe()
         _refuse_shared_store(recipe, repository)
-        planner = _RunPlanner(
-            prepare_pending_work(recipe), History(context.instance, recipe, names)
-        )
+        history = History(context.instance, recipe, names)
+        planner = _RunPlanner(prepare_pending_work(recipe), history)
         requests = list(planner.requests())
         for note in planner.notes:
             log.warning(printable(note))
         yield from requests
         if not requests:
-            yield dg.SkipReason(printable(" ".join(planner.notes) or "All is published."))
+            yield dg.SkipReason(printable(" ".join(planner.notes) or "Everything is published."))
 
-    try:
-        return dg.ScheduleDefinition(
-            name=names.of("keep_up_to_date"),
-            description="Encodes the shards that are missing, stale or damaged, then publishes.",
-            job=job,
-            cron_schedule=settings.cron,
-            execution_timezone=settings.timezone,
-            execution_fn=tick,
-            default_status=dg.DefaultScheduleStatus.RUNNING,
-        )
-    except dg.DagsterInvalidDefinitionError:
-        raise RecipeError(
-            f"{origin}: schedule is {settings.cron!r}, but takes five fields, such as '0 2 * * *'."
-        ) from None
+    return dg.ScheduleDefinition(
+        name=names.of("keep_up_to_date"),
+        description="This schedule encodes missing, stale or damaged shards, and then publishes.",
+        job=job,
+        cron_schedule=settings.cron,
+        execution_timezone=settings.timezone,
+        execution_fn=tick,
+        default_status=dg.DefaultScheduleStatus.RUNNING,
+    )
 
 
 class _RunPlanner:
     """The planner decides which runs one tick of the schedule launches."""
 
-    def __init__(self, backlog: PendingWork, history: History) -> None:
-        self._backlog, self._history = backlog, history
+    def __init__(self, pending: PendingWork, history: History) -> None:
+        self._pending, self._history = pending, history
         self.notes: list[str] = []
         """Each note says what the tick leaves alone, and why."""
 
     def requests(self) -> Iterator[dg.RunRequest]:
-        """Yield a run for new work, and another for retries, so that those hold up nothing."""
-        backlog, history = self._backlog, self._history
-        if backlog.arriving:
-            self.notes.append(f"Still being copied: {abridge(sorted(backlog.arriving))}.")
+        """Yield a run for new work, and another for retries, so that retries hold up nothing."""
+        pending, history = self._pending, self._history
+        if pending.arriving:
+            self.notes.append(f"Files are still being copied: {abridge(sorted(pending.arriving))}.")
         history.fail_dead_runs()
         # The writer may be one that Dagster knows nothing of, such as a part of a Slurm array.
-        if backlog.has_writers():
+        if pending.has_writers():
             self.notes.append("A run is writing to the store.")
             return
-        taken = history.in_flight(backlog.prepared.shards)
+        taken = history.in_flight(pending.prepared.shards)
         if taken is not None:
-            self.notes.append(f"In flight: {abridge(sorted(taken)) or _PUBLISHING}.")
-        work = [shard for shard in backlog.shards if shard not in (taken or ())]
-        if backlog.awaits_publishing and taken is None:
+            self.notes.append(f"Work is under way: {abridge(sorted(taken)) or _PUBLISHING}.")
+        work = [shard for shard in pending.shards if shard not in (taken or ())]
+        if pending.awaits_publishing and taken is None:
             work = [_PUBLISHING]
         if not work:
             return
 
-        history.add_partitions(backlog.prepared.shards, removes_others=False)
+        history.add_partitions(pending.prepared.shards, removes_others=False)
         failed, unfinished = history.failed_runs(), set(work)
         retries: dict[str, None] = {}
         for run in failed:
@@ -232,7 +220,7 @@ class _RunPlanner:
         attempts: dict[str, list[FailedRun]] = defaultdict(list)
         for run in failed:
             shards = run.shards or [_PUBLISHING]
-            if set(retries).issuperset(shards) and run.state == self._backlog.state_of(run.shards):
+            if set(retries).issuperset(shards) and run.state == self._pending.state_of(run.shards):
                 for shard in shards:
                     attempts[shard].append(run)
         given_up, waiting = [], []
@@ -243,21 +231,21 @@ class _RunPlanner:
                 waiting.append(shard)
         if given_up:
             self.notes.append(
-                f"Given up after {len(SECONDS_BEFORE_RETRIES) + 1} failures, until the files or "
-                f"the recipe change: {abridge(sorted(given_up), 20)}. "
+                f"Work is given up after {len(SECONDS_BEFORE_RETRIES) + 1} failures, until the "
+                f"files or the recipe change: {abridge(sorted(given_up), 20)}. "
                 f"See the run {attempts[given_up[0]][0].run_id}."
             )
         if waiting:
-            self.notes.append(f"Failed, and tried again later: {abridge(sorted(waiting))}.")
+            self.notes.append(f"Failed work is tried again later: {abridge(sorted(waiting))}.")
         held_back = {*given_up, *waiting}
         return [shard for shard in retries if shard not in held_back]
 
     def _request(self, run_key: str, work: list[str]) -> dg.RunRequest:
         """Request a run. Dagster compares a schedule's run keys only within one tick."""
-        backlog, names = self._backlog, self._history.names
+        pending, names = self._pending, self._history.names
         shards = [shard for shard in work if shard != _PUBLISHING]
         config = {"resources": {names.resource: {"config": {"plans_new_files": False}}}}
-        tags = {STORE_TAG: store_id(backlog.prepared.recipe), STATE_TAG: backlog.state_of(shards)}
+        tags = {STORE_TAG: store_id(pending.prepared.recipe), STATE_TAG: pending.state_of(shards)}
         if not shards:
             selection = [names.key("channel_stats")]
             return dg.RunRequest(run_key, config, tags, asset_selection=selection)

@@ -70,10 +70,7 @@ def check_specs(assets: Collection[str], names: Names) -> list[dg.AssetCheckSpec
 
 
 class Inspection:
-    """An inspection checks one run's shards.
-
-    It reads rows back and draws a preview for the first shard, and for later ones as time allows.
-    """
+    """An inspection checks one run's shards, and gathers their faults into Dagster's results."""
 
     def __init__(
         self,
@@ -106,7 +103,10 @@ class Inspection:
         self._has_drawn = False
 
     def inspect(self, report: ShardReport, is_last: bool) -> dict[str, metadata.Metadata]:
-        """Check a shard, and return the preview to show with each of its assets."""
+        """Check a shard, and return the preview to show with each of its assets.
+
+        Rows are read back and a preview is drawn for the first shard, and then as time allows.
+        """
         started = time.perf_counter()
         has_time = self._seconds + self._longest <= SHARE_OF_TIME * (started - self._started)
         self._inputs += len(report.table.keys) + len(report.table.rejects)

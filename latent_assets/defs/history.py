@@ -5,7 +5,9 @@ which work is under way.
 """
 
 import json
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ from latent_assets.recipe import Recipe
 
 STATE_TAG = "latent_assets/state"
 """On a scheduled run, this tag holds what `PendingWork.state_of` gave when the run was launched."""
+SECONDS_BETWEEN_HEARTBEATS = 30
 HEARTBEAT_TIMEOUT = timedelta(minutes=5)
 
 _Status = dg.DagsterRunStatus
@@ -40,11 +43,30 @@ def heartbeat_tags() -> dict[str, str]:
     return {HEARTBEAT_TAG: datetime.now(UTC).isoformat(timespec="seconds")}
 
 
+@contextmanager
+def heartbeat(context: dg.InitResourceContext) -> Iterator[None]:
+    """Touch the run twice a minute, so that the sensor can tell when its process is killed."""
+    instance, run, ended = context.instance, context.run, threading.Event()
+
+    def beat() -> None:
+        while instance and run and not ended.wait(SECONDS_BETWEEN_HEARTBEATS):
+            with suppress(Exception):  # A busy database must not stop the later heartbeats.
+                unstable_api.add_run_tags(instance, run.run_id, heartbeat_tags())
+
+    if instance and unstable_api.is_lasting(instance):
+        threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
 class History:
+    """The history is what one Dagster instance has recorded of one store."""
+
     def __init__(self, instance: dg.DagsterInstance, recipe: Recipe, names: Names | None) -> None:
         """Without `names`, use those under which the instance already shows the recipe's store."""
-        self._instance = instance
-        self._store = store_id(recipe)
+        self.instance, self._store = instance, store_id(recipe)
         self.names = names or self._saved_names()
         self._keys = set(map(self.names.key, ["raw_shards", *STAGES, "channel_stats"]))
 
@@ -52,39 +74,36 @@ class History:
         """Note the names, so that `latent-assets run` records its work under the same ones."""
         self.write_note("names", asdict(self.names))
         if not self.names.prefix:
-            unstable_api.write_notes(self._instance, {_UNPREFIXED_STORE: self._store})
+            unstable_api.write_notes(self.instance, {_UNPREFIXED_STORE: self._store})
 
     def read_note(self, subject: str) -> Any:
         """Return the value that `write_note` was last given for this store, or None."""
-        note = unstable_api.read_note(self._instance, f"latent_assets/{subject}/{self._store}")
+        note = unstable_api.read_note(self.instance, f"latent_assets/{subject}/{self._store}")
         return json.loads(note or "null")
 
     def write_note(self, subject: str, value: object) -> None:
         notes = {f"latent_assets/{subject}/{self._store}": json.dumps(value)}
-        unstable_api.write_notes(self._instance, notes)
+        unstable_api.write_notes(self.instance, notes)
 
     def add_partitions(self, shards: Collection[str], *, removes_others: bool) -> None:
         name = self.names.partition_set
-        known = set(self._instance.get_dynamic_partitions(name))
+        known = set(self.instance.get_dynamic_partitions(name))
         if added := [shard for shard in shards if shard not in known]:
-            self._instance.add_dynamic_partitions(name, added)
+            self.instance.add_dynamic_partitions(name, added)
         if removes_others:
             for shard in known.difference(shards):
-                self._instance.delete_dynamic_partition(name, shard)
+                self.instance.delete_dynamic_partition(name, shard)
 
     def recorded_shards(self, asset: str) -> set[str]:
         """Return the shards for which the asset has ever been materialized."""
-        return unstable_api.materialized_partitions(self._instance, self.names.key(asset))
+        return unstable_api.materialized_partitions(self.instance, self.names.key(asset))
 
-    def last_materialization(self, asset: str) -> dict[str, Any]:
-        """Return the metadata of the asset's last materialization, if it has one."""
-        entry = self._instance.get_latest_materialization_event(self.names.key(asset))
-        return unstable_api.partition_and_metadata(entry)[1] if entry else {}
-
-    def last_observation(self, asset: str) -> dict[str, Any]:
-        """Return the metadata of the asset's last observation, if it has one."""
-        records = self._instance.fetch_observations(self.names.key(asset), limit=1).records
-        return unstable_api.partition_and_metadata(records[0].event_log_entry)[1] if records else {}
+    def last_metadata(self, asset: str) -> dict[str, Any]:
+        """Return the metadata of the asset's last materialization or observation, if any."""
+        for fetch in (self.instance.fetch_materializations, self.instance.fetch_observations):
+            if records := fetch(self.names.key(asset), limit=1).records:
+                return unstable_api.partition_and_metadata(records[0])[1]
+        return {}
 
     def metadata_by_shard(self, asset: str, entries: Sequence[str]) -> dict[str, list[Any]]:
         """Return these entries of the metadata of each shard's last materialization."""
@@ -92,34 +111,30 @@ class History:
         recorded = self.recorded_shards(asset)
         while shards := list(recorded - found.keys())[:_EVENTS_AT_ONCE]:
             wanted = dg.AssetRecordsFilter(self.names.key(asset), asset_partitions=shards)
-            records = self._instance.fetch_materializations(wanted, _EVENTS_AT_ONCE).records
+            records = self.instance.fetch_materializations(wanted, _EVENTS_AT_ONCE).records
             if not records:  # Someone has wiped the asset meanwhile.
                 break
-            for record in records:  # The newest comes first.
-                shard, values = unstable_api.partition_and_metadata(record.event_log_entry)
+            for record in records:  # The newest record comes first.
+                shard, values = unstable_api.partition_and_metadata(record)
                 found.setdefault(str(shard), list(map(values.get, entries)))
         return found
-
-    def last_check_description(self, asset: str, check: str) -> str | None:
-        key = dg.AssetCheckKey(self.names.key(asset), check)
-        return unstable_api.last_check_description(self._instance, key)
 
     def fail_dead_runs(self) -> None:
         """Fail the runs whose heartbeat has stopped, or Dagster would wait for them for ever.
 
         In a team's project, only `latent-assets run` has a heartbeat. Any other run there may be
-        silent because it waits for a pod or for a slot in a pool, so it is left alone.
+        silent because it waits for a pod or for a slot in a pool, so that run is left alone.
         """
         for found in self._our_runs(_RUNNING):
             has_heartbeat = HEARTBEAT_TAG in found.run.tags or not self.names.is_guest
             if has_heartbeat and datetime.now(UTC) - found.updated > HEARTBEAT_TIMEOUT:
                 reason = "Its process has stopped answering. Finished shards are kept."
-                unstable_api.fail_run(self._instance, found.run, reason)
+                unstable_api.fail_run(self.instance, found.run, reason)
 
     def in_flight(self, shards: Collection[str]) -> set[str] | None:
         """Return the shards that runs and backfills have taken on, or None if none is under way."""
         # Backfills come first, because one that ends meanwhile has no runs left to miss.
-        claims = list(unstable_api.backfill_targets(self._instance, self._keys, shards))
+        claims = list(unstable_api.backfill_targets(self.instance, self._keys, shards))
         for found in self._our_runs([_Status.QUEUED, *_RUNNING]):
             claims.append(set(self._listed_shards(found.run)))
             first, last = found.partition_range
@@ -132,20 +147,20 @@ class History:
         wanted = dg.RunsFilter(statuses=[_Status.FAILURE], tags={STORE_TAG: self._store})
         return [
             FailedRun(run.run_id, self._listed_shards(run), run.tags[STATE_TAG], ended.timestamp())
-            for run, ended, *_ in unstable_api.find_runs(self._instance, wanted, _FAILURES_RECALLED)
+            for run, ended, *_ in unstable_api.find_runs(self.instance, wanted, _FAILURES_RECALLED)
             if STATE_TAG in run.tags
         ]
 
     def _saved_names(self) -> Names:
         names = Names(**self.read_note("names") or {})
-        owner = unstable_api.read_note(self._instance, _UNPREFIXED_STORE) or self._store
+        owner = unstable_api.read_note(self.instance, _UNPREFIXED_STORE) or self._store
         if names.prefix or owner == self._store:
             return names
         # The keys without a prefix show another store, so this store's work gets a prefix.
         return Names(group=f"store_{self._store}", prefix=f"store_{self._store}")
 
     def _our_runs(self, statuses: list[dg.DagsterRunStatus]) -> list[Run]:
-        found = unstable_api.find_runs(self._instance, dg.RunsFilter(statuses=statuses))
+        found = unstable_api.find_runs(self.instance, dg.RunsFilter(statuses=statuses))
         return list(filter(self._is_ours, found))
 
     def _is_ours(self, found: Run) -> bool:

@@ -2,9 +2,9 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import count, islice
 from typing import Any, NamedTuple, cast
 
 import dagster as dg
@@ -30,14 +30,13 @@ from latent_assets.previews import (
     statistics_chart,
     suggested_scaling,
 )
-from latent_assets.recipe import Recipe
 
 Metadata = dict[str, Any]
 
 _MAX_REJECTS_SHOWN = 20
 _MAX_CAPTIONS_SHOWN = 5
 _MAX_CHANNELS_SHOWN = 64
-# A picture's bytes live in the event log, so it stays small.
+# A picture's bytes live in the event log, so pictures stay small.
 _THUMBNAIL_SIDE, _CHART_WIDTH = 112, 468
 
 
@@ -52,11 +51,6 @@ class ShardRecord(NamedTuple):
     def as_event(self, names: Names, description: str | None = None) -> dg.AssetMaterialization:
         key, tags = names.key(self.asset), data_version_tags(self.data_version)
         return dg.AssetMaterialization(key, description, self.values, self.shard, tags)
-
-
-def of_recipe(recipe: Recipe) -> Metadata:
-    places = {"source": abridge(recipe.source), "split": recipe.split, "store": recipe.store}
-    return {name: printable(place) for name, place in places.items() if place}
 
 
 def of_shard(asset: str, report: ShardReport) -> ShardRecord:
@@ -102,8 +96,8 @@ def of_examples(shard: str, examples: Sequence[Example]) -> dict[str, Metadata]:
 
 
 def of_faults(faults: Sequence[str]) -> Metadata:
-    rows = [{"fault": printable(fault)} for fault in faults[:_MAX_REJECTS_SHOWN]]
-    return {"faults": len(faults), "first_faults": _table(rows)} if faults else {}
+    rows = [[fault] for fault in faults[:_MAX_REJECTS_SHOWN]]
+    return {"faults": len(faults), "first_faults": _table(["fault"], rows)} if faults else {}
 
 
 def _of_coverage(coverage: Coverage, prepared: PreparedRecipe) -> Metadata:
@@ -116,12 +110,11 @@ def _of_coverage(coverage: Coverage, prepared: PreparedRecipe) -> Metadata:
     }
     if coverage.captioned or prepared.recipe.text:
         values["missing_captions"] = coverage.samples - coverage.captioned
-    values |= {f"{name}_truncated": count for name, count in coverage.truncated.items()}
+    values |= {f"{name}_truncated": n for name, n in coverage.truncated.items()}
     values |= {f"{name}_unknown_tokens": n for name, n in coverage.unknown_tokens.items()}
     values |= _of_buckets(coverage.buckets)
-    if coverage.would_differ:
-        rows = [{"reason": why, "images": n} for why, n in coverage.would_differ.items()]
-        values["would_differ_if_corrected"] = _table(rows)
+    if reasons := coverage.would_differ:
+        values["would_differ_if_corrected"] = _table(["reason", "images"], reasons.items())
     if prepared.is_trial:
         values["limit"] = prepared.recipe.limit
     if isinstance(coverage, Withheld):
@@ -141,34 +134,27 @@ def _of_statistics(coverage: Coverage, prepared: PreparedRecipe) -> Metadata:
     for name, stats in coverage.statistics.items():
         chart = statistics_chart(name, stats, _CHART_WIDTH)
         values[f"{name}_chart"] = _picture(chart, "Mean and std by channel", "png")
-        channels = islice(enumerate(zip(stats.mean, stats.std, strict=True)), _MAX_CHANNELS_SHOWN)
-        rows = [
-            {"channel": n, "mean": float(mean), "std": float(std)} for n, (mean, std) in channels
-        ]
-        values[name] = _table(rows)
+        rows = zip(count(), stats.mean.tolist(), stats.std.tolist())
+        values[name] = _table(["channel", "mean", "std"], islice(rows, _MAX_CHANNELS_SHOWN))
     return values
 
 
 def _of_source(report: ShardReport) -> Metadata:
-    values: Metadata = {"bytes": report.source_bytes, "fingerprint": report.table.content}
-    values |= _of_buckets(report.table.buckets)
-    if captions := report.table.captions:
+    table = report.table
+    values = _of_buckets(table.buckets)
+    values |= {"bytes": report.source_bytes, "fingerprint": table.content}
+    if captions := table.captions:
         values["missing_captions"] = captions.count(None)
-        first = islice(zip(report.table.keys, captions, strict=True), _MAX_CAPTIONS_SHOWN)
-        rows = [
-            {"key": printable(key), "caption": printable(text or "")[:300]} for key, text in first
-        ]
-        values["captions"] = _table(rows)
-    if rejects := list(islice(report.table.rejects.items(), _MAX_REJECTS_SHOWN)):
-        # A table shows a key as text, where Markdown would interpret it.
-        rows = [{"key": printable(key), "reason": printable(reason)} for key, reason in rejects]
-        values["rejects"] = _table(rows)
+        shortened = [(text or "")[:300] for text in captions[:_MAX_CAPTIONS_SHOWN]]
+        values["captions"] = _table(["key", "caption"], zip(table.keys, shortened, strict=False))
+    if rejects := list(islice(table.rejects.items(), _MAX_REJECTS_SHOWN)):
+        values["rejects"] = _table(["key", "reason"], rejects)
     return values
 
 
 def _of_buckets(buckets: dict[str, int]) -> Metadata:
-    rows = [{"bucket": name, "samples": n, "share": bar} for name, n, bar in histogram(buckets)]
-    return {"buckets": _table(rows)} if rows else {}
+    rows = histogram(buckets)
+    return {"buckets": _table(["bucket", "samples", "share"], rows)} if rows else {}
 
 
 def _of_stage(stage: Stage, report: ShardReport) -> Metadata:
@@ -214,5 +200,10 @@ def _picture(image: Image.Image, title: str, kind: str = "jpeg") -> dg.MarkdownM
     return dg.MetadataValue.md(f"![{title}](data:image/{kind};base64,{data})\n\n{title}")
 
 
-def _table(rows: list[dict[str, Any]]) -> dg.TableMetadataValue:
-    return dg.MetadataValue.table([dg.TableRecord(row) for row in rows])
+def _table(columns: Sequence[str], rows: Iterable[Iterable[Any]]) -> dg.TableMetadataValue:
+    """Return a table, which shows the user's text as it is, where Markdown would interpret it."""
+    records = []
+    for row in rows:
+        cells = [printable(cell) if isinstance(cell, str) else cell for cell in row]
+        records.append(dg.TableRecord(dict(zip(columns, cells, strict=True))))
+    return dg.MetadataValue.table(records)

@@ -33,11 +33,13 @@ def as_identifier(prefix: str) -> str:
 
 @dataclass(frozen=True)
 class Names:
+    """The names of one recipe's definitions all follow from its group and its prefix."""
+
     group: str = "latent_assets"
     prefix: str = ""
     """The asset keys begin with this prefix, whose parts are joined by slashes."""
     is_guest: bool = False
-    """A guest's definitions live in a team's project, whose names they must not take."""
+    """This flag is true in a team's own project, whose names the definitions must not take."""
 
     def key(self, asset: str) -> dg.AssetKey:
         return dg.AssetKey([*self.prefix.split("/"), asset] if self.prefix else asset)

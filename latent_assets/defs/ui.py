@@ -1,4 +1,4 @@
-"""The web UI and the daemon load their definitions from here, as `workspace.yaml` says."""
+"""This module gives the web UI and the daemon their definitions, as `workspace.yaml` says."""
 
 import dagster as dg
 

@@ -1,4 +1,4 @@
-"""Every use of Dagster that its `@public` API does not cover is in this module.
+"""This module holds every use of Dagster that its `@public` API does not cover.
 
 A minor release of Dagster may change any of these members, so `pyproject.toml` bounds its version.
 `test_public_api.py` keeps such uses out of the other modules.
@@ -8,6 +8,7 @@ import logging
 import runpy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import datetime
+from functools import cache
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -25,7 +26,7 @@ class Run(NamedTuple):
     assets: Collection[dg.AssetKey]
     """The run selects these assets. A run of a whole job selects none."""
     partition_range: tuple[str, str]
-    """These are the first and the last partition key, or empty texts for a run without any."""
+    """The range holds the first and the last key. Both are empty in a run without partitions."""
 
 
 def find_runs(
@@ -68,9 +69,8 @@ def materialized_partitions(instance: dg.DagsterInstance, key: dg.AssetKey) -> s
     return set(instance.get_materialized_partitions(key))
 
 
-def partition_and_metadata(entry: dg.EventLogEntry) -> tuple[str | None, dict[str, Any]]:
-    """Return what a materialization or an observation says."""
-    event = entry.asset_materialization or entry.asset_observation
+def partition_and_metadata(record: dg.EventLogRecord) -> tuple[str | None, dict[str, Any]]:
+    event = record.asset_event
     assert event
     return event.partition, {name: value.value for name, value in event.metadata.items()}
 
@@ -109,6 +109,12 @@ def keep_log_handlers(instance: dg.DagsterInstance) -> None:
     """
     if not instance.get_python_log_dagster_handler_config():
         vars(instance)["get_yaml_python_handlers"] = list
+
+
+def remember_tables(instance: dg.DagsterInstance) -> None:
+    """Stop the event log from connecting anew, for each data version, to see if a table exists."""
+    if has_table := getattr(instance.event_log_storage, "has_table", None):
+        vars(instance.event_log_storage)["has_table"] = cache(has_table)
 
 
 def log_and_repository(

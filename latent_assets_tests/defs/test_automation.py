@@ -10,7 +10,7 @@ import dagster as dg
 import pytest
 from dagster._core.execution.backfill import PartitionBackfill
 
-from latent_assets.defs import automation, history, live_definitions, resources
+from latent_assets.defs import automation, history, live_definitions
 from latent_assets.defs.local import instances
 from latent_assets.defs.names import Names
 from latent_assets.errors import RecipeError
@@ -43,7 +43,7 @@ def test_only_missing_stale_and_damaged_shards_are_run_and_in_one_go(project, da
     assert daemon.work() == [([0, 2, 3], True)]
     assert daemon.materialized("vae_moments") == ["00000", "00002", "00003"]
     assert len(project.open()) == 11
-    assert (daemon.work(), daemon.skipped) == ([], "All is published.")
+    assert (daemon.work(), daemon.skipped) == ([], "Everything is published.")
 
 
 @pytest.mark.slow
@@ -81,7 +81,7 @@ def test_a_waiting_run_of_the_schedule_is_not_launched_again(daemon):
     (request,) = daemon.tick()
     job = daemon.definitions.resolve_job_def("backfill")
     daemon.instance.create_run_for_job(job, run_config=request.run_config, tags=request.tags)
-    assert (daemon.listed(), daemon.skipped) == ([], "In flight: 00000, 00001, 00002.")
+    assert (daemon.listed(), daemon.skipped) == ([], "Work is under way: 00000, 00001, 00002.")
 
 
 def test_the_shards_of_a_waiting_backfill_are_left_to_it(daemon):
@@ -104,7 +104,7 @@ def test_the_shards_of_a_waiting_backfill_are_left_to_it(daemon):
 
 
 def test_a_run_that_is_at_work_keeps_showing_signs_of_life(daemon, monkeypatch):
-    monkeypatch.setattr(resources, "SECONDS_BETWEEN_HEARTBEATS", 0.05)
+    monkeypatch.setattr(history, "SECONDS_BETWEEN_HEARTBEATS", 0.05)
     placement = running.Placement
 
     def touched():
@@ -132,7 +132,7 @@ def test_an_archive_that_is_being_copied_waits_and_holds_up_nothing(project, dae
     archive.write_bytes(whole[:2048])
     assert daemon.work() == [([0, 1, 2], True)]
     assert len(project.open()) == 10
-    assert (daemon.work(), daemon.skipped) == ([], "Still being copied: new.tar.")
+    assert (daemon.work(), daemon.skipped) == ([], "Files are still being copied: new.tar.")
     archive.write_bytes(whole)
     assert daemon.work() == [([3], True)]
 
@@ -181,14 +181,14 @@ def test_a_shard_that_always_fails_is_retried_ever_later_and_then_given_up(
     assert work_after(0) == [([0, 1, 2, 3], False)]
     assert daemon.materialized("vae_moments") == ["00000", "00001", "00002"]
     assert work_after(0) == [([3], False)]
-    assert (work_after(50), daemon.skipped) == ([], "Failed, and tried again later: 00003.")
+    assert (work_after(50), daemon.skipped) == ([], "Failed work is tried again later: 00003.")
     write_files(project.source, {"dog/new.jpg": jpeg(51)})
     assert work_after(150) == [([4], True), ([3], False)]
     assert work_after(500) == []
     assert work_after(1500) == [([3], False)]
     assert work_after(10**6) == []
     assert (
-        "Given up after 3 failures, until the files or the recipe change: 00003" in daemon.skipped
+        "given up after 3 failures, until the files or the recipe change: 00003" in daemon.skipped
     )
 
     write_tar(archive, {"a.jpg": jpeg(0)})
@@ -290,6 +290,8 @@ def test_a_run_from_the_terminal_records_each_shard_once(project, daemon):
             assert (result["samples"], result["encoded"]["vae_moments"]) == (11, encoded)
     records = daemon.instance.fetch_materializations(dg.AssetKey("vae_moments"), limit=10).records
     assert sorted(record.partition_key for record in records) == [f"0000{n}" for n in range(4)]
+    summary = records[-1].asset_materialization.description
+    assert summary == "Shard 00000: 4 samples, 0 encoded, 0 rejected."
 
 
 def test_several_recipes_each_get_a_group_and_a_prefix(project):
@@ -329,7 +331,7 @@ def test_the_run_of_another_store_does_not_pass_for_this_ones(project, daemon):
 
 def test_a_damaged_history_stops_no_run(project):
     file = project.recipe_file()
-    home = instances.prepare_home([load_recipe(file)], [Names()])
+    home = instances.prepare_home([(load_recipe(file), Names())])
     for database in home.glob("history/runs.db*"):
         database.write_bytes(b"x" * 5000)
     result = invoke("run", file)

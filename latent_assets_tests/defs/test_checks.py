@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from latent_assets.defs import checks, encoding
+from latent_assets.defs import checks, steps
 from latent_assets.previews import PreviewBuilder
 from latent_assets.sources.loose import LooseFiles
 from latent_assets.store import ColumnWriter
@@ -132,7 +132,7 @@ def test_a_run_that_encodes_nothing_draws_nothing(define, project):
 
 
 def test_a_long_run_logs_its_progress(define, monkeypatch, capsys):
-    monkeypatch.setattr(encoding, "SECONDS_BETWEEN_REPORTS", 0)
+    monkeypatch.setattr(steps, "SECONDS_BETWEEN_REPORTS", 0)
     materialize(define())
     lines = re.findall(r"(\d+)%: (\d+) samples, .*(?:/s|image), .* left", capsys.readouterr().err)
     assert lines[0][1] == "3"

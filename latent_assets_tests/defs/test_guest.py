@@ -1,6 +1,7 @@
 """These tests put `build_definitions` and the Component into a team's own Dagster project."""
 
 import os
+import runpy
 import shutil
 import sys
 import tomllib
@@ -193,6 +194,16 @@ def test_the_job_runs_only_our_assets_and_stores_no_output(project, team):
     assert team.tick() == []
 
 
+def test_without_a_sensor_a_first_run_adds_the_partitions_and_names_them(project, team):
+    guest = build_definitions(project.recipe_file(), "faces")
+    given = {"resources": guest.resources, "instance": team.instance}
+    with pytest.raises(dg.Failure, match="or a range of them, from 00000 to 00002"):
+        dg.materialize(guest.assets, **given)
+    for shard in team.instance.get_dynamic_partitions("faces_latent_assets_shards"):
+        assert dg.materialize(guest.assets, partition_key=shard, **given).success
+    assert len(project.open()) == 10
+
+
 def test_a_downstream_asset_is_stale_exactly_when_a_new_snapshot_is_published(project, team):
     team.launch(*team.tick())
     team.train()
@@ -309,6 +320,11 @@ def test_the_entry_point_for_dg_names_the_components_module():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     (module,) = project["entry-points"]["dagster_dg_cli.registry_modules"].values()
     assert import_module(module).LatentAssetsComponent is LatentAssetsComponent
+
+
+def test_dagster_finds_the_definitions_of_the_example_without_being_told_their_name():
+    example = runpy.run_path(str(REPOSITORY / "examples/team_project/definitions.py"))
+    assert [name for name in example if isinstance(example[name], dg.Definitions)] == ["defs"]
 
 
 PLAY_THE_DAEMON = """

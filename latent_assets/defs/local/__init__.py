@@ -1,1 +1,1 @@
-"""These modules run a Dagster of our own, so they may choose its executor and its telemetry."""
+"""This package runs our own Dagster, for the command line and `la.run`, without telemetry."""

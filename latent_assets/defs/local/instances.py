@@ -24,23 +24,22 @@ _SETTINGS = Path(__file__).with_name("dagster.yaml")
 _NO_TELEMETRY = {"telemetry": {"enabled": False}}
 
 
-def prepare_home(recipes: Sequence[Recipe], names: Sequence[Names]) -> Path:
-    """Make the UI's folder ready, and return it.
+def prepare_home(named: Sequence[tuple[Recipe, Names]]) -> Path:
+    """Make the folder of a UI that shows these recipes under these names, and return it.
 
     Without `DAGSTER_HOME`, each set of stores gets its own folder, as their asset keys would clash.
     """
-    named = list(zip(recipes, names, strict=True))
-    stores = sorted([store_id(recipe), its_names.prefix] for recipe, its_names in named)
+    stores = sorted([store_id(recipe), names.prefix] for recipe, names in named)
     home = Path(os.environ.get("DAGSTER_HOME") or _state_folder() / "ui" / digest_json(stores)[:16])
     home = home.expanduser().absolute()
     home.mkdir(parents=True, exist_ok=True)
     if not any(home.glob("dagster.y*ml")):
         shutil.copyfile(_SETTINGS, home / _SETTINGS.name)
     with _open_for_writing(home) as instance:
-        for recipe, its_names in named:
-            History(instance, recipe, its_names).save_names()
+        for recipe, names in named:
+            History(instance, recipe, names).save_names()
     if not os.environ.get("DAGSTER_HOME"):
-        for link in map(_link_to_home, recipes):
+        for link in (_link_to_home(recipe) for recipe, _ in named):
             link.parent.mkdir(exist_ok=True)
             link.unlink(missing_ok=True)
             link.symlink_to(home)
@@ -55,7 +54,7 @@ def instance_for(recipe: Recipe) -> dg.DagsterInstance:
     if os.path.isdir(link):
         try:
             return _open_for_writing(link.resolve())
-        except RunError as error:  # The user did not ask for the UI, so it must not stop the run.
+        except RunError as error:  # The user did not ask for the UI, so the run goes on.
             logger.warning("%s This run will not show in the UI.", error)
     return temporary_instance()
 

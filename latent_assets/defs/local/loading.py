@@ -12,9 +12,8 @@ from pathlib import Path
 import dagster as dg
 
 from latent_assets.defs.assets import build_assets
-from latent_assets.defs.factory import define_recipe
+from latent_assets.defs.building import define_recipe
 from latent_assets.defs.names import Names
-from latent_assets.defs.resources import recipe_resource
 from latent_assets.demo import DEFAULT_FOLDER, prepare_demo
 from latent_assets.errors import RecipeError
 from latent_assets.pipeline import plan_shards
@@ -39,9 +38,7 @@ def definitions_from_environment(backfill_policy: dg.BackfillPolicy) -> dg.Defin
     for file, names in name_recipes(recipe_files()).items():
         recipe, names = load_recipe(file), names if names.prefix else Names()
         partitions = dg.StaticPartitionsDefinition(plan_shards(recipe))
-        assets = build_assets(recipe, names, partitions, backfill_policy)
-        resources = {names.resource: recipe_resource(recipe, names)}
-        parts.append(dg.Definitions(assets, resources=resources))
+        parts.append(build_assets(recipe, names, partitions, backfill_policy))
     return dg.Definitions.merge(_IN_ONE_PROCESS, *parts)
 
 

@@ -1,16 +1,16 @@
 """This module materializes a recipe's assets in this process, for `latent-assets run`."""
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import dagster as dg
 
 from latent_assets.defs.assets import build_assets
 from latent_assets.defs.history import History, heartbeat_tags
 from latent_assets.defs.local.instances import instance_for, temporary_instance
-from latent_assets.defs.names import STORE_TAG, Names, shard_assets, store_id
-from latent_assets.defs.resources import ExplainedFailure, RunState, recipe_resource
-from latent_assets.defs.unstable_api import is_lasting, keep_log_handlers
+from latent_assets.defs.names import STORE_TAG, shard_assets, store_id
+from latent_assets.defs.steps import ExplainedFailure, RunState
+from latent_assets.defs.unstable_api import is_lasting, keep_log_handlers, remember_tables
 from latent_assets.pipeline import (
     Coverage,
     Observer,
@@ -38,16 +38,17 @@ def materialize_all(
         # One lease covers all steps, so that `gc` cannot come between them.
         with prepared.lease, temporary_instance() if part else instance_for(recipe) as instance:
             keep_log_handlers(instance)
+            remember_tables(instance)
             history = History(instance, recipe, names=None)
             shards = [shard for shard in prepared.shards if not part or part.has(shard)]
             if not rehash:
-                shards = _outstanding(state, shards, history if is_lasting(instance) else None)
+                shards = _outstanding(state, shards, history)
             if part:
                 if shards:
-                    _materialize(state, instance, history.names, shards, rehash, publishes=False)
+                    _materialize(state, history, shards, rehash, publishes=False)
                 recognize_other_shares(prepared, part)
                 shards = []
-            _materialize(state, instance, history.names, shards, rehash, publishes=True)
+            _materialize(state, history, shards, rehash, publishes=True)
     except ExplainedFailure as failure:
         raise failure.error from None
     except dg.DagsterExecutionInterruptedError:
@@ -56,14 +57,14 @@ def materialize_all(
     return state.coverage
 
 
-def _outstanding(state: RunState, shards: list[str], history: History | None) -> list[str]:
+def _outstanding(state: RunState, shards: list[str], history: History) -> list[str]:
     """Return the shards that need work, or that the history has not recorded.
 
-    Only the observer hears of the others, since each would cost Dagster milliseconds.
+    Only the observer hears of the other shards, since each would cost Dagster milliseconds.
     """
     prepared, outstanding = state.prepared, []
-    assets = shard_assets(prepared.recipe)
-    recorded = [history.recorded_shards(asset) for asset in assets] if history else []
+    assets = shard_assets(prepared.recipe) if is_lasting(history.instance) else []
+    recorded = [history.recorded_shards(asset) for asset in assets]
     for step in assess_all(prepared, shards, prepared.producers):
         if step.stamp:
             state.stamps[step.shard] = step.stamp
@@ -75,15 +76,11 @@ def _outstanding(state: RunState, shards: list[str], history: History | None) ->
 
 
 def _materialize(
-    state: RunState,
-    instance: dg.DagsterInstance,
-    names: Names,
-    shards: list[str],
-    rehash: bool,
-    publishes: bool,
+    state: RunState, history: History, shards: list[str], rehash: bool, publishes: bool
 ) -> None:
     """Execute one Dagster run, whose own partition is the last of the shards."""
-    recipe, selected, config = state.prepared.recipe, [], _QUIET
+    recipe, instance, names = state.prepared.recipe, history.instance, history.names
+    selected, config = [], _QUIET
     if shards:
         selected += shard_assets(recipe)
         # Nobody would see the previews in an instance that ends with the run.
@@ -91,10 +88,11 @@ def _materialize(
     if publishes:
         selected.append("channel_stats")
     partitions = dg.StaticPartitionsDefinition(shards[-1:])
+    defs = build_assets(recipe, names, partitions, dg.BackfillPolicy.single_run(), state=state)
     dg.materialize(
-        build_assets(recipe, names, partitions, dg.BackfillPolicy.single_run()),
+        cast(list[dg.AssetsDefinition], defs.assets),
         instance=instance,
-        resources={names.resource: recipe_resource(recipe, names, state)},
+        resources=defs.resources,
         selection=list(map(names.key, selected)),
         run_config=config,
         partition_key=shards[-1] if shards else None,

@@ -36,12 +36,11 @@ def serve_ui(files: Sequence[Path], port: int) -> NoReturn:
     if odd := [file for file in files if os.pathsep in str(file)]:
         raise RecipeError(f"{odd[0]} has a '{os.pathsep}' in its path. Rename it.")
     live_definitions(files)
-    recipes = [load_recipe(file) for file in files]
     try:
         socket.create_server((_HOST, port)).close()
     except OSError as error:
         raise RunError(f"cannot serve on port {port}: {error.strerror}. Try --port.") from None
-    home = prepare_home(recipes, list(name_recipes(files).values()))
+    home = prepare_home([(load_recipe(file), names) for file, names in name_recipes(files).items()])
     _lock(home)
     logger.info("The UI will be at http://%s:%d, and its history is in %s.", _HOST, port, home)
     settings = {"DAGSTER_HOME": str(home), RECIPE_VARIABLE: os.pathsep.join(map(str, files))}

@@ -1,4 +1,7 @@
-"""This module assembles one recipe's assets, resource, job, sensor and schedule."""
+"""This module builds one recipe's `Definitions`: its assets, resource, job, sensor and schedule.
+
+A team calls `build_definitions`, or names `LatentAssetsComponent` in a project that `dg` manages.
+"""
 
 import os
 import re
@@ -7,11 +10,11 @@ from functools import partial
 from typing import Any
 
 import dagster as dg
+from pydantic import Field
 
 from latent_assets.defs.assets import build_assets
 from latent_assets.defs.automation import build_schedule, build_sensor
 from latent_assets.defs.names import Names, as_identifier, shard_assets
-from latent_assets.defs.resources import recipe_resource
 from latent_assets.errors import RecipeError
 from latent_assets.recipe import Recipe, as_recipe
 
@@ -48,8 +51,10 @@ def build_definitions(
         RecipeError: The recipe or the prefix is wrong.
 
     Example:
-        >>> faces = build_definitions("faces.yaml", key_prefix="faces", pool="gpu")
-        >>> defs = dg.Definitions.merge(ours, faces)
+        >>> defs = dg.Definitions.merge(
+        ...     dg.Definitions(assets=[model]),
+        ...     build_definitions("faces.yaml", key_prefix="faces", pool="gpu"),
+        ... )
     """
     prefix = key_prefix if isinstance(key_prefix, str) else "/".join(key_prefix or ())
     if prefix and not re.fullmatch(r"[\w-]+(/[\w-]+)*", prefix, re.ASCII):
@@ -58,6 +63,36 @@ def build_definitions(
         )
     names = Names(as_identifier(prefix) or Names.group, prefix, is_guest=True)
     return define_recipe(recipe, names, pool, op_tags)
+
+
+class _Scaffolder(dg.Scaffolder):
+    def scaffold(self, request: dg.ScaffoldRequest[Any]) -> None:
+        prefix = as_identifier(request.target_path.name)
+        dg.scaffold_component(request, {"recipe": "recipe.yaml", "key_prefix": prefix})
+
+
+@dg.scaffold_with(_Scaffolder)
+class LatentAssetsComponent(dg.Component, dg.Model, dg.Resolvable):
+    """This Component caches a dataset's VAE moments and encoder features, as a recipe says.
+
+    Example:
+        A `defs.yaml` beside the recipe holds:
+
+            type: latent_assets.defs.LatentAssetsComponent
+            attributes:
+              recipe: recipe.yaml
+              key_prefix: faces
+              pool: gpu
+    """
+
+    recipe: str = Field(description="The recipe's file. A relative path starts beside defs.yaml.")
+    key_prefix: str | list[str] | None = Field(None, description="The start of each asset key.")
+    pool: str | None = Field(None, description="The concurrency pool of the op that encodes.")
+    op_tags: dict[str, Any] | None = Field(None, description="The tags of the op that encodes.")
+
+    def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
+        file = context.component_path.file_path / os.path.expanduser(self.recipe)
+        return build_definitions(file, self.key_prefix, self.pool, self.op_tags)
 
 
 def define_recipe(
@@ -77,16 +112,18 @@ def define_recipe(
     job = dg.define_asset_job(
         names.of("backfill"),
         [names.key(asset) for asset in [*shard_assets(recipe), "channel_stats"]],
-        description="Encodes shards, and publishes the store if it is then complete.",
+        description="This job encodes shards, and publishes the store if it is then complete.",
     )
     schedules = []
     if recipe.schedule:
-        origin = file or "the recipe"
-        schedules.append(build_schedule(read_recipe, recipe.schedule, names, job, origin))
-    return dg.Definitions(
-        assets=build_assets(recipe, names, partitions, policy, pool, op_tags),
-        resources={names.resource: recipe_resource(recipe, names)},
-        jobs=[job],
-        sensors=[build_sensor(read_recipe, names)],
-        schedules=schedules,
+        try:
+            schedules.append(build_schedule(read_recipe, recipe.schedule, names, job))
+        except dg.DagsterInvalidDefinitionError:
+            raise RecipeError(
+                f"{file or 'the recipe'}: schedule is {recipe.schedule.cron!r}, but takes five "
+                "fields, such as '0 2 * * *'."
+            ) from None
+    return dg.Definitions.merge(
+        build_assets(recipe, names, partitions, policy, pool, op_tags),
+        dg.Definitions(jobs=[job], sensors=[build_sensor(read_recipe, names)], schedules=schedules),
     )
