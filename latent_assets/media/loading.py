@@ -35,8 +35,8 @@ class LoadedSample(NamedTuple):
     """The sample makes up this share of its shard's bytes."""
     stamp: str = ""
     hash: str = ""
-    arrays: Arrays | None = None
-    """The arrays are None if the sample did not have to be decoded."""
+    arrays: Arrays = {}  # noqa: RUF012
+    """There are no arrays if the sample did not have to be decoded."""
     caption: str = ""
     """Only a batch of captions sets the caption."""
     would_differ: str | None = None
@@ -52,7 +52,7 @@ class LoadedSample(NamedTuple):
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        return [array.shape for array in (self.arrays or {}).values()]
+        return [array.shape for array in self.arrays.values()]
 
 
 def load_samples(requests: Sequence[DecodeRequest], loader: Loader) -> list[LoadedSample]:

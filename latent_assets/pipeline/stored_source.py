@@ -71,7 +71,6 @@ def stored_crops(
             for loaded in pool.load(DecodeRequest(s) for s in samples if s.key in stored):
                 if (loaded.key, loaded.hash) != (table.keys[row], table.hashes[row]):
                     break
-                assert loaded.arrays
                 yield loaded.arrays[INPUT]
                 row += 1
             if row < shard.rows:

@@ -6,6 +6,7 @@ import pytest
 from latent_assets.pipeline import STAGES
 from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.pipeline.columns.model_pool import ModelPool
+from latent_assets.pipeline.columns.samples import SampleProducer
 from latent_assets_tests.datasets import jpeg, npy, write_files
 
 T5 = {"name": "t5", "model": "google-t5/t5-small", "max_length": 8}
@@ -48,7 +49,8 @@ def test_every_stage_and_every_class_has_a_case(tmp_path, project):
         project.folder, project.settings = tmp_path / str(number), dict(settings)
         producers.append(fill(project, column, [0]))
     assert {producer.stage for producer in producers} == set(STAGES)
-    assert set(map(type, producers)) == set(ColumnProducer.__subclasses__())
+    classes = {*ColumnProducer.__subclasses__(), *SampleProducer.__subclasses__()}
+    assert set(map(type, producers)) == classes - {SampleProducer}
 
 
 @pytest.mark.parametrize("column", CASES)

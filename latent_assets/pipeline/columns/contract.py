@@ -51,7 +51,7 @@ class Batch:
         self.share += sample.share
         if self._is_lacking(sample):
             self.lacking.append(sample)
-            self.bytes += sum(array.nbytes for array in (sample.arrays or {}).values())
+            self.bytes += sum(array.nbytes for array in sample.arrays.values())
 
     def fits(self, sample: LoadedSample) -> bool:
         """Tell whether the sample can join, since all lacking rows must have one shape."""

@@ -4,14 +4,14 @@
 source already holds.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from latent_assets.errors import ModelError, abridge
 from latent_assets.media import Modality, View
@@ -44,11 +44,46 @@ if TYPE_CHECKING:
 # Raise this version when a change to the reading of caches changes the values.
 _IMPORT_CODE_VERSION = 1
 
-_Wait = Callable[[], EncodedBatch]
+Wait = Callable[[], EncodedBatch]
+
+
+class SampleProducer(ColumnProducer):
+    """A subclass computes the rows that its column lacks, and this class puts them in order."""
+
+    @abstractmethod
+    def compute(self, samples: list[LoadedSample], batch: Batch, models: ModelPool) -> list[Wait]:
+        """Queue the rows of these samples, in one or more parts. There is at least one sample."""
+
+    def start(self, batch: Batch, models: ModelPool) -> PendingRows:
+        if not (samples := batch.lacking_in(self)):
+            return lambda: ComputedRows(partial(self._append, batch, None))
+        parts = self.compute(samples, batch, models)
+
+        def wait_for_all() -> ComputedRows:
+            new = EncodedBatch.joined([wait() for wait in parts])
+            return ComputedRows(partial(self._append, batch, new), new.usage, new.seconds)
+
+        return wait_for_all
+
+    def _append(self, batch: Batch, new: EncodedBatch | None, writer: ColumnWriter) -> int:
+        earlier, rows, used = batch.earlier[self], zip(batch.rows, batch.hashes, strict=True), 0
+        for is_carried, run in groupby(rows, lambda row: row[1] in earlier):
+            if is_carried:
+                for number, content in run:
+                    values = earlier.read(content)[None]
+                    writer.append(values, self.description.statistics_of(values), [number])
+            else:
+                assert new
+                numbers = [number for number, _ in run]
+                # The statistics cover all new rows, so they are counted with the first of them.
+                stats = None if used else new.stats
+                writer.append(new.values[used : used + len(numbers)], stats, numbers)
+                used += len(numbers)
+        return used
 
 
 @dataclass(frozen=True, eq=False)
-class ModelProducer(ColumnProducer):
+class ModelProducer(SampleProducer):
     model: Model
     view: View
 
@@ -65,36 +100,33 @@ class ModelProducer(ColumnProducer):
         blank = np.zeros((side, side, 3), np.uint8)
         return self.load(models).output_shape(models.device.upload([blank]))
 
-    def start(self, batch: Batch, models: ModelPool) -> PendingRows:
-        samples = batch.lacking_in(self)
+    def compute(self, samples: list[LoadedSample], batch: Batch, models: ModelPool) -> list[Wait]:
         keys = [sample.key for sample in samples]
+        arrays = [sample.arrays[self.view.array] for sample in samples]
 
-        def start_part(part: slice) -> _Wait:
+        def start_part(part: slice) -> Wait:
             # Picking rows on a GPU would wait for it, so each choice of rows is uploaded.
             choice = self.view.array, *map(id, samples[part])
             inputs = batch.shared.pop(choice, None)
             if inputs is None:
-                inputs = models.device.upload(_arrays(samples[part], self.view.array))
+                inputs = models.device.upload(arrays[part])
             wait = self.load(models).start(self.view.of_batch(inputs), keys[part])
             batch.shared[choice] = inputs  # A part that ran out of memory has freed its copy.
             return wait
 
-        return partial(_wait_for_rows, self, batch, models.batch_limit.in_parts(start_part, keys))
+        return models.batch_limit.in_parts(start_part, keys)
 
 
-@dataclass(frozen=True, eq=False)
-class ImportedProducer(ColumnProducer):
+class ImportedProducer(SampleProducer):
     runs_a_model = False
 
-    def start(self, batch: Batch, models: ModelPool) -> PendingRows:
-        samples = batch.lacking_in(self)
-        waits: list[_Wait] = [partial(self._take_over, samples)] if samples else []
-        return partial(_wait_for_rows, self, batch, waits)
+    def compute(self, samples: list[LoadedSample], batch: Batch, models: ModelPool) -> list[Wait]:
+        return [partial(self._take_over, samples)]
 
     def _take_over(self, samples: Sequence[LoadedSample]) -> EncodedBatch:
         storage = self.column.dtype
         with np.errstate(over="ignore"):
-            values = np.array(_arrays(samples, self.column.name), storage)
+            values = np.array([each.arrays[self.column.name] for each in samples], storage)
         if large := [s.key for s, row in zip(samples, values, strict=True) if np.isinf(row).any()]:
             raise ModelError(
                 f"{abridge(large)} hold values too large for {storage}. Set `storage: float32`."
@@ -160,33 +192,3 @@ def _imported_producers(recipe: Recipe, modality: Modality) -> list[ColumnProduc
         column = describe_column(view.column_name("moments"), "latents", settings, described, view)
         producers.append(ImportedProducer(column, "vae_moments", described, recipe.precision))
     return producers
-
-
-def _arrays(samples: Sequence[LoadedSample], name: str) -> list[NDArray[Any]]:
-    return [(sample.arrays or {})[name] for sample in samples]
-
-
-def _wait_for_rows(producer: ColumnProducer, batch: Batch, waits: list[_Wait]) -> ComputedRows:
-    if not waits:
-        return ComputedRows(partial(_append_in_order, producer, batch, None))
-    new = EncodedBatch.joined([wait() for wait in waits])
-    return ComputedRows(partial(_append_in_order, producer, batch, new), new.usage, new.seconds)
-
-
-def _append_in_order(
-    producer: ColumnProducer, batch: Batch, new: EncodedBatch | None, writer: ColumnWriter
-) -> int:
-    earlier, rows, used = batch.earlier[producer], zip(batch.rows, batch.hashes, strict=True), 0
-    for is_carried, run in groupby(rows, lambda row: row[1] in earlier):
-        if is_carried:
-            for number, content in run:
-                values = earlier.read(content)[None]
-                writer.append(values, producer.description.statistics_of(values), [number])
-        else:
-            assert new
-            numbers = [number for number, _ in run]
-            # The statistics cover all new rows, so they are counted with the first of them.
-            stats = None if used else new.stats
-            writer.append(new.values[used : used + len(numbers)], stats, numbers)
-            used += len(numbers)
-    return used

@@ -8,7 +8,7 @@ from collections.abc import Collection, Generator, Hashable, Iterable, Iterator
 from itertools import chain
 
 from latent_assets.errors import LatentAssetsError, RunError, SourceError
-from latent_assets.media import CropBox
+from latent_assets.media import Arrays, CropBox
 from latent_assets.media.loading import DecodeRequest, LoadedSample
 from latent_assets.pipeline.columns.contract import Batch, ColumnProducer
 from latent_assets.pipeline.prepared import PreparedRecipe
@@ -21,6 +21,8 @@ MAX_WAITING_BYTES = 2**30
 _ROWS_BETWEEN_REPORTS = 64
 # This many captions can be batched by length, and take at most half a gigabyte in T5-XXL's output.
 _CAPTIONS_AT_ONCE = 128
+
+_NO_ARRAYS: Arrays = {}  # The rows share this dict, since an archive may have millions.
 
 _Earlier = dict[ColumnProducer, EarlierRows]
 
@@ -66,7 +68,7 @@ def _read_shard(
                 rejects.append(sample)
             else:
                 yield from batcher.add(len(rows), sample)
-                rows.append(sample._replace(arrays=None))
+                rows.append(sample._replace(arrays=_NO_ARRAYS))
         yield from batcher.rest()
         table = _sample_table(prepared, source, rows, rejects)
     if of_captions:
