@@ -1,4 +1,4 @@
-"""Does a run scale? Runs each layout at two sizes, ten times apart, and then with nothing to do.
+"""This script runs each layout at two sizes, ten times apart, and then with nothing to do.
 
 python benchmarks/scaling.py [IMAGES]
 """
@@ -38,7 +38,7 @@ class Cost(NamedTuple):
 
 
 def lay_out(folder: Path, images: int, as_tar: bool) -> Path:
-    """Noisy JPEGs of 9 kB, so that holding the files would show. Returns the recipe."""
+    """Write noisy JPEGs of 9 kB, so that holding the files would show. Return the recipe."""
     noise = np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8)
     buffer = io.BytesIO()
     Image.fromarray(noise).save(buffer, "JPEG", quality=90)
@@ -95,7 +95,7 @@ def bare_walk(source: Path) -> float:
 
 
 def compare_sizes(folder: Path, few: int, as_tar: bool) -> list[Path]:
-    """Prints a row of the table. Returns the recipes, from that of start-up to the largest."""
+    """Print a row of the table. Return the recipes, from that of start-up to the largest."""
     sizes = START_UP_IMAGES, few, 10 * few
     recipes = [lay_out(folder / str(images), images, as_tar) for images in sizes]
     os.sync()  # The runs must not wait for the sources to reach the disk.

@@ -1,4 +1,4 @@
-"""Ray Data and Daft, each in the form that its manual gives for batch inference.
+"""This module times Ray Data and Daft, each in its manual's form for batch inference.
 
 The engine reads the files, crops them in one step, runs a class that holds the model in the next
 step, and writes Parquet. Each core works on one batch at a time, with one thread.
@@ -45,7 +45,7 @@ class Replica:
             self._network, self._log = load().eval(), log
 
     def encode(self, crops: np.ndarray) -> np.ndarray:
-        """Turns uint8 crops of shape (N, SIZE, SIZE, 3) into float32 values."""
+        """Turn uint8 crops of shape (N, SIZE, SIZE, 3) into float32 values."""
         began = time.monotonic()
         pixels = torch.tensor(crops).permute(0, 3, 1, 2).contiguous()
         with torch.inference_mode():
@@ -133,7 +133,7 @@ def with_daft(load: Load, batch_size: int, paths: list[Path], out: Path) -> Resu
 
 @contextmanager
 def _scratch_folder() -> Iterator[Path]:
-    """Prepares this process for an engine, and gives a folder for its home and the log."""
+    """Prepare this process for an engine, and give a folder for its home and the log."""
     with tempfile.TemporaryDirectory() as folder:
         isolate(Path(folder))
         # The engines' workers import the networks from this folder.
@@ -161,7 +161,7 @@ def _result(engine: str, log: Path, rows: list[dict[str, Any]], paths: list[Path
 
 
 def _last_values(rows: list[dict[str, Any]], paths: list[Path]) -> list[np.ndarray]:
-    """Finds the checked samples by name, because an engine writes its rows in any order."""
+    """Find the checked samples by name, because an engine writes its rows in any order."""
     values = {Path(row["path"]).name: row["values"] for row in rows}
     if len(rows) != len(paths) or values.keys() != {path.name for path in paths}:
         raise SystemExit(f"The engine's {len(rows)} rows do not match the {len(paths)} files.")

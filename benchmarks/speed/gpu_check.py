@@ -1,4 +1,4 @@
-"""Runs the CUDA tests, and then times the plain loop, the scripts' settings and ours on one GPU.
+"""This script runs the CUDA tests, and times the plain loop, the scripts' settings and ours.
 
 It uses seeded weights and generated photos, so it needs no network, and it does not use Dagster.
 Without a GPU it runs the same steps on a few small images.
@@ -167,7 +167,7 @@ def _measure(case: Case, folder: Path, deadline: float) -> Iterator[dict[str, An
 def _contenders(
     case: Case, folder: Path, paths: list[Path]
 ) -> Iterator[tuple[str, int, Callable[[Path], Result]]]:
-    """Yield each with its number of images. The first quarter of those is not timed."""
+    """Yield each contender with its number of images. The first quarter of those is not timed."""
     few, load = len(paths) // 4, partial(case.network, folder / "weights")
     loop = partial(baselines.loop, load, baselines.eager, size=case.size)
     yield PLAIN_LOOP, few, partial(loop, case.batch_size, paths[:few], few // 4)

@@ -1,4 +1,4 @@
-"""Keeps Ray and Daft from reaching outside this machine, which both do by default."""
+"""This module keeps Ray and Daft from reaching outside this machine, as both do by default."""
 
 import fcntl
 import os
@@ -12,7 +12,7 @@ _SET_INTERFACE_FLAGS, _INTERFACE_IS_UP = 0x8914, 0x1
 
 
 def require_loopback_only() -> None:
-    """Ends the program if any network interface other than loopback is up."""
+    """End the program if any network interface other than loopback is up."""
     interfaces = psutil.net_if_stats()
     if others := [name for name, state in interfaces.items() if state.isup and name != "lo"]:
         raise SystemExit(
@@ -23,7 +23,7 @@ def require_loopback_only() -> None:
 
 
 def isolate(home: Path) -> None:
-    """Turns off the engines' reports in this process. Call it before either is imported."""
+    """Turn off the engines' reports in this process. Call it before either is imported."""
     require_loopback_only()
     if not psutil.net_if_stats()["lo"].isup:
         with socket.socket() as handle:

@@ -1,4 +1,4 @@
-"""Runs contenders in turn, each time in a new process, so that none inherits another's heap."""
+"""This module runs contenders in turn, each in a new process, so that none inherits a heap."""
 
 import math
 import multiprocessing
@@ -22,7 +22,7 @@ CORES = len(os.sched_getaffinity(0))
 
 class Result(NamedTuple):
     rate: float
-    """Samples a second."""
+    """The rate is in samples a second."""
     checked: Any = None
     """These values of a few samples are compared with float32."""
     note: str = ""
@@ -110,7 +110,7 @@ def median_rate(results: list[Result]) -> float:
 
 
 def rate_cells(results: list[Result], baseline: list[Result]) -> list[str]:
-    """The median with the range, and the ratio of the medians."""
+    """Show the median with the range, and the ratio of the medians."""
     rates, median = [result.rate for result in results], median_rate(results)
     style = ",.0f" if median >= 100 else "#.3g"
     spread = f"{min(rates):{style}} to {max(rates):{style}}"

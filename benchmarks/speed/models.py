@@ -1,4 +1,4 @@
-"""Whole runs with a real model on the CPU, from JPEG files to stored values."""
+"""This module times whole runs with a real model on the CPU, from JPEG files to stored values."""
 
 import math
 import time
@@ -120,7 +120,7 @@ def _contenders(
 def _report(
     title: str, results: dict[str, list[Result]], errors: dict[str, float], operations: float
 ) -> None:
-    """Prints the table, in which speed and memory are given as ratios to the first row."""
+    """Print the table, in which speed and memory are given as ratios to the first row."""
     matrix_rate, _ = in_new_process(_matrix_rate)
     rates = {name: median_rate(found) for name, found in results.items()}
     peaks = {name: max(result.megabytes for result in found) for name, found in results.items()}
@@ -152,7 +152,7 @@ def _report(
 
 
 def _exact_values_and_cost(load: Callable, paths: list[Path]) -> tuple[np.ndarray, float]:
-    """Returns the plain loop's values for these files, and the operations for one image."""
+    """Return the plain loop's values for these files, and the operations for one image."""
     network, pixels = load().eval().requires_grad_(False), torch.stack([*baselines.Crops(paths)])
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         values = network(pixels / 255)
@@ -160,7 +160,7 @@ def _exact_values_and_cost(load: Callable, paths: list[Path]) -> tuple[np.ndarra
 
 
 def _worst_error(results: list[Result], exact: np.ndarray) -> float:
-    """Returns the largest relative error of any checked sample, or NaN if one of them has NaN."""
+    """Return the largest relative error of any checked sample, or NaN if one of them has NaN."""
     errors = [
         np.linalg.norm(found - right) / np.linalg.norm(right)
         for result in results
@@ -170,7 +170,7 @@ def _worst_error(results: list[Result], exact: np.ndarray) -> float:
 
 
 def _matrix_rate() -> float:
-    """Returns the best rate of many large products. oneDNN may be well ahead of MKL."""
+    """Return the best rate of many large products. oneDNN may be well ahead of MKL."""
     side = 2048
     matrix = torch.randn(side, side)
     packed = torch.ops.mkldnn._reorder_linear_weight(matrix, side)

@@ -1,4 +1,4 @@
-"""The full architectures with seeded weights, as diffusers and timm offer them."""
+"""This module builds the full architectures of diffusers and timm, with seeded weights."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 
 class Vae(torch.nn.Module):
-    """Stable Diffusion's, from pixels in [0, 1] to moments."""
+    """Stable Diffusion's VAE turns pixels in [0, 1] into moments."""
 
     def __init__(self, folder: Path) -> None:
         from diffusers import AutoencoderKL
@@ -42,7 +42,7 @@ class Vae(torch.nn.Module):
 
 
 class Dinov2(torch.nn.Module):
-    """ViT-B/14, from pixels in [0, 1] to patch tokens as REPA computes them."""
+    """ViT-B/14 turns pixels in [0, 1] into patch tokens as REPA computes them."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Generated JPEGs: random views of the demo's photos, with a camera's grain."""
+"""This module makes JPEGs of random views of the demo's photos, with a camera's grain."""
 
 import io
 from collections.abc import Iterator

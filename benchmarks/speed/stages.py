@@ -1,4 +1,4 @@
-"""The work around the models: the whole pipeline, the crops, and the writer."""
+"""This module times the work around the models: the whole pipeline, the crops, and the writer."""
 
 import math
 import multiprocessing

@@ -1,4 +1,4 @@
-"""Reads from NVML how busy the GPU is."""
+"""This module reads from NVML how busy the GPU is."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ _SECONDS_BETWEEN_READINGS = 0.05
 
 
 class Utilization:
-    """A thread reads it at even intervals, so that idle times count as much as busy ones."""
+    """A thread reads NVML at even intervals, so that idle times count as much as busy ones."""
 
     def __init__(self) -> None:
         self._readings: list[tuple[float, int]] = []

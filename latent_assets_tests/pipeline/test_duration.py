@@ -1,7 +1,6 @@
-"""`plan --time`. The passes are real, and they are measured by a clock that only models advance."""
+"""`plan --time` runs real passes here, which are timed by a clock that only models advance."""
 
 import re
-import sys
 import tempfile
 from types import SimpleNamespace
 
@@ -12,6 +11,7 @@ from latent_assets.models.runner import Runner
 from latent_assets.pipeline import forecast, preparation, prepare_dry_run
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.estimate import duration
+from latent_assets.pipeline.estimate import forecast as forecasting
 from latent_assets.pipeline.fleet import LocalSlot
 from latent_assets.recipe import load_recipe
 from latent_assets_tests import seeded
@@ -38,7 +38,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(Runner, "start", timed_start)
     choosing = property(lambda _: SECONDS_CHOOSING if clock.keys else 0)
     monkeypatch.setattr(ModelPool, "seconds_choosing", choosing)
-    for module in (duration, preparation, sys.modules[forecast.__module__]):
+    for module in (duration, preparation, forecasting):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     return clock
 

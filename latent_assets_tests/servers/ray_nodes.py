@@ -1,4 +1,4 @@
-"""Runs a Ray cluster of two nodes. It prints the address, and the second node's process id.
+"""This script runs a Ray cluster of two nodes, and prints its address and the second's pid.
 
 `ray start` adds no node to a cluster that is confined to loopback.
 
