@@ -1,5 +1,6 @@
 """One reading, one model load, bounded queues, and runs side by side."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -88,3 +89,15 @@ def test_runs_that_start_together_leave_one_result(project):
         assert list(pool.map(run, range(3))) == [1, 1, 1]
     assert project.open().keys == list(project.files)
     assert list(project.store.rglob("000002")) == []
+
+
+def test_a_run_leaves_the_garbage_collector_as_it_was(project):
+    gc.unfreeze()
+    project.run()
+    assert gc.get_freeze_count() == 0
+    gc.freeze()
+    try:
+        project.run(store="other.zarr")
+        assert gc.get_freeze_count() > 0
+    finally:
+        gc.unfreeze()

@@ -1,9 +1,10 @@
 """A pass takes a stream of shards through all stages on one device, with the stages overlapped."""
 
+import gc
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from queue import Empty, Queue
 from typing import NamedTuple, TypeVar
 
@@ -73,7 +74,7 @@ def run_pass(
     if models.is_on_gpu:
         written = in_background(written, _BATCHES_DURING_A_COMMIT, unblock)
     try:
-        with keeping_freed_memory(), closing(written):
+        with keeping_freed_memory(), _short_garbage_collections(), closing(written):
             for task, item in written:
                 if isinstance(item, Advanced):
                     yield item
@@ -84,6 +85,19 @@ def run_pass(
     finally:
         for writer in writers.values():
             writer.close()
+
+
+@contextmanager
+def _short_garbage_collections() -> Iterator[None]:
+    """Hide older objects from the collector, which would stall every stage to visit torch's."""
+    if gc.get_freeze_count():  # The program has frozen objects itself, and they must stay so.
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _write_shards(
