@@ -46,11 +46,24 @@ _SUCCESSORS = {
 }
 # For each class, this table maps a released attribute to today's.
 _RENAMED_ATTRIBUTES = {
+    "media:ImageLoader": {"decode": "settings.decode"},
     "pipeline:PendingWork": {"job": "prepared"},
     "pipeline:PreparedRecipe": {"decoders": "decoder_versions", "outputs": "producers"},
     "pipeline.columns.contract:ColumnProducer": {"storage": "column.dtype"},
     "pipeline.columns.samples:ModelProducer": {"mirrored": "view.is_mirrored"},
     "pipeline.reports:ColumnReport": {"output": "producer"},
+}
+# These released attributes have no successor, so each is computed from its instance.
+_REMOVED_ATTRIBUTES: dict[str, dict[str, Callable[[Any], object]]] = {
+    "media:ImageLoader": {"buckets": lambda loader: _buckets_of(loader.settings)},
+    "models:TextEncoder": {
+        "shape": lambda self: _TextShape(self.width, self.layers, self.positions, self.pooled_width)
+    },
+    "pipeline.columns.samples:ImportedProducer": {
+        "model": lambda _: None,
+        "mirrored": lambda self: self.column.name == "moments_flip",
+    },
+    "pipeline.columns.text:TextProducer": {"mirrored": lambda _: False},
 }
 # A function that has one of these arguments also takes it under its released name.
 RENAMED_ARGUMENTS = {
@@ -69,10 +82,11 @@ def keep_released_names(package_name: str) -> None:
         _adapt_prepared_recipe(package.PreparedRecipe)
     for name in package.__all__:
         _accept_released_arguments(package, name)
-    for place, renamed in _RENAMED_ATTRIBUTES.items():
+    tables: list[tuple[str, Any]] = [*_RENAMED_ATTRIBUTES.items(), *_REMOVED_ATTRIBUTES.items()]
+    for place, attributes in tables:
         if place.startswith((f"{short_name}:", f"{short_name}.")):
-            for old, new in renamed.items():
-                setattr(resolve_name(f"latent_assets.{place}"), old, _renamed_attribute(old, new))
+            for old, new in attributes.items():
+                setattr(resolve_name(f"latent_assets.{place}"), old, _released_attribute(old, new))
 
     def find_released_name(name: str) -> object:
         if name not in successors:
@@ -111,16 +125,32 @@ def _accept_released_arguments(owner: object, name: str) -> None:
     setattr(owner, name, call)
 
 
-def _renamed_attribute(old: str, new: str) -> property:
+def _released_attribute(old: str, new: str | Callable[[Any], object]) -> property:
     def read(instance: object) -> object:
-        _warn(f"The attribute {old}", new)
-        return attrgetter(new)(instance)
+        _warn(
+            f"The attribute {old}",
+            "the column's or the recipe's settings" if callable(new) else new,
+        )
+        return new(instance) if callable(new) else attrgetter(new)(instance)
 
     return property(read)
 
 
 def _warn(old: str, new: str) -> None:
     warnings.warn(f"{old} is deprecated. Use {new}.", DeprecationWarning, stacklevel=3)
+
+
+class _TextShape(NamedTuple):
+    width: int
+    layers: int
+    positions: int | None
+    pooled_width: int | None
+
+
+def _buckets_of(image: Any) -> object:
+    from latent_assets.media import Buckets
+
+    return Buckets(image.size, image.step, image.max_aspect, image.enlarge)
 
 
 def _adapt_prepared_recipe(cls: Any) -> None:
@@ -174,11 +204,8 @@ def _bucket_loader() -> type:
 
     class BucketLoader(ImageLoader):
         __module__, __qualname__ = "latent_assets.media", "BucketLoader"  # pickle looks there.
-        decode: Any = None
-        buckets: Any = None
 
         def __init__(self, decode: Any, buckets: Buckets) -> None:
-            vars(self).update(decode=decode, buckets=buckets)
             size, step, max_aspect, enlarge = buckets
             super().__init__(
                 ImageSettings(

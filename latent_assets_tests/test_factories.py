@@ -417,6 +417,13 @@ def test_an_exception_on_real_batches_is_chained(mine):
 
 
 @pytest.mark.slow
+def test_what_a_factory_prints_in_a_worker_stays_out_of_the_json(mine):
+    write_model(mine.folder, then="print('Restored', flush=True)")
+    result = call(tool("latent-assets"), "run", mine.recipe_file(devices="cpu,cpu"), "--json")
+    assert json.loads(result.stdout)["complete"]
+
+
+@pytest.mark.slow
 def test_worker_processes_store_the_same(mine):
     write_model(mine.folder, then="net.gain.data.normal_()")
     mine.run()

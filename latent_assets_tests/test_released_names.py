@@ -84,3 +84,12 @@ def test_a_program_for_the_first_release_still_runs_and_is_warned(project):
         assert pickle.loads(pickle.dumps(reports))[0].table == reports[0].table
         assert media.CROPS["adm"](Image.new("RGB", (9, 7)), 4).shape == (4, 4, 3)
     assert {each.filename for each in caught if each.category is DeprecationWarning} == {__file__}
+
+
+def test_attributes_without_a_successor_keep_their_values(project):
+    text = [{"name": "t5", "model": "google-t5/t5-small"}]
+    prepared = project.prepared(image={"size": 64, "crop": "bucket", "step": 16}, text=text)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        assert (prepared.loader.decode, prepared.loader.buckets) == ("corrected", (64, 16, 4, True))
+        assert prepared.outputs[-1].model.shape == (512, 6, None, None)
+        assert [output.mirrored for output in prepared.outputs] == [False, False]

@@ -128,7 +128,7 @@ def _show_counts(status: StatusReport) -> None:
 
 
 def _show_contents(status: StatusReport) -> None:
-    rows, statistics = [], dict(status.statistics)
+    rows = []
     for name, column in status.columns.items():
         shapes = abridge(("x".join(str(n or "T") for n in shape) for shape in column["shapes"]), 3)
         conventions, dtype = column["conventions"], column["dtype"]
@@ -139,10 +139,9 @@ def _show_contents(status: StatusReport) -> None:
             model += f" (as declared; imported from {conventions['imported']})"
         if conventions.get("discrete"):
             dtype += " codes"
-            statistics.pop("latents", None)  # Codes are indices, whose mean says nothing.
         rows.append([name, shapes, dtype, decimal(column["bytes"]), model])
     _show_table(["column", "shape", "type", "size", "model"], rows)
-    _show_statistics("statistics", statistics)
+    _show_statistics("statistics", status.statistics)
     _show_buckets(status.buckets, "samples")
     reasons = Counter(status.would_differ.values()).most_common()
     rows = [[reason, f"{count:,}"] for reason, count in reasons]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.hashing import digest_bytes
 from latent_assets.media.contract import Arrays, CropBox, Loader
-from latent_assets.media.processes import Channel, DiedError
+from latent_assets.processes import Channel, DiedError
 from latent_assets.remote import concurrently
 from latent_assets.sources import Sample, stamp_as_read
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,14 +46,14 @@ def find_device(name: str | None = None) -> "Device":
     """Return the current CUDA device if there is one, unless the name is a CPU's."""
     wants_cpu = name is not None and name.startswith("cpu")
     if host.may_tune():
-        _limit_threads()
+        _limit_threads(usable_cores())
     return CudaDevice() if not wants_cpu and torch.cuda.is_available() else Device()
 
 
-def _limit_threads() -> None:
+def _limit_threads(cores: int) -> None:
     """Keep to a container's quota, as torch starts a thread for each of the machine's cores."""
-    if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > usable_cores():
-        torch.set_num_threads(usable_cores())
+    if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > cores:
+        torch.set_num_threads(cores)
 
 
 class Device:
@@ -68,6 +69,10 @@ class Device:
     batches_ahead = 2
     """This many batches may wait between the stages of a pass."""
 
+    @cached_property
+    def _cores(self) -> int:
+        return usable_cores()  # Reading the cgroups is too slow to repeat for each batch.
+
     def fast_precisions(self) -> list[str]:
         """Return the precisions that are faster here than float32, the most wanted first."""
         return []
@@ -77,7 +82,7 @@ class Device:
         """Set torch up for one call of a model. `is_recurring` says that the shape will recur."""
         before = torch.get_num_threads()
         if not host.may_tune():
-            _limit_threads()
+            _limit_threads(self._cores)
         try:
             yield
         finally:

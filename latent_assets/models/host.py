@@ -5,6 +5,7 @@ own commands and workers. A notebook or a team's Dagster process is left as it i
 """
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _TUNING = "LATENT_ASSETS_TUNE_PROCESS"
+# With Python's default of 10, full garbage collections add a second to importing the models.
+_COLLECTIONS_BEFORE_A_FULL_ONE = 300
 _COMPILER_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # mallopt(3) defines these.
 # glibc cannot report its settings, and raises its thresholds to these values by itself once a
@@ -22,6 +25,8 @@ _USUAL_MALLOC_SETTINGS = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25, _M
 def allow_tuning() -> None:
     """Declare that this process and its children exist only to run this package."""
     os.environ.setdefault(_TUNING, "1")
+    if may_tune():
+        gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_BEFORE_A_FULL_ONE)
 
 
 def cache_folder(name: str) -> Path:

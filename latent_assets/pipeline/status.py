@@ -48,6 +48,8 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
         published, limit = len(snapshot.shards), snapshot.recipe.get("limit")
         columns = {each.name: _column_status(ledger, store, each) for each in snapshot.columns}
         statistics = {name: _mean_and_std(store.stats(name)) for name in snapshot.statistics}
+        if any(column.is_discrete for column in snapshot.columns):
+            del statistics["latents"]  # Codes are indices, whose mean says nothing.
     return {
         "store": str(path),
         "snapshot": None if store is None else store.version,
@@ -107,7 +109,7 @@ def _partial_statistics(ledger: Ledger, digests: _Digests) -> dict[str, Any]:
     settings = {c.statistics: _shared_settings(c) for c, finished in begun if finished}
     parts: dict[str, list[_FinishedShard]] = defaultdict(list)
     for column, finished in latest.values():
-        if _shared_settings(column) == settings[column.statistics]:
+        if _shared_settings(column) == settings[column.statistics] and not column.is_discrete:
             parts[column.statistics] += finished
     statistics = {}
     for name in sorted(parts, key=lambda name: (name != "latents", name)):

@@ -19,8 +19,8 @@ from latent_assets.errors import (
     get_logger,
 )
 from latent_assets.media import INPUT, Loader, modality_of
+from latent_assets.media.loading import DecodeRequest, load_samples
 from latent_assets.pipeline.checks import spread
-from latent_assets.pipeline.stages.decode import DecodeRequest, load_samples
 from latent_assets.pipeline.stored_source import stored_vae
 from latent_assets.quantization import as_values
 from latent_assets.recipe import Recipe

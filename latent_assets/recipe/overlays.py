@@ -14,7 +14,7 @@ from latent_assets.recipe.sections import FactorySettings, VaeSettings
 
 
 def as_plain(value: Any) -> Any:
-    """Write settings objects, paths, tuples and functions as a YAML file would give them."""
+    """Write settings, paths, tuples, numpy values and functions as a YAML file would give them."""
     if isinstance(value, BaseModel):
         return as_plain(value.model_dump(exclude_unset=True))
     if isinstance(value, Mapping):
@@ -23,6 +23,8 @@ def as_plain(value: Any) -> Any:
         return [as_plain(entry) for entry in value]
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
+    if type(value).__module__ == "numpy":
+        return value.tolist()
     if inspect.isfunction(value) or inspect.isclass(value):
         return f"{value.__module__}:{value.__qualname__}"
     return value

@@ -140,6 +140,8 @@ class Recipe(Section):
         (256, True, 'float32')
     """
 
+    later_keys = ("limit",)
+
     preset: PresetName | None = None
     source: Annotated[tuple[PathOrUrl, ...], BeforeValidator(as_list)]
     split: str | None = None
@@ -263,6 +265,4 @@ class Recipe(Section):
     def recorded(self) -> dict[str, Any]:
         """Return JSON that validates again, without the settings that only steer a run."""
         unused = {"image" if self.audio else "audio"}
-        if self.limit is None:  # Snapshots from before this key existed must still compare equal.
-            unused.add("limit")
         return with_paths_as_text(self.model_dump(mode="json", exclude={*unused, *_ABOUT_THE_RUN}))

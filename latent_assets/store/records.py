@@ -10,15 +10,13 @@ from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar
 import numpy as np
 from pydantic import BaseModel, ConfigDict, GetPydanticSchema
 
-from latent_assets.conventions import Conventions
+from latent_assets.conventions import Compression, Conventions
 from latent_assets.hashing import digest_bytes, digest_json
 from latent_assets.statistics import ChannelStats
 
 # A record keeps the keys that this release does not know, and the types that its numbers have.
 _KEPT_AS_WRITTEN = GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any]))
 
-Compression = Literal["none", "zstd"]
-"""The recipe has this type too, but importing the recipe would slow down opening a store."""
 ColumnKind = Literal["moments", "features", "text_pooled", "text", "unknown"]
 """A column holds a VAE's output, a vision encoder's, or a text encoder's pooled or whole output.
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from latent_assets.conventions import Compression
 from latent_assets.statistics import ChannelStats
 from latent_assets.store import nodes
 from latent_assets.store.files import Files, NewFile
@@ -25,7 +26,6 @@ from latent_assets.store.nodes import CHECKSUM_BYTES, checksum
 from latent_assets.store.records import (
     ArrayRecord,
     Column,
-    Compression,
     Receipt,
     SampleTable,
     Sums,

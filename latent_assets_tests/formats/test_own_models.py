@@ -23,6 +23,7 @@ def test_status_calls_codes_codes_and_shows_no_mean_of_them(codes):
     shown = invoke("status", codes.store).stdout.partition("\n")[2]
     assert "int32 codes" in shown
     assert "latents" not in shown
+    assert sorted(la.status(codes.store).statistics) == ["features/mine", "features/small"]
     assert f"{codes.open().stats('features/mine').std[2]:.4f}" in shown
 
 

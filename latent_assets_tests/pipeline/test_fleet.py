@@ -10,7 +10,6 @@ from queue import SimpleQueue
 import pytest
 
 from latent_assets.errors import ModelError, RunError
-from latent_assets.media.processes import DiedError
 from latent_assets.models import device
 from latent_assets.pipeline import STAGES, encode_shards
 from latent_assets.pipeline.fleet import Fleet, local_slots
@@ -18,6 +17,7 @@ from latent_assets.pipeline.fleet import dispatch as dispatching
 from latent_assets.pipeline.fleet.worker import Done, Ready, ShardAssignment, WorkerConfig
 from latent_assets.pipeline.shard_state import WriteTask
 from latent_assets.pipeline.stages.overlap import Finished
+from latent_assets.processes import DiedError
 from latent_assets.sources import Stamp
 from latent_assets_tests import seeded
 from latent_assets_tests.cli.calling import invoke

@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 from latent_assets.errors import RecipeError
-from latent_assets.recipe import load_recipe
+from latent_assets.recipe import Recipe, load_recipe
 
 MINIMAL = "source: data\nstore: out.zarr\n"
 ALIASES = "split: [&a0 [x], " + ", ".join(f"&a{n + 1} [*a{n}, *a{n}]" for n in range(60)) + "]"
@@ -140,3 +141,8 @@ def test_a_recipe_saved_on_windows(tmp_path, encoding):
 def test_a_mistake_is_explained(tmp_path, text, message):
     with pytest.raises(RecipeError, match=message):
         load(tmp_path, text)
+
+
+def test_a_number_from_numpy_is_a_number():
+    recipe = Recipe(source="s", store="s.zarr", batch_size=np.int64(4), image={"flip": np.True_})
+    assert (recipe.batch_size, recipe.image.flip) == (4, True)

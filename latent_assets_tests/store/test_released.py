@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from latent_assets import LatentDataset, open_store
+from latent_assets.recipe import load_recipe
 from latent_assets.store import Ledger, collect_garbage, gc, reader, verify_store
 from latent_assets.store.nodes import array_metadata
 from latent_assets_tests.cli.calling import as_json
@@ -94,3 +95,10 @@ def test_a_run_adds_the_lengths_of_the_clips(tmp_path):
     assert seconds() == pytest.approx([2 * 2048 / 44100, 5 * 2048 / 44100])
     as_json("run", tmp_path / "clips.yaml")
     assert seconds() == pytest.approx([0.1, 0.25])
+
+
+@pytest.mark.parametrize("name", ["buckets", "text", "clips", "imported"])
+def test_a_recipe_is_recorded_with_the_keys_that_it_had(tmp_path, name):
+    then = open_store(unpacked(name, tmp_path) / f"{name}.zarr").snapshot.recipe
+    now = load_recipe(tmp_path / f"{name}.yaml").recorded()
+    assert (now.keys(), now["vae"].keys()) == (then.keys(), then["vae"].keys())

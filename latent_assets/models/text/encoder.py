@@ -85,14 +85,14 @@ class TextEncoder:
         self.is_projected = has_projection if settings.projection is None else settings.projection
         text_config = files.config.get("text_config") or files.config
         sizes = configured(text_config, _SIZES[self.family])
-        self.width, layers, self.vocabulary_size = sizes.values()
-        self.pooled_width, positions = None, None
+        self.width, self.layers, self.vocabulary_size = sizes.values()
+        self.pooled_width, self.positions = None, None
         if self.family == "clip":
             projected_width = files.config.get("projection_dim", 512)
             self.pooled_width = projected_width if self.is_projected else self.width
-            positions = text_config.get("max_position_embeddings", 77)
-        self.max_length = settings.max_length or positions or _T5_LENGTH
-        self._check(layers, positions)
+            self.positions = text_config.get("max_position_embeddings", 77)
+        self.max_length = settings.max_length or self.positions or _T5_LENGTH
+        self._check(self.layers, self.positions)
         folder = settings.tokenizer
         if folder is None:
             parent, name = posixpath.split(files.subfolder)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from latent_assets.cores import usable_cores
 from latent_assets.errors import RecipeError, RunError, get_logger
-from latent_assets.media.processes import Process
+from latent_assets.processes import Process
 
 logger = get_logger(__name__)
 

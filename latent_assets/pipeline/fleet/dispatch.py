@@ -10,13 +10,13 @@ from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 from latent_assets.errors import RunError, get_logger
-from latent_assets.media.processes import DiedError
 from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.pipeline.fleet.devices import SECONDS_BETWEEN_CLAIMS, WAITING
 from latent_assets.pipeline.fleet.worker import Done, Logged, Ready, ShardAssignment, WorkerConfig
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.shard_state import WriteTask
 from latent_assets.pipeline.stages.overlap import Advanced, Events, Finished
+from latent_assets.processes import DiedError
 
 logger = get_logger(__name__)
 

@@ -12,9 +12,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from latent_assets.errors import Lines, RecipeError, RunError, get_logger
-from latent_assets.media.processes import DiedError, Process
 from latent_assets.pipeline.fleet.devices import WORKER_MODULE
 from latent_assets.pipeline.fleet.worker import WorkerConfig
+from latent_assets.processes import DiedError, Process
 from latent_assets.remote.telemetry import TELEMETRY_OFF, turn_off_telemetry
 
 logger = get_logger(__name__)

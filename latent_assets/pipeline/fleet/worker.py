@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 from latent_assets.errors import LatentAssetsError, Lines, ModelError, RunError
 from latent_assets.media import Loader
-from latent_assets.media.processes import Channel, DiedError
 from latent_assets.models.host import allow_tuning
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.columns.table import in_float32, producers_of
@@ -26,6 +25,7 @@ from latent_assets.pipeline.shard_state import WriteTask
 from latent_assets.pipeline.stages.decode import DecodePool
 from latent_assets.pipeline.stages.overlap import run_pass
 from latent_assets.pipeline.timings import Step
+from latent_assets.processes import Channel, DiedError
 from latent_assets.recipe import Recipe
 from latent_assets.sources import SourceContext, Stamp
 from latent_assets.store import Ledger, PlannedShard

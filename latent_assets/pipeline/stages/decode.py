@@ -12,9 +12,7 @@ from latent_assets.cores import usable_cores
 from latent_assets.errors import RunError, SourceError, get_logger
 from latent_assets.media import Loader
 from latent_assets.media.loading import MEMORY_FIX, DecodeRequest, LoadedSample, load_samples
-from latent_assets.media.processes import DiedError, Process
-
-__all__ = ["DecodePool", "DecodeRequest", "load_samples"]
+from latent_assets.processes import DiedError, Process
 
 logger = get_logger(__name__)
 

@@ -4,7 +4,7 @@ import gc
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from queue import Empty, Queue
 from typing import NamedTuple, TypeVar
 
@@ -73,8 +73,9 @@ def run_pass(
     written = _write_shards(prepared, models, started, writers)
     if models.is_on_gpu:
         written = in_background(written, _BATCHES_DURING_A_COMMIT, unblock)
+    allocator = nullcontext() if models.is_on_gpu else keeping_freed_memory()
     try:
-        with keeping_freed_memory(), _short_garbage_collections(), closing(written):
+        with allocator, _short_garbage_collections(), closing(written):
             for task, item in written:
                 if isinstance(item, Advanced):
                     yield item

@@ -65,6 +65,7 @@ class Process(Channel):
             self._process = subprocess.Popen(
                 [sys.executable, "-Pc", f"import {module} as m; m.serve()"],
                 stdin=theirs.fileno(),
+                stdout=2,  # What a user's model prints must not mix with the output of `--json`.
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
                 process_group=0,  # Only the parent gets Ctrl-C.
             )
