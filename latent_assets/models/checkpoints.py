@@ -1,8 +1,8 @@
 """This module reads a checkpoint's names, shapes, metadata and small tensors, without torch.
 
-A checkpoint is a safetensors file, or a pickle that `torch.save` wrote. torch's own safe mode
-refuses a pickle that also holds a run's arguments or callbacks, as many published ones do. Our
-reader imports nothing and runs no code: whatever is not a tensor becomes an inert stand-in.
+A checkpoint is a safetensors file, or a pickle that `torch.save` wrote. torch's `weights_only` mode
+refuses a pickle that also holds training arguments or callbacks, as many published ones do. Our
+reader imports nothing and runs no code: it replaces unknown objects with inert stubs.
 """
 
 import math
@@ -33,24 +33,24 @@ _TORCH_NAMES = {
 }
 _ZIP_MAGIC = b"PK\3\4"
 
-# These functions would be harmless as stand-ins, but a user should learn that a file names them.
+# Stubbing these functions would be safe, but the user should learn that a file refers to them.
 _HOSTILE = ("os.", "posix.", "nt.", "subprocess.", "builtins.exec", "builtins.eval")
-# Before torch 1.6, a file was a run of pickles: a magic number, a version, a platform, the content.
+# Before torch 1.6, a file was a series of pickles: magic number, version, platform and content.
 _PICKLES_BEFORE_CONTENT = 3
 _COUNT_BYTES = 8
 
 
 class KeyMap(NamedTuple):
     prefixes: Sequence[str] = ("",)
-    """The model lies below the first of these prefixes that is followed by `marker`."""
+    """The model's tensor names start with the first of these prefixes that `marker` follows."""
     marker: str = ""
     wanted: str = ""
-    """Below the prefix, only the names that start with this pattern are kept."""
+    """Only the names that start with this pattern, once the prefix is removed, are kept."""
     renames: Sequence[tuple[str, str]] = ()
     """Each (pattern, replacement) is applied in turn."""
 
     def resolve(self, names: Collection[str]) -> dict[str, str]:
-        """Return the module's name for each wanted name in the file."""
+        """Map each wanted tensor name in the file to its name in the torch module."""
         prefix = self.prefix_in(names)
         below = {name: name.removeprefix(prefix) for name in names if name.startswith(prefix)}
         kept = {name: short for name, short in below.items() if re.match(self.wanted, short)}
@@ -82,7 +82,7 @@ def read_vector(paths: Sequence[Path], name: str) -> NDArray[np.float64]:
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    """Return the texts in a safetensors file's header. Other files have none."""
+    """Return the metadata strings in a safetensors header. Other formats have none."""
     with reading_weights(path), path.open("rb") as file:
         return dict(_header(file).get(_METADATA) or {}) if is_safetensors(path) else {}
 
@@ -111,7 +111,7 @@ def _numbers(data: bytes, torch_type: str | None, name: str) -> NDArray[Any]:
 
 
 def _header(file: IO[bytes]) -> dict[str, Any]:
-    """Parse a safetensors header here, as that library cannot read bfloat16 without torch."""
+    """Parse the header ourselves, as the safetensors library needs torch to read bfloat16."""
     length = int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little")
     header: dict[str, Any] = parse_json(file.read(min(length, os.fstat(file.fileno()).st_size)))
     return header
@@ -146,7 +146,7 @@ def _start(path: Path) -> bytes:
 
 class ElementType(NamedTuple):
     name: str | None
-    """torch knows the type by this name, which is None if weights may not have the type."""
+    """This is torch's name for the dtype, or None if the dtype is not supported."""
     size: int
 
 
@@ -225,7 +225,7 @@ def _open_run_of_pickles(file: IO[bytes]) -> tuple[object, Callable[[str], bytes
 
 
 class _Inert(dict[object, object]):
-    """This stand-in accepts whatever a pickle does to an object, a mapping, a list or a set."""
+    """This stub accepts any operation that unpickling applies to an object, dict, list or set."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 

@@ -1,4 +1,4 @@
-"""This module defines what every model offers the pipeline, and what a run of one returns."""
+"""This module defines the interface between the pipeline and a model, and its result types."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 NO_TOKEN = -1
-"""This number pads the shorter texts of a batch."""
+"""This token id pads the shorter texts of a batch."""
 
 _SEQUENCES = ("time", "position")
 
@@ -40,7 +40,7 @@ class Description:
     dimensions: tuple[str, ...]
     """One sample's axes have these names. One of them is `channel`, except for codes."""
     shape: tuple[int | None, ...] | None
-    """A sequence's length is None. The shape is None if only running the model tells it."""
+    """A variable-length axis is None. The shape is None if only a forward pass reveals it."""
     is_posterior: bool = False
     """A posterior's channels are means followed by log-variances."""
 
@@ -71,9 +71,9 @@ class Network(NamedTuple):
     prepare: "Module"
     """This module turns (B, 3, H, W) in [0, 1], or a clip, into the body's input in float32."""
     body: "Module"
-    """The body gives (B, *dimensions), and may be cast to half precision."""
+    """The body returns (B, *dimensions), and may be cast to half precision."""
     compiled_part: str = ""
-    """If `compile` is not for the whole body, it applies to the submodule of this name."""
+    """`torch.compile` applies to this submodule, or to the whole body if the name is empty."""
     cpu_substitutes: Sequence["Substitute"] = ()
     """These faster layers are for float32 on a CPU, and are checked before they are used."""
     too_large_for_float16: Sequence[str] = ()
@@ -81,13 +81,13 @@ class Network(NamedTuple):
     gpu_substitutes: Sequence["Substitute"] = ()
     """These faster layers are for a GPU, in any precision, and are also checked before use."""
     rescalable: Mapping[str, "torch.dtype"] = MappingProxyType({})
-    """If float16 fails, these layers alone run in it, rescaled. Each hands on the type given."""
+    """If float16 fails, only these layers run in it, rescaled. Each maps to its output dtype."""
     is_from_factory: bool = False
-    """A user's module may fail in half precision, or if its tensors have their channels last."""
+    """A user's module may fail in half precision or in the channels-last memory format."""
 
 
 class Workload(NamedTuple):
-    """A workload says how much work lies ahead of a model, which decides whether tuning pays."""
+    """A workload says how much a model has to encode, which decides whether tuning pays off."""
 
     samples: int = 0
     batches: BatchLimit | None = None
@@ -117,7 +117,7 @@ class FormUsed(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """A usage says how some rows were computed. The default describes no rows."""
+    """A usage records the precisions and modes that computed some rows. The default is empty."""
 
     precisions: frozenset[str] = frozenset()
     forms: tuple[FormUsed, ...] = ()
@@ -155,7 +155,7 @@ class EncodedBatch(NamedTuple):
 
 
 class Model(Protocol):
-    """A model finds and hashes its weights when it is made, and loads them only in `load`."""
+    """A model locates and hashes its weights on construction, and loads them only in `load`."""
 
     @property
     def description(self) -> Description: ...

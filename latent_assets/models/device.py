@@ -1,4 +1,4 @@
-"""This module finds the device that the models run on, and moves batches there and back."""
+"""This module selects the device for the models, and copies batches to and from it."""
 
 import os
 import threading
@@ -20,7 +20,7 @@ _GPU_BYTES_PER_PIXEL = 6000
 _GPU_MAX_BATCH_PIXELS = 64 * 256**2
 # On a CPU, larger batches take more memory and no less time.
 _CPU_BATCH_PIXELS = 8 * 256**2
-# The switches belong to the process, and rows that overflowed are redone in a second thread.
+# torch's backend flags are process-wide, and a second thread recomputes rows that overflowed.
 _IN_USE = threading.RLock()
 
 
@@ -43,7 +43,7 @@ def visible_gpus() -> dict[str, Gpu]:
 
 
 def find_device(name: str | None = None) -> "Device":
-    """Return the current CUDA device if there is one, unless the name is a CPU's."""
+    """Return the current CUDA device, or the CPU if `name` asks for it or there is no GPU."""
     wants_cpu = name is not None and name.startswith("cpu")
     if host.may_tune():
         _limit_threads(usable_cores())
@@ -51,13 +51,13 @@ def find_device(name: str | None = None) -> "Device":
 
 
 def _limit_threads(cores: int) -> None:
-    """Keep to a container's quota, as torch starts a thread for each of the machine's cores."""
+    """Cap torch's threads at the container's CPU quota, as torch starts one per host core."""
     if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > cores:
         torch.set_num_threads(cores)
 
 
 class Device:
-    """This base class is the CPU, on which all work is done by the time that a call returns."""
+    """This base class is the CPU device, on which every call is synchronous."""
 
     is_cuda = False
     name = "cpu"
@@ -67,14 +67,14 @@ class Device:
     samples_checked = 2
     """A faster mode is compared with float32 on this many samples."""
     batches_ahead = 2
-    """This many batches may wait between the stages of a pass."""
+    """The queues between the stages of a pass hold this many batches."""
 
     @cached_property
     def _cores(self) -> int:
         return usable_cores()  # Reading the cgroups is too slow to repeat for each batch.
 
     def fast_precisions(self) -> list[str]:
-        """Return the precisions that are faster here than float32, the most wanted first."""
+        """Return the precisions that are faster than float32 on this device, preferred first."""
         return []
 
     @contextmanager
@@ -90,7 +90,7 @@ class Device:
                 torch.set_num_threads(before)
 
     def return_unused_memory(self) -> None:
-        """Give back to the system what torch has kept of freed tensors."""
+        """Release the unused memory that torch's caching allocator holds."""
 
     def batch_size(self, pixels_per_sample: int) -> int:
         return max(_CPU_BATCH_PIXELS // pixels_per_sample, 1)
@@ -99,7 +99,7 @@ class Device:
         """Turn images (H, W, 3) into (B, 3, H, W) in [0, 1]. Clips and tokens are only stacked."""
         if samples[0].dtype != np.uint8:
             return torch.from_numpy(np.stack(samples))
-        # numpy does this, since torch's threads would go on spinning on the decoders' cores.
+        # We use numpy, since torch's threads would busy-wait on the cores that decode samples.
         batch = np.empty((len(samples), 3, *samples[0].shape[:2]), np.float32)
         for pixels, out in zip(samples, batch, strict=True):
             np.divide(pixels.transpose(2, 0, 1).copy(), np.float32(255), out=out)
@@ -110,7 +110,7 @@ class Device:
         return lambda: [tensor.contiguous().numpy() for tensor in tensors]
 
     def stopwatch(self) -> Callable[[], Seconds]:
-        """Start timing, and return `stop`, whose result gives the seconds once the work is done."""
+        """Start a timer and return `stop`, which returns a function to await the elapsed time."""
         started = time.perf_counter()
 
         def stop() -> Seconds:
@@ -121,7 +121,7 @@ class Device:
 
 
 class CudaDevice(Device):
-    """On a GPU, copies have streams of their own, so that they overlap with the models' work."""
+    """On a GPU, transfers use separate CUDA streams, so that they overlap with inference."""
 
     is_cuda = True
     torch_device = torch.device("cuda")
@@ -154,7 +154,7 @@ class CudaDevice(Device):
         return 1 << (max(pixels // pixels_per_sample, 1).bit_length() - 1)
 
     def upload(self, samples: Sequence[NDArray[Any]]) -> torch.Tensor:
-        """Queue the copy. Pixels stay uint8 until they arrive, and their channels stay last."""
+        """Queue the copy. Pixels are transferred as uint8, and keep the channels-last layout."""
         shape, dtype = (len(samples), *samples[0].shape), getattr(torch, samples[0].dtype.name)
         staging = torch.empty(shape, dtype=dtype, pin_memory=True)
         np.stack(samples, out=staging.numpy())
@@ -168,11 +168,11 @@ class CudaDevice(Device):
         sources = [tensor.contiguous() for tensor in tensors]
         self._outward.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._outward):
-            # Without blocking, torch copies into pinned memory.
+            # With `non_blocking`, torch copies into pinned memory.
             copies = [source.to("cpu", non_blocking=True) for source in sources]
             copied = _recorded_event()
         for source in sources:
-            source.record_stream(self._outward)  # Else the copy's source could be reused.
+            source.record_stream(self._outward)  # The allocator must not reuse it during the copy.
 
         def wait() -> list[NDArray[Any]]:
             copied.synchronize()
@@ -196,7 +196,7 @@ class CudaDevice(Device):
 
 
 def _recorded_event() -> Any:
-    """Record an event whose waiter sleeps, and so leaves its core to the decoders."""
+    """Record a blocking CUDA event, so that waiting for it sleeps and does not occupy a core."""
     event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
     event.record()
     return event
@@ -204,7 +204,7 @@ def _recorded_event() -> Any:
 
 @contextmanager
 def arithmetic(allows_tf32: bool, times_algorithms: bool) -> Iterator[None]:
-    """Set torch's global switches for one of our calls on a GPU, and restore them after it.
+    """Set torch's global backend flags for one of our GPU calls, and restore them afterwards.
 
     TF32 is allowed in convolutions only, as it is by torch's default. With `times_algorithms`,
     cuDNN tries its algorithms on each new shape and keeps the fastest.

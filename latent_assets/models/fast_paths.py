@@ -1,4 +1,4 @@
-"""This module makes faster copies of a network: cast, with other layers, or compiled.
+"""This module makes faster copies of a network by casting, replacing layers or compiling.
 
 A copy shares the original's weights where it can, and leaves the original as it is.
 """
@@ -16,7 +16,7 @@ from latent_assets.models.device import Device, Seconds
 
 # These numbers are estimates. `make gpu-check` shows the gain and the start-up time on a GPU.
 SHARE_SAVED = 0.4
-"""The compiler saves this share of the time that a model spends outside its products."""
+"""Compiling saves this fraction of the time spent outside convolutions and linear layers."""
 SECONDS_TO_START = 15.0
 SECONDS_PER_PRODUCT = 0.3
 
@@ -29,7 +29,7 @@ def sharing_weights(body: Module) -> Module:
 
 
 def in_type(body: Module, dtype: torch.dtype, kept: Sequence[str]) -> Module:
-    """Return a copy in `dtype`, except for the submodules in `kept`. No float32 is copied."""
+    """Return a copy in `dtype`. The submodules in `kept` share the original's float32 weights."""
     copies: dict[int, Any] = {id(t): t for n in kept for t in body.get_submodule(n).parameters()}
     for tensor in (*body.parameters(), *body.buffers()):
         if tensor.is_floating_point() and id(tensor) not in copies:
@@ -43,7 +43,7 @@ def substituted(body: Module, substitutes: Sequence[Substitute]) -> Module | Non
     if not substitutes:
         return None
     faster_body, is_changed = sharing_weights(body), False
-    # In reverse, a layer comes after its parts, so its substitute can build on theirs.
+    # Reverse order visits children first, so a parent's substitute can build on theirs.
     for name, layer in reversed(list(faster_body.named_modules())):
         if substitute := next(filter(None, (find(layer) for find in substitutes)), None):
             faster_body.set_submodule(name, substitute)
@@ -54,11 +54,11 @@ def substituted(body: Module, substitutes: Sequence[Substitute]) -> Module | Non
 def seconds_gained(
     body: Module, run: Callable[[Module], object], batches: float, device: Device
 ) -> float:
-    """Estimate how much sooner that many batches would end if the body were compiled first.
+    """Estimate the net seconds that compiling the body would save over `batches` batches.
 
-    The compiler fuses what lies between convolutions and matrix products, and leaves those as
-    they are. So the gain follows from the time between them, and the cost from their number.
-    `run` calls a network on one batch.
+    The compiler fuses the operations between convolutions and matrix multiplications, and leaves
+    those two unchanged. So the gain is estimated from the time between them, and the compile time
+    from their number. `run` calls a network on one batch.
     """
     running: list[Callable[[], Seconds]] = []
     products: list[Seconds] = []
@@ -78,7 +78,7 @@ def seconds_gained(
 def compiled(body: Module, part: str, batch_size: int | None) -> Module:
     """Return a copy in which the submodule `part` is compiled, or all of it if `part` is empty.
 
-    `batch_size` is that of a full batch, or None if samples seldom share one.
+    `batch_size` is the size of a full batch, or None if the samples vary in shape.
     """
     host.keep_compiled_code()
     faster_body = sharing_weights(body)
@@ -87,7 +87,7 @@ def compiled(body: Module, part: str, batch_size: int | None) -> Module:
 
 
 class _ForAnyBatchSize(Module):
-    """This layer gives a lone sample to the plain body, as it would need a graph of its own."""
+    """This layer runs a batch of one eagerly, as that size would trigger a recompilation."""
 
     def __init__(self, compiled: Module, plain: Module) -> None:
         super().__init__()
@@ -95,7 +95,7 @@ class _ForAnyBatchSize(Module):
 
     def forward(self, batch: Tensor) -> Tensor:
         if len(batch) > 1:
-            batch = batch.clone()  # A view of another tensor would get its own graph.
+            batch = batch.clone()  # A view of another tensor would trigger a recompilation.
             torch._dynamo.maybe_mark_dynamic(batch, 0)
         output: Tensor = (self.compiled if len(batch) > 1 else self.plain)(batch)
         return output

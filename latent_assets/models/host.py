@@ -1,4 +1,4 @@
-"""This module holds the speed settings that concern the whole process.
+"""This module holds the process-wide performance settings.
 
 A setting that cannot be undone applies only if `LATENT_ASSETS_TUNE_PROCESS` is 1, as it is in our
 own commands and workers. A notebook or a team's Dagster process is left as it is.
@@ -36,9 +36,9 @@ def cache_folder(name: str) -> Path:
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """Have glibc keep freed memory meanwhile, or else the kernel would zero each large tensor anew.
+    """Stop glibc from releasing freed memory, which the kernel would have to zero again on reuse.
 
-    glibc keeps only the main thread's large blocks. A user's own tuning takes precedence.
+    This affects only the main thread's large allocations. A user's malloc settings take precedence.
     """
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if is_tuned or platform.libc_ver()[0] != "glibc":
@@ -56,13 +56,13 @@ def keeping_freed_memory() -> Iterator[None]:
 
 
 def keep_compiled_code() -> None:
-    """Move torch's compiler cache out of the temporary files, which a reboot or a job loses."""
+    """Move torch's compile cache out of the temp folder, which may not outlive a reboot or job."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     # Importing the compiler sets the variable, so its presence does not show a user's choice.
     if may_tune() and os.environ.get(_COMPILER_CACHE) in (None, default_cache_dir()):
         folder = cache_folder("compiled")
-        with suppress(OSError):  # A home may be absent or read-only.
+        with suppress(OSError):  # The home directory may be missing or read-only.
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
                 os.environ[_COMPILER_CACHE] = str(folder)

@@ -27,7 +27,7 @@ class BatchLimit:
         self.size = size
 
     def in_parts(self, work: Callable[[slice], T], keys: Sequence[str]) -> list[T]:
-        """Do the work on as few consecutive parts of the batch as fit."""
+        """Call `work` on consecutive slices of the batch, halving their size when out of memory."""
         results, start = [], 0
         while start < len(keys):
             size = min(self.size or len(keys), len(keys) - start)

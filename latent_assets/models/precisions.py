@@ -26,7 +26,7 @@ logger = get_logger(__name__)
 
 TOLERANCE = 1e-2
 LARGE_BYTES = 2**29
-"""Float32 weights of this size leave the device once the model runs in half precision."""
+"""Float32 weights of at least this size are freed once the model runs in half precision."""
 HALF_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 RESCALED = "rescaled float16"
 
@@ -56,7 +56,7 @@ class Mode(NamedTuple):
 
 
 class LoadedModel:
-    """A loaded model lies on its device, and runs a batch in whichever mode it is given."""
+    """A loaded model is resident on its device, and runs a batch in any given mode."""
 
     def __init__(self, model: Model, device: Device) -> None:
         self.name: str = model.description.conventions["model"]
@@ -69,7 +69,7 @@ class LoadedModel:
         self._loading = threading.Lock()
 
     def exact(self) -> Mode:
-        """Return plain float32. Released weights are loaded again, and stay while they are used."""
+        """Return the float32 mode. Freed weights are reloaded, and live while it is referenced."""
         with self._loading:
             if (body := self._float32()) is None:
                 body = self._load().body
@@ -90,7 +90,7 @@ class LoadedModel:
         return output
 
     def warn(self, predicate: str) -> None:
-        """Log a warning whose subject is this model."""
+        """Log a warning that starts with the model's name."""
         logger.warning("%s %s", self.name, predicate)
 
     @torch.inference_mode(False)
@@ -118,7 +118,7 @@ class Trial:
         self._is_discrete = model.description.is_discrete
         self._exact = model.exact()
         self._samples = inputs[: model.device.samples_checked]
-        # cuDNN keeps the algorithm that it first takes for a shape, whether it timed it or not.
+        # cuDNN caches its first choice of algorithm for a shape, even if it was not benchmarked.
         self._is_recurring = is_recurring and len(self._samples) == len(inputs)
         self._expected: Tensor | None = None
 
@@ -140,7 +140,7 @@ class Trial:
         return mode
 
     def as_requested(self, precisions: list[str]) -> Mode:
-        """Return the best mode in the first of these precisions, however far off it is."""
+        """Return the best mode in the first of these precisions, even if it is out of tolerance."""
         requested = precisions[0]
         alike = [name for name in precisions if _in_recipe(name) == requested]
         mode, errors = self._first_within_tolerance(alike)
@@ -190,7 +190,7 @@ class Trial:
         return values.float().reshape(len(values), parts, -1)
 
     def _can_run(self, precision: str) -> bool:
-        """Try a user's module in half precision, where one that mixes types raises an exception."""
+        """Check that a user's module runs in this precision, as mixed dtypes raise an error."""
         try:
             if precision in HALF_TYPES:
                 self._run(self.build(precision))
@@ -214,15 +214,15 @@ class Trial:
 
 
 def candidate_precisions(model: LoadedModel, requested: Precision) -> list[str]:
-    """Return the requested precision and the slower ones that a run may step down to."""
+    """Return the requested precision and the slower ones that a run may fall back to."""
     names = [*model.device.fast_precisions(), "float32"]
     if requested in names:
         names = names[names.index(requested) :]
     elif requested in HALF_TYPES:
         names = [requested, *(name for name in names if name not in HALF_TYPES)]
     elif requested == "tf32" or model.description.is_discrete:
-        # Under `auto` no code may change. A check of a few samples cannot promise that, and an
-        # overflow leaves no trace in an integer.
+        # Under `auto`, a tokenizer's codes must match float32 exactly. Checking a few samples
+        # cannot guarantee that, and an overflow cannot be detected in integer output.
         names = ["float32"]
     if names[0] == "float16" and model.network.rescalable:
         names.insert(1, RESCALED)

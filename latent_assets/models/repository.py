@@ -18,22 +18,22 @@ from latent_assets.remote.hub import REFUSED_STATUSES, status_of
 
 _CONFIG = "config.json"
 _SECONDS_BEFORE_RETRIES = (1, 2, 4, 8)
-# huggingface_hub repeats some requests itself. Its attempts count toward this limit.
+# huggingface_hub retries some requests itself. Its attempts count toward this limit.
 _SECONDS_OF_RETRYING = 20
-# These classes are known by name, since huggingface_hub's HTTP client differs between its versions.
+# These exceptions are matched by name, as huggingface_hub's HTTP client varies by version.
 _NO_CONNECTION = {
     "OfflineModeIsEnabled",
     "ConnectError",
     "ConnectTimeout",
     "ProxyError",
-    "FileMetadataError",  # Something else has answered in the place of the hub.
+    "FileMetadataError",  # Another server, such as a proxy, answered instead of the hub.
 }
 _BROKEN_CONNECTION = {"TransportError", "RequestException"}
 _CHECK_THE_RECIPE = "Check the name, `subfolder`, `variant` and `revision`."
 
 
 class NoAccessError(ModelError):
-    """The hub cannot be asked, as there is no connection or it refuses this user."""
+    """The hub is unreachable, or denies this user access."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def find_files(
     *,
     cached_only: bool = False,
 ) -> ModelFiles:
-    """Find the config, and the first of `weight_names` that exists or the parts that it indexes.
+    """Find the config and the first of `weight_names` that exists. An index gives its shards.
 
     `location` is an absolute path or a hub name. The first subfolder that has a config is taken.
     """
@@ -91,7 +91,7 @@ def find_files(
 def usual_weight_names(safetensors: str, pickled: str, variant: str | None) -> list[str]:
     """Return the files that transformers and diffusers look for, in their order of preference.
 
-    Each format comes whole or as an index of parts. A variant's name goes before the last suffix.
+    Each format is one file or a sharded index. A variant's name goes before the last suffix.
     """
     names = [name + index for name in (safetensors, pickled) for index in ("", ".index.json")]
     infix = f".{variant}" if variant else ""
@@ -161,7 +161,7 @@ class Repository:
 
 
 class _HubRepository(Repository):
-    """All files come from one commit of the hub, which the first file that is found decides."""
+    """All files come from one hub commit, which is pinned when the first file is found."""
 
     def cached(self, name: str) -> Path | None:
         found = self._look_up(name)
@@ -170,7 +170,7 @@ class _HubRepository(Repository):
     def fetch(self, name: str) -> Path | None:
         if found := self.cached(name):
             return found
-        # A branch may have gained the file since it was last asked for, but a commit cannot.
+        # A cached "not found" can go stale for a branch, so it is trusted only for a pinned commit.
         if self.commit and self.has(name) is False:
             return None
         from huggingface_hub import errors, hf_hub_download
@@ -184,7 +184,7 @@ class _HubRepository(Repository):
                 # huggingface_hub reports most failed requests as a file that its cache lacks.
                 is_wrapped = isinstance(error, errors.LocalEntryNotFoundError)
                 cause = (error.__cause__ or error) if is_wrapped else error
-                # A mirror's plain 404 counts, but one for the whole repository does not.
+                # A mirror's plain 404 means a missing file, but a missing repository is an error.
                 if isinstance(error, errors.EntryNotFoundError) and status_of(cause) == 404:
                     return None
                 wait = next(waits, None)
@@ -197,7 +197,7 @@ class _HubRepository(Repository):
 
         if found := self._look_up(name):
             return isinstance(found, str)
-        # `snapshot_download` leaves a list of the commit's files, in the versions that have this.
+        # In some versions of huggingface_hub, `snapshot_download` caches the commit's file list.
         if listing := getattr(huggingface_hub, "get_cached_repo_tree", None):
             with suppress(huggingface_hub.errors.CachedRepoTreeNotFoundError):
                 return any(f.path == name for f in listing(self.location, revision=self.commit))
@@ -221,7 +221,7 @@ class _HubRepository(Repository):
         return Path(found)
 
     def _failure(self, name: str, cause: BaseException) -> ModelError:
-        # Only a status is repeated, since the URL of a redirected request holds a signature.
+        # An HTTP error is reported by its status alone, since its message may hold a signed URL.
         status, is_offline = status_of(cause), _is_one_of(cause, _NO_CONNECTION)
         reason = (
             f"it answers {status}" if status else f"{type(cause).__name__}: {first_line(cause)}"

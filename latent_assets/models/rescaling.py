@@ -1,12 +1,11 @@
-"""This module runs a network's products in float16, although its activations exceed that type.
+"""This module runs convolutions and linear layers in float16 where activations would overflow.
 
-A convolution is linear. So its weights and its input can be multiplied by powers of two that make
-them and the output fit, and the output divided by those again in float32, which rounds nothing.
-Everything between these layers stays in float32: the norms, the activation functions and the
-residual sums.
+A convolution is linear, so its weights and input can be scaled by powers of two until they and the
+output fit float16. The output is then unscaled in float32, which adds no rounding error. Everything
+between these layers stays in float32: the norms, the activation functions and the residual sums.
 
-Networks that overflow also tend to magnify rounding errors. Much of a channel is one constant for
-the whole image, so a convolution takes that constant out, and adds its share back in float32.
+Networks that overflow also tend to amplify rounding errors. A channel often has a large constant
+offset, so a convolution subtracts it first, and adds its contribution back in float32.
 """
 
 import math
@@ -20,7 +19,7 @@ from torch.nn import Conv2d, Module, Parameter, functional
 
 from latent_assets.models.fast_paths import sharing_weights
 
-# float16 ends at 65,504, so later samples may reach 16 times the activations that were measured.
+# The float16 maximum is 65,504, so this leaves 16x headroom over the measured activations.
 _LARGEST_SCALED = 2.0**12
 _SAMPLES_PER_SIDE = 8
 
@@ -33,7 +32,7 @@ class Peaks(NamedTuple):
 
 
 class Rescaled(Module):
-    """This layer stands in for a linear one, and computes its product in float16."""
+    """This layer replaces a linear layer, and does the matrix multiplication in float16."""
 
     def __init__(self, plain: Any, peaks: Peaks, output_type: torch.dtype) -> None:
         super().__init__()
@@ -79,7 +78,7 @@ class RescaledConvolution(Rescaled):
 
 
 def sample_pixels(grid: Tensor) -> Tensor:
-    """Return a coarse grid of (B, H, W, C). Its steps are odd, so that it misses no fine stripe."""
+    """Subsample (B, H, W, C) on a coarse grid, with odd strides to avoid aliasing fine stripes."""
     down, across = (side // _SAMPLES_PER_SIDE | 1 for side in grid.shape[1:3])
     return grid[:, down // 2 :: down, across // 2 :: across]
 
@@ -89,8 +88,8 @@ def rescaled(
 ) -> Module:
     """Return a copy of a float32 network in which the named layers are `Rescaled`.
 
-    `layers` gives the type in which each hands on its output. `run` calls a network on the samples
-    whose activations decide the scales.
+    `layers` gives each layer's output dtype. `run` calls a network on the calibration samples,
+    whose activations determine the scales.
     """
     watched, result = sharing_weights(body), sharing_weights(body)
     peaks: dict[str, Peaks] = {}

@@ -32,7 +32,7 @@ class Runner:
         self._storage = storage
         self._modes = ModeSelector(self._model, precision)
         self._has_chosen = False
-        # float32 takes twice the memory, so rows that fitted may not when they are redone.
+        # float32 takes twice the memory, so recomputing rows may need smaller batches.
         self._redo_limit = BatchLimit()
         self.workload = Workload()
         """The caller sets the workload before the first batch, on which the mode is chosen."""

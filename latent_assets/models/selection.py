@@ -24,12 +24,12 @@ from latent_assets.recipe import Precision
 logger = get_logger(__name__)
 
 FLOAT32_TOLERANCE = 5e-5
-"""This tolerance is half of what the manual promises, since only a few samples are compared."""
+"""This tolerance is half of the documented bound, since only a few samples are compared."""
 
 # A row takes many times as long in float32, so redoing even a few costs more than a slower mode.
 _OVERFLOWS_TO_STEP_DOWN = 3
 _SHARE_TO_STEP_DOWN = 0.02
-# We estimate that timing cuDNN's algorithms for a shape pays off after this many batches.
+# We estimate that cuDNN's benchmark mode pays off after this many batches of one shape.
 _BATCHES_WORTH_TIMING = 100
 _COMPILED = "torch.compile"
 _NOT_FINITE = ValueError("a value is not finite")
@@ -45,7 +45,7 @@ class _Overflows:
     rows_redone: int = 0
     batches: int = 0
     decisive_inputs: Tensor | None = None
-    """Once there have been too many overflows, this tensor has the last one's inputs."""
+    """After too many overflows, this holds the latest failing inputs and triggers a fallback."""
 
 
 class ModeSelector:
@@ -83,7 +83,7 @@ class ModeSelector:
         return self._plain, self._model.compute(self._plain, inputs, is_recurring)
 
     def report_overflow(self, mode: Mode, inputs: Tensor) -> None:
-        """Note that the mode gave values that are not finite for inputs that float32 could take."""
+        """Record that the mode gave non-finite values for inputs that succeeded in float32."""
         seen = self._overflows
         if mode is not self._chosen or mode.is_exact:
             return
@@ -102,7 +102,7 @@ class ModeSelector:
             seen.decisive_inputs = inputs
 
     def _step_down(self, overflowed: Tensor, batch: Tensor) -> None:
-        """Choose a slower mode, which must hold on the rows that overflowed and on others too."""
+        """Fall back to a slower mode, validated on the rows that overflowed and on others."""
         count, failed = self._model.device.samples_checked, self._plain.precision
         if overflowed.shape[1:] == batch.shape[1:]:
             overflowed = torch.cat([overflowed[: count // 2], batch])
@@ -148,7 +148,7 @@ class ModeSelector:
                 self._warn_of_failure(name, error)
 
     def _fast_paths(self, inputs: Tensor) -> Iterator[tuple[str, _Builder]]:
-        """Yield the fast paths that are worth a try, with the most wanted first."""
+        """Yield the fast paths that are worth trying, in order of preference."""
         network, device, setting = self._model.network, self._model.device, self._workload.compile
         if setting is True:
             yield _COMPILED, self._compiled
@@ -170,7 +170,7 @@ class ModeSelector:
 
         if self._full_batch is None:
             return None
-        # A short batch leaves the device partly idle, so it counts as no less than a full one.
+        # A short batch underuses the device, so it is assumed to take as long as a full one.
         batches = self._workload.samples / max(len(inputs), self._full_batch)
         gain = seconds_gained(body, run, batches, self._model.device)
         return self._compiled(body) if gain > 0 else None
@@ -186,7 +186,7 @@ class ModeSelector:
         return is_long and len(inputs) == self._full_batch
 
     def _graph_of(self, inputs: Tensor) -> tuple[object, ...]:
-        """Identify the batch's compiled graph. Clips have too many lengths to tell theirs apart."""
+        """Return a key for the batch's compiled graph. All variable-length inputs share one key."""
         return () if self._full_batch is None else (len(inputs) == 1, *inputs.shape[1:])
 
     def _is_accurate_for(self, mode: Mode, inputs: Tensor) -> bool:
@@ -200,7 +200,7 @@ class ModeSelector:
         return is_close
 
     def _is_close(self, mode: Mode, settled_error: float) -> bool:
-        """Judge a fast path, which may be twice as far off as a precision that is settled."""
+        """Check a fast path's error. In reduced precision, twice `settled_error` also passes."""
         tolerance = FLOAT32_TOLERANCE
         if mode.precision != "float32":
             tolerance = max(precisions.TOLERANCE, 2 * settled_error)
@@ -214,6 +214,6 @@ class ModeSelector:
         return mode.error <= tolerance
 
     def _warn_of_failure(self, fast_path: str, error: Exception) -> None:
-        error = getattr(error, "inner_exception", error)  # The compiler's wrapper says less.
+        error = getattr(error, "inner_exception", error)  # Unwrap torch.compile's exception.
         cause = f"{type(error).__name__}: {first_line(error)}"
         self._model.warn(f"fails with {fast_path} ({cause}), so it runs without.")

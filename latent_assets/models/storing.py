@@ -1,4 +1,4 @@
-"""This module casts a batch to its stored type and takes its statistics, on its own device."""
+"""This module casts a batch to its storage dtype and computes its statistics, on the device."""
 
 from functools import reduce
 from typing import NamedTuple
@@ -13,14 +13,14 @@ from latent_assets.posterior import LOG_VARIANCE_RANGE
 from latent_assets.recipe import StoredType
 from latent_assets.statistics import ChannelStats
 
-# torch would wake its threads for more values. They then spin for milliseconds on the cores that
-# the decoders need, which is also why a CPU's statistics are taken in numpy.
+# Above this size torch uses its thread pool, which then busy-waits for milliseconds on the cores
+# that decode samples. For the same reason, statistics on a CPU are computed in numpy.
 _VALUES_FOR_ONE_THREAD = 2**15
 _VALUES_IN_CACHE = 2**16
 
 
 def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Convert values to another type, on a CPU without waking torch's threads."""
+    """Cast values to another dtype. On a CPU, small chunks keep torch single-threaded."""
     if not values.is_cpu or values.dtype == dtype:
         return values.to(dtype)
     result = torch.empty(values.shape, dtype=dtype)
@@ -32,7 +32,7 @@ def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def to_stored(computed: Tensor, storage: StoredType) -> tuple[Tensor, Tensor]:
-    """Return what is stored, and the values that it stands for, which are infinite if too large."""
+    """Return the tensor to store and the values it decodes to, which are infinite on overflow."""
     if not computed.is_floating_point():
         codes = computed.to(torch.int32)
         return codes, codes.float().masked_fill_(codes.long() != computed.long(), torch.inf)
@@ -51,7 +51,7 @@ def to_stored(computed: Tensor, storage: StoredType) -> tuple[Tensor, Tensor]:
 
 
 class Summary(NamedTuple):
-    """A summary has float64 statistics for each channel. A posterior's include its noise."""
+    """A summary has float64 statistics per channel. For a posterior they include its variance."""
 
     values_per_channel: int
     mean: Tensor

@@ -48,7 +48,7 @@ def building(name: str) -> Iterator[None]:
 
 
 def load_strictly(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor], name: str) -> None:
-    """Give a module its weights. Every tensor must have its place, and the reverse."""
+    """Load weights into a module, and reject missing, unexpected or wrongly shaped tensors."""
     expected = module.state_dict()
     shared = expected.keys() & tensors.keys()
     faults = {
@@ -70,7 +70,7 @@ def misfit(name: str, cause: str) -> ModelError:
 
 
 def _read_file(path: Path, wanted: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield only the wanted tensors, which may be few beside a denoiser's or an optimiser's."""
+    """Yield only the wanted tensors, as the file may also hold a denoiser or optimiser state."""
     if is_safetensors(path):
         with safe_open(path, "pt") as mapped:
             names = mapped.keys()
@@ -78,7 +78,8 @@ def _read_file(path: Path, wanted: Container[str]) -> Iterator[tuple[str, torch.
         return
     with path.open("rb") as file:
         tensors, read_storage = open_pickled(file)
-        read_last = lru_cache(1)(lambda key: bytearray(read_storage(key)))  # Views may share one.
+        # Tensors may share a storage, so the last one read is cached.
+        read_last = lru_cache(1)(lambda key: bytearray(read_storage(key)))
         for name in (name for name in tensors if name in wanted):
             storage, element, offset, shape, strides = tensors[name]
             if element.name is None:

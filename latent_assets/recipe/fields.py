@@ -16,7 +16,7 @@ from latent_assets.recipe.presets import PRESETS
 from latent_assets.remote.urls import checked_url, is_url
 
 CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".pth.tar", ".bin")
-# PyYAML takes most numbers with an exponent, such as `1e-3`, for text.
+# PyYAML parses most numbers with an exponent, such as `1e-3`, as strings.
 EXPONENT_NOTATION = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,3}")
 
 
@@ -35,7 +35,7 @@ def _expand(text: str) -> str:
 
 
 def recipe_folder(info: ValidationInfo) -> Path:
-    """Return the folder at which relative paths start. A factory's section may name its own."""
+    """Return the base folder for relative paths. A factory's section may set its own."""
     if info.data and info.data.get("folder"):
         return Path(info.data["folder"])
     return Path(info.context["folder"]) if info.context else Path.cwd()
@@ -72,7 +72,7 @@ def _read_exponent(value: Any) -> Any:
 
 
 def _as_switch_or_auto(value: Any) -> Any:
-    """Give one message, where a union would give one for each of its members."""
+    """Validate by hand for a single error message, as a pydantic union reports one per member."""
     try:
         return value if value == "auto" else TypeAdapter(bool).validate_python(value)
     except ValueError:

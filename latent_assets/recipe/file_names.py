@@ -1,4 +1,4 @@
-"""This module converts between two spellings of a file's name, which are equal under UTF-8.
+"""This module converts between two decodings of a file name, identical in a UTF-8 locale.
 
 A name's *text* is its bytes read as UTF-8, with any other byte as a lone surrogate. Keys, recipe
 files and stores use the text, so that they mean the same on every machine. Its *system name* is the
@@ -32,12 +32,12 @@ def system_name_of(text: str) -> str:
 
 
 def with_paths_as_text(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Respell the local paths in a recipe's settings, from system names to text."""
+    """Convert the local paths in a recipe's settings from system names to text."""
     return respell_locations(settings, lambda name: name if is_url(name) else text_of(name))
 
 
 def with_paths_as_system_names(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Respell the local paths in a recipe's settings, from text to system names."""
+    """Convert the local paths in a recipe's settings from text to system names."""
 
     def respell(text: str) -> str:
         return text if is_url(os.path.expandvars(text)) else system_name_of(text)

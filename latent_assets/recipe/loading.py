@@ -32,7 +32,7 @@ def as_recipe(
     recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe | None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Recipe:
-    """Return the recipe that a caller of the library means.
+    """Build a validated `Recipe` from any kind of argument that the Python API accepts.
 
     Args:
         recipe: The path of a YAML file, a mapping with the same keys, or a `Recipe`. None is
@@ -63,11 +63,11 @@ def as_recipe(
 
 
 def load_recipe(path: Path | None, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """Lay the file over its preset, and `overrides` over both, field by field.
+    """Merge the preset, the file and `overrides` field by field, the later taking precedence.
 
     Relative paths start at the file's folder, or at the working directory if there is no file.
     """
-    # The command line spells names in the locale's encoding, and a recipe file in UTF-8.
+    # Command-line arguments use the locale's encoding, whereas a recipe file uses UTF-8.
     changes = respell_locations(as_plain(overrides or {}), text_of)
     if isinstance(changes.get("split"), str):
         changes["split"] = text_of(changes["split"])
@@ -95,7 +95,7 @@ def _from_working_directory(location: Any) -> Any:
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
-    """This loader refuses a repeated key, of which PyYAML would silently keep the last."""
+    """This loader rejects duplicate keys, of which PyYAML would silently keep the last."""
 
     def construct_document(self, node: yaml.Node) -> Any:
         _check_expansion(node)
@@ -124,7 +124,7 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 
 
 def _mark_exponents(node: yaml.Node) -> None:
-    """Have an unquoted `1e-5` read as a number, since a factory's `args` have no types to do so."""
+    """Tag an unquoted `1e-5` as a float, since a factory's `args` have no schema to coerce it."""
     if isinstance(node, yaml.ScalarNode):
         if not node.style and EXPONENT_NOTATION.fullmatch(node.value):
             node.tag = "tag:yaml.org,2002:float"
@@ -134,7 +134,7 @@ def _mark_exponents(node: yaml.Node) -> None:
 
 
 def _check_expansion(document: yaml.Node) -> None:
-    """Apply the limits to the document with its aliases written out, which can be huge."""
+    """Check the size and depth limits with YAML aliases expanded, which can grow exponentially."""
     size, waiting = 0, [(document, 0)]
     while waiting:
         node, depth = waiting.pop()

@@ -14,7 +14,7 @@ from latent_assets.recipe.sections import FactorySettings, VaeSettings
 
 
 def as_plain(value: Any) -> Any:
-    """Write settings, paths, tuples, numpy values and functions as a YAML file would give them."""
+    """Convert settings, paths, tuples, numpy values and functions to plain YAML values."""
     if isinstance(value, BaseModel):
         return as_plain(value.model_dump(exclude_unset=True))
     if isinstance(value, Mapping):
@@ -31,7 +31,7 @@ def as_plain(value: Any) -> Any:
 
 
 def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
-    """Lay `top` over `base`, field by field. A list is replaced as a whole."""
+    """Merge `top` into a copy of `base`, recursively. A list is replaced as a whole."""
     merged = dict(base)
     for key, value in top.items():
         # A section with every line in it commented out is None, and overrides nothing.
@@ -44,7 +44,7 @@ def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _replaced_keys(below: Mapping[str, Any], vae: Mapping[str, Any]) -> set[str]:
-    """Return the keys that describe the VAE below, if the layer above names one of another kind."""
+    """Return the keys to drop from `below` if `vae` switches to another factory or to a model."""
     if vae.get("factory") not in (None, below.get("factory")):
         return {"model", *VaeSettings.not_for_factories, *FactorySettings.model_fields}
     return set(FactorySettings.model_fields) if "model" in vae else set()
@@ -53,7 +53,7 @@ def _replaced_keys(below: Mapping[str, Any], vae: Mapping[str, Any]) -> set[str]
 def without(
     settings: Mapping[str, Any], removed: Mapping[str, Any], if_equal: bool = False
 ) -> dict[str, Any]:
-    """Return the settings less the fields that `removed` has, or has with an equal value."""
+    """Return the settings without the fields in `removed`. With `if_equal`, values must match."""
     rest = {}
     for key, value in settings.items():
         if isinstance(value, Mapping) and isinstance(removed.get(key), Mapping):

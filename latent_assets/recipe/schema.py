@@ -59,7 +59,7 @@ _BRIEFLY.maxlevel, _BRIEFLY.maxstring = 2, 100
 
 
 def explain(error: ValidationError, prefix: str = "") -> Lines:
-    """Word each of pydantic's findings as one plain line that names the key."""
+    """Format each pydantic error as one plain line that names the key."""
     lines = []
     for finding in error.errors():
         key = ".".join(map(str, finding["loc"])) or "the recipe"
@@ -86,7 +86,7 @@ class InvalidRecipeError(RecipeError, ValidationError):
 
 @dataclass(frozen=True)
 class _Provenance:
-    """Overriding a recipe needs these facts, which take no part in comparing recipes."""
+    """These fields are needed to apply overrides, and are ignored when recipes are compared."""
 
     folder: Path = field(compare=False)
     from_preset: dict[str, Any] = field(compare=False)
@@ -189,7 +189,7 @@ class Recipe(Section):
     def _apply_preset(
         cls, data: Any, validate: ModelWrapValidatorHandler[Self], info: ValidationInfo
     ) -> Self:
-        """Lay the settings over their preset's. A recorded recipe has every key, so it stays."""
+        """Merge the settings over the preset. A recorded recipe overrides every preset key."""
         if not isinstance(data, Mapping):
             return validate(data)
         given = as_plain(data)
@@ -249,7 +249,7 @@ class Recipe(Section):
 
     @property
     def folder(self) -> Path:
-        """Return the folder at which the recipe's relative paths started."""
+        """Return the folder against which the recipe's relative paths were resolved."""
         return self._provenance.folder
 
     def own_settings(self) -> dict[str, Any]:
@@ -263,6 +263,6 @@ class Recipe(Section):
             yield key, value
 
     def recorded(self) -> dict[str, Any]:
-        """Return JSON that validates again, without the settings that only steer a run."""
+        """Return the recipe as JSON that can be reloaded, without the run-only settings."""
         unused = {"image" if self.audio else "audio"}
         return with_paths_as_text(self.model_dump(mode="json", exclude={*unused, *_ABOUT_THE_RUN}))

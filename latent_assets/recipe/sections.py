@@ -47,7 +47,7 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     later_keys: ClassVar[tuple[str, ...]] = ()
-    """These keys are not written while unset, so that snapshots from before them compare equal."""
+    """These keys are omitted from dumps when None or (), so that older snapshots compare equal."""
 
     @model_serializer(mode="wrap")
     def _omit_later_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class AudioSettings(Section):
 
 
 class MemberSettings(Section):
-    """These keys name a sample's members as WebDataset does, by what follows the stem's dot."""
+    """These keys select a sample's archive members by file extension, as WebDataset does."""
 
     sample: str | None = None
     label: str | None = None
@@ -129,7 +129,7 @@ class FactorySettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _complete_a_factory(cls, data: Any, info: ValidationInfo) -> Any:
-        """Let the factory's name stand for the model's, and remember where the recipe was."""
+        """Use the factory's name as `model`, and default `folder` to the recipe's folder."""
         if not (isinstance(data, dict) and isinstance(factory := data.get("factory"), str)):
             return data
         if data.get("model") not in (None, factory):
@@ -154,7 +154,7 @@ class VaeSettings(FactorySettings):
     attention: Attention = "full"
     pixel_range: PixelRange = (-1, 1)
     cast_pixels_first: bool = False
-    """This key sends pixels to half precision before they are stretched to `pixel_range`."""
+    """If True, pixels are cast to half precision before they are scaled to `pixel_range`."""
     assumed_scaling_factor: Positive | None = None
     """This factor applies to a 4-channel checkpoint that could be SD 1.x's or SDXL's."""
     # These four keys replace the values in the model's config.
@@ -187,7 +187,7 @@ class FeatureSettings(FactorySettings):
     weights: ModelLocation | None = None
     storage: StoredType | None = None
     input_size: Count | None = None
-    """A `timm:` model is fed images of this side, in the place of those it was trained on."""
+    """A `timm:` model gets square images of this size instead of its training size."""
     pixel_range: PixelRange | None = None
     """A factory's module takes pixels in this range. The default is [-1, 1]."""
 

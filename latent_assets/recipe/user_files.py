@@ -79,7 +79,7 @@ def parse_json(
 
 
 def _refuse_special(mode: int) -> None:
-    if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):  # `open` has its own words for a folder.
+    if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):  # `open` has its own error for a folder.
         raise NotAFileError
 
 
@@ -91,7 +91,7 @@ def _is_standard_input(status: os.stat_result) -> bool:
 
 
 def _open_without_waiting(path: Path, buffering: int = -1) -> IO[bytes]:
-    """Open a file at once, where a plain `open` of a pipe would wait for a writer."""
+    """Open a file without blocking, as a plain `open` of a FIFO would wait for a writer."""
 
     def opener(name: str, flags: int) -> int:
         descriptor = os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY)

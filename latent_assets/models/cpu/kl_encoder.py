@@ -1,7 +1,8 @@
 """This module speeds up the encoder of an `AutoencoderKL` on a CPU.
 
-The residual blocks get Winograd convolutions, which normalise each band of pixels as they go. The
-large levels take one image at a time, since a batch would take a gigabyte and miss the cache.
+The residual blocks use Winograd convolutions, with the normalisation fused into each band of rows.
+The high-resolution levels run on about 256x256 pixels (at least one image) at a time, since a whole
+batch would take a gigabyte and miss the CPU cache.
 """
 
 import math
@@ -15,7 +16,7 @@ from torch.nn import functional
 
 from latent_assets.models.cpu.winograd import MIN_CHANNELS, Fill, WinogradConvolution
 
-_PIXELS_PER_SUM = 256  # Over a flat image, longer sums in float32 round all one way.
+_PIXELS_PER_SUM = 256  # Longer float32 sums have a rounding bias on uniform images.
 _SUMS_AT_ONCE = 16
 _PIXELS_AT_ONCE = 256**2
 
@@ -32,7 +33,7 @@ def faster_residual(layer: Any) -> nn.Module | None:
 
 
 def exact_norm(layer: nn.Module) -> nn.Module | None:
-    """Give a norm contiguous input. With the channels last, torch's own can be 1e-4 off."""
+    """Make a GroupNorm's input contiguous, as torch's channels-last kernel can be 1e-4 off."""
     if not (isinstance(layer, torch.nn.GroupNorm) and layer.num_channels >= MIN_CHANNELS):
         return None
     layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
@@ -40,7 +41,7 @@ def exact_norm(layer: nn.Module) -> nn.Module | None:
 
 
 class _Residual(nn.Module):
-    """This block overwrites its input, which an encoder has no further use for."""
+    """This block may overwrite its input in place, which is safe as the encoder never reuses it."""
 
     def __init__(self, plain: Any) -> None:
         super().__init__()
@@ -79,7 +80,7 @@ def _moments(image: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     height, width, channels = image.shape
     lanes = math.gcd(height * width, _SUMS_AT_ONCE)
     parts = image.reshape(-1, lanes * channels).split(_PIXELS_PER_SUM)  # type: ignore[no-untyped-call]
-    # This operator gives each column's mean and variance several times faster than `var_mean`.
+    # This operator computes each column's mean and variance several times faster than `var_mean`.
     found = [torch.stack(torch.batch_norm_update_stats(part, None, None, 0)) for part in parts]
     means, variances = torch.stack(found, 1).double().view(2, len(parts), lanes, groups, -1)
     shares = torch.tensor([len(part) for part in parts], dtype=torch.float64)

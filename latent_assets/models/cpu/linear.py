@@ -1,10 +1,10 @@
-"""This module lays out the weights of a linear layer for oneDNN once, and not on every call."""
+"""This module prepacks a linear layer's weights for oneDNN, to avoid reordering on every call."""
 
 from functools import cached_property
 
 import torch
 
-_MIN_WEIGHTS = 2**16  # A call to oneDNN costs more than a smaller product.
+_MIN_WEIGHTS = 2**16  # For smaller layers, oneDNN's call overhead outweighs the gain.
 _TYPICAL_ROWS = 1024
 
 
@@ -26,7 +26,7 @@ class _PackedLinear(torch.nn.Linear):
 
     @cached_property
     def _packed(self) -> torch.Tensor:
-        """Pack the weights only on the first call, since a fused block may do this work instead."""
+        """Pack the weights lazily, since a fused block may replace this layer before it runs."""
         return packed(self.weight)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

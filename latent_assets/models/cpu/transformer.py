@@ -1,7 +1,8 @@
 """This module speeds up timm's transformer blocks on a CPU.
 
-GELU, layer scale and residual sums move into oneDNN's products. Parts of a batch run side by side
-on their own cores, since threads that share each short product would keep waiting for each other.
+GELU, layer scale and residual additions are fused into oneDNN's matrix multiplications. Chunks of a
+batch run in parallel on separate cores, since splitting each small multiplication across threads
+would lose time to synchronisation.
 """
 
 import math
@@ -36,7 +37,7 @@ def blocks_side_by_side(layer: Any) -> nn.Module | None:
 
 
 class _FusedBlock(nn.Module):
-    """This block takes over the plain block's layers and changes them, so it needs a copy."""
+    """This block reuses the layers of `plain` and mutates them, so pass a copy."""
 
     def __init__(self, plain: Any) -> None:
         super().__init__()
@@ -64,7 +65,7 @@ def _scaled(layer: Any, scale: nn.Module) -> tuple[Tensor, Tensor | None]:
 
 
 class SideBySide(nn.Sequential):
-    """This sequence runs parts of a batch in threads, so its layers must keep samples apart."""
+    """This module runs chunks of a batch in parallel threads, so no layer may mix samples."""
 
     def forward(self, batch: Tensor) -> Tensor:
         threads = torch.get_num_threads()
@@ -85,7 +86,8 @@ class SideBySide(nn.Sequential):
 @cache
 def _pool(parts: int, threads_each: int) -> ThreadPoolExecutor:
     def limit_threads() -> None:
-        torch.get_num_threads()  # A thread's first call takes over the default, once.
+        # This triggers torch's per-thread initialisation now, or it would overwrite our limit.
+        torch.get_num_threads()
         torch.set_num_threads(threads_each)
 
     return ThreadPoolExecutor(parts, "model-part", limit_threads)

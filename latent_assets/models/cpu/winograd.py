@@ -1,7 +1,8 @@
 """This module does a 3x3 convolution with a quarter of the multiplications, by Winograd's F(4x4).
 
-Each patch of 6x6 pixels is taken to 36 values per channel. Each of those mixes its channels by
-itself, and the results give a tile of 4x4 pixels. The work goes in bands that stay in the cache.
+Each 6x6 patch is transformed into 36 values per channel. Each of the 36 gets its own matrix
+multiplication over the channels, and the inverse transform gives a 4x4 output tile. Images are
+processed in bands of rows that fit the CPU cache.
 """
 
 import math
@@ -17,7 +18,8 @@ MIN_CHANNELS = 128
 """With fewer channels than this, the transforms cost all that is saved."""
 
 _PATCH = TILE + 2
-# Infinity is the sixth point. These five points round less than the usual 0, 1, -1, 2 and -2.
+# Infinity is the sixth interpolation point. These five give less rounding error than the usual 0,
+# 1, -1, 2 and -2.
 _POINTS = (0, 1, -1, 1 / 2, -2)
 _TILES_PER_THREAD = 256
 _WIDEST_AT_FULL_BANDS = 256
@@ -35,7 +37,7 @@ class WinogradConvolution:
         self._to_tile = torch.kron(_evaluation(TILE), _evaluation(TILE)).T.float().contiguous()
         self._weight = layer.weight
         self._kernels, self._tiles_packed_for = torch.empty(0), 0
-        # The product at the point (1, 1) reaches each pixel of the tile once.
+        # The bias goes at the point (1, 1), which the output transform adds once to every pixel.
         bias = torch.zeros(_PATCH, _PATCH, layer.out_channels)
         bias[1, 1] = 0 if layer.bias is None else layer.bias
         self._bias = bias.flatten()
@@ -82,7 +84,8 @@ class WinogradConvolution:
     def _transformed_patches(self, padded: Tensor) -> Tensor:
         """Return (tiles, 36 C). Each strip of six rows is transformed down, and then across.
 
-        One axis at a time takes a third of the arithmetic. On the way back, copies eat that gain.
+        Transforming each axis separately takes a third of the arithmetic. The output transform does
+        not do this, because the extra copies would cancel the gain.
         """
         images, height, width, channels = padded.shape
         values = padded.new_empty(images, height // TILE, width // TILE, _PATCH, _PATCH * channels)
@@ -96,8 +99,8 @@ class WinogradConvolution:
         return values.view(-1, _PATCH**2 * channels)
 
     def _products(self, values: Tensor) -> Tensor:
-        """Mix (tiles, 36 C) in one grouped 1x1 convolution, a third faster than with `bmm`."""
-        # oneDNN lays the kernels out for one shape, and with another may be fifty times slower.
+        """Multiply (tiles, 36 C) in one grouped 1x1 convolution, a third faster than `bmm`."""
+        # oneDNN packs the kernels for one input shape, and may be fifty times slower on another.
         tiles = len(values)
         if tiles > self._tiles_packed_for:
             self._pack(tiles)
@@ -147,5 +150,5 @@ def _whole_tiles(side: int) -> int:
 
 
 def _even_step(total: int, most: int) -> int:
-    """Return a step that needs as few steps as `most` does, and leaves the last nearly full."""
+    """Return the size that splits `total` most evenly into the fewest chunks of up to `most`."""
     return math.ceil(total / math.ceil(total / max(most, 1)))

@@ -57,7 +57,7 @@ class Family(NamedTuple):
 class Encoder(NamedTuple):
     family: Family
     architecture: str
-    """timm knows the architecture by this name."""
+    """This is timm's name for the architecture."""
     published: str | None
     """The weights are in this repository of the hub, if there is one."""
     heads: int | None = None

@@ -40,7 +40,7 @@ class _NormalizeAndResize(torch.nn.Module):
 
 
 class _PatchTokens(torch.nn.Module):
-    """This layer gives features (B, tokens, channels), without class tokens and registers."""
+    """This layer returns features (B, tokens, channels), without class and register tokens."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ def load_timm_model(
     files: ModelFiles, name: str, arguments: dict[str, Any], fed: Pixels
 ) -> Network:
     """Build any timm model and load it strictly, which timm's own loader does not always do."""
-    # The meta device is no use here, as many models compute buffers that no checkpoint holds.
+    # We cannot build on the meta device, as many models compute buffers that no checkpoint holds.
     try:
         model: Any = timm.create_model(name.partition(".")[0], **arguments)
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
@@ -97,7 +97,7 @@ def load_timm_model(
 
 
 def _with_own_classifier(tensors: Tensors, model: Any) -> Tensors:
-    """Keep the model's own classifier. It never runs, so the weights may have any, or none."""
+    """Ignore the checkpoint's classifier head, which never runs, and keep the initial one."""
     named = model.pretrained_cfg.get("classifier") or ()
     prefixes = tuple(f"{name}." for name in ([named] if isinstance(named, str) else named))
     kept = {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}
@@ -119,7 +119,7 @@ def _find_layout(tokens: _PatchTokens, name: str, side: int) -> None:
     if len(shape) not in (3, 4) or tokens(pixels).shape[-1] != width:
         raise ModelError(f"timm:{name} gives no single map or sequence of {width} channels.")
     if len(shape) == 3:
-        # Some models have a class token without counting it.
+        # Some models have a class token that `num_prefix_tokens` does not count.
         has_class_token = any("cls_token" in key for key in tokens.model.state_dict())
         tokens.prefix_tokens = tokens.prefix_tokens or int(
             has_class_token and _is_grid(shape[1] - 1)
@@ -135,7 +135,7 @@ def _is_grid(tokens: int) -> bool:
 def _converted(tensors: Tensors, model: Any, name: str) -> Tensors:
     """Have timm convert weights from an older layout, and resize their position embeddings.
 
-    timm antialiases those, as REPA does. transformers does not, and is 8 to 15% off.
+    timm resizes them with antialiasing, as REPA does. transformers does not, and is 8 to 15% off.
     """
     # Each of timm's model files has a function of this name, if it needs one.
     convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
@@ -149,7 +149,7 @@ def _converted(tensors: Tensors, model: Any, name: str) -> Tensors:
 
 
 def _check_patches(tensors: Tensors, model: Any, name: str) -> None:
-    """Refuse patches of another size, which timm would resize, and so make another model."""
+    """Reject weights with another patch size, which timm would resample into a different model."""
     if (ours := model.state_dict().get(_PATCH_WEIGHTS)) is None:
         return
     for theirs in (tensors[key] for key in _PATCH_WEIGHTS_IN_FILES if key in tensors):

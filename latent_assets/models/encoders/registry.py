@@ -16,7 +16,7 @@ from latent_assets.recipe import FeatureSettings
 
 logger = get_logger(__name__)
 
-# Raise these numbers when a change to the code changes the values.
+# Bump these versions when a code change alters the computed values.
 _REPA_CODE_VERSION = 1
 _TIMM_CODE_VERSION = 1
 
@@ -73,7 +73,7 @@ class RepaVit(_VisionEncoder):
 
 
 class TimmModel(_VisionEncoder):
-    """This model gives any timm model's features, from input like that which it was trained on."""
+    """This model computes any timm model's features, with the input settings of its training."""
 
     def __init__(self, name: str, weights: str | None, input_size: int | None) -> None:
         self._files = _find_timm_files(name, weights)
@@ -102,7 +102,7 @@ class TimmModel(_VisionEncoder):
 
 
 def _find_timm_files(name: str, weights: str | None) -> ModelFiles:
-    """Find the files, with a config in timm's layout. timm is slow to import, so it comes last."""
+    """Find the files and a timm config. timm is slow to import, so it is only the fallback."""
     files = find_files(weights, _WEIGHT_NAMES) if weights else _find_published(name)
     if files.config.get("pretrained_cfg", {}).keys() >= {"input_size", "mean", "std"}:
         return files

@@ -17,12 +17,12 @@ from latent_assets.recipe.fields import CHECKPOINT_SUFFIXES
 from latent_assets.recipe.sections import FactorySettings
 from latent_assets.strictness import warn_or_refuse
 
-# Raise this number when a change to the code changes the values.
+# Bump this version when a code change alters the computed values.
 _CODE_VERSION = 1
 
 
 class Factory:
-    """A factory hashes the user's code and files when it is made, and runs the code only later."""
+    """A factory hashes the user's code and files on construction, and runs the code only later."""
 
     def __init__(
         self, settings: FactorySettings, pixel_range: tuple[float, float], strict: bool
@@ -63,7 +63,7 @@ class Factory:
             ) from None
 
     def call(self, function: Callable[..., object]) -> object:
-        """Call the function from within the recipe's folder, and check what it has used."""
+        """Call the function in the recipe's folder, then check for changed or unhashed files."""
         with self.code.running(f"the factory {self.name}"), self._in_folder():
             built = function(**_with_texts(self._args, str))
         if self._file_statuses() != self._statuses:
@@ -88,7 +88,7 @@ class Factory:
         warn_or_refuse(*doubts, strict=self._strict, error=ModelError)
 
     def _in_folder(self) -> Any:
-        """Enter the recipe's folder unless it has gone, as an installed factory needs none."""
+        """Change to the recipe's folder if it exists. An installed factory works without it."""
         return chdir(self._folder) if self._folder.is_dir() else nullcontext()
 
     def _as_passed(self, text: str) -> str:
@@ -129,13 +129,13 @@ class Factory:
         return digest_json([(self._listed_as(f), digest_file(f)) for f in self._walk_files()])
 
     def _file_statuses(self) -> list[tuple[int, int, int]]:
-        """Return what shows cheaply that the files are still those that were hashed."""
+        """Return each file's inode, size and ctime, to detect a change without hashing again."""
         return [(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, self._walk_files())]
 
 
 @lru_cache(maxsize=16)
 def _modules_of(folder: Path, fingerprint: str) -> dict[str, ModuleType]:
-    """Share the modules of unchanged code, which may register classes that refuse a second try."""
+    """Cache imported modules by fingerprint, as importing twice may fail to re-register classes."""
     return {}
 
 
@@ -151,7 +151,7 @@ def _files_below(folder: Path) -> Iterator[Path]:
 
 
 def _may_be_weights(path: Path) -> bool:
-    """Accept a folder only if it holds a checkpoint, as a word such as `train` may name one."""
+    """Accept any file, but a folder only if it has a checkpoint, as `train` may match by chance."""
     try:
         if path.is_dir():
             return any(file.name.endswith(CHECKPOINT_SUFFIXES) for file in path.iterdir())

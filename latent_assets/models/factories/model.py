@@ -1,7 +1,7 @@
-"""This module describes a user's model as a VAE or a feature encoder, as the pipeline wants it.
+"""This module adapts a user's model to the pipeline's interface for a VAE or feature encoder.
 
-Only running the model tells what it returns. That probe is kept in the user's cache folder under
-the model's fingerprint, so that a run with nothing to do imports neither the model nor torch.
+The output's kind and shape are found by a test run, the probe. Its result is cached on disk by the
+model's fingerprint, so that a run with nothing to do imports neither the model nor torch.
 """
 
 import uuid
@@ -22,14 +22,14 @@ from latent_assets.recipe import FeatureSettings, VaeSettings
 if TYPE_CHECKING:
     from latent_assets.models.decoder import Decoder
 
-# Raise this number when a probe records something else.
+# Bump this version when the contents of a probe change.
 _PROBE_VERSION = 1
 
 OutputKind = Literal["moments", "latents", "codes", "features"]
 
 
 class Probe(BaseModel):
-    """A probe is what one trial of the model on square images showed."""
+    """A probe records the results of a test run of the model on square images."""
 
     image_size: int
     kind: OutputKind
@@ -61,7 +61,8 @@ class _FactoryModel:
                 "code, `args` and `files` are the same. So new rows may not match stored ones. "
                 "List in `files` everything that it reads, and seed what it draws at random."
             )
-            # Under `strict` the probe stays, so that the next run is refused too.
+            # Under `strict`, `doubt` has raised, so the cached probe stays and the next run fails
+            # too.
             with suppress(OSError):
                 self._cached.unlink()
         return network.as_network(self._factory, module, self._probe)
@@ -76,7 +77,7 @@ class _FactoryModel:
         from latent_assets.models.factories.network import run_probe
 
         probe = run_probe(self._factory, image_size, is_vae)
-        # Several workers may write at once, and a home may be absent or read-only.
+        # The write is atomic as workers may race, and optional as the cache may not be writable.
         unfinished = self._cached.with_name(f"{uuid.uuid4().hex}.tmp")
         with suppress(OSError):
             self._cached.parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +99,7 @@ class FactoryVae(_FactoryModel):
         channels = lengths.get("codebook", 1) if kind == "codes" else shape[0] // 2
         conventions = posterior_conventions(settings, channels, {})
         conventions["pixel_range"] = self._factory.pixel_range
-        # Codes that form no grid put no demand on the sides of an image.
+        # Codes that are not a grid get a factor of 1, so any image size is allowed.
         conventions["downsampling"] = max(round(image_size / lengths.get("height", image_size)), 1)
         if kind == "latents":
             conventions["deterministic"] = True

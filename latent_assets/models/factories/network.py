@@ -18,7 +18,7 @@ from latent_assets.models.factories.factory import Factory
 from latent_assets.models.factories.model import OutputKind, Probe
 from latent_assets.posterior import LOG_VARIANCE_RANGE
 
-# Two float32 results that differ by more than this share differ by more than their rounding.
+# A relative difference above this cannot be explained by float32 rounding.
 _ROUNDING = 1e-2
 
 
@@ -39,7 +39,7 @@ def build(factory: Factory, seed: int = 0) -> nn.Module:
             )
         with factory.code.running(f"preparing the module of {factory.name}"):
             module.cpu().float().eval()
-    # torch cannot copy a module with a computed tensor, such as the one that `weight_norm` leaves.
+    # torch cannot deep-copy a module with a non-leaf tensor, such as `weight_norm` creates.
     for layer in module.modules():
         for name, value in vars(layer).items():
             if isinstance(value, Tensor) and value.grad_fn:
@@ -151,7 +151,7 @@ def _differ(first: Tensor, second: Tensor) -> bool:
         return True
     if not first.is_floating_point():
         return bool((first != second).float().mean() > _ROUNDING)
-    # The filling that stands for a missing log-variance would hide any difference.
+    # The placeholder log-variances would dominate the norm and hide any difference.
     size = second[second != LOG_VARIANCE_RANGE[0]].norm()
     return bool((first - second).norm() > _ROUNDING * size)
 
@@ -168,7 +168,7 @@ class _ToPixelRange(nn.Module):
 
 
 class _CheckedBody(nn.Module):
-    """This layer runs the user's module, and holds each batch to what the probe found."""
+    """This layer runs the user's module, and validates each output against the probe."""
 
     def __init__(self, factory: Factory, module: nn.Module, probe: Probe) -> None:
         super().__init__()
@@ -223,7 +223,7 @@ def _as_vae_output(output: Any) -> tuple[OutputKind, Tensor] | None:
     if isinstance(output, Tensor) and not (output.is_floating_point() or output.is_complex()):
         return ("codes", output) if 2 <= output.ndim <= 4 else None
     if _is_floats(output, 4):
-        # A posterior without width lets every reader of moments work on plain latents.
+        # Plain latents are stored with near-zero variance, so that any reader of moments works.
         return "latents", torch.cat([output, torch.full_like(output, LOG_VARIANCE_RANGE[0])], 1)
     match output:
         case (mean, log_variance) if _is_floats(mean, 4) and _is_floats(log_variance, 4):

@@ -1,9 +1,9 @@
 """This module finds a factory's source code without running it, and later imports it.
 
-Python's own import would not do, as it keeps the first version of a module for the life of the
-process, trusts a .pyc file whose source changed within the same second, and has room for only one
-module of each name. So a project's modules are compiled from the very bytes that were hashed, and
-are in `sys.modules` only while their code runs.
+Python's normal import is unsuitable: it caches the first version of a module for the life of the
+process, trusts a .pyc file whose source changed within the same second, and allows only one module
+of each name. So a project's modules are compiled from the exact bytes that were hashed, and are in
+`sys.modules` only while their code runs.
 """
 
 import ast
@@ -31,7 +31,7 @@ _digests_at_first_use: dict[Path, str] = {}
 
 
 class UserCode:
-    """This object holds a factory's module as it was found, with the modules that it imports."""
+    """This object holds a snapshot of a factory's source, and of the modules that it imports."""
 
     def __init__(self, module: str, folder: Path) -> None:
         self._root = _find_root(module, folder)
@@ -58,7 +58,7 @@ class UserCode:
             _require_unchanged(self._root / self._package, digests[self._package])
 
     def unhashed_files(self) -> list[Path]:
-        """Return the files of the imported modules that no import statement leads to."""
+        """Return the files of imported modules that the scan of import statements missed."""
         found = (module for name, module in self.modules.items() if name not in self._sources)
         return [Path(file) for module in found if (file := getattr(module, "__file__", None))]
 
@@ -78,7 +78,7 @@ class UserCode:
 
     @contextmanager
     def running(self, activity: str) -> Iterator[None]:
-        """Let the project's modules be imported, and report an exception as the user's."""
+        """Make the project's modules importable, and wrap their exceptions in FactoryError."""
         with _import_lock:
             if self._own_names is None:
                 self._own_names = set() if self._is_installed else self._top_level_names()
@@ -122,7 +122,7 @@ class UserCode:
         names = {name.partition(".")[0] for name in self._sources}
         for path in self._root.iterdir():
             name = path.name.removesuffix(".py")
-            with suppress(OSError):  # The folder may hold others that this user cannot enter.
+            with suppress(OSError):  # This user may lack access to some subfolders.
                 if _source_file(name, self._root) or (path.is_dir() and _is_free_name(name)):
                     names.add(name)
         return names - _NEVER_REPLACED
@@ -186,7 +186,7 @@ def _find_root(module: str, folder: Path) -> Path:
 
 
 def _follow_imports(module: str, root: Path) -> tuple[dict[str, bytes], set[str]]:
-    """Read the module, and each one below `root` to which its import statements lead.
+    """Read the source of the module and of all that it imports from `root`, transitively.
 
     The second result has the top-level names that those statements import from elsewhere.
     """
@@ -201,7 +201,7 @@ def _follow_imports(module: str, root: Path) -> tuple[dict[str, bytes], set[str]
         waiting.append(parent)
         if file := _source_file(name, root):
             sources[name] = file.read_bytes()
-            # Importing the module reports a fault in its source, with the line.
+            # A syntax error is reported later, with its line, when the module is imported.
             with suppress(SyntaxError, ValueError):
                 package = name if file.name == "__init__.py" else parent
                 waiting.extend(_imported_names(sources[name], package))
@@ -221,7 +221,7 @@ def _imported_names(source: bytes, package: str) -> Iterator[str]:
 
 
 def _report(activity: str, error: BaseException) -> Lines:
-    """Put the traceback in the message, which is all that leaves a worker process."""
+    """Put the traceback in the message, since only the message is sent back from a worker."""
     shown = traceback.TracebackException.from_exception(error)
     shown.stack[:] = [f for f in shown.stack if not any(part in f.filename for part in _PLUMBING)]
     cause = f"{type(error).__name__}: {error}".splitlines()[0]

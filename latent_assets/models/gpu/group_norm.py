@@ -1,4 +1,4 @@
-"""This module normalises groups in two passes over memory, which also add biases and residuals.
+"""This module computes GroupNorm in two passes over memory, with bias and residual adds fused.
 
 All tensors here are (B, H, W, C) and contiguous.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from latent_assets.models.gpu import kernels
 
-# The chunks do not depend on the batch, so neither do an image's statistics.
+# The chunk size is fixed, so an image's statistics do not depend on the batch.
 _CHUNK_SIZE = 256
 _SUM_TILE = {"rows": 16, "lanes": 128, "num_warps": 4}
 _NORMALIZE_TILE = {"rows": 32, "lanes": 128, "num_warps": 4}
@@ -20,7 +20,7 @@ _MOMENTS_FOLDED_AT_ONCE = 2048
 
 
 class Term(NamedTuple):
-    """A term stands for `values * gain + bias`, which is worked out by the kernel that reads it."""
+    """A term represents `values * gain + bias`, evaluated lazily by the kernel that reads it."""
 
     values: Tensor
     gain: float = 1.0
@@ -29,14 +29,14 @@ class Term(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """These features come with the mean and deviations of each chunk of their pixels."""
+    """These features carry the mean and the sum of squared deviations of each chunk of pixels."""
 
     term: Term
     moments: Tensor
 
 
 class Deferred(NamedTuple):
-    """These features are a sum of terms, perhaps normalised, that has not been written out."""
+    """These features are a sum of terms, optionally normalised, that is not yet materialised."""
 
     terms: Sequence[Term]
     affine: Tensor | None = None
@@ -44,18 +44,18 @@ class Deferred(NamedTuple):
 
 
 class Feed(NamedTuple):
-    """A layer wants its input padded with zeros, less a centre, times a gain, and in this type."""
+    """A feed describes a layer's input: zero-padded, minus `centre`, times `gain`, in `dtype`."""
 
     dtype: torch.dtype
     gain: float = 1.0
     padding: tuple[int, int] = (0, 0)
-    """This many rows and columns come before the features, and this many after them."""
+    """These are the numbers of padding rows and columns before and after the features."""
     centre: Tensor | None = None
     """The centre is (B, C)."""
 
 
 def measured(terms: Sequence[Term], dtype: torch.dtype) -> Measured:
-    """Measure the sum of the terms. A sum of several is also written out, in `dtype`."""
+    """Compute the statistics of the terms' sum. A sum of several is materialised in `dtype`."""
     values = terms[0].values
     images, height, width, channels = values.shape
     chunks = triton.cdiv(height * width, _CHUNK_SIZE)
@@ -99,7 +99,7 @@ def _with_padding_filled(values: Tensor, feed: Feed) -> Tensor:
 
 
 def _arguments(terms: Sequence[Term]) -> tuple[tuple[object, ...], ...]:
-    """Write terms as tuples. A missing bias is left out, since Triton cannot pass on None."""
+    """Convert terms to kernel arguments. A missing bias is omitted, as Triton cannot pass None."""
     return tuple(
         (values, gain, *(() if bias is None else (bias, bias.expand(len(values), -1).stride(0))))
         for values, gain, bias in terms

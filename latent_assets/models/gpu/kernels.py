@@ -1,8 +1,8 @@
-"""This module has Triton kernels for group normalisation of features whose channels come last.
+"""This module has Triton kernels for group normalisation of channels-last features.
 
-Each program takes a run of pixels and a run of neighbouring channels, so it reads whole rows of
-memory. The kernels compute in float32, whatever the types of the tensors. An argument that is None
-removes its part of a kernel when Triton compiles it.
+Each program handles a block of pixels and a block of adjacent channels, so its reads are coalesced.
+The kernels compute in float32, whatever the tensors' dtypes. Passing None for an argument compiles
+out the code that uses it.
 """
 
 # mypy: allow-untyped-decorators
@@ -13,7 +13,7 @@ import triton.language as tl
 
 @triton.jit
 def _place(channels: int, lanes: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return this program's image, the number of its run of pixels, and its channels."""
+    """Return this program's image index, pixel block index and channel indices."""
     runs_of_channels = tl.cdiv(channels, lanes)
     channel = tl.program_id(0) % runs_of_channels * lanes + tl.arange(0, lanes)
     return tl.program_id(1).to(tl.int64), tl.program_id(0) // runs_of_channels, channel
@@ -33,7 +33,7 @@ def _load_sum(
     channel: tl.tensor,
     channels: int,
 ) -> tl.tensor:
-    """Add up terms of values and a gain, after which a bias and its stride per image may come."""
+    """Sum the terms. Each is (values, gain) or (values, gain, bias, bias stride per image)."""
     total = tl.zeros(offsets.shape, tl.float32)
     for number in tl.static_range(len(terms)):
         term = terms[number]
@@ -97,7 +97,7 @@ def fold_into_groups(
 ) -> None:
     """Turn one group's moments into the scale and shift that normalise each of its channels.
 
-    `affine` is (images, 2, channels). The sums are in float64, where they do not cancel.
+    `affine` is (images, 2, channels). The sums use float64 to avoid catastrophic cancellation.
     """
     image, chunks = tl.program_id(1).to(tl.int64), tl.cdiv(pixels, chunk_size)
     channel = tl.program_id(0) * group_size + tl.arange(0, lanes)
@@ -142,7 +142,7 @@ def add_and_normalize(
 ) -> None:
     """Add the terms, apply `affine` and SiLU, subtract `centre`, and write the result to `out`.
 
-    `out` may lie within a tensor that is wider and higher than the terms.
+    `out` may be a view into a larger, padded tensor.
     """
     image, run, channel = _place(channels, lanes)
     pixel = (run * rows + tl.arange(0, rows))[:, None]

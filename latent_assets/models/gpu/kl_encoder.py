@@ -1,7 +1,7 @@
 """This module runs the work between the convolutions of a KL encoder in fused kernels.
 
-Each step hands on the terms of a sum that it has not worked out, such as a convolution's output,
-its bias and a residual. The next step adds them up in the pass that it needs anyway.
+Each step returns the unevaluated terms of a sum, such as a convolution's output, its bias and a
+residual. The next step adds them while it reads its input, which saves a pass over memory.
 """
 
 from collections.abc import Iterator

@@ -28,10 +28,10 @@ from latent_assets.strictness import warn_or_refuse
 if TYPE_CHECKING:
     from latent_assets.models.text.network import Tokenize
 
-# Raise this number when a change to the code changes the values.
+# Bump this version when a code change alters the computed values.
 _CODE_VERSION = 1
-# The first version pooled where transformers does. This version is in a fingerprint only if that
-# is not the end of the text, so that the columns which were right are kept.
+# Version 1 pooled at the same token as transformers. Version 2 enters a fingerprint only if that
+# token is not the end-of-text token, so that columns that were already correct stay valid.
 _POOLING_CODE_VERSION = 2
 
 _FAMILIES = {"t5": "t5", "clip": "clip", "clip_text_model": "clip"}
@@ -50,8 +50,8 @@ _VOCABULARIES = {
     "t5": [[_WHOLE_TOKENIZER], ["spiece.model"]],
     "clip": [["vocab.json", "merges.txt"], [_WHOLE_TOKENIZER]],
 }
-# With this `eos_token_id`, which most published configs have, transformers pools at the token
-# with the highest number. With any other, it pools at the token with that number.
+# With this `eos_token_id`, which most published configs have, transformers pools at the highest
+# token id in the text. With any other value, it pools at the token with that id.
 _LEGACY_END = 2
 _DEFAULT_END, _DEFAULT_END_NUMBER = "<|endoftext|>", 49407
 
@@ -59,7 +59,7 @@ _DEFAULT_END, _DEFAULT_END_NUMBER = "<|endoftext|>", 49407
 class TextEncoder:
     """A text encoder gives a row for each token, and then one for the pooled output if it has one.
 
-    All rows are as wide as the wider of those two kinds.
+    All rows are zero-padded to the larger of the hidden width and the pooled width.
     """
 
     def __init__(self, settings: TextSettings, strict: bool = False) -> None:
@@ -164,7 +164,7 @@ class TextEncoder:
 
 
 def _find_tokenizer(model: ModelFiles, subfolder: str, family: str, strict: bool) -> ModelFiles:
-    """Return a vocabulary, and then each other file that transformers reads if it exists."""
+    """Return the vocabulary files, followed by those optional tokenizer files that exist."""
     repository = open_repository(model.name, None, model.commit)
 
     def below(names: Sequence[str]) -> list[str]:
@@ -182,8 +182,8 @@ def _find_tokenizer(model: ModelFiles, subfolder: str, family: str, strict: bool
             warn_or_refuse(doubt, strict=strict, error=ModelError)
             others = [repository.cached(name) for name in optional]
     else:
-        # The settings come first, so that a download that stops early leaves no vocabulary
-        # which a later run without a network would take for the whole tokenizer.
+        # Fetch the settings first. Otherwise an interrupted download could leave only the
+        # vocabulary, which a later offline run would mistake for the complete tokenizer.
         settings = {name: repository.fetch(name) for name in below(_SETTINGS)}
         vocabulary = repository.require(choices)
         others = [repository.fetch(optional[0]), *settings.values()]
@@ -226,7 +226,7 @@ def transformers_pools_at_the_end(
     stated: object = config.get("eos_token_id", _DEFAULT_END_NUMBER)
     if end is None or stated != _LEGACY_END:
         return stated == end
-    # A special token that the vocabulary lacks is given the next free number.
+    # A special token that the vocabulary lacks is given the next free id.
     special = (value for key, value in settings.items() if key.endswith(("_token", "_tokens")))
     has_unnumbered = any(token not in numbers for token in _tokens_in(list(special)))
     has_later_tokens = has_unnumbered or max(numbers.values()) > end

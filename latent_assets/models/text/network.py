@@ -27,7 +27,7 @@ Tokenize = Callable[[Sequence[str]], list[Tokens]]
 
 
 class _Embeddings(torch.nn.Module):
-    """This layer turns (B, T) token numbers, padded with `NO_TOKEN`, into rows of embeddings."""
+    """This layer turns (B, T) token ids, padded with `NO_TOKEN`, into rows of embeddings."""
 
     def __init__(self, model: Any, layer: int | None, end_of_text: Any) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class _Embeddings(torch.nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         mask = ids != NO_TOKEN
-        # CLIP looks only backward, so what follows a text cannot change it.
+        # CLIP's attention is causal, so trailing padding needs no mask.
         output = self.model(
             ids.clamp(min=0),
             attention_mask=None if self.is_clip else mask,
@@ -54,7 +54,7 @@ class _Embeddings(torch.nn.Module):
     def _pool(self, ids: Tensor, states: Tensor) -> Tensor:
         """Pool at the first end-of-text token, which the padding may repeat.
 
-        With most configs, transformers would pool at a token that was added to the vocabulary.
+        With most configs, transformers pools at the highest id, which is wrong for added tokens.
         """
         ends = ids.eq(self.end_of_text).int().argmax(1)
         pooled = states.take_along_dim(ends[:, None, None], 1)
@@ -69,7 +69,7 @@ def load_network(
     kind: Any = transformers.T5EncoderModel if end_of_text is None else transformers.CLIPTextModel
     if projection:
         kind = transformers.CLIPTextModelWithProjection
-        # In a whole CLIP's config, that of the text half may be a default.
+        # In a full CLIP config, the text config's `projection_dim` may be just the default.
         options["projection_dim"] = projection
     with _loading(files.name):
         model, report = kind.from_pretrained(
@@ -108,7 +108,7 @@ def tokenize(tokenizer: Any, limit: int, is_padded: bool, texts: Sequence[str]) 
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
-    """Explain a failure, and silence the notice of a decoder or vision tower that is unused."""
+    """Wrap failures in ModelError, and silence warnings about unused decoder or vision weights."""
     logs: Any = transformers.logging
     verbosity, has_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()

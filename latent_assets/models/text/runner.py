@@ -25,7 +25,7 @@ class Embedding(NamedTuple):
     pooled: NDArray[Any] | None
     is_truncated: bool
     has_unknown_tokens: bool
-    """This flag says that the model got the unknown token in the place of some of the text."""
+    """This flag says that the tokenizer replaced part of the text with the unknown token."""
 
 
 class EncodedTexts(NamedTuple):

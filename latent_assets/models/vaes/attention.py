@@ -10,7 +10,7 @@ from torch.nn import functional
 from latent_assets.recipe import Attention
 
 WINDOW = 17
-# A tile of 8x8 queries reaches 24x24 keys. That is twice a window, but one dense product.
+# An 8x8 tile of queries attends to 24x24 keys: twice a window's work, but in one dense matmul.
 _TILE = 8
 
 
@@ -71,7 +71,7 @@ def _gather(grid: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> to
 
 
 def attended(block: Any, project: Callable[[torch.nn.Module], torch.Tensor]) -> torch.Tensor:
-    """Mix the values of an attention block that has one head, in the way that is set for it.
+    """Compute a single-head block's attention, of the kind that `set_attention` chose.
 
     `project` applies one of the block's layers to its normalised input, and returns (B, H, W, C).
     """
@@ -90,7 +90,7 @@ def full_attention(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tens
 
 
 class _Processor:
-    """This processor runs a VAE's attention block, which has one head, with another mixing."""
+    """This processor runs a VAE's single-head attention block with neighborhood or no attention."""
 
     def __init__(self, attention: Attention) -> None:
         self.attention = attention

@@ -32,7 +32,7 @@ BATCH_NORM = "bn.running_mean", "bn.running_var"
 _NO_SHIFT = {"shift_factor": None, "latents_mean": None, "latents_std": None}
 SCALING_KEYS = {"scaling_factor", *_NO_SHIFT}
 
-# These config keys shape an encoder. The values are diffusers' defaults.
+# These config keys define an encoder's architecture. The values are diffusers' defaults.
 _KL_CONFIG = {
     "in_channels": 3,
     "down_block_types": ["DownEncoderBlock2D"],
@@ -57,7 +57,7 @@ class DiffusersVae(ABC):
 
     family: ClassVar[str]
     code_version: ClassVar[int] = 1
-    """A subclass raises this number when a change to the code changes its values."""
+    """A subclass bumps this version when a code change alters its computed values."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class DiffusersVae(ABC):
 
     @abstractmethod
     def _identity(self, config: dict[str, Any], conventions: Conventions) -> dict[str, Any]:
-        """Return what decides the values besides the weights. Its `config` builds the network."""
+        """Return the fingerprint's inputs other than the weights. `config` builds the network."""
 
     def load(self) -> Network:
         from latent_assets.models.vaes.networks import LOADERS
@@ -127,7 +127,7 @@ class KlVae(DiffusersVae):
 
 
 class Flux2Vae(KlVae):
-    """FLUX.2 folds the latents of a KL autoencoder, and then scales them by a batch norm."""
+    """FLUX.2 folds 2x2 patches of KL latents into channels, and then applies a batch norm."""
 
     def __init__(
         self, files: ModelFiles, config: dict[str, Any], settings: VaeSettings, image_size: int

@@ -22,7 +22,7 @@ _FROM_LATENT_DIFFUSION = [
     (r"(\.attentions\.\d+)\.([qkv])\.", r"\1.to_\2."),
     (r"(\.attentions\.\d+)\.proj_out\.", r"\1.to_out.0."),
 ]
-# FLUX.2's own file keeps these two convolutions inside the halves.
+# FLUX.2's own checkpoint nests these two convolutions under `encoder.` and `decoder.`.
 _FROM_FLUX_2 = [(r"^(?:en|de)coder\.((?:post_)?quant_conv\.)", r"\1")]
 
 KL_KEYS = KeyMap(

@@ -97,7 +97,7 @@ def _with_linear_attention(tensors: Tensors) -> Tensors:
 
 
 def _fused_encoder(layer: nn.Module) -> nn.Module | None:
-    # Triton is imported late, since torch brings it along only on Linux with CUDA.
+    # Triton is imported lazily, since torch installs it only on Linux with CUDA.
     from latent_assets.models.gpu.kl_encoder import fused_encoder
 
     return fused_encoder(layer)
@@ -117,7 +117,7 @@ def _rescalable_layers(body: nn.Module) -> dict[str, torch.dtype]:
 
 
 class _OnOneFrame(nn.Module):
-    """This layer runs a causal 3D convolution in 2D, as its earlier taps meet only padding."""
+    """This layer runs a causal 3D convolution in 2D, as all earlier frames are zero padding."""
 
     def __init__(self, causal: Any) -> None:
         super().__init__()
@@ -150,7 +150,7 @@ class _ImageEncoder(nn.Module):
 
 
 class _WithoutNoise(nn.Module):
-    """This layer gives latents as a posterior without width, so that every reader takes them."""
+    """This layer appends the minimum log-variance, so that plain latents can be read as moments."""
 
     def forward(self, latents: Tensor) -> Tensor:
         return torch.cat([latents, torch.full_like(latents, LOG_VARIANCE_RANGE[0])], dim=1)
@@ -167,14 +167,14 @@ def _load_wan_or_dc_decoder(files: ModelFiles, config: Config, settings: VaeSett
     vae = _wan_or_dc_half(files, ("decoder", "post_quant_conv"))
     if files.config["_class_name"] == DC:
         return Decoder(vae.decoder, settings.pixel_range)
-    vae.encoder = vae.quant_conv = nn.Identity()  # Layers without weights cannot change device.
+    vae.encoder = vae.quant_conv = nn.Identity()  # Layers on the meta device cannot be moved.
     return Decoder(vae, settings.pixel_range, lambda z: vae.decode(z.unsqueeze(2)).sample[:, :, 0])
 
 
 def _wan_or_dc_half(files: ModelFiles, parts: tuple[str, ...]) -> Any:
-    """Build the whole model, and give only these parts their weights."""
+    """Build the whole model on the meta device, and load weights only for these submodules."""
     with building(files.name):
-        # from_config would warn of a newer release's keys, and then build another model.
+        # from_config would only warn about keys from a newer release, and build the wrong model.
         arguments = {k: v for k, v in files.config.items() if k[:1] != "_" and k != _RETIRED_KEY}
         vae = getattr(diffusers, files.config["_class_name"])(**arguments)
     half = nn.ModuleDict({part: getattr(vae, part) for part in parts if hasattr(vae, part)})
@@ -186,8 +186,8 @@ def _wan_or_dc_half(files: ModelFiles, parts: tuple[str, ...]) -> Any:
 class _ClipEncoder(nn.Module):
     """This layer turns clips (B, channels, samples) into moments (B, 2C, frames), by windows.
 
-    A frame depends only on the samples near it. So windows that overlap by that reach give the
-    values of the whole clip, which diffusers' own tiling does not promise.
+    A frame depends only on its receptive field. So windows that overlap by that much give the same
+    values as encoding the whole clip, which diffusers' own tiling does not guarantee.
     """
 
     def __init__(self, encoder: nn.Module) -> None:
@@ -217,7 +217,7 @@ def _load_oobleck_encoder(files: ModelFiles, config: Config, settings: VaeSettin
     for layer in _convolutions(encoder):
         nn.utils.remove_weight_norm(layer)
     body = _ClipEncoder(encoder).eval().requires_grad_(False)
-    # Compiled whole, the loop over windows would be unrolled anew for each length.
+    # Compiling the whole body would unroll the loop over windows again for each clip length.
     return Network(nn.Identity(), body, compiled_part="encoder")
 
 

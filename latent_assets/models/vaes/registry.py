@@ -22,7 +22,7 @@ IMAGE_VAES: dict[str, type[DiffusersVae]] = {
 }
 _VAES = IMAGE_VAES | {OOBLECK: families.OobleckVae}
 
-# These configs say enough of well-known models to describe their caches without a download.
+# These partial configs of well-known models describe an imported cache without a download.
 _SD = {"_class_name": KL, "down_block_types": ["DownEncoderBlock2D"] * 4}
 _SDXL = _SD | {"scaling_factor": families.SDXL_SCALE}
 _KL_16 = _SD | {"down_block_types": ["DownEncoderBlock2D"] * 5, "latent_channels": 16}

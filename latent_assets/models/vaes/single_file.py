@@ -23,9 +23,9 @@ from latent_assets.recipe.user_files import parse_json
 
 logger = get_logger(__name__)
 
-# An architecture is known by its numbers of levels and of latent channels.
+# An architecture is identified by its numbers of levels and of latent channels.
 _SD, _KL_16 = (4, 4), (5, 16)
-# A whole model's text encoders tell which it is. A VAE alone looks the same for both.
+# SD and SDXL have VAEs of the same shape, but a full checkpoint's text encoders tell them apart.
 _SCALE_BY_NEIGHBOUR = {
     "conditioner.embedders.": families.SDXL_SCALE,
     "cond_stage_model.": families.SD_SCALE,
@@ -39,7 +39,7 @@ _KEYS_BY_NAME = {key: key for key in sorted(SCALING_KEYS)} | {
 }
 # EDM scales standardised latents to this standard deviation, which it calls `sigma_data`.
 _EDM_SCALE = 0.5
-# The tensors' shapes tell all of the architecture but these keys.
+# These keys are the only part of the architecture that the tensors' shapes do not reveal.
 _HIDDEN_KEYS = ("norm_num_groups", "act_fn", "batch_norm_eps")
 _PER_CHANNEL = {"latents_mean", "latents_std"}
 
@@ -144,7 +144,7 @@ def _stated_scaling(
 ) -> dict[str, Any]:
     """Return the scaling keys that the file states and the recipe does not replace.
 
-    `names` are those of the file's tensors. If one of the values cannot hold, none is returned.
+    `names` are the file's tensor names. If any value is invalid, the result is empty.
     """
     found = _config_in_metadata(path, with_unlabelled=True) | _tensors_around_the_vae(path, names)
     stated = {
@@ -168,7 +168,7 @@ def _stated_scaling(
 
 
 def _tensors_around_the_vae(path: Path, names: Collection[str]) -> dict[str, Any]:
-    """Return the scaling tensors of the VAE or of a model around it. The innermost one wins."""
+    """Return the scaling tensors of the VAE or its parent modules. The innermost one wins."""
     parts = KL_KEYS.prefix_in(names).split(".")
     prefixes = ["".join(f"{part}." for part in parts[:depth]) for depth in range(len(parts))]
     found: dict[str, Any] = {}
