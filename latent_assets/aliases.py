@@ -1,7 +1,7 @@
-"""The names that inner packages exported in earlier releases keep working through this module.
+"""This module keeps deprecated aliases for the names that subpackages exported in past releases.
 
 Each use of such a name gives a `DeprecationWarning` that says what has replaced it. Nothing else in
-the package uses them. An adapter stands in where the successor takes other arguments.
+the package uses them. If the replacement takes different arguments, the alias is an adapter.
 """
 
 import inspect
@@ -75,7 +75,7 @@ RENAMED_ARGUMENTS = {
 
 
 def keep_released_names(package_name: str) -> None:
-    """Make a package answer to its released names. Its `__init__` calls this function last."""
+    """Install a package's deprecated aliases. The package's `__init__` calls this function last."""
     package, short_name = sys.modules[package_name], package_name.removeprefix("latent_assets.")
     successors = _SUCCESSORS.get(short_name, {})
     if short_name == "pipeline":
@@ -154,7 +154,7 @@ def _buckets_of(image: Any) -> object:
 
 
 def _adapt_prepared_recipe(cls: Any) -> None:
-    """Give the class back what it had as `Job`. `fresh_stamps` only saved time, so it is empty."""
+    """Restore the class's old `Job` interface. `fresh_stamps` was only a cache, so it is empty."""
     from latent_assets.pipeline import shard_state
 
     initialise = cls.__init__

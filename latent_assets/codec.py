@@ -99,7 +99,7 @@ class Codec:
         return f"<Codec of {str(self.store.path)!r}: {conventions['model']}, {samples}{device}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave the loaded models out of a copy, which loads its own."""
+        """Omit the loaded models when pickling. The copy reloads them on first use."""
         loaded = ("_vae", "_torch_device", "_device", "_runner", "_decoder")
         return {name: value for name, value in vars(self).items() if name not in loaded}
 

@@ -21,7 +21,7 @@ def usable_cores() -> int:
 
 
 def _cgroup_folders() -> Iterator[Path]:
-    """Yield the folder of this process's cgroup and those above it, whose quotas bind it too."""
+    """Yield the folders of this process's cgroup and its ancestors, whose quotas also apply."""
     own = {}
     for line in _read(_THIS_PROCESS / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

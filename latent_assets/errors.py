@@ -1,8 +1,8 @@
-"""This module defines the errors that a user can mend. Each message gives the cause and the fix.
+"""This module defines the package's errors, and helpers to format, escape and log messages.
 
-A message holds users' text, such as a file's name, as it is. `printable` makes it safe to show, and
-the package's log records pass through that by themselves. Line breaks are escaped too, so a message
-of several lines must be made of `Lines`.
+A message contains user text, such as a file name, unescaped. `printable` escapes it for display,
+and loggers from `get_logger` apply `printable` to every record. Line breaks are escaped too, so a
+multi-line message must be built with `Lines`.
 """
 
 import logging
@@ -138,7 +138,7 @@ def abridge(names: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
 
 
 class Lines(str):
-    """A `Lines` is a text whose line breaks are ours, so `printable` leaves them unescaped.
+    """A `Lines` is a string with intentional line breaks, which `printable` leaves unescaped.
 
     The text keeps this type as an error's or a log's message, but not as a part of a longer text.
     """

@@ -1,7 +1,7 @@
 """This module starts child processes that exchange pickles with their parent.
 
-Each child has its own socket, so the death of either side shows as the end of a stream. The usual
-process pools share one pipe, and hang for good if a worker is killed while writing to it.
+Each child has its own socket, so when either side dies, the other reads EOF. The usual process
+pools share one pipe, and deadlock if a worker is killed while writing to it.
 """
 
 import os
@@ -18,7 +18,7 @@ _SECONDS_TO_DIE = 5
 
 
 class DiedError(Exception):
-    """The other process has gone. A parent also learns its child's exit code."""
+    """The other process has exited. In the parent, `exit_code` is the child's exit code."""
 
     def __init__(self, exit_code: int | None = None) -> None:
         super().__init__(exit_code)
@@ -58,7 +58,7 @@ class Process(Channel):
     def __init__(self, module: str, environment: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            # With room for a whole answer, the two sides seldom have to take turns.
+            # The send buffer fits a whole reply, so the child seldom blocks while writing one.
             with suppress(OSError):
                 theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MESSAGE_BYTES)
             super().__init__(ours)
@@ -71,7 +71,7 @@ class Process(Channel):
             )
 
     def kill(self) -> None:
-        """Kill the child. Any thread may do so, to end another's wait."""
+        """Kill the child. Any thread may call this to unblock a thread that waits for the child."""
         self._process.kill()
 
     def close(self) -> None:

@@ -30,7 +30,7 @@ class ChannelStats:
     def of(values: NDArray[Any], channel_axis: int, is_posterior: bool) -> "ChannelStats":
         """Measure a batch. For a posterior's moments, give the statistics of a sample from it.
 
-        Such a sample has the mean of the means, and the posterior's noise adds to its deviations.
+        The sample's variance is the variance of the means plus the mean posterior variance.
         """
         # The axes stay in order: with a few channels last, numpy's inner loops would be tiny.
         before, channels = math.prod(values.shape[:channel_axis]), values.shape[channel_axis]
@@ -55,7 +55,7 @@ class ChannelStats:
         return float(self.mean.mean()), float(np.sqrt(np.mean(self.std**2) + self.mean.var()))
 
     def merge(self, other: "ChannelStats") -> "ChannelStats":
-        # This is Chan's update. Sums of raw squares would cancel where the mean dwarfs the spread.
+        # Chan's parallel algorithm avoids the catastrophic cancellation of a raw sum of squares.
         count = self.count + other.count
         gap = other.mean - self.mean
         return ChannelStats(

@@ -1,4 +1,4 @@
-"""This module keeps a call of the library from changing the program that makes it, its host.
+"""This module keeps library calls from changing the global state of the host (calling) program.
 
 A call needs a few process-wide settings, and Dagster and torch change others. All are restored when
 the call ends. If the host has no logging of its own, this module prints the call's messages.
@@ -26,7 +26,7 @@ _logger = logging.getLogger("latent_assets")
 _VARIABLES_SET_BY_A_RUN = (*TELEMETRY_OFF, "TORCHINDUCTOR_CACHE_DIR")
 _MEASURED_ERROR = re.compile(r"(?<= )\d\.\de[-+]\d+\b")
 
-# Calls in several threads share the settings. The first call makes them, and the last undoes them.
+# Concurrent calls share the settings. The first call applies them, and the last one reverts them.
 _lock = threading.Lock()
 _calls_in_progress = 0
 _undo = ExitStack()
@@ -99,7 +99,7 @@ class _OncePerMessage(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        # Each device measures a model on its own samples, so their warnings differ in that number.
+        # Each device measures a slightly different model error, so deduplication ignores it.
         gist = _MEASURED_ERROR.sub("", message)
         if gist in self._shown:
             return

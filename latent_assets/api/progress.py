@@ -46,7 +46,8 @@ class ProgressMeter(Observer):
     """A meter adds up the pipeline's steps into `Progress` events, for a bar or a user's function.
 
     The meter measures a pass in source bytes, as an archive's samples can be counted only at its
-    end. A slow rate is shown in seconds `one_sample`. Leaving a `with` block closes the bar.
+    end. `one_sample`, such as "an image", is the unit of a rate that is slow enough to be shown in
+    seconds per sample. Leaving a `with` block closes the bar.
     """
 
     def __init__(self, progress: ProgressArgument, one_sample: str = "a sample") -> None:

@@ -160,7 +160,7 @@ def empty_run_report() -> RunReport:
 
 
 def _overridden(recipe: RecipeLike, overrides: dict[str, Any], options: list[str]) -> Recipe:
-    """Lay the keywords over the recipe. `options` are the function's own keywords."""
+    """Apply the overrides to the recipe. `options` lists the caller's keywords, for typo hints."""
     options = [*options, "recipe", "progress"]
     for keyword in overrides.keys() - Recipe.model_fields.keys():
         nearest = get_close_matches(keyword, [*Recipe.model_fields, *options], n=1)

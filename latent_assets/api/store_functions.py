@@ -129,7 +129,7 @@ def export(
     """Write a store in the format of another tool's trainer. The files appear only when complete.
 
     Args:
-        store: A path or a URL, whose published snapshot is exported, or a `Store`, whose own is.
+        store: A path or a URL to export the published snapshot, or a `Store` to export its own.
         format: "repa", "edm2", "safetensors", "npz", "audio-npy", "sa1b-npy" or "webdataset".
         out: The local output folder. For "edm2" it may be a `.zip` file.
         seed: The seed of the noise and the order, in the formats that hold sampled latents.
@@ -169,7 +169,7 @@ def preview(
     """Draw inputs beside their reconstructions and feature maps, and the channels' statistics.
 
     Args:
-        store: A path or a URL, whose published snapshot is drawn, or a `Store`, whose own is.
+        store: A path or a URL to draw the published snapshot, or a `Store` to draw its own.
         out: A local PNG file to write the picture to.
         samples: How many samples to show, from 1 to 64.
         source: Where the source is now, if it has moved.

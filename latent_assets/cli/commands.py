@@ -301,7 +301,7 @@ def _given(**settings: Any) -> dict[str, Any]:
 
 
 def _model_path(model: str) -> str:
-    """Make a typed path start at the working directory, not the recipe's. A hub name stays."""
+    """Resolve a path against the working directory, not the recipe's. A hub name is unchanged."""
     is_path = os.path.exists(model) or model.startswith(".")
     return str(Path(model).absolute()) if is_path else model
 

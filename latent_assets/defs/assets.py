@@ -88,13 +88,13 @@ def build_assets(
             check_specs=check_specs(["channel_stats"], names),
             backfill_policy=dg.BackfillPolicy.single_run(),
             required_resource_keys={names.resource},
-            # The histories of our own instances have no code version, and would all turn stale.
+            # Our own instances recorded no code version, so adding one would mark the asset stale.
             code_version=digest_json(recipe.recorded())[:16] if names.is_guest else None,
         )
         def channel_stats(context: dg.AssetExecutionContext) -> steps.Results:
             yield steps.publish_step(getattr(context.resources, names.resource))
 
-    # A team's runs are watched by its own run monitoring, and their tags are not ours to change.
+    # A team's project has its own run monitoring, so its runs get no heartbeat tag from us.
     has_heartbeat = state is not None or not names.is_guest
 
     # Dagster rebuilds a resource from its config for each run, so the recipe goes in by closure.

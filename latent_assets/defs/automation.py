@@ -34,8 +34,8 @@ _Event = dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation
 
 MAX_EVENTS = 1500
 _SECONDS_BETWEEN_TICKS = 15
-# Listing a large source takes long, and on S3 each listing costs money.
-_REST_PER_SECOND_OF_WORK = 20
+# The sensor backs off after a slow tick, as listing a large source is slow and costs money on S3.
+_BACKOFF_PER_SECOND_OF_WORK = 20
 # A shard is recorded again if one of these entries of its metadata has changed.
 _COMPARED = ("fingerprint", "samples", "rejected", "missing_captions", "mean", "std")
 _GONE = "The published snapshot has gone. Was the store deleted, or is its disk not mounted?"
@@ -60,16 +60,16 @@ def build_sensor(read_recipe: Callable[[], Recipe], names: Names) -> dg.SensorDe
         _refuse_shared_store(recipe, context.repository_def)
         history = History(context.instance, recipe, names)
         events = list(islice(_unrecorded_events(history, recipe), MAX_EVENTS))
-        rest = (time.time() - started) * _REST_PER_SECOND_OF_WORK
-        if rest > _SECONDS_BETWEEN_TICKS and len(events) < MAX_EVENTS:
-            context.update_cursor(str(started + rest))
+        backoff = (time.time() - started) * _BACKOFF_PER_SECOND_OF_WORK
+        if backoff > _SECONDS_BETWEEN_TICKS and len(events) < MAX_EVENTS:
+            context.update_cursor(str(started + backoff))
         return dg.SensorResult(asset_events=events)
 
     return catch_up
 
 
 def _refuse_shared_store(recipe: Recipe, repository: dg.RepositoryDefinition | None) -> None:
-    """Raise if two recipes write to one store, as each would publish over the other.
+    """Raise if two recipes write to one store, as each would supersede the other's snapshot.
 
     A call of `build_definitions` cannot see the other calls, but a tick sees the whole project.
     """
@@ -87,7 +87,7 @@ def _refuse_shared_store(recipe: Recipe, repository: dg.RepositoryDefinition | N
 
 
 def _unrecorded_events(history: History, recipe: Recipe) -> Iterator[_Event]:
-    """Bring the partitions up to date, and yield what Dagster has not yet heard of."""
+    """Bring the partitions up to date, and yield the events that Dagster has not yet recorded."""
     history.save_names()
     history.fail_dead_runs()
     listing = list_recipe_source(recipe)
@@ -96,7 +96,7 @@ def _unrecorded_events(history: History, recipe: Recipe) -> Iterator[_Event]:
     counts = {"files": sum(map(len, listing.files.values())), "shards": len(shards)}
     if history.last_metadata("source") != counts:
         yield dg.AssetObservation(history.names.key("source"), metadata=counts)
-    # A run records its own shards, and some of them only when it ends.
+    # An active run records its own shards, some only at its end, so this could duplicate events.
     if history.in_flight(shards) is None:
         yield from _events_from_store(history, recipe, listing, shards)
 
@@ -108,18 +108,18 @@ def _events_from_store(
     newest = ledger.snapshots.newest()
     check = dg.AssetCheckKey(key, "store_complete")
     was_lost = unstable_api.last_check_description(history.instance, check) == _GONE
-    shown = history.last_metadata("channel_stats").get("fingerprint")
-    if shown and not (newest or was_lost):
+    recorded_digest = history.last_metadata("channel_stats").get("fingerprint")
+    if recorded_digest and not (newest or was_lost):
         yield dg.AssetCheckEvaluation(key, check.name, False, description=_GONE)
     if not ledger.exists():
         return
     unrecorded = {a: set(shards) - history.recorded_shards(a) for a in shard_assets(recipe)}
-    has_new_snapshot = newest is not None and (was_lost or newest.record.digest != shown)
+    has_new_snapshot = newest is not None and (was_lost or newest.record.digest != recorded_digest)
     if not (has_new_snapshot or any(unrecorded.values())):
         return
     prepared = prepare_dry_run(recipe, listing)
     coverage = published_coverage(prepared) if has_new_snapshot else None
-    # Whoever published without Dagster may have written any shard anew.
+    # A run that published outside this Dagster instance may have rewritten any shard.
     candidates = shards if coverage else sorted(set().union(*unrecorded.values()), key=int)
     known = {a: history.metadata_by_shard(a, _COMPARED) if coverage else {} for a in unrecorded}
     for record in _finished_records(prepared, candidates):
@@ -179,10 +179,10 @@ class _RunPlanner:
     def __init__(self, pending: PendingWork, history: History) -> None:
         self._pending, self._history = pending, history
         self.notes: list[str] = []
-        """Each note says what the tick leaves alone, and why."""
+        """Each note says which work the tick skips, and why."""
 
     def requests(self) -> Iterator[dg.RunRequest]:
-        """Yield a run for new work, and another for retries, so that retries hold up nothing."""
+        """Request separate runs for new work and for retries, so that retries block no new work."""
         pending, history = self._pending, self._history
         if pending.arriving:
             self.notes.append(f"Files are still being copied: {abridge(sorted(pending.arriving))}.")
@@ -191,11 +191,12 @@ class _RunPlanner:
         if pending.has_writers():
             self.notes.append("A run is writing to the store.")
             return
-        taken = history.in_flight(pending.prepared.shards)
-        if taken is not None:
-            self.notes.append(f"Work is under way: {abridge(sorted(taken)) or _PUBLISHING}.")
-        work = [shard for shard in pending.shards if shard not in (taken or ())]
-        if pending.awaits_publishing and taken is None:
+        # None means that no run is active. An empty set means that a run is only publishing.
+        in_flight = history.in_flight(pending.prepared.shards)
+        if in_flight is not None:
+            self.notes.append(f"Work is under way: {abridge(sorted(in_flight)) or _PUBLISHING}.")
+        work = [shard for shard in pending.shards if shard not in (in_flight or ())]
+        if pending.awaits_publishing and in_flight is None:
             work = [_PUBLISHING]
         if not work:
             return
@@ -204,7 +205,7 @@ class _RunPlanner:
         failed, unfinished = history.failed_runs(), set(work)
         retries: dict[str, None] = {}
         for run in failed:
-            # A run that died did so on its first unfinished shard, which therefore goes last.
+            # The first unfinished shard probably crashed the run, so it is retried last.
             left = [shard for shard in run.shards or [_PUBLISHING] if shard in unfinished]
             retries |= dict.fromkeys(left[1:] + left[:1])
         if new := [shard for shard in work if shard not in retries]:
@@ -213,7 +214,7 @@ class _RunPlanner:
             yield self._request("retry", due)
 
     def _due(self, retries: list[str], failed: Sequence[FailedRun]) -> list[str]:
-        """Return the failed shards whose wait is over.
+        """Return the failed shards whose retry backoff has elapsed.
 
         A run counts as an attempt only if it finished no shard, and nothing has changed since.
         """

@@ -20,7 +20,7 @@ from latent_assets.recipe import Recipe, as_recipe
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 
-# This many shards repay a run's start and its model load, and still let a backfill show progress.
+# This many shards amortise a run's start-up and model loading, yet a backfill still shows progress.
 _SHARDS_PER_RUN = 64
 
 

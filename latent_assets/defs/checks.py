@@ -129,7 +129,7 @@ class Inspection:
         self._note(_ACCOUNTED, failure.shard, ["it could not be stored; the run's error says why"])
 
     def recheck_earlier_failures(self) -> list[tuple[str, str, str]]:
-        """Check the shards that failed before, or a run on others would turn their checks green.
+        """Recheck the shards that failed before, so that a run on other shards hides no failure.
 
         Return the shard, the asset and the check of each failure that the next run must remember.
         """

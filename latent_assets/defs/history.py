@@ -1,7 +1,7 @@
 """This module asks a Dagster instance what it knows of one recipe's runs and shards.
 
-The store is the truth about what is done. The history only says what Dagster has heard of, and
-which work is under way.
+The store is the source of truth for finished work. The history only says what Dagster has recorded,
+and which work is in flight.
 """
 
 import json
@@ -71,7 +71,7 @@ class History:
         self._keys = set(map(self.names.key, ["raw_shards", *STAGES, "channel_stats"]))
 
     def save_names(self) -> None:
-        """Note the names, so that `latent-assets run` records its work under the same ones."""
+        """Persist the names, so that `latent-assets run` records its work under the same ones."""
         self.write_note("names", asdict(self.names))
         if not self.names.prefix:
             unstable_api.write_notes(self.instance, {_UNPREFIXED_STORE: self._store})
@@ -132,8 +132,8 @@ class History:
                 unstable_api.fail_run(self.instance, found.run, reason)
 
     def in_flight(self, shards: Collection[str]) -> set[str] | None:
-        """Return the shards that runs and backfills have taken on, or None if none is under way."""
-        # Backfills come first, because one that ends meanwhile has no runs left to miss.
+        """Return the shards that active runs and backfills target, or None if none is active."""
+        # Querying backfills first avoids a race in which one launches a run and ends unseen.
         claims = list(unstable_api.backfill_targets(self.instance, self._keys, shards))
         for found in self._our_runs([_Status.QUEUED, *_RUNNING]):
             claims.append(set(self._listed_shards(found.run)))
@@ -156,7 +156,7 @@ class History:
         owner = unstable_api.read_note(self.instance, _UNPREFIXED_STORE) or self._store
         if names.prefix or owner == self._store:
             return names
-        # The keys without a prefix show another store, so this store's work gets a prefix.
+        # Another store already uses the unprefixed asset keys, so this store gets a prefix.
         return Names(group=f"store_{self._store}", prefix=f"store_{self._store}")
 
     def _our_runs(self, statuses: list[dg.DagsterRunStatus]) -> list[Run]:

@@ -1,6 +1,6 @@
 """This module gives a recipe's assets, ops, job and resource their names in Dagster.
 
-An instance files its history and its saved run configs under these names, so they must not change.
+An instance keys its history and its saved run configs by these names, so they must not change.
 """
 
 import re
@@ -39,7 +39,10 @@ class Names:
     prefix: str = ""
     """The asset keys begin with this prefix, whose parts are joined by slashes."""
     is_guest: bool = False
-    """This flag is true in a team's own project, whose names the definitions must not take."""
+    """This flag is true if `build_definitions` embeds the recipe in a team's own Dagster project.
+
+    The names from `of` then start with `latent_assets_`, to avoid collisions with the team's names.
+    """
 
     def key(self, asset: str) -> dg.AssetKey:
         return dg.AssetKey([*self.prefix.split("/"), asset] if self.prefix else asset)

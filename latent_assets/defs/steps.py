@@ -143,7 +143,7 @@ class EncodeStep:
         return failures
 
     def _record(self, report: ShardReport, previews: metadata.Metadata, is_own: bool) -> None:
-        """Record a shard now, or hold it back if the shard is one of the run's own partitions."""
+        """Record a shard now, or at the step's end if it is one of the run's own partitions."""
         table, encoded = report.table, max(map(report.encoded, STAGES))
         summary = (
             f"Shard {report.shard}: {len(table.keys):,} samples, "
@@ -181,7 +181,7 @@ class EncodeStep:
     def _wants_preview(self, report: ShardReport) -> bool:
         if not self.assets:
             return PSNR in self._checks
-        # Dynamic partitions mean a UI. Elsewhere, a run without new rows must not load torch.
+        # Dynamic partitions imply a UI. Without one, a run with no new rows must not import torch.
         is_new = any(column.encoded for column in report.columns)
         return self._config.previews and bool(report.columns) and (is_new or self._is_dynamic)
 

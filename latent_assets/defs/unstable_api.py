@@ -82,7 +82,7 @@ def last_check_description(instance: dg.DagsterInstance, key: dg.AssetCheckKey) 
 
 
 def data_version_tags(version: str) -> dict[str, str]:
-    """Return the tags that give a data version to a materialization that no output makes."""
+    """Return the tags that set the data version of a materialization that is not an op's output."""
     return {"dagster/data_version": version, "dagster/data_version_is_user_provided": "true"}
 
 
@@ -112,7 +112,7 @@ def keep_log_handlers(instance: dg.DagsterInstance) -> None:
 
 
 def remember_tables(instance: dg.DagsterInstance) -> None:
-    """Stop the event log from connecting anew, for each data version, to see if a table exists."""
+    """Cache the event log's `has_table`, which would otherwise reconnect for each data version."""
     if has_table := getattr(instance.event_log_storage, "has_table", None):
         vars(instance.event_log_storage)["has_table"] = cache(has_table)
 

@@ -1,4 +1,4 @@
-"""An export is written to a hidden folder or zip file, which gets its name once it is complete."""
+"""An export is staged in a hidden folder, and is atomically renamed into place once complete."""
 
 import glob
 import json
@@ -87,7 +87,7 @@ def _new_folder(root: Path) -> Iterator[Destination]:
 
     root.mkdir()
     yield Destination(open_file, make_folder)
-    # Syncing is left to the end, when most files have reached the disk and the waits can overlap.
+    # The fsyncs run last, when most files have reached the disk and the calls can run in parallel.
     with ThreadPoolExecutor(_SYNCING_THREADS) as threads:
         for folder, _, names in os.walk(root):
             list(threads.map(sync, (Path(folder, name) for name in [*names, "."])))

@@ -23,7 +23,7 @@ _PADDED_ALONG_TOKENS = ("text", "text_mask")
 
 
 class _SplitArray:
-    """A split array holds one field's batch, and the rows of it that the items were given."""
+    """This class pairs one field's batched array with the rows that the items hold."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self.array = array

@@ -157,7 +157,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
         return f"keys {self._metadata.keys.digest()} with seed {self.seed}"
 
     def key_hashes(self) -> NDArray[np.int64]:
-        """Return a number for each key, by which this process can find it in another dataset."""
+        """Return each key's hash, to match keys across datasets within this process only."""
         return np.fromiter(map(hash, self._metadata.keys.take(np.arange(len(self)))), np.int64)
 
     def shapes(self) -> NDArray[np.int64]:

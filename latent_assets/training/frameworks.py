@@ -1,8 +1,8 @@
 """This module fits the loader and the sampler to torch.distributed, accelerate and Lightning.
 
-accelerate would replace a loader with one of its own, which shares the batches among the ranks
-again and has no exact state. Lightning gives a sampler epoch numbers that slip in a resume. Neither
-has a hook for this, or tells a loader that it has taken charge, so only the call stack shows it.
+accelerate would replace a loader with its own, which shards the batches again and cannot resume
+exactly. Lightning can give a sampler the wrong epoch number after a resume. Neither has a hook for
+this or announces itself to the loader, so this module detects them by inspecting the call stack.
 All that depends on their internals is here, and test_frameworks.py runs it against the real ones.
 """
 
@@ -48,7 +48,7 @@ def ranks_of_process_group() -> Ranks | None:
 
 
 def ranks_of_environment() -> Ranks:
-    """Return the ranks that torchrun's variables promise before there is a process group."""
+    """Read the ranks from torchrun's environment variables, before a process group exists."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     return Ranks(0, 1)
@@ -74,7 +74,7 @@ class EpochListener(DistributedSampler[int]):
         self._tracker, self.users_sampler = tracker, users_sampler
 
     def set_epoch(self, epoch: int) -> None:
-        # Fabric's epoch is only its count of loops, which includes peeks and restarts in a resume.
+        # Fabric's epoch is ignored: it counts every loop, even a peek, and resets on a resume.
         if not any(_frames_in(*_FABRIC)):
             self._tracker.set_framework_epoch(int(epoch), _lightning_resumes_in_mid_epoch())
 
@@ -137,7 +137,7 @@ class AccelerateAwareLoader(DataLoader[Any]):
         raise NotImplementedError
 
     def _iterate_from_step(self, step: int) -> Iterator[Any]:
-        """Run a pass that skips steps from the epoch's start, in place of a loaded position."""
+        """Run a pass that skips the epoch's first `step` steps, ignoring any loaded position."""
         raise NotImplementedError
 
     @property
@@ -218,7 +218,7 @@ def _lightning_resumes_in_mid_epoch() -> bool:
 
 
 def _frames_in(*modules: str) -> Iterator[FrameType]:
-    """Yield the running calls in these modules or packages, starting with the innermost."""
+    """Yield the stack frames in these modules or packages, starting with the innermost."""
     prefixes = tuple(f"{module}." for module in modules)
     for frame, _ in walk_stack(sys._getframe()):
         if f"{frame.f_globals.get('__name__')}.".startswith(prefixes):

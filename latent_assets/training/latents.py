@@ -13,7 +13,7 @@ from latent_assets.training.noise import Randomness
 
 Latents = Literal["sample", "mean", "moments"]
 
-# The arithmetic goes through this many values at a time, which stay in the processor's cache.
+# Values are processed in chunks of this size, which fit in the CPU cache.
 _VALUES_AT_ONCE = 2**16
 
 
@@ -81,7 +81,7 @@ class ContinuousLatents:
         stream, and would travel with the dataset to a loader's workers.
         """
         tensor = torch.from_numpy(self._shift_and_scale).to(latents.dtype)
-        # A copy from pageable memory waits for the GPU's queue. The compiler cannot trace pinning.
+        # Pinning avoids a synchronisation with the GPU, but torch.compile cannot trace it.
         if latents.is_cuda and not torch.compiler.is_compiling():
             tensor = tensor.pin_memory()
         return tensor.to(latents.device, non_blocking=latents.is_cuda)

@@ -107,7 +107,7 @@ class LatentLoader(frameworks.AccelerateAwareLoader):
         self._tracker.set_epoch(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place after the last batch received. Any rank's state serves all ranks."""
+        """Return the position after the last batch received. Any rank can load this state."""
         return self._tracker.state() | self._identity | self._schedule.settings
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -132,7 +132,7 @@ class LatentLoader(frameworks.AccelerateAwareLoader):
         return self._schedule.length(self.epoch, self._ranks().world_size, self._equal_sizes)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # A generator starts late enough: Lightning gives the epoch only after it has called `iter`.
+        # This must be a lazy generator, because Lightning sets the epoch only after calling `iter`.
         current = self._tracker.next_pass()
         epoch = self._schedule.epoch(current.epoch)
         yield from self._run(current, epoch, self._steps(epoch, current.start))
@@ -208,7 +208,7 @@ class LatentLoader(frameworks.AccelerateAwareLoader):
             options = {name: getattr(self, name) for name in frameworks.WORKER_OPTIONS}
             options["generator"] = self.generator or seeded
             workers = DataLoader(self._reader, batch_size=None, sampler=[], **options)
-        # The last step may be padded past the order's end, where the order then starts again.
+        # The last step may be padded past the order's end, so the order wraps around.
         order = np.resize(epoch.order, max(len(epoch.order), steps[-1][-1].stop if steps else 0))
         draws = self._reader.draw_numbers(order)
         spans = (slice(step[rank].start, step[rank].stop) for step in steps)

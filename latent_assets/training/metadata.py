@@ -1,6 +1,6 @@
 """This module holds the keys, labels, captions and crops that `LatentDataset` gives its items.
 
-The values lie in flat arrays, which forked workers share. Each would end up copying a Python list.
+Forked workers share these flat arrays. With Python lists, refcounting would trigger copy-on-write.
 """
 
 import numpy as np

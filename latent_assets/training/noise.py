@@ -20,7 +20,7 @@ _QUANTILES = _OFFSETS = 2**16
 
 
 class Draws(NamedTuple):
-    """A `LatentLoader` gives its draws to the datasets with the rows that it asks for."""
+    """A `LatentLoader` passes these values to a dataset to seed the noise of the requested rows."""
 
     seed: int
     epoch: int
@@ -45,7 +45,7 @@ class Randomness:
     """Each method gives one random result for each sample of a batch, and always the same one."""
 
     def __init__(self, words: NDArray[np.uint64]) -> None:
-        # A sample's last two words serve the small choices, and the others seed its noise.
+        # A sample's last two words feed `coins`, `uniform` and `integers`. The rest seed its noise.
         self._words = words
 
     @classmethod
@@ -96,7 +96,7 @@ class Randomness:
 
 
 class LoaderRandomness(Randomness):
-    """`LatentLoader` draws faster noise. Other loaders keep the noise that was released first."""
+    """`LatentLoader` uses this faster noise. Other loaders keep the original, for compatibility."""
 
     def normal(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """Return (samples, *shape) values, each one of the normal distribution's 65,536 quantiles.

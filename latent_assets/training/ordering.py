@@ -2,7 +2,8 @@
 
 An epoch is one order of samples, which does not depend on the number of ranks. A position counts
 the samples of that order which all ranks together have used, and a span is a range of positions.
-`Schedule` serves `LatentLoader`, and `ResumableSampler` uses the parts that precede it.
+`LatentLoader` uses `Schedule`. `ResumableSampler` uses `permutation`, `share_of` and
+`BucketBatches` directly.
 """
 
 from collections.abc import Iterable
@@ -46,7 +47,7 @@ def share_of(span: range, rank: int, world_size: int) -> range:
 
 
 def _split_to_multiple(spans: list[range], multiple: int) -> bool:
-    """Halve the largest spans, the last one first. Return whether their number is a multiple."""
+    """Halve the largest spans in place until `multiple` divides their count, or return False."""
     while len(spans) % multiple:
         largest = max(reversed(spans), key=len)
         if len(largest) == 1:
@@ -57,12 +58,12 @@ def _split_to_multiple(spans: list[range], multiple: int) -> bool:
 
 
 class BucketBatches:
-    """Each bucket is cut into batches whose sizes, unlike their samples, never change."""
+    """This class fixes the sizes of each bucket's batches. `fill` assigns each epoch's samples."""
 
     def __init__(
         self, buckets: NDArray[np.int64], batch_size: int, drop_last: bool, multiple_of: int = 1
     ) -> None:
-        """Plan the batches. The largest are split until their number is a `multiple_of`."""
+        """Plan the batches, and split the largest until `multiple_of` divides their count."""
         _, self._buckets, counts = np.unique(buckets, return_inverse=True, return_counts=True)
         starts = np.cumsum(counts) - counts
         ends = starts + (counts - counts % batch_size if drop_last else counts)
@@ -100,7 +101,7 @@ class Epoch(NamedTuple):
     number: int
     order: NDArray[np.int64]
     batches: list[range] | None
-    """With buckets, these spans of the order are each of one shape."""
+    """With buckets, each of these spans of the order is a batch of samples of one shape."""
 
 
 @dataclass(eq=False)
@@ -161,7 +162,7 @@ class Schedule:
         return self._lengths[key]
 
     def steps(self, epoch: Epoch, position: int, world_size: int, equal_sizes: bool) -> list[Step]:
-        """Return the steps from this position on. Spans past the order's end repeat its start.
+        """Return the steps from this position on. Spans past the order's end wrap around.
 
         `equal_sizes` pads the ranks' last batches to one size, unless there are buckets.
         """

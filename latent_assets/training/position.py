@@ -1,7 +1,7 @@
 """This module tracks where a `LatentLoader` is, and decides where its next pass begins.
 
 A pass is one loop over the loader. A peek is a pass that takes only one batch, as
-`next(iter(loader))` does, and it uses nothing up.
+`next(iter(loader))` does. The next pass starts again where the peek started.
 """
 
 import warnings
@@ -54,7 +54,7 @@ class PositionTracker:
         self.latest = Pass(0, 0, 0)
         self._is_epoch_given = False
         self._loaded: Pass | None = None
-        """The place of a loaded state is kept here until a pass begins."""
+        """The position of a loaded state is kept here until a pass begins."""
         self._lead = 0
         """The loader's epoch is this much higher than the number that a framework gives it."""
         self._peeks = 0
@@ -73,7 +73,7 @@ class PositionTracker:
         self._is_epoch_given, self._lead = False, lead
 
     def set_epoch(self, epoch: int) -> None:
-        """Start an epoch anew, unless it is that of a loaded position which is still unused."""
+        """Start the epoch from 0, or keep a loaded position in it that no pass has consumed yet."""
         start = self.latest.start if epoch == self.latest.epoch and self.latest.is_unused else 0
         self.latest = Pass(epoch, start, start)
         self._is_epoch_given, self._peeks = True, 0
@@ -97,7 +97,7 @@ class PositionTracker:
     def next_pass(self) -> Pass:
         """Return the pass that a new loop would make."""
         last = self.latest
-        # A loop that asks for a finished epoch by its number gets what is left of it: nothing.
+        # If `set_epoch` named a loaded epoch that is already finished, the pass is empty.
         if last.is_unused and (last.start < self._samples or self._is_epoch_given):
             return Pass(last.epoch, last.start, last.start)
         return Pass(last.epoch + 1, 0, 0)
@@ -134,6 +134,6 @@ class PositionTracker:
             )
         current.position = position
         current.batches += 1
-        # An epoch's only batch is no peek, even if the loop asks for no second one.
+        # If the epoch has only one batch, taking that batch is a full pass and not a peek.
         current.ran_to_the_end = current.start == 0 and position >= self._samples
         self.latest = current

@@ -1,4 +1,4 @@
-"""`ResumableSampler` gives a DataLoader of the user's own the indices of its batches.
+"""`ResumableSampler` is a batch sampler for a user's own DataLoader.
 
 The sampler repeats an epoch until it is told the next, and cannot see which batches the trainer has
 received. That is why it keeps its position itself, and does not use the loader's tracker.
@@ -97,7 +97,7 @@ class ResumableSampler(Sampler[list[int]]):
         self._start = 0
         """Each pass starts at this position, until one runs to the end."""
         self._reached = [0]
-        """The last pass started at the first position, and its batches ended at the others."""
+        """This list holds the latest pass's start, and then the position after each batch."""
         self._passes, self._has_finished_a_pass = 0, False
         self._warned: set[str] = set()
         if isinstance(dataset, str):
@@ -131,7 +131,7 @@ class ResumableSampler(Sampler[list[int]]):
         self._move_to(self._epoch_given, self._start if epoch == self.epoch else 0)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """Return the place after `consumed` batches of the current loop over the loader.
+        """Return the position after `consumed` batches of the current loop over the loader.
 
         The default is all the batches yielded, which includes those that workers have prefetched.
         """
@@ -190,7 +190,7 @@ class ResumableSampler(Sampler[list[int]]):
                     self._set_datasets_epoch()  # Another sampler may have changed it meanwhile.
                 reached.append(step.stop)
                 yield (batches[own.start] if batches else order[own.start : own.stop]).tolist()
-        # StatefulDataLoader passes over a finished epoch twice, which must not bring it back.
+        # StatefulDataLoader iterates over a finished epoch twice, which must not restart the epoch.
         if epoch == self.epoch and (len(reached) > 1 or self._epoch_given is None):
             self._start = 0
 
@@ -243,7 +243,7 @@ class ResumableSampler(Sampler[list[int]]):
 
 
 class _RestorableIterator(Iterator[list[int]]):
-    """This iterator reveals a resume by StatefulDataLoader, the only caller that restores one."""
+    """This iterator detects a resume by StatefulDataLoader, the only caller to load its state."""
 
     def __init__(self, batches: Iterator[list[int]], on_restore: Callable[[], None]) -> None:
         self._batches, self._on_restore = batches, on_restore

@@ -2,7 +2,7 @@
 
 torch would put each batch into fresh shared memory. That costs a page fault for every 4 kB, which
 is several times the cost of reading the rows. Here a worker reads into a block from its pool, and
-sends the block to the trainer. The trainer releases the block when its last tensor there is gone.
+sends the block to the trainer. The trainer releases the block once no tensor references it.
 """
 
 import math
@@ -33,7 +33,7 @@ _MAX_CACHED_BLOCK_BYTES = 4 * 2**20 + _HEADER_BYTES
 _MAX_CACHED, _MAX_CACHED_BYTES = 64, 48 * 2**20
 
 _pool: deque["_Block"] = deque()
-"""This process has made these blocks. The one that it used longest ago comes first."""
+"""The pool holds the blocks that this process has allocated, least recently used first."""
 _cache: dict[int, torch.Tensor] = {}
 """The trainer keeps these blocks of its workers mapped, by id."""
 _lock = threading.Lock()
@@ -105,7 +105,7 @@ def _take_block(size: int) -> _Block:
 
 
 def _send(tensor: _SendableTensor) -> tuple[Any, ...]:
-    """Pickle a tensor as the shared block that it starts, if there is one, or else as a copy."""
+    """Pickle a tensor by reference if it begins at a shared block's start, or else by value."""
     array, trainer = tensor.detach().numpy(), multiprocessing.parent_process()
     address = tensor.data_ptr()
     with _lock:
@@ -153,7 +153,7 @@ def _add_to_cache(memory: torch.Tensor) -> None:
 
 
 def _may_be_sent(header: NDArray[np.int64]) -> bool:
-    """Return whether the block's worker is alive, and has the block in its pool or on its way."""
+    """Return whether the block's worker is alive, and the block is still pooled or in flight."""
     if header[_IS_EVICTED] and header[_STATE] != _SENT:
         return False
     try:

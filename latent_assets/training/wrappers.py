@@ -1,4 +1,4 @@
-"""This module sees through `Subset`, `ConcatDataset` and a user's wrappers to the stores inside.
+"""This module unwraps `Subset`, `ConcatDataset` and a user's wrappers to find the stores inside.
 
 The sampler and the loader learn here which indices can share a batch, and what identifies a dataset
 in a saved state. The loader also reads its batches here. `_members_of` knows the kinds of wrapper.
@@ -16,7 +16,7 @@ from latent_assets.hashing import digest_bytes, digest_json
 from latent_assets.training.dataset import LatentDataset
 from latent_assets.training.noise import CURRENT_DRAWS, Draws
 
-# These classes leave their items as they are, so the loader reads past them, a batch at a time.
+# These wrappers do not modify items, so the loader bypasses them and reads whole batches.
 _TRANSPARENT_WRAPPERS = (Subset, ConcatDataset)
 
 

@@ -88,7 +88,7 @@ def _open_for_writing(home: Path) -> dg.DagsterInstance:
 
 
 def _open(home: Path) -> dg.DagsterInstance:
-    # Despite its name, this method opens a lasting instance when it is given a folder.
+    # Despite its name, this method opens a persistent instance when it is given a folder.
     return dg.DagsterInstance.local_temp(str(home), overrides=_NO_TELEMETRY)
 
 

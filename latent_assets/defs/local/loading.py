@@ -52,7 +52,7 @@ def live_definitions(files: Sequence[Path]) -> dg.Definitions:
 
 
 def name_recipes(files: Sequence[Path]) -> dict[Path, Names]:
-    """Call each recipe after its file, or after its folder where that is not enough.
+    """Name each recipe after its file, or its folder if the stem is "recipe" or is not unique.
 
     The name is the recipe's group. If there are several recipes, it is also the key prefix.
     """

@@ -35,7 +35,7 @@ def materialize_all(
     warnings.filterwarnings("ignore", "coroutine '.*shutdown_asyncgens' was never", RuntimeWarning)
     state, recipe = RunState(prepared, observer), prepared.recipe
     try:
-        # One lease covers all steps, so that `gc` cannot come between them.
+        # One lease covers all steps, so that `gc` cannot delete results between two of them.
         with prepared.lease, temporary_instance() if part else instance_for(recipe) as instance:
             keep_log_handlers(instance)
             remember_tables(instance)
@@ -60,7 +60,7 @@ def materialize_all(
 def _outstanding(state: RunState, shards: list[str], history: History) -> list[str]:
     """Return the shards that need work, or that the history has not recorded.
 
-    Only the observer hears of the other shards, since each would cost Dagster milliseconds.
+    Other shards are reported only to the observer, since each would cost Dagster milliseconds.
     """
     prepared, outstanding = state.prepared, []
     assets = shard_assets(prepared.recipe) if is_lasting(history.instance) else []

@@ -18,7 +18,7 @@ logger = get_logger(__name__)
 
 _ID = re.compile(r"(?:sa_)?([0-9]+)")
 _MARKER = b"the latents go here"
-# Later protocols cut a pickle into frames, whose lengths would change with the marker's.
+# Later protocols use length-prefixed frames, which replacing the marker would invalidate.
 _PICKLE_PROTOCOL = 3
 
 
