@@ -1,4 +1,4 @@
-"""This module runs requests side by side, so that they wait at the same time."""
+"""This module runs requests concurrently, so that their latencies overlap."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +13,7 @@ REQUESTS_AT_ONCE = 32
 
 def concurrently(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Yield the results in order as `map` does, while threads compute the next few."""
-    # `Executor.map` would submit every item at once. The pool is new, so a fork does it no harm.
+    # `Executor.map` would submit every item at once. A new pool for each call is fork-safe.
     calls: deque[Future[R]] = deque()
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
         for item in items:

@@ -1,7 +1,7 @@
 """This module states what a kind of remote storage must offer to serve as a source.
 
 fsspec's file systems are not used in its place, because a source must read exactly the version that
-it listed, and an error must not repeat a server's answer, which may quote credentials.
+it listed, and an error must not include a server's response, which may quote credentials.
 """
 
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class Storage(Protocol):
     """A storage raises `FileNotFoundError` for a missing object, and else another `OSError`."""
 
     def pinned(self, top: str) -> str:
-        """Return a URL for the bucket or dataset that later changes do not reach, if it has one."""
+        """Return the URL of the bucket or dataset, pinned to its current revision if it has one."""
 
     def head(self, url: str) -> ObjectInfo: ...
 
@@ -39,4 +39,4 @@ class Storage(Protocol):
         """List one folder. A folder that does not exist is empty."""
 
     def list_folders(self, url: str, names: Sequence[str]) -> dict[str, FolderContents]:
-        """List these folders below `url` by their URLs, and any others that come cheaply."""
+        """List these subfolders of `url`, keyed by URL. The result may include other folders."""

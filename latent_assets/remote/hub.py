@@ -61,7 +61,7 @@ def list_folder(url: str) -> FolderContents:
 
 
 def list_folders(url: str, names: Sequence[str]) -> dict[str, FolderContents]:
-    """List the whole tree below `url`, since the Hub allows only a few hundred calls in a row."""
+    """List the whole tree below `url`, since the Hub's rate limit is a few hundred calls."""
     return {f"{url}/{name}": FolderContents([], {}) for name in names} | _list(url, recursive=True)
 
 
@@ -96,7 +96,7 @@ def _list(url: str, recursive: bool) -> dict[str, FolderContents]:
 
 
 def _get(address: str, headers: dict[str, str]) -> Any:
-    """Make a request, and repeat it after a fault that may pass. A range may be past the end."""
+    """Send a GET, and retry on transient errors. A 416 (range past the end) is not an error."""
     from huggingface_hub import utils
 
     hub: Any = utils  # The module does not declare its exports to mypy.

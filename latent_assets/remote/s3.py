@@ -1,7 +1,7 @@
 """This module makes the S3 requests of sources and stores. It is the `Storage` for `s3://`.
 
-A missing object raises `FileNotFoundError`, an unmet condition `FileExistsError`, and anything else
-`RemoteError`. An error repeats only the code of an answer, since the rest may quote credentials.
+A missing object raises `FileNotFoundError`, and a failed precondition `FileExistsError`. Most other
+failures raise `RemoteError` with only the response's code, since its body may quote credentials.
 """
 
 import errno
@@ -59,7 +59,7 @@ def read(url: str, part: range | None = None, version: str | None = None) -> byt
     options = {"IfMatch": version} if version else {}
     if part is not None:
         options["Range"] = f"bytes={part.start}-{part.stop - 1}"
-    # botocore retries a request, but not a body that breaks off.
+    # botocore retries a failed request, but not a connection that drops during the body.
     for _ in range(_READ_ATTEMPTS):
         try:
             body = _request("get_object", url, **options)["Body"]
@@ -77,7 +77,7 @@ def create(url: str, content: bytes) -> bool:
     """Write an object unless it exists, and tell whether this call wrote it."""
     for _ in range(_ATTEMPTS):
         try:
-            with suppress(BlockingIOError):  # Another writer's request may yet fail.
+            with suppress(BlockingIOError):  # Retry, since the conflicting write may still fail.
                 _request("put_object", url, Body=content, IfNoneMatch="*")
                 return True
         except FileExistsError:
@@ -151,7 +151,7 @@ def _connect() -> Any:
 
 
 def _describe(size: int, answer: dict[str, Any]) -> ObjectInfo:
-    # The time is cut to seconds, as some servers list fractions that they leave out of a header.
+    # Truncate to seconds, since some servers give fractions in listings but not in headers.
     modified, tag = int(answer["LastModified"].timestamp()), answer["ETag"]
     return ObjectInfo(size, modified, tag, version=tag)
 
@@ -169,7 +169,7 @@ def _request(operation: str, url: str, **options: Any) -> Any:
     except RemoteError as error:
         is_refused_read = error.errno == errno.EACCES and operation in ("head_object", "get_object")
         # S3 answers 403 for a missing object unless the whole bucket may be listed, and policies
-        # often allow only a prefix. A listing tells which it is, or why the server refuses.
+        # often allow only a prefix. A listing shows whether it is missing or forbidden.
         if not is_refused_read:
             raise
         with _translating_errors(url, "list_objects_v2"):

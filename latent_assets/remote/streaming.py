@@ -13,7 +13,7 @@ _BLOCKS_AT_ONCE = 4
 
 
 class ObjectReader(io.RawIOBase):
-    """This file reads one version of an object in blocks, and fetches the next few ahead."""
+    """This file reads one version of an object in blocks, and prefetches the next few."""
 
     def __init__(self, url: str, info: ObjectInfo) -> None:
         self._url = url
@@ -50,7 +50,7 @@ class ObjectReader(io.RawIOBase):
         return len(data)
 
     def close(self) -> None:
-        """Raise the error of a failed read again, since zipfile takes it for a damaged archive."""
+        """Close, and re-raise a failed read's error, which zipfile reports as a damaged archive."""
         self._threads.shutdown(wait=False, cancel_futures=True)
         super().close()
         failure, self._failure = self._failure, None

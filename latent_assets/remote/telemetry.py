@@ -1,4 +1,4 @@
-"""This module keeps the libraries that the package runs from reporting their use."""
+"""This module turns off the telemetry of the libraries that the package uses."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""This package is the first step of the data's way: it turns a recipe's `source` into samples.
+"""This package is the first step of the pipeline: it turns a recipe's `source` into samples.
 
 `list_source` finds the files, and the pipeline divides them into shards. `KINDS` then opens each
 shard as a `ShardSource`, which gives every sample's key, bytes, label and caption.

@@ -1,6 +1,6 @@
 """This module reads a shard that is an archive, which is a file that holds many samples.
 
-The modules `tar` and `zip` yield the members, and this one sorts them: samples, labels or captions.
+`tar` and `zip` yield the members, and this module classifies them as samples, labels or captions.
 """
 
 import posixpath
@@ -42,7 +42,7 @@ class ArchiveFiles(ABC):
         return stamps.stamp_files(self._archives, statuses, self._options.as_stamped())
 
     def samples(self, stamp: Stamp | None = None) -> Iterator[Sample]:
-        # A shard has one archive, so a new stamp costs too little to make do with an old one.
+        # `stamp` is ignored, since a shard has only one archive and a fresh stamp is cheap.
         self._stamp_at_start = self.stamp()
         statuses = stamps.split_statuses(self._stamp_at_start.statuses)
         for archive, status in zip(self._archives, statuses, strict=True):

@@ -13,9 +13,9 @@ from latent_assets.sources.paths import SourcePath
 SECONDS_AT_REST = 5
 """A file must stay unchanged for this long to count as complete."""
 SECONDS_IN_DOUBT = 60
-"""A compressed archive, whose end cannot be seen, must stay unchanged for this long."""
+"""A compressed archive, whose end marker is not checked, must stay unchanged for this long."""
 STALL_SECONDS = 600
-"""A copy that has stood still for longer is taken as it is, so that its damage is reported."""
+"""A file that is unchanged for longer counts as complete, so that a truncated one is reported."""
 
 
 def still_arriving(root: SourcePath, names: Iterable[str]) -> set[str]:
@@ -35,7 +35,7 @@ def still_arriving(root: SourcePath, names: Iterable[str]) -> set[str]:
 
 
 def _changed_at(root: Path, name: str) -> float:
-    """Return the change time, since `cp -p` and rsync copy the original's modification time."""
+    """Return the ctime, since `cp -p` and rsync preserve the original's mtime."""
     try:
         return os.stat(f"{root}/{system_name_of(name)}").st_ctime
     except OSError:

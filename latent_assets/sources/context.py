@@ -15,7 +15,7 @@ from latent_assets.sources.paths import SourcePath
 class SourceOptions:
     """These settings of the recipe decide how the source is read.
 
-    `content` says which files are samples. Under `strict`, a doubt about the layout is an error.
+    `content` says which files are samples. `strict` turns warnings about the layout into errors.
     """
 
     content: FileTypes
@@ -26,7 +26,7 @@ class SourceOptions:
     strict: bool = False
 
     def as_stamped(self) -> list[object]:
-        """Return the options as an archive's stamp digests them.
+        """Return the options in the form that is hashed into an archive's stamp.
 
         The order and the keys are part of the format. If they changed, a run on a released store
         would read every archive again.

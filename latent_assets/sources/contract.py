@@ -1,4 +1,4 @@
-"""This module states what every kind of shard offers the pipeline, and the limit on a sample."""
+"""This module defines the interface of every kind of shard, and the size limit for a sample."""
 
 import errno
 from collections.abc import Callable, Iterator, Mapping
@@ -21,10 +21,10 @@ class Sample:
     Attributes:
         key: The sample's path below the source's root.
         read: A picklable function that returns the bytes or raises `UnreadableError`.
-        share: The sample's part of the shard's size, from 0 to 1, which measures progress.
+        share: The sample's fraction of the shard's size, from 0 to 1, which measures progress.
         read_partner: The same for a second file, such as the moments in a REPA dataset.
         stamp: The stamp of the files that hold the sample, taken before they are read.
-        is_remote: Whether reading mostly waits, so that it pays to read several samples at once.
+        is_remote: Whether reads are latency-bound, so that samples are best read concurrently.
     """
 
     key: str
@@ -44,7 +44,7 @@ class ShardSource(Protocol):
     def samples(self, stamp: Stamp | None = None) -> Iterator[Sample]:
         """Yield every sample once, in a fixed order. Raise `SourceError` if the shard is broken.
 
-        An earlier `stamp` of this shard, however old, saves asking for each file's status again.
+        Passing an earlier `stamp` of this shard, however old, avoids another `stat` of each file.
         """
 
     def stamp_as_read(self, seen: Mapping[str, str]) -> Stamp | None:
@@ -66,7 +66,7 @@ class Member(NamedTuple):
     name: str
     size: int
     read: Callable[[], Iterator[bytes]] | None
-    """The function works until the next member is asked for. A link or a device has None."""
+    """`read` is valid only until the iterator advances. It is None for a link or a device."""
 
     def chunks(self) -> Iterator[bytes]:
         """Yield the member's bytes in chunks, or raise `UnreadableError`."""
@@ -84,18 +84,18 @@ class Member(NamedTuple):
 
 
 class BrokenArchiveError(Exception):
-    """An archive is cut short or damaged, so that some of its samples cannot be found."""
+    """An archive is truncated or damaged, so that some of its samples cannot be found."""
 
 
 def return_or_raise(data: bytes | UnreadableError) -> bytes:
-    """Serve, with `partial`, as the `Sample.read` of a sample that has been read already."""
+    """Return bytes or raise an error. With `partial`, this is `read` for a preloaded sample."""
     if isinstance(data, UnreadableError):
         raise data
     return data
 
 
 def limits_in_use() -> str:
-    """Return a text that changes whenever a sample that was too large might now be read."""
+    """Describe the size limit, so that oversized samples are retried when it changes."""
     return f"up to {MAX_SAMPLE_BYTES} bytes"
 
 

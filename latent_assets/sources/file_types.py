@@ -49,7 +49,7 @@ def is_clutter_file(name: str) -> bool:
 
 
 class SkippedFiles(Counter[str]):
-    """This counter has the files that were skipped by extension, and prints as `2 .md, 1 .py`."""
+    """This class counts skipped files by their extension, and prints as `2 .md, 1 .py`."""
 
     def add(self, name: str) -> None:
         self[os.path.splitext(name)[1].lower() or "without an extension"] += 1

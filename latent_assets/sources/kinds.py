@@ -1,7 +1,9 @@
 """This module has the table of the kinds of shard.
 
 To add a kind, write a module with a `ShardSource`, or with a function that yields an archive's
-`Member`s, and give it a line in `KINDS`. The tests in `sources/test_contract.py` cover each line.
+`Member`s, and add it to `KINDS`. That suffices for an archive, which is recognised by its suffix.
+Any other kind also needs code in `listing.py` to recognise its files. The tests in
+`sources/test_contract.py` cover each entry.
 """
 
 from collections.abc import Callable, Sequence

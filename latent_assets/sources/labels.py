@@ -121,7 +121,7 @@ def _is_mapping(row: list[str]) -> bool:
 
 
 def _mapping_cells(header: list[str], row: list[str]) -> list[str]:
-    """Return the `from` and `to` cells, and any without a heading, which get the row refused."""
+    """Return the `from` and `to` cells, plus any extra cells, so that `_add` rejects the row."""
     named = dict(zip(map(str.lower, header), row, strict=False))
     return list(filter(None, [*map(named.get, _MAP_HEADER), *row[len(header) :]]))
 
@@ -190,7 +190,7 @@ class Classes:
     Attributes:
         bases: The roots of the source's parts, as prefixes of keys: `""` or `"part/train/"`.
         by_folder: The label of each class folder, by its name.
-        by_key: The labels that a `dataset.json` gives, which outrank those of the folders.
+        by_key: The labels that a `dataset.json` gives, which override those of the folders.
     """
 
     bases: Collection[str]
@@ -199,7 +199,7 @@ class Classes:
 
     @property
     def names(self) -> list[str]:
-        """Return the folders' names by label, or none unless each label from 0 has one folder."""
+        """Return the folder names by label, or `[]` unless they map one-to-one to 0, 1, 2, ..."""
         names = sorted(self.by_folder, key=self.by_folder.__getitem__)
         is_numbered = all(self.by_folder[name] == label for label, name in enumerate(names))
         return names if is_numbered and not self.by_key else []
@@ -305,7 +305,7 @@ class LabelFinder:
             )
 
     def _number_classes(self, filled: set[str], empty: set[str]) -> dict[str, int]:
-        """Give each class folder its label. An empty one keeps its rank, as in torchvision."""
+        """Number the class folders. An empty one still takes up a number, as in torchvision."""
         if not filled:
             return {}
         if empty:
@@ -320,6 +320,6 @@ class LabelFinder:
 
 def _numbered_bases(samples: Iterable[str]) -> set[str]:
     """Return the prefixes below which files are numbered as REPA and edm2 number theirs."""
-    # The test for "/img" spares most keys the slower pattern.
+    # The substring test lets most keys skip the slower regular expression.
     matches = (NUMBERED_FILE.search(key) for key in samples if "/img" in key)
     return {match.string[: match.start()] for match in matches if match}

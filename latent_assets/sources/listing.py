@@ -79,7 +79,7 @@ def list_source(
 
 
 class _Walk:
-    """A walk sorts files by kind. It follows links, ends loops, and skips clutter and Zarr stores.
+    """A walk groups files by kind. It follows symlinks, detects cycles, and skips junk and stores.
 
     A folder is known by its prefix, which is how the keys of its files begin: `""` or `"a/b/"`.
     """

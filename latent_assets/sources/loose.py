@@ -24,8 +24,8 @@ _NOT_REGULAR = "not a regular file"
 class SourceFile:
     """Calling a source file returns its bytes, or raises `UnreadableError`.
 
-    `status` begins as what the shard's stamp found. Reading replaces it with the status of the open
-    file, so that the store records the version that was really read.
+    `status` is initially the one in the shard's stamp. Reading replaces it with the `fstat` of the
+    open file, so that the store records the version that was really read.
     """
 
     path: str
@@ -71,7 +71,7 @@ class SourceFile:
             data = storage.read(self.path, range(MAX_SAMPLE_BYTES + 1))
             if len(data) > MAX_SAMPLE_BYTES:
                 raise UnreadableError(size_problem(storage.head(self.path).size))
-        except OSError as error:  # A refusal may be for expired credentials, so it rejects nothing.
+        except OSError as error:  # Credentials may have expired, so fail the shard, not the sample.
             raise read_failure(self.path, error) from None
         return data
 
@@ -85,7 +85,7 @@ def stamp_as_read(sample: Sample) -> str:
 class LooseFiles:
     """In this shard, each sample is a file, and a sidecar file may hold its caption.
 
-    The stamp asks for each file's status once, and reading the file then confirms that status.
+    Stamping calls `stat` on each file once, and reading the file then confirms that status.
     """
 
     def __init__(self, context: SourceContext, keys: Sequence[str]) -> None:
@@ -127,7 +127,7 @@ class LooseFiles:
         seen = {**seen, **self._sidecars_seen}
         if self._stamp_at_start and self._sample_stamps(self._stamp_at_start, seen) == seen:
             return self._stamp_at_start
-        # A file may have changed long ago, between the first stamp and the shard's turn.
+        # A file may have changed after the first stamp but before it was read, which is harmless.
         now = self.stamp()
         if (found := self._sample_stamps(now, seen)) == seen:
             return now

@@ -34,14 +34,14 @@ FolderEntry = tuple[str, bool, bool]
 class RemotePath:
     """A remote path has the methods of `Path` that a listing needs.
 
-    The first of its `parts` is the URL of the bucket or the dataset. All paths that are made from
-    one another share their caches, so they ask for each fact once and see one state of the source.
+    The first of its `parts` is the URL of the bucket or the dataset. Derived paths share their
+    parent's caches, so each request is made once and all paths see a consistent listing.
     """
 
     parts: tuple[str, ...]
     _folders: dict[str, FolderContents] = field(default_factory=dict, compare=False, repr=False)
     _objects: dict[str, ObjectInfo] = field(default_factory=dict, compare=False, repr=False)
-    """These objects were asked for by name, before their folder was listed."""
+    """This cache holds the objects that were looked up before their folder was listed."""
     _entered: dict[str, set[str]] = field(default_factory=dict, compare=False, repr=False)
     """Each folder maps to the subfolders in or below which a listing was needed."""
 
@@ -101,7 +101,7 @@ class RemotePath:
         return self._folders[url]
 
     def _often_entered_parent(self) -> Self | None:
-        """Return a parent with many listed subfolders, since the rest will likely follow."""
+        """Return an ancestor with many listed subfolders, so that the rest can be prefetched."""
         for above in self.parents:
             entered = self._entered.setdefault(str(above), set())
             entered.add(self.parts[len(above.parts)])
@@ -138,14 +138,14 @@ def join_key(folder: SourcePath, key: str) -> SourcePath:
 
 
 def key_parts(path: SourcePath) -> tuple[str, ...]:
-    """Return the path's names from the top down, as keys spell them."""
+    """Return the path's names from the top down, decoded as in keys."""
     return tuple(map(text_of, path.parts)) if isinstance(path, Path) else path.parts
 
 
 def folder_entries(folder: SourcePath, list_ahead: bool = False) -> Iterator[FolderEntry]:
-    """Yield the folder's entries, with their names as keys spell them.
+    """Yield the folder's entries, with their names decoded as in keys.
 
-    With `list_ahead`, the subfolders of a remote folder are listed too, all at once.
+    With `list_ahead`, the listings of a remote folder's subfolders are prefetched.
     """
     if isinstance(folder, RemotePath):
         yield from folder.entries(list_ahead)

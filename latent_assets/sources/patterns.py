@@ -56,7 +56,7 @@ def expand_location(location: SourcePath, split: str | None) -> list[SourcePart]
         )
     if path.exists():
         return [SourcePart(path, path if path.is_dir() else path.parent, [path])]
-    # A folder that exists is meant as it is written, even with brackets in its name.
+    # An existing folder is taken literally, even if its name contains glob characters.
     root = next(parent for parent in path.parents if parent.is_dir())
     pattern = "/".join(paths.key_parts(path)[len(root.parts) :])
     if not _PATTERN_CHARACTER.search(pattern):
@@ -72,7 +72,7 @@ def expand_location(location: SourcePath, split: str | None) -> list[SourcePart]
     return parts
 
 
-# `glob` knows no remote paths, and its `**` follows a link loop and finds a file dozens of times.
+# `glob` cannot handle remote paths, and its `**` follows symlink cycles and repeats files.
 def _match_glob(
     path: SourcePath, patterns: Sequence[str], ancestors: tuple[SourcePath, ...] = ()
 ) -> Iterator[SourcePath]:
@@ -89,7 +89,7 @@ def _match_glob(
 
 
 def _matching_children(folder: SourcePath, pattern: str) -> list[SourcePath]:
-    """Match the names as keys spell them, so that `?` is one character under every locale."""
+    """Match the names as UTF-8 text, so that `?` is one character under every locale."""
     if not _PATTERN_CHARACTER.search(pattern):
         child = join_key(folder, pattern)
         if isinstance(child, Path):

@@ -88,7 +88,7 @@ def find_labels(finder: LabelFinder, partners: Mapping[str, str]) -> Classes:
     for base in finder.bases:
         of_images, of_moments = (finder.listed_in(f"{base}{half}/") for half in (CROPS, MOMENTS))
         paired = {key: of_moments[file] for key, file in partners.items() if file in of_moments}
-        # The files' names are only positions, so these lists are all that ties the halves together.
+        # The file names are mere indices, so only the labels can show that the two halves match.
         differ = any(of_images.get(key, label) != label for key, label in paired.items())
         if of_images and of_moments and (differ or len(of_images) != len(of_moments)):
             dataset = join_key(finder.root, base)

@@ -1,12 +1,12 @@
 """This module makes stamps, which tell a run whether files have changed without opening them.
 
 A file's *status* is its size, its two times and its inode number, packed into 32 bytes. A *stamp*
-digests the statuses of a shard or of a sample. Stores record stamps, so their form must stay.
+digests the statuses of a shard or of a sample. Stores record stamps, so their format is fixed.
 
 The size and the times tell whether a file has changed. The inode number tells whether its name now
 leads to another file, which matters because files that were unpacked together share their times.
-Some mounts number their inodes anew on each machine or day, so the numbers are kept apart from the
-rest: a new number makes a run hash the file, but does not by itself stop a store's publication.
+Some mounts renumber their inodes on each machine or day, so the numbers are hashed separately. A
+changed inode number makes a run hash the file, but does not by itself block publishing.
 """
 
 import os
@@ -44,7 +44,7 @@ class Stamp(NamedTuple):
     Attributes:
         digest: A text that changes with the files' sizes and times, and with the samples' labels.
         source_bytes: The total size of the files that hold the samples.
-        statuses: The status of each file, so that reading the shard need not ask again.
+        statuses: The status of each file, so that reading the shard needs no second `stat`.
         inodes: A digest of the files' inode numbers, or `""` if they are not to be compared.
     """
 
@@ -58,7 +58,7 @@ class Stamp(NamedTuple):
 
 
 def stamp_files(names: Sequence[str], statuses: bytes, annotations: object) -> Stamp:
-    """Stamp a shard. `annotations` is JSON for all else that decides its samples and labels."""
+    """Stamp a shard. `annotations` is any other JSON data that affects samples or labels."""
     listed = "\0".join(names).encode(errors="surrogatepass")
     versions = np.frombuffer(statuses, _STATUS_PARTS)["version"].tobytes()
     digest = digest_json([digest_bytes(listed), annotations, digest_bytes(versions)])
@@ -86,7 +86,7 @@ def without_inodes(sample_stamp: str) -> str:
 
 
 def statuses_of(root: SourcePath, names: Sequence[str]) -> bytes:
-    """Ask for the size and times of each file once, and return the answers one after another."""
+    """Return the packed statuses of the files, concatenated in order."""
     if isinstance(root, RemotePath):
         return b"".join([_object_status(root, name) for name in names])
     folder = str(root)
@@ -95,8 +95,8 @@ def statuses_of(root: SourcePath, names: Sequence[str]) -> bytes:
         group = names[start : start + _FILES_PER_GROUP]
         return b"".join([file_status(f"{folder}/{system_name_of(name)}") for name in group])
 
-    # Threads hide the latency of a network mount or a cold disk. Where answers come at once, they
-    # would only queue for the interpreter's lock, so they start when the answers prove slow.
+    # Threads hide the latency of a network mount or a cold disk. When `stat` is fast they would
+    # only contend for the GIL, so they start only after consecutive slow groups.
     starts, found, slow_groups = iter(range(0, len(names), _FILES_PER_GROUP)), [], 0
     for start in starts:
         started = time.monotonic()
@@ -124,7 +124,7 @@ def file_status(path: str) -> bytes:
 
 
 def packed_status(status: os.stat_result) -> bytes:
-    # The change time shows a rename, and also makes a run retry an unreadable file after `chmod`.
+    # The ctime reveals a rename, and also makes a run retry an unreadable file after `chmod`.
     times = status.st_mtime_ns % 2**64, status.st_ctime_ns % 2**64
     return _STATUS.pack(status.st_size, *times, status.st_ino % 2**64)
 

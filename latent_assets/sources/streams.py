@@ -1,4 +1,4 @@
-"""This module passes large data on in chunks, so that it never has to fit in memory."""
+"""This module streams large data in chunks, so that it never has to fit in memory."""
 
 import io
 import tempfile
@@ -22,13 +22,13 @@ def chunks_of(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 def stream_of(chunks: Iterable[bytes]) -> IO[bytes]:
-    """Return a file that can only be read forward, and that asks for each chunk as it is needed."""
+    """Return a non-seekable file that reads the chunks lazily."""
     return io.BufferedReader(_ChunkReader(iter(chunks)))
 
 
 @contextmanager
 def spooled(chunks: Iterable[bytes]) -> Iterator[IO[bytes]]:
-    """Copy the chunks into a file that can seek. A large one lies in the temporary folder."""
+    """Copy the chunks into a seekable file, which spills to disk if it is large."""
     with tempfile.SpooledTemporaryFile(_MAX_SPOOLED_IN_MEMORY) as file:
         for chunk in chunks:
             try:

@@ -27,14 +27,14 @@ class CsvTable(NamedTuple):
 
 
 class _LongRowError(Exception):
-    """A row was over the limit, and has been passed over."""
+    """A row was over the limit, and has been skipped."""
 
 
 class TableReader:
     """This reader gives a table's rows one at a time. Each method starts again at the top.
 
-    A row that is over the limit is never held. It is passed over, and `on_long_row` gets a sentence
-    that says so. If `strict` is set, a misplaced quote in a CSV raises `csv.Error`.
+    A row that is over the limit is skipped without being loaded whole, and `on_long_row` is called
+    with a message. If `strict` is set, a misplaced quote in a CSV raises `csv.Error`.
     """
 
     def __init__(self, text: IO[str], on_long_row: Callable[[str], None], strict: bool) -> None:
@@ -100,7 +100,7 @@ class TableReader:
             self.line_number += 1
         if self._row_characters <= MAX_ROW_CHARACTERS:
             return line
-        # The rest of the row is passed over. A row of a CSV goes on while a quote is open.
+        # Skip the rest of the row. A CSV row spans lines while a quote is open.
         while line and (self._row_quotes % 2 or not line.endswith("\n")):
             self.line_number += line.count("\n")
             line = self._read(MAX_ROW_CHARACTERS, has_quotes)
@@ -118,7 +118,7 @@ class TableReader:
 
 @contextmanager
 def long_csv_fields() -> Iterator[None]:
-    """Lift the csv module's limit for a field, and restore it, since the process shares it."""
+    """Raise the csv module's field size limit temporarily, since it is global to the process."""
     with _CHANGING_FIELD_LIMIT:
         usual = csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         try:

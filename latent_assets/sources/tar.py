@@ -39,7 +39,7 @@ def tar_members(file: IO[bytes]) -> Iterator[Member]:
 
 
 def has_end_marker(file: IO[bytes]) -> bool | None:
-    """Tell whether a tar has its end, or return None if it is compressed and cannot be skimmed."""
+    """Tell whether a tar has its end marker. Return None for gzip, which cannot seek to the end."""
     if file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC:
         return None
     file.seek(max(file.seek(0, os.SEEK_END) - tarfile.BLOCKSIZE, 0))
@@ -68,11 +68,11 @@ def _read(archive: tarfile.TarFile, member: tarfile.TarInfo) -> Iterator[bytes]:
 
 
 def _next_member(archive: tarfile.TarFile, stream: "_WatchedStream") -> tarfile.TarInfo | None:
-    # tarfile keeps the global headers, so they count toward every later member's.
+    # tarfile keeps global PAX headers in memory, so they count toward each member's header limit.
     kept = sum(len(name) + len(value) for name, value in archive.pax_headers.items())
     with stream.reading_headers(kept):
         member = archive.next()
-    # Older versions of tarfile go back by a negative size, and read the same headers for ever.
+    # Older versions of tarfile seek backwards on a negative size, and then loop for ever.
     if member and (member.size < 0 or archive.offset <= member.offset):
         raise tarfile.ReadError("a member has a negative size")
     if member and len(member.name) > _MAX_NAME_CHARACTERS:
@@ -93,7 +93,7 @@ class _WatchedStream:
 
     @contextmanager
     def reading_headers(self, bytes_so_far: int = 0) -> Iterator[None]:
-        """Limit what is read meanwhile, since tarfile holds a member's headers in memory."""
+        """Limit the bytes read in this block, since tarfile holds a member's headers in memory."""
         self._header_bytes = bytes_so_far
         try:
             yield

@@ -37,7 +37,7 @@ def _name(member: zipfile.ZipInfo) -> str:
     name = member.filename
     # From Python 3.12, `filename` may instead come from an extra field, which is UTF-8 already.
     if not member.flag_bits & _UTF8_NAME and name == member.orig_filename:
-        # Many tools write UTF-8 without saying so, and zipfile takes that for a DOS code page.
+        # Many tools write UTF-8 without setting the flag, so zipfile decodes it as CP437.
         name = name.encode("cp437").decode(errors="surrogateescape")
     return name.replace("\\", "/")  # Some Windows tools write backslashes.
 
@@ -52,6 +52,6 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
     except NotImplementedError:
         raise UnreadableError("packed by a method that Python's zipfile lacks") from None
     except _DAMAGE as error:
-        if isinstance(error, OSError) and error.errno:  # Only the disk's errors have a number.
+        if isinstance(error, OSError) and error.errno:  # Only real I/O errors have an errno.
             raise
         raise UnreadableError(f"damaged in the archive: {error}") from None

@@ -1,4 +1,4 @@
-"""This package writes, reads and maintains the Zarr store. No other knows its layout on disk.
+"""This package writes, reads and maintains the Zarr store. Only this package knows its layout.
 
 The pipeline writes rows with `ColumnWriter` and commits records through `Ledger`. A trainer reads
 the published snapshot through `Store`. docs/format.md specifies the layout.

@@ -1,7 +1,7 @@
 """This module reads rows straight into a batch, with one system call and one checksum for each.
 
-This fast path takes uncompressed rows of one chunk each, on a local disk. It reports no errors, but
-hands back the rows that it cannot read. `rows.py` then reads them or says what is wrong.
+This fast path handles uncompressed, single-chunk rows on a local disk. Rows that it cannot read
+fall back to `rows.py`, which either reads them or reports the damage.
 """
 
 import itertools
@@ -28,7 +28,7 @@ from latent_assets.store.rows import ArrayReader, ShardRows
 _MAX_OPEN_FILES = 4096
 _MAX_THREADS = 4
 _LARGE_ROW_BYTES = 2**17  # With smaller rows, threads spend their time waiting for the GIL.
-# These two file ids name no file. A row's shard is not mapped yet, or it needs the general path.
+# These ids are sentinels: the row's shard is not mapped yet, or the row needs the general path.
 _UNMAPPED, _NO_FILE = 0, 1
 
 _Read = tuple[Any, int, int]
@@ -38,7 +38,7 @@ _RowMap = tuple[NDArray[np.int32], NDArray[np.int64]]
 
 
 class _OpenFile:
-    """An open file closes with its last reference, so no thread closes it while another reads."""
+    """The last reference closes this file, so evicting it cannot race with a thread's read."""
 
     __slots__ = ("descriptor", "row_shape")
 
@@ -56,7 +56,7 @@ class _OpenFile:
 
 
 class OpenFiles:
-    """This registry gives ids to array files, and keeps the `limit` most recently used open."""
+    """This registry gives ids to array files, and keeps up to `limit` open in an LRU cache."""
 
     def __init__(self, limit: int) -> None:
         self._files: dict[int, tuple[ArrayReader, int]] = {}
@@ -71,14 +71,14 @@ class OpenFiles:
         return ids
 
     def forget(self, ids: Iterable[int]) -> None:
-        """Close these files, since an open file would keep its room on the disk after `gc`."""
+        """Close these files, since an open file still uses disk space after `gc` deletes it."""
         for file_id in ids:
             del self._files[file_id]
             self._checked.discard(file_id)
         self.open.cache_clear()
 
     def _open(self, file_id: int) -> _OpenFile:
-        """Open a file whose size and index are sound. Any other file matches no row's shape."""
+        """Open a file. If it is damaged, return a placeholder that matches no row's shape."""
         if file_id == _NO_FILE:
             return _OpenFile()
         array, number = self._files[file_id]
@@ -94,7 +94,7 @@ class OpenFiles:
 
 
 def _open_file_limit() -> int:
-    """Allow all of this process's stores together a quarter of the files that it may open."""
+    """Return the limit on open files that all stores share: at most a quarter of the rlimit."""
     allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if allowed == resource.RLIM_INFINITY:
         return _MAX_OPEN_FILES
@@ -138,7 +138,7 @@ class DirectReader:
         threads = min(self._threads, len(reads))
         if threads < 2 or reads[0][0].nbytes < _LARGE_ROW_BYTES:
             return self._read_cached_first(reads, range(len(reads)), shape)
-        # One core cannot copy as fast as memory delivers. New threads need no care after a fork.
+        # One core cannot saturate the memory bandwidth. A new pool for each call is fork-safe.
         own, *others = (range(first, len(reads), threads) for first in range(threads))
         with ThreadPoolExecutor(len(others)) as pool:
             parts = [pool.submit(self._read_cached_first, reads, part, shape) for part in others]
@@ -148,11 +148,11 @@ class DirectReader:
     def _read_cached_first(
         self, reads: Sequence[_Read], positions: Iterable[int], shape: tuple[int, ...]
     ) -> list[int]:
-        """Read what the page cache has, and then ask the disk for all the other rows at once."""
+        """Read the rows that are in the page cache, then prefetch all the others and read them."""
         if self._cached_only_flag:
             try:
                 positions = _read(reads, positions, shape, self._cached_only_flag)
-            except OSError:  # Not every file system knows the flag.
+            except OSError:  # Not every file system supports RWF_NOWAIT.
                 self._cached_only_flag = 0
             else:
                 for target, file_id, offset in map(reads.__getitem__, positions):
@@ -170,7 +170,7 @@ class DirectReader:
             self._file_ids += file_ids
             file_numbers, chunks = np.divmod(np.arange(len(rows)), record.chunks_per_file)
             row_bytes = math.prod(record.shape[1:]) * np.dtype(record.dtype).itemsize
-            # The offsets come first, since another thread takes any row with a file id as mapped.
+            # Set the offsets first, since other threads treat any row with a file id as mapped.
             offsets[rows] = chunks * (row_bytes + CHECKSUM_BYTES)
             file_of_row[rows] = np.array(file_ids)[file_numbers]
 

@@ -32,7 +32,7 @@ class _CommittedRows:
         return self.series.read(self.version)
 
     def read(self, row: int) -> NDArray[Any]:
-        """Read a row. Damage raises and marks the receipt, so that the next attempt avoids it."""
+        """Read a row. On damage, mark the receipt bad so that a retry skips it, and re-raise."""
         try:
             return self._rows.read(row)
         except DamagedStoreError as damage:
@@ -82,9 +82,9 @@ class RowIndex:
 
 
 class EarlierRows:
-    """A shard can copy these rows of one column, which it asks for by the hash of their source.
+    """This class looks up the rows of one column that a shard can reuse, by their input's hash.
 
-    A row comes from one of the shard's own receipts if it can, and otherwise from `index`.
+    It searches the shard's own receipts first, and falls back to `index`.
     """
 
     def __init__(

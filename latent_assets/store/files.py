@@ -1,6 +1,6 @@
 """This module chooses between a disk and S3 for a store. `LocalFiles` documents their methods.
 
-zarr-python's stores and fsspec would not do, because commits and leases need syncing and locking.
+zarr-python's stores and fsspec would not do, because commits and leases need fsync and file locks.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""This module removes superseded results and what crashes have left. It spares unknown files."""
+"""This module deletes superseded results and crash leftovers. It never deletes unknown files."""
 
 import re
 import time
@@ -26,7 +26,7 @@ class GcReport:
         removed_bytes: The total size of those files.
         kept_snapshots: The versions of the snapshots that are kept, newest first.
         unpublished_bytes: The size of finished work that is kept for a later run to publish.
-        running_writers: The number of runs at work. Their columns are spared.
+        running_writers: The number of active runs. Their columns are left alone.
 
     Example:
         >>> GcReport(12, 3_400_000, [3, 2])
@@ -49,7 +49,7 @@ class GcReport:
 def collect_garbage(
     ledger: Ledger, *, keep: int = 2, unpublished: bool = False, dry_run: bool = False
 ) -> GcReport:
-    """Keep the newest `keep` snapshots. With `unpublished`, unfinished runs lose their work too."""
+    """Delete what the newest `keep` snapshots do not need. `unpublished` adds unpublished work."""
     ledger.require()
     files, lease = ledger.files, Lease(ledger.files, "gc")
     with nullcontext() if dry_run else lease:
@@ -75,7 +75,7 @@ class _GarbageFinder:
         self.unpublished_bytes = 0
         snapshots = dict(ledger.snapshots.usable())
         if published := ledger.published_version():
-            # A damaged snapshot raises here, because nobody can tell what it needs.
+            # A damaged snapshot raises here, because the files that it needs are unknown.
             snapshots[published] = ledger.read_snapshot(published)
         self.kept_snapshots = sorted(snapshots, reverse=True)[: max(keep, 0)]
         # Both dictionaries map the path of a series to versions in that series.
@@ -88,15 +88,15 @@ class _GarbageFinder:
                     self._needed[node].add(version)
 
     def names(self, writers: list[list[str]]) -> Iterator[str]:
-        """Yield the garbage in an order that leaves a sound store wherever the removal stops."""
+        """Yield the garbage in an order that keeps the store valid if `gc` is interrupted."""
         yield from self._abandoned_temporaries()
         for column in self._ledger.column_nodes():
             if not any(column in leased for leased in writers):
                 yield from self._in_column(column)
-        # A writer may be reading any table, or have chosen the number that a snapshot would free.
+        # A writer may be reading any table, and deleting a snapshot could free its chosen version.
         if writers:
             return
-        yield from self._old_tables()  # The columns have just said which tables they still need.
+        yield from self._old_tables()  # The loop above added the tables in use to `_needed`.
         # Snapshots go last, since only they tell a superseded receipt from an unpublished one.
         for version in self._ledger.snapshots.versions():
             if version not in self.kept_snapshots:

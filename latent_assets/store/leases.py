@@ -1,4 +1,4 @@
-"""Leases keep writers and `gc` out of each other's way.
+"""Leases stop `gc` from racing with writers.
 
 Each side creates its own lease file and only then looks for the other's, so at least one sees the
 other. A writer that sees `gc` waits for it. A `gc` that sees a writer spares that writer's columns.
@@ -29,7 +29,7 @@ Role = Literal["writer", "gc"]
 
 
 class Lease:
-    """A lease is held inside `with`, which may be nested. `columns` are the groups to spare."""
+    """A lease is a re-entrant context manager. `columns` are the groups that `gc` must skip."""
 
     def __init__(self, files: Files, role: Role, columns: Iterable[str] = ()) -> None:
         self._files, self._role = files, role
@@ -38,7 +38,7 @@ class Lease:
         self._name = ""
         self._depth = 0
         self._ending = ExitStack()
-        # On S3, two renewals at once would each undo the condition on which the other writes.
+        # On S3, concurrent renewals would invalidate each other's If-Match condition.
         self._renewing = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -57,7 +57,7 @@ class Lease:
             self._ending.close()
 
     def renew(self) -> None:
-        """Renew the lease before a commit or a removal. Raise if it was removed as dead."""
+        """Renew the lease before a commit or a delete. Raise if it was removed as expired."""
         try:
             with self._renewing:
                 self._files.touch(self._name)
@@ -96,7 +96,7 @@ class Lease:
 def live_leases(files: Files, role: Role, *, remove_dead: bool) -> list[list[str]]:
     """Return the columns of each live lease that has this role.
 
-    `remove_dead` removes the dead leases of both roles, which stops a holder that had only stalled.
+    `remove_dead` deletes dead leases of both roles. A stalled holder then fails when it renews.
     """
     found = []
     for name in files.children(""):
@@ -113,7 +113,7 @@ def live_leases(files: Files, role: Role, *, remove_dead: bool) -> list[list[str
 
 def _is_live(files: Files, name: str) -> bool:
     is_locked = files.is_locked(name)
-    # Some network mounts keep locks to one machine, so only there does a free lock prove death.
+    # On some mounts locks are per machine, so an unlocked lease is surely dead only if it is local.
     if is_locked or (is_locked is False and f"-{_this_machine()}-" in name):
         return is_locked
     return time.time() - files.modified(name) < EXPIRY_SECONDS

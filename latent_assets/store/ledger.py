@@ -80,7 +80,7 @@ class Series(Generic[RecordT]):
         return next(self.usable(), None)
 
     def next_version(self) -> int:
-        """Return the next number. Ask before reading, so that `create` notices a rival's record."""
+        """Return the next version. Call this before reading, so that `create` detects a race."""
         return max(self.versions(), default=0) + 1
 
     def create(self, version: int, record: RecordT) -> bool:
@@ -88,7 +88,7 @@ class Series(Generic[RecordT]):
         return nodes.create_group(self._files, self.version_node(version), record.model_dump())
 
     def commit(self, record: RecordT) -> Versioned[RecordT]:
-        """Make this the newest record, unless an equal one already is."""
+        """Commit this as the newest record, unless the newest already equals it."""
         while True:
             version = self.next_version()
             if self.newest() == (version - 1, record):
@@ -100,7 +100,7 @@ class Series(Generic[RecordT]):
         nodes.create_group(self._files, f"{self.version_node(version)}/bad", {"reason": reason})
 
     def give_up(self, version: int, reason: str) -> None:
-        """Mark an unreadable record as bad, and empty it, or Zarr libraries would fail on it."""
+        """Mark an unreadable record as bad, and empty it so that Zarr libraries can open it."""
         if not self.is_bad(version):
             nodes.restore_group(self._files, self.version_node(version), {})
             self.mark_bad(version, reason)
@@ -109,7 +109,7 @@ class Series(Generic[RecordT]):
         return self._has_group(version, "/bad")
 
     def confirm(self, version: int) -> None:
-        """Leave proof of a record, so that its loss cannot make an older one the newest."""
+        """Mark a record as confirmed, so that losing it cannot silently revive an older one."""
         nodes.create_group(self._files, f"{self.version_node(version)}/confirmed", {})
 
     def marks(self, version: int) -> list[str]:
@@ -118,7 +118,11 @@ class Series(Generic[RecordT]):
         return [self.version_node(version) + mark for mark in marks]
 
     def parts(self, version: int) -> list[str]:
-        """List what to remove, in an order in which the record never looks lost or good again."""
+        """List the paths to delete for this version, in order.
+
+        The order ensures that an interrupted delete neither looks like damage nor revives a bad
+        record.
+        """
         node = self.version_node(version)
         return [f"{node}/confirmed", nodes.metadata_path(node), node]
 
@@ -151,7 +155,7 @@ class Ledger:
             raise StoreError(f"there is no store at {self.path}. `latent-assets run` makes one.")
 
     def published_version(self) -> int | None:
-        """Return the highest snapshot's version, even if it is damaged. No older one stands in."""
+        """Return the newest snapshot's version. Damage never causes a fallback to an older one."""
         return max(self.snapshots.versions(), default=None)
 
     def read_snapshot(self, version: int) -> Snapshot:
@@ -182,7 +186,7 @@ class Ledger:
         """Yield the group of every column on disk, once for each of its fingerprints."""
         for name in sorted(self.files.children(below)):
             node = f"{below}/{name}"
-            # A feature's name may look like a fingerprint, but then it has one below it.
+            # A feature's name may look like a fingerprint, but then a real one is nested in it.
             has_deeper = any(map(_FINGERPRINT.fullmatch, self.files.children(node)))
             if has_deeper or not _FINGERPRINT.fullmatch(name):
                 yield from self.column_nodes(node)
@@ -193,7 +197,7 @@ class Ledger:
         return sorted(name for name in self.files.children(node) if name.isdecimal())
 
     def planned_shards(self) -> dict[str, PlannedShard]:
-        """Return the shards by name, without those of a damaged plan, which a run plans again."""
+        """Return the shards by name. A damaged plan's shards are omitted, so a run replans them."""
         plans = (plan.record for plan in self.plans.usable())
         return {name: shard for plan in plans for name, shard in plan.shards.items()}
 
@@ -210,7 +214,7 @@ class Ledger:
         return next((found for found in receipts if found.record.content == content), None)
 
     def commit_receipt(self, column: Column, shard: str, receipt: Receipt) -> Receipt:
-        """Commit and return this receipt, or return that of a run which did the work first."""
+        """Commit and return this receipt. If another run won the race, return its receipt."""
         series = self.receipts(column, shard)
         while True:
             version = series.next_version()
@@ -227,7 +231,8 @@ class Ledger:
         return False
 
     def _check_format(self) -> None:
-        # The listing comes first, since a store that is being created starts with its document.
+        # List the folder before reading the root's zarr.json, to avoid a race with a run that is
+        # creating the store. That run writes zarr.json first, so any content implies it exists.
         contents = [name for name in self.files.children("") if not name.startswith(_NOT_CONTENT)]
         if not contents:
             return
@@ -245,7 +250,7 @@ class Ledger:
         with suppress(DamagedStoreError):
             if ours and nodes.read_attributes(self.files, ""):
                 return
-        # Our checksum on a record tells a store with a damaged root from another program's folder.
+        # A record with a valid checksum shows that this is our store, and its root is damaged.
         if self.plans.newest() or self.snapshots.newest():
             raise DamagedStoreError(
                 f"{self.path}/{METADATA} is missing or has changed. "

@@ -26,7 +26,7 @@ _SYNC_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 class NewLocalFile:
-    """Only its writer knows of a new file. `finish` makes it durable, and `close` abandons it."""
+    """This is an uncommitted file. `finish` fsyncs it, and `close` abandons it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -58,23 +58,23 @@ class NewLocalFile:
         self._file.close()
 
     def _start_flushing(self) -> None:
-        """Let the disk start writing, so that `finish` has little left to wait for."""
+        """Start asynchronous writeback, so that the fsync in `finish` has little left to do."""
         length, self._unflushed = self._unflushed, 0
         if sys.platform == "linux":
-            # For pages that are not yet written, this advice only starts the writing.
+            # On dirty pages, DONTNEED starts writeback and does not evict them.
             start = self._file.tell() - length
             with suppress(OSError):
                 os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
 
 
 class LocalFiles:
-    """This class reaches the files below `root` by relative paths, and changes no committed one.
+    """This class accesses files by paths relative to `root`. It never modifies a committed file.
 
     Reading a missing file raises `DamagedStoreError`, but `modified` and `touch` raise
     `FileNotFoundError`.
     """
 
-    map = staticmethod(map)  # Callers map their reads with this, so that S3 can overlap them.
+    map = staticmethod(map)  # Callers map reads with this, since S3's version is concurrent.
 
     def __init__(self, root: Path) -> None:
         if file := next(filter(Path.is_file, [root, *root.parents]), None):
@@ -127,7 +127,7 @@ class LocalFiles:
         return NewLocalFile(self.root / name)
 
     def create(self, name: str, data: bytes) -> bool:
-        """Make a file appear whole and durable. Return False if it existed already."""
+        """Create a file atomically and durably. Return False if it existed already."""
         path = self.root / name
         with _writing(path):
             with _temporary(path, data) as temporary:
@@ -191,7 +191,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _temporary(path: Path, data: bytes) -> Iterator[Path]:
-    """Yield a synced temporary file beside `path` that holds `data`."""
+    """Yield an fsynced temporary file beside `path` that holds `data`."""
     _make_folder(path.parent)
     temporary = path.with_name(TEMPORARY_PREFIX + secrets.token_hex(8))
     try:
@@ -205,7 +205,7 @@ def _temporary(path: Path, data: bytes) -> Iterator[Path]:
 
 
 def _link(existing: Path, new: Path) -> bool:
-    """Give a file a second name, atomically. Return False if that name is taken."""
+    """Create a hard link atomically. Return False if the name `new` is taken."""
     try:
         os.link(existing, new)
     except FileExistsError:
@@ -238,7 +238,7 @@ def _remove(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    """Sync a file or a folder. A power cut can lose a file's name until its folder is synced."""
+    """Fsync a file or a folder. A new file survives a power cut only once its folder is synced."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

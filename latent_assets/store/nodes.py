@@ -36,7 +36,7 @@ def metadata_path(node: str) -> str:
 def create_group(files: Files, node: str, attributes: Mapping[str, Any]) -> bool:
     """Create a group and the groups above it. Return False if the group existed already."""
     # zarr-python is not used for groups, as it cannot seal a document or commit it durably.
-    # Importing it would also make opening a store take half as long again.
+    # Importing it would also make opening a store take 50% longer.
     if files.exists(metadata_path(node)):
         return False
     if parent := node.rpartition("/")[0]:
@@ -45,13 +45,13 @@ def create_group(files: Files, node: str, attributes: Mapping[str, Any]) -> bool
 
 
 def restore_group(files: Files, node: str, attributes: Mapping[str, Any]) -> None:
-    """Replace a group's damaged document with a sound one."""
+    """Replace a group's damaged document with a valid one."""
     files.remove(metadata_path(node))
     create_group(files, node, attributes)
 
 
 def read_attributes(files: Files, node: str) -> dict[str, Any]:
-    """Return a group's attributes, or raise `DamagedStoreError` if its seal is broken."""
+    """Return a group's attributes, or raise `DamagedStoreError` if its checksum fails."""
     attributes: dict[str, Any] = json.loads(_read_sealed(files, node))["attributes"]
     del attributes["crc32c"]
     return attributes
@@ -104,14 +104,14 @@ def _describe(array: ArrayRecord) -> dict[str, Any]:
         serializer=BytesCodec(endian="little"),
         compressors=[blosc, Crc32cCodec()] if array.compression == "zstd" else [Crc32cCodec()],
         chunk_key_encoding={"name": "default", "separator": "."},
-        # A lost file must not pass for data in other readers. No code is -1, and in int8 features
-        # four bytes of -1 make a scale of NaN.
+        # Other readers return the fill value for a lost file, so it must not look like data. No
+        # token code is -1, and in int8 features four bytes of -1 decode to a scale of NaN.
         fill_value=-1 if np.issubdtype(array.dtype, np.integer) else np.nan,
     ).metadata.to_dict()
 
 
 def _as_released(part: dict[str, Any]) -> dict[str, Any]:
-    """Spell a JSON object as the first release did, whose `verify` compares the very bytes."""
+    """Format a JSON object as the first release did, since its `verify` compares bytes."""
     if part.get("name") == "bytes":  # zarr-python leaves out the byte order of int8.
         return {"name": "bytes", "configuration": {"endian": "little"}}
     return {key: part[key] for key in _RELEASED_KEY_ORDER if key in part}

@@ -22,7 +22,7 @@ class Affine(NamedTuple):
     shift: ArrayLike = 0.0
     scale: ArrayLike = 1.0
     fold: int = 1
-    """Patches with this side first become channels, as in torch's `pixel_unshuffle`."""
+    """Each `fold` x `fold` patch is first moved into channels, as in `pixel_unshuffle`."""
 
     def apply(self, latents: NDArray[Any]) -> NDArray[Any]:
         """Normalize one sample, channels first. Integer codes are returned as they are."""

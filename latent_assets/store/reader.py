@@ -87,7 +87,7 @@ class Store:
         return f"<Store {str(self.path)!r}: snapshot {self.version}, {contents}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The whole snapshot is pickled, since another store may have taken the path by then.
+        # The whole snapshot is pickled, since the store may be replaced before it is unpickled.
         return _reopen, (self.path, self.version, self.snapshot)
 
     @property
@@ -174,7 +174,7 @@ class Store:
         return as_values(batch)
 
     def read_into(self, column: str, rows: Rows, out: NDArray[Any], at: Rows | None = None) -> None:
-        """Read rows exactly as they are stored, into an array of the caller's.
+        """Read rows exactly as they are stored, into the preallocated array `out`.
 
         Args:
             column: The column's name.
@@ -274,7 +274,7 @@ class Store:
     def _fill(
         self, column: str, rows: NDArray[np.int64], out: NDArray[Any], at: list[int] | None
     ) -> None:
-        """Read by the direct path where it applies, and the other rows by the general path."""
+        """Read through `direct.py` where possible, and fall back to `rows.py` for the rest."""
         targets, shape = out if at is None else map(out.__getitem__, at), out.shape[1:]
         shard_rows = partial(self._shard_rows, column)
         files = self._ledger.files

@@ -14,7 +14,7 @@ from latent_assets.conventions import Compression, Conventions
 from latent_assets.hashing import digest_bytes, digest_json
 from latent_assets.statistics import ChannelStats
 
-# A record keeps the keys that this release does not know, and the types that its numbers have.
+# This skips validation, so that unknown keys survive and numbers keep their int or float type.
 _KEPT_AS_WRITTEN = GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any]))
 
 ColumnKind = Literal["moments", "features", "text_pooled", "text", "unknown"]
@@ -68,7 +68,7 @@ class SampleTable(Record):
     stamp: str
     """The stamp is a digest of the files' names, sizes, times and labels, to notice changes."""
     inodes: str = ""
-    """The files' inode numbers have this digest. It is empty if they had no steady ones."""
+    """This is a digest of the files' inode numbers. It is empty if they were not stable."""
     decode: str
     """These decoding settings decided which samples were rejected."""
     decoders: str
@@ -76,12 +76,12 @@ class SampleTable(Record):
     file_stamps: list[str] = []
     """Each row has a stamp of its own, unless a file changed while the shard was read."""
     would_differ: dict[str, str] = {}
-    """Corrected decoding would give these keys other pixels than plain did, for these reasons."""
+    """This maps keys to the reason why corrected decoding would differ from plain decoding."""
     captions: list[str | None] = []
     frames: list[list[int]] = []
     """With buckets, these numbers say where each row's crop lies in its image."""
     seconds: list[float] = []
-    """Each audio clip has this length. Imported clips have none."""
+    """This list has each audio clip's duration. It is empty for imported clips."""
 
     @cached_property
     def content(self) -> str:
@@ -128,19 +128,19 @@ class Column(Record):
     name: str
     fingerprint: str
     settings: dict[str, Any]
-    """The settings are all that decides the values, and the fingerprint is their digest."""
+    """The settings fully determine the values, and the fingerprint is their digest."""
     conventions: Annotated[Conventions, _KEPT_AS_WRITTEN]
     dtype: str
     dimensions: list[str]
-    """One sample's axes have these names."""
+    """These are the names of one sample's axes."""
     sequence_axis: int | None = None
-    """If samples differ in length, they are joined along this axis."""
+    """If samples differ in length, they are concatenated along this axis."""
     statistics: str
     """The column counts toward the snapshot's statistics of this name."""
 
     @property
     def kind(self) -> ColumnKind:
-        """Tell what the column holds. The stored format says so only by how the name begins."""
+        """Tell what the column holds. The format records this only as the name's prefix."""
         kinds: tuple[ColumnKind, ...] = "moments", "features", "text_pooled", "text"
         return next(filter(self.name.startswith, kinds), "unknown")
 
@@ -205,11 +205,11 @@ class Receipt(Record):
     """In a column of sequences, this list has each row's length."""
     sums: Sums | None
     provenance: dict[str, Any]
-    """The provenance names the device, the precision and the rate of the computation."""
+    """The provenance names the device, the precision and the throughput of the computation."""
     extra_rows: int = 0
     """Extra rows follow the samples' rows. A text column has one, for the empty caption."""
     truncated: list[int] = []
-    """These rows' captions were cut to the encoder's length."""
+    """These rows' captions were truncated to the encoder's maximum length."""
     with_unknown_tokens: list[int] = []
     """In these rows' captions, the tokenizer read some text as its unknown token."""
 
@@ -232,7 +232,7 @@ class PublishedShard(Record):
     caption_content: str | None = None
 
     def describes(self, record: SampleTable | Receipt) -> bool:
-        """Tell whether this record was published. A lost record's number can be taken again."""
+        """Tell whether this record was published. A lost record's version can be reused."""
         if isinstance(record, Receipt):
             return record.content in (self.content, self.caption_content)
         return self.stamp in (None, record.stamp) and record.content == self.content

@@ -1,6 +1,6 @@
 """This module finds a row in a receipt's arrays, reads its chunks, and checks each of them.
 
-`Store` takes this general path for whatever `direct.py` cannot read. Runs and `verify` always do.
+`Store` falls back to it for rows that `direct.py` cannot read. Runs and `verify` always use it.
 """
 
 import math
@@ -39,7 +39,7 @@ class ArrayReader:
         return joined[start % step :][: stop - start]
 
     def verify(self) -> None:
-        """Raise `DamagedStoreError` unless every byte of the array's files is sound."""
+        """Raise `DamagedStoreError` unless every chunk and index passes its checksum."""
         for number in range(math.ceil(self.record.shape[0] / self.record.chunk_length)):
             self._read_chunk(number)
 
@@ -71,7 +71,7 @@ class ArrayReader:
 
 
 class ShardRows:
-    """This reader gives one column's rows in one shard. Rows from `samples` on are extra rows."""
+    """This class reads one column of one shard. The first `samples` rows precede the extra rows."""
 
     def __init__(self, files: Files, column: Column, receipt: Receipt) -> None:
         self.samples = receipt.rows

@@ -17,7 +17,7 @@ _TOUCH_ATTEMPTS = 5
 
 
 class S3Upload:
-    """An upload sends its file whole, since S3 keeps and bills the parts of an interrupted one."""
+    """An upload uses a single PUT, since S3 bills for an interrupted multipart upload's parts."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -41,7 +41,7 @@ class S3Files:
 
     def __init__(self, root: str) -> None:
         self.root = root
-        self._last_read: dict[str, tuple[int, bytes]] = {}  # Each block has its offset.
+        self._last_read: dict[str, tuple[int, bytes]] = {}  # Values are (offset, data).
         self._has_checked_server = False
 
     def exists(self, name: str) -> bool:
@@ -76,7 +76,7 @@ class S3Files:
             return s3.read(self._url(name))
 
     def read_range(self, name: str, offset: int, length: int) -> bytes:
-        """Read ahead, by more with each request, for as long as a file is read in order."""
+        """Read a range. The read-ahead grows with each request while the reads are sequential."""
         start, data = self._last_read.pop(name, (-1, b""))
         if not start <= offset <= start + len(data) - length:
             wanted = length
@@ -114,8 +114,8 @@ class S3Files:
     def touch(self, name: str) -> None:
         """Write the object again, on the condition that it has not been removed meanwhile.
 
-        An unmet condition does not prove a removal. Equal bytes can get a new ETag, so a request
-        that is repeated after its answer was lost finds the ETag that its first attempt left.
+        A failed If-Match does not prove a removal, so it is retried. Equal bytes can get a new
+        ETag, so a request that is resent after a lost response conflicts with its first attempt.
         """
         url = self._url(name)
         for _ in range(_TOUCH_ATTEMPTS):

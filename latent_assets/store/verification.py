@@ -20,7 +20,7 @@ Progress = Callable[[int, int], None]
 def verify_store(
     path: str | os.PathLike[str], *, repair: bool, progress: Progress | None = None
 ) -> list[str]:
-    """Return a message for each damaged part. With `repair`, the next run writes those anew."""
+    """Return a message for each damaged part. `repair` marks them for the next run to rewrite."""
     messages = []
     try:
         ledger = Ledger(path)
@@ -59,7 +59,7 @@ class _Verifier:
     def check_records(self) -> None:
         ledger, shards = self._ledger, {shard.name for shard in self._snapshot.shards}
         columns = {column_node(column): column for column in self._snapshot.columns}
-        # The columns come first, or marking a lost receipt would recreate their groups blank.
+        # Check the columns first, or marking a lost receipt would recreate them with no attributes.
         for node, column in columns.items():
             self._check_group(node, column.model_dump())
         self._check_series(ledger.snapshots)

@@ -33,7 +33,7 @@ from latent_assets.store.records import (
 )
 
 FILE_BYTES = 128 * 2**20
-# Rows arrive file by file, so several files are written at once only if several may wait.
+# Rows arrive one file at a time, so the queue must hold several files for writes to overlap.
 MAX_WAITING_BYTES = 512 * 2**20
 _THREADS = 8
 _SEQUENCE_CHUNK_LENGTH = 64
@@ -42,7 +42,7 @@ _ABSENT_CHUNK = 2**64 - 1
 
 
 class ColumnWriter:
-    """A column writer puts a shard's rows in one array for each shape, unseen until `commit`."""
+    """A column writer writes one array for each row shape. Readers see nothing before `commit`."""
 
     def __init__(
         self, ledger: Ledger, column: Column, shard: str, compression: Compression = "none"
@@ -124,7 +124,7 @@ class ColumnWriter:
             with_unknown_tokens=self._with_unknown_tokens,
         )
         self._threads.close()
-        if lease:  # The lease is checked last, since a writer that stalls does so while it syncs.
+        if lease:  # Check the lease last, since a stall is most likely during the fsyncs above.
             lease.renew()
         return self._ledger.commit_receipt(self._column, self._shard, receipt)
 
@@ -138,7 +138,7 @@ class ColumnWriter:
 class _WriterThreads:
     """These threads write one column's files. Only one caller at a time may use them.
 
-    Each file keeps to one thread, since Linux lets only one thread at a time write to a file.
+    Each file is assigned to one thread, since Linux lets only one thread at a time write to a file.
     """
 
     def __init__(self) -> None:
@@ -162,7 +162,7 @@ class _WriterThreads:
             self._wait_for_oldest()
 
     def close(self) -> None:
-        """Drop the work that has not begun, and wait for the work that has."""
+        """Cancel the queued writes, and wait for the running ones."""
         for thread in self._threads:
             thread.shutdown(wait=False, cancel_futures=True)
         for thread in self._threads:
@@ -178,7 +178,7 @@ class ArrayWriter:
     """An array writer appends entries, which are rows or a sequence's steps, to a new array.
 
     zarr-python needs an array's length before the first write, rewrites a whole file to add to it,
-    never syncs, and is several times slower (benchmarks/zarr_python.py), so it is not used here.
+    never fsyncs, and is several times slower (benchmarks/zarr_python.py), so it is not used here.
     """
 
     def __init__(

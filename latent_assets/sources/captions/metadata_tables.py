@@ -36,7 +36,7 @@ class MetadataTable:
     ) -> dict[str, str]:
         """Return the captions by their paths below the table's folder, and close the file.
 
-        A path that `is_sample` denies gets an empty caption, since its own would only take memory.
+        A path for which `is_sample` is false gets an empty caption, to save memory.
         """
         is_csv = self._name.lower().endswith(".csv")
         captions: dict[str, str] = {}

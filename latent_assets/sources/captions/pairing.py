@@ -26,7 +26,7 @@ logger = get_logger(__name__)
 
 _MAX_HELD_CHARACTERS = 2**25
 _MAX_HELD_FOR_EACH_SAMPLE = 2**12
-# Among three different results for one stem, two captions disagree or one result is an error.
+# Three distinct results for a stem must include a conflict or an error, so more are not needed.
 _MAX_RESULTS_FOR_A_STEM = 3
 
 
@@ -76,7 +76,7 @@ def _may_be_listed(folder: SourcePath) -> bool:
     try:
         return paths.is_listable(folder)
     except OSError as error:
-        # The user may be allowed only what the source names. Any other fault must be seen.
+        # The user may lack permission outside the source. Any other error must propagate.
         if error.errno != errno.EACCES:
             raise
         return False
@@ -134,15 +134,15 @@ def _read_loose_table(
 class MemberCaptions:
     """This class pairs an archive's samples with the captions that lie anywhere in the archive.
 
-    A caption may come before its sample, so it is held until the archive has ended. If the texts
-    outgrow the samples, the rest wait for a second pass, which reads only those that have a sample.
+    A caption may precede its sample, so captions are buffered until the archive ends. If the buffer
+    fills, the rest are left for a second pass, which reads only those that have a sample.
     """
 
     def __init__(self, rules: CaptionRules) -> None:
         self._rules = rules
         self._errors = CaptionErrorPolicy(rules.are_needed)
         self._endings = rules.endings(in_archive=True)
-        # An error is held until a sample needs that sidecar, because a README may hold anything.
+        # Errors are deferred until a sample needs the sidecar, since it may be an unrelated README.
         self._by_stem_and_ending: dict[tuple[str, str], list[str | SourceError | None]] = {}
         self._from_tables: dict[str, list[str]] = defaultdict(list)
         self._held_characters = self._members_read = 0
@@ -153,7 +153,7 @@ class MemberCaptions:
         return name.lower().endswith(self._endings) or self._rules.is_table(name)
 
     def add(self, key: str, member: Member, samples_so_far: int) -> None:
-        """Read a member that may hold captions, unless too much text is held already."""
+        """Read a member that may hold captions, unless the buffer is full."""
         limit = _MAX_HELD_CHARACTERS + _MAX_HELD_FOR_EACH_SAMPLE * samples_so_far
         if self._held_characters + member.size > limit:
             self._needs_second_pass = True
@@ -188,7 +188,7 @@ class MemberCaptions:
                 lambda: b"".join(_chunks(key, member)), member.size, key, self._rules.field
             )
         except SourceError as error:
-            result = type(error)(str(error))  # The error's context would keep the member's bytes.
+            result = type(error)(str(error))  # The error's context would keep the bytes alive.
         results = self._by_stem_and_ending.setdefault(self._split_ending(key), [])
         if result not in results and len(results) < _MAX_RESULTS_FOR_A_STEM:
             results.append(result)

@@ -1,4 +1,4 @@
-"""This module reads one caption from a file or a record, and decides what a faulty one costs.
+"""This module reads one caption from a file or a record, and decides which errors are fatal.
 
 A sidecar is a file beside a sample that holds its caption, as text or in a JSON object.
 """
@@ -39,11 +39,11 @@ class CaptionRules:
     field: str | None = None
 
     def as_stamped(self) -> list[object]:
-        """Return the rules as released stamps digest them. The order is part of the format."""
+        """Return the rules in the form that stamps hash. The order is part of the stored format."""
         return [self.are_read, self.are_needed, self.ending, self.field]
 
     def endings(self, in_archive: bool) -> tuple[str, ...]:
-        """Return the sidecars' endings. The first outranks the second, which is often older."""
+        """Return the sidecars' endings by priority. A `.json` caption is often the older one."""
         if not self.are_read:
             return ()
         if self.ending or self.field:
@@ -70,7 +70,7 @@ class CaptionErrorPolicy:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """End the block at a `SourceError`, and pass that to `warn_or_raise`."""
+        """Catch a `SourceError` in the block, and pass it to `warn_or_raise`."""
         try:
             yield
         except SourceError as error:
@@ -118,7 +118,7 @@ def read_sidecar(read: Callable[[], bytes], size: int, name: str, field: str | N
 
 
 def _mentions_any(data: bytes, fields: Iterable[str]) -> bool:
-    # Without its NULs, UTF-16 that lacks a byte order mark matches too, and so gets its error.
+    # Stripping NULs lets UTF-16 without a byte order mark match, so that it is reported later.
     text = data.decode(encoding_of(data), "replace").replace("\0", "").lower()
     return any(f'"{field.lower()}"' in text for field in fields)
 

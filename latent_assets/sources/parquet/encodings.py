@@ -12,7 +12,7 @@ _TRUE, _FALSE, _I32, _I64, _BINARY, _STRUCT = 1, 2, 5, 6, 8, 12
 _MAX_STRUCT_DEPTH = 8
 _MAX_SKIPPED_BYTES = 2**26
 
-# Snappy allows a copy to reach further, but the usual compressors work in blocks of this size.
+# Snappy allows longer back-references, but the usual compressors work in blocks of this size.
 _WINDOW_BYTES = 2**16
 _MAX_PIECE_BYTES = 2**21
 _LONGEST_SHORT_LITERAL = 60
@@ -64,14 +64,14 @@ def read_struct(stream: IO[bytes], depth: int = 0) -> dict[int, Any]:
 
 
 def read_runs(stream: IO[bytes], bits: int) -> Iterator[int]:
-    """Yield integers of this many bits from Parquet's hybrid of run lengths and bit packing."""
+    """Yield integers of this many bits from Parquet's RLE/bit-packing hybrid encoding."""
     while True:
         count, is_packed = divmod(read_varint(stream), 2)
         if not is_packed:
             yield from repeat(read_integer(stream, (bits + 7) // 8), count)
             continue
         for _ in range(count):
-            group = read_integer(stream, bits)  # Eight integers fill as many bytes as one has bits.
+            group = read_integer(stream, bits)  # A group of eight integers takes `bits` bytes.
             yield from ((group >> (bits * index)) % 2**bits for index in range(8))
 
 
@@ -81,7 +81,7 @@ def _read_signed(stream: IO[bytes]) -> int:
 
 
 def _element_sizes(tag: int) -> tuple[int, int | None]:
-    """Return a Snappy element's packed and unpacked size, or None if that follows the tag."""
+    """Return an element's encoded and decoded size, or (header size, None) for a long literal."""
     upper, kind = divmod(tag, 4)
     if kind == 0 and upper >= _LONGEST_SHORT_LITERAL:
         return 2 + upper - _LONGEST_SHORT_LITERAL, None
@@ -92,11 +92,11 @@ _ELEMENT_SIZES = [_element_sizes(tag) for tag in range(256)]
 
 
 def unpack_snappy(stream: IO[bytes]) -> Iterator[bytes]:
-    """Unpack raw Snappy data piece by piece. Snappy's libraries only unpack it all at once.
+    """Decompress raw Snappy data incrementally, which Snappy's libraries cannot do.
 
     The data is a series of elements, each either a literal or a copy of earlier output. This
-    function only cuts the series between two elements, and Arrow unpacks each piece. A piece gets
-    the end of the earlier output as a literal in front, so that its copies find what they refer to.
+    function only splits the series between elements, and Arrow decompresses each piece. The tail of
+    the earlier output is prepended to each piece as a literal, so that back-references resolve.
     """
     import pyarrow
 
@@ -118,7 +118,7 @@ def unpack_snappy(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 def _first_piece(packed: bytes) -> tuple[int, int]:
-    """Return the packed and the unpacked size of some whole elements at the start."""
+    """Return the compressed and decompressed size of a leading run of complete elements."""
     end = size = 0
     available = len(packed)
     while end < available and size < _MAX_PIECE_BYTES:

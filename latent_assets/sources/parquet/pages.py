@@ -1,6 +1,6 @@
 """This module reads a Parquet column of files one value at a time.
 
-Arrow holds a whole page in memory, both packed and unpacked, whatever its buffer and batch sizes
+Arrow holds a whole page in memory, compressed and decompressed, whatever its buffer and batch sizes
 are. By default it writes 1,024 rows to a page, which for photos or clips comes to gigabytes.
 `benchmarks/parquet.py` compares the two readers.
 """
@@ -97,7 +97,7 @@ def _read_range(file: IO[bytes], start: int, end: int) -> Iterator[bytes]:
 
 @contextmanager
 def _checked(chunks: Iterator[bytes], checksum: int | None) -> Iterator[IO[bytes]]:
-    """Open a page. If it has a checksum, check all of it before any row is given out."""
+    """Open a page. If it has a checksum, verify it before any row is yielded."""
     if checksum is None:
         yield stream_of(chunks)
         return

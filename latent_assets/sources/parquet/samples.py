@@ -66,7 +66,7 @@ class ParquetFiles(ArchiveFiles):
                 read = partial(contract.return_or_raise, data)
                 yield Sample(key, read, 1 / reader.row_count, stamp=stamp)
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-            if isinstance(error, OSError) and error.errno:  # Only the disk's errors have a number.
+            if isinstance(error, OSError) and error.errno:  # Only real I/O errors have an errno.
                 raise
             raise BrokenArchiveError(str(error).partition("\n")[0]) from error
 
@@ -156,7 +156,7 @@ class _RowReader:
             except (CannotStreamError, pyarrow.ArrowException, OSError, OverflowError) as error:
                 if isinstance(error, OSError) and error.errno:
                     raise
-                # Arrow either reads the rest, or it names the damage.
+                # Fall back to Arrow, which either reads the remaining rows or reports the damage.
                 for row in islice(self._through_arrow(group, [files, *others]), done, None):
                     yield row
                     done += 1
