@@ -28,7 +28,7 @@ class CropBox(NamedTuple):
     top: int
     left: int
     right: int
-    """The distance from the right edge is the mirror image's `left`."""
+    """This is the crop's distance from the right edge, which becomes `left` when mirrored."""
 
 
 class Decoded(NamedTuple):
@@ -56,7 +56,7 @@ class Loader(Protocol):
         """
 
     def accepts_what_passed(self, criteria: str) -> bool:
-        """Tell whether every file that was accepted under `criteria` still is."""
+        """Tell whether this loader accepts every file that passed the earlier `criteria`."""
         return criteria == self.criteria
 
     def decoders(self) -> str:
@@ -103,7 +103,7 @@ class Display(NamedTuple):
 
 
 class Modality(ABC):
-    """A modality is made from a recipe. Each argument `vae` is the conventions of its moments."""
+    """A modality is built from a recipe. Each `vae` argument is the moments' conventions."""
 
     is_imported: ClassVar[bool] = False
     """An imported source holds finished moments, and no VAE runs."""
@@ -111,7 +111,7 @@ class Modality(ABC):
     one_sample: str
     """Messages call a single sample by this name, such as "an image"."""
     image_size: int | None
-    """A square crop has this side. The size is None if the samples are sequences."""
+    """This is the side length of a square crop, or None if the samples are sequences."""
     pixels_per_sample: int
     """A sample takes about as much of a device's memory as an image with this many pixels."""
     usual_shapes: int = 1
@@ -128,9 +128,9 @@ class Modality(ABC):
     def display(self, vae: Conventions) -> Display: ...
 
     def latent_steps(self, arrays: Arrays, vae: Conventions) -> int:
-        """Return the length that a sample's moments will have, or 0 if they are no sequence."""
+        """Return the sequence length of a sample's moments, or 0 if they are not a sequence."""
         return 0
 
     def check_source(self, listing: Listing, vae: Conventions) -> None:
-        """Raise an error if the source as a whole does not fit the recipe. Most sources do."""
+        """Raise an error if the source does not fit the recipe. The default checks nothing."""
         return

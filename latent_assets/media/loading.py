@@ -106,7 +106,7 @@ def _load(request: DecodeRequest, loader: Loader) -> LoadedSample:
 
 
 def serve() -> None:
-    """Run a worker process, which answers calls of `load_samples` until its parent has gone."""
+    """Run a worker process, which serves `load_samples` calls until its parent exits."""
     parent = Channel.to_parent()
     with suppress(DiedError):
         while True:

@@ -27,7 +27,7 @@ class _Row(NamedTuple):
     content: str
     label: int
     caption: int
-    """Only the caption's hash is kept, to save memory. The hash of no caption is 0."""
+    """Only the caption's hash is kept, to save memory. It is 0 if there is no caption."""
 
 
 class SnapshotDiff:
@@ -41,7 +41,7 @@ class SnapshotDiff:
         self._columns_now = {each.column.name: each.column for each in prepared.producers}
         self._not_compared = set(prepared.shards)
         self._published_not_compared = set(self.published_shards)
-        # These samples have left their shards, or are new in theirs and may only have moved.
+        # These samples left or joined a shard. A key that is in both dicts has only moved.
         self._gone: dict[str, _Row] = {}
         self._arrived: dict[str, _Row] = {}
         # These counts include the samples whose keys are not kept, or not known.
@@ -54,9 +54,9 @@ class SnapshotDiff:
             self.add(shard, _NO_TABLE)
 
     def add(self, shard: str, table: SampleTable, version: int | None = None) -> Counter[str]:
-        """Take in a shard's table, and count its samples by how they have changed.
+        """Compare a shard's table with the published one, and count its samples by kind of change.
 
-        If the table has been committed, its `version` saves reading the same table again.
+        Pass the `version` of a committed table, to avoid reading it again if it is published.
         """
         self._not_compared.discard(shard)
         self._published_not_compared.discard(shard)
@@ -78,7 +78,7 @@ class SnapshotDiff:
         return [each.name for each in self.published.columns if each.name not in self._columns_now]
 
     def lost_keys(self) -> list[str]:
-        """Return the keys that have gone, and whose bytes have not come back under another key."""
+        """Return the removed keys, except those whose content reappears under another key."""
         return _without_successor(self._gone, self._arrived)
 
     def losses(self) -> list[str]:
@@ -107,7 +107,7 @@ class SnapshotDiff:
 
     def _compare(self, before: SampleTable, table: SampleTable) -> Counter[str]:
         if before is _NO_TABLE and not (self._published_not_compared or self._gone):
-            # No sample can have gone any more, so a new shard is only counted.
+            # No removed sample is left to match, so the new shard's keys need not be kept.
             self._arrivals += len(table.keys)
             return Counter({"added": len(table.keys), "newly rejected": len(table.rejects)})
         old, changes, recaptioned = _rows_by_key(before), Counter[str](), 0
@@ -189,7 +189,7 @@ class SnapshotDiff:
 
     def _merged_classes(self, vanished: Mapping[int, str]) -> list[str]:
         """Name the vanished classes whose samples now share a label."""
-        # Bytes that were in two places do not tell which class they have come from.
+        # Duplicate files are skipped, since their former class is ambiguous.
         copies = Counter(row.content for row in self._gone.values())
         former_class = {
             row.content: vanished[row.label]
@@ -236,7 +236,7 @@ def setting_changes(before: Column, after: Column) -> list[str]:
     if before.is_imported != after.is_imported:
         return ["imported → encoded" if before.is_imported else "encoded → imported"]
     changes = dict(_differences(before.settings, after.settings))
-    # Much of a model's description follows from its weights, or from the crop's size.
+    # Omit the model settings that changed only as a result of new weights or a new crop size.
     follows = "model." if "model.weights" in changes else "model.pixels."
     section = _MODEL_NAMES.get(after.kind, after.name.partition("/")[0])
     reasons = []

@@ -29,7 +29,7 @@ def unaccounted_samples(prepared: PreparedRecipe, report: ShardReport) -> Iterat
 
 
 def misaligned_columns(prepared: PreparedRecipe, report: ShardReport) -> Iterator[str]:
-    """Check that the columns hold the table's rows. A column that was never written is no fault."""
+    """Check that each column has the table's rows. Columns that were never written are skipped."""
     at_hand = {column.producer: column.receipt for column in report.columns}
     rows = len(report.table.keys)
     for producer in prepared.producers:
@@ -45,7 +45,7 @@ def misaligned_columns(prepared: PreparedRecipe, report: ShardReport) -> Iterato
 def values_not_finite(
     prepared: PreparedRecipe, report: ShardReport, stage: str, reads: bool
 ) -> Iterator[str]:
-    """Check the sums, which cover all values. With `reads`, read a few rows back too."""
+    """Check that the sums over all values are finite. With `reads`, also read back a few rows."""
     for producer, receipt, _ in report.of_stage(stage):
         name, sums = producer.column.name, receipt.sums
         if sums and not all(map(math.isfinite, [*sums.mean, *sums.squared_deviations])):

@@ -32,9 +32,9 @@ class Part(NamedTuple):
 
 
 def recognize_other_shares(prepared: PreparedRecipe, part: Part) -> None:
-    """If the other parts seem done, compare their shards with the files as this part sees them.
+    """If the other parts seem done, recheck their shards against this node's view of the files.
 
-    A node with its own copy of the source sees other time stamps, and would never publish.
+    Otherwise, a node with its own copy of the source would see other mtimes and never publish.
     """
     others = [shard for shard in prepared.shards if not part.has(shard)]
 

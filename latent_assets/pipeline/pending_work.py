@@ -1,4 +1,4 @@
-"""A schedule asks this module which shards lack work, and whether anything has changed."""
+"""A schedule asks this module which shards need work, and whether anything has changed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from latent_assets.store import Ledger, live_leases
 class PendingWork:
     prepared: PreparedRecipe
     shards: list[str]
-    """These shards are missing, stale or marked as damaged, and their files are at rest."""
+    """These shards are missing, stale or marked as damaged, and no file of theirs is changing."""
     arriving: set[str]
     """These files are still being copied, so they are left for later."""
     awaits_publishing: bool
@@ -29,7 +29,7 @@ class PendingWork:
         return bool(live_leases(self.prepared.ledger.files, "writer", remove_dead=False))
 
     def state_of(self, shards: Sequence[str]) -> str:
-        """Return a digest of the recipe, and of these shards' files and results, or else of all."""
+        """Hash the recipe with the files and receipts of `shards`, or of all if it is empty."""
         recipe, ledger = self.prepared.recipe, self.prepared.ledger
         columns = [producer.column for producer in self.prepared.producers]
 
@@ -68,7 +68,7 @@ def prepare_pending_work(recipe: Recipe) -> PendingWork:
         return PendingWork(prepared, [], arriving, awaits_publishing, stamps)
 
     arriving |= still_arriving(root, set().union(*inputs.values()) - new)
-    # Any shard may have rows in a table of captions or labels, so all shards wait for one.
+    # A caption or label file may cover any shard, so all shards wait while one is being copied.
     tables = still_arriving(root, captions.tables)
     if recipe.label_map:
         label_map = Path(recipe.label_map)

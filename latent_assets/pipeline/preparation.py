@@ -58,7 +58,7 @@ def prepare_dry_run(recipe: Recipe, listing: Listing | None = None) -> PreparedR
 
 
 def listed_again(prepared: PreparedRecipe) -> PreparedRecipe:
-    """Return the prepared recipe for the source as it is now, without files that have no shard."""
+    """List the source again and update the prepared recipe, ignoring files that have no shard."""
     listing = list_recipe_source(prepared.recipe)
     shards, is_trial = shards_of_run(prepared.ledger, listing, prepared.recipe, "leave out")
     return _without_needless_cut(
@@ -86,7 +86,7 @@ def _prepare(recipe: Recipe, listing: Listing | None, new_files: NewFiles) -> Pr
 
 
 def _without_needless_cut(prepared: PreparedRecipe) -> PreparedRecipe:
-    """Leave a finished shard whole in a trial that publishes nothing, to save copying its start."""
+    """Undo a trial's cut of a finished shard if it will not publish, to avoid copying rows."""
     for name, shard in prepared.shards.items():
         if isinstance(shard, CutShard) and prepared.why_withheld():
             uncut = replace(prepared, shards=prepared.shards | {name: shard.whole})

@@ -85,7 +85,7 @@ class PreparedRecipe:
         return EarlierRows(self.ledger, producer.column, shard, index)
 
     def forget_earlier_rows(self) -> None:
-        """Make `earlier_rows` search the store again, after it has led to damaged rows."""
+        """Invalidate the cached row indexes, after one of them has pointed to damaged rows."""
         with _MAKING_AN_INDEX:
             self._row_indexes.clear()
 

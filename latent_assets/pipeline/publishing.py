@@ -24,14 +24,14 @@ _KEYS_SHOWN = 3
 def publish(prepared: PreparedRecipe, stamps: Mapping[str, Stamp] | None = None) -> Coverage:
     """Publish a snapshot if every shard is current. Only records are read, and no arrays.
 
-    If the caller has just found every shard current, its `stamps` spare a second quick check of the
-    files. They can only show that the published snapshot stands; a new one never rests on them.
+    If the caller has just found every shard current, its `stamps` avoid a second quick check. They
+    are used only to confirm the published snapshot. A new snapshot always checks the files again.
     """
     with prepared.lease:
         coverage = None
         if stamps and stamps.keys() >= prepared.shards.keys():
             coverage = published_coverage(prepared, stamps)
-        # The loser of a race surveys again, so that it cannot publish an older view last.
+        # After losing a race, retry with a fresh survey, so stale state never replaces newer state.
         while not coverage:
             coverage = _try_to_publish(prepared)
         if coverage.snapshot:

@@ -27,7 +27,7 @@ class ShardReport:
     usage: dict[str, Usage] = field(default_factory=dict)
     """Each column that a model wrote to in this call has an entry on how the model ran."""
     stamp: Stamp | None = None
-    """The quick check that found the shard current is kept, unless the shard needed a pass."""
+    """This is the stamp that showed the shard to be current, or None if the shard needed a pass."""
 
     def of_stage(self, stage: str) -> list[ColumnReport]:
         return [column for column in self.columns if column.producer.stage == stage]
@@ -59,9 +59,9 @@ class Coverage:
     snapshot: int | None
     captioned: int
     truncated: dict[str, int]
-    """Each text column has cut this many captions short."""
+    """This counts the truncated captions of each text column."""
     unknown_tokens: dict[str, int] = field(default_factory=dict, kw_only=True)
-    """In each text column, this many captions have a part that the tokenizer cannot read."""
+    """This counts the captions of each text column that contain the tokenizer's unknown token."""
     buckets: dict[str, int]
     added: int = field(default=0, kw_only=True)
     removed: int = field(default=0, kw_only=True)
@@ -95,16 +95,16 @@ class Withheld(Coverage):
 
 
 class Observer:
-    """An observer hears of a run's progress, always from the thread that started the run."""
+    """An observer receives progress callbacks, always in the thread that started the run."""
 
     def work_found(self, source_bytes: int) -> None:
-        """Hear that this much of the source has to be read."""
+        """Report that this many bytes of the source have to be read."""
 
     def advanced(self, samples: int, source_bytes: float) -> None:
-        """Hear that this many more samples, and about this much of the source, are dealt with."""
+        """Report that this many more samples, and about this many source bytes, are done."""
 
     def shard_finished(self, report: ShardReport) -> None:
-        """Hear that a shard is up to date."""
+        """Report that a shard is up to date."""
 
     def surveyed(self, coverage: Coverage) -> None:
-        """Hear that the store has been compared with the source, and published if complete."""
+        """Report that the store has been compared with the source, and published if complete."""

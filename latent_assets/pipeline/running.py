@@ -19,7 +19,7 @@ from latent_assets.store import SampleTable
 
 logger = get_logger(__name__)
 
-# Files that hold still need two passes. Each further one is for a change that came during the last.
+# A shard needs at most two passes, a recheck and a write, unless its files change during a pass.
 _MAX_PASSES = 4
 SECONDS_BEFORE_RETRIES = (1, 5, 25)
 
@@ -39,7 +39,7 @@ def encode_shards(
 
     One result is yielded for each shard, once it is committed. A shard that fails stops no other.
     With `rehash`, every file is hashed, whatever its size and times. `stamps` are those that the
-    caller has just taken, which spares a second quick check of the files.
+    caller has just taken, which avoids a second quick check of the files.
     """
     wanted = [producer for producer in prepared.producers if producer.stage in stages]
     observer = observer or Observer()
@@ -64,7 +64,7 @@ class _Run:
     not_before: float = 0.0
 
     def results_among(self, steps: Iterable[Task | _Result]) -> Generator[_Result, None, None]:
-        """Yield the steps that end a shard, and keep the others as tasks for a later pass."""
+        """Yield the reports and failures among `steps`, and queue the tasks for a later pass."""
         for step in steps:
             if isinstance(step, Task):
                 self.tasks.append(step)
@@ -125,5 +125,5 @@ class _Run:
             logger.warning("Shard %s is tried again in %g s or more: %s", shard, waits[0], reason)
             self.retries[shard] += 1
             self.not_before = max(self.not_before, time.monotonic() + waits[0])
-            return replace(task)  # The copy has not failed.
+            return replace(task)  # The copy gets a fresh `failed` event.
         return ShardFailure(shard, str(outcome))

@@ -30,7 +30,7 @@ class Task:
 
 @dataclass(frozen=True, eq=False)
 class RecheckTask(Task):
-    """A recheck runs no model, but hashes the files that look changed, or with `rehash` all."""
+    """A recheck runs no model. It hashes the files that look changed, or all with `rehash`."""
 
     rehash: bool = False
 
@@ -51,7 +51,7 @@ class WriteTask(Task):
 
 @dataclass(frozen=True)
 class ShardState:
-    """A shard's state is what the wanted columns hold of its files as they are now."""
+    """A shard's state says which wanted columns are up to date with its current files."""
 
     prepared: PreparedRecipe
     shard: str
@@ -103,7 +103,7 @@ class ShardState:
         earlier = prepared.ledger.tables(shard).usable()
         if any(prepared.loader.accepts_what_passed(table.decode) for _, table in earlier):
             return RecheckTask(shard, self.stamp, rehash)
-        # Every sample has to be decoded, so the same reading fills the columns that have no rows.
+        # Every sample must be decoded anyway, so fill the still empty columns in the same pass.
         empty = [p for p in self.wanted if not prepared.ledger.receipts(p.column, shard).newest()]
         if not empty:
             return RecheckTask(shard, self.stamp)
@@ -133,7 +133,7 @@ def current_table(
     newest = next(tables, None)
     if not newest or newest.record.decode != prepared.loader.criteria:
         return None
-    # Runs that have their own copies of the source find the same rows, each under its own stamp.
+    # Runs with separate copies of the source commit equal tables that differ in their stamps.
     alike = takewhile(newest.record.says_the_same_as, (table.record for table in tables))
     compares_inodes = prepared.recipe.check_inodes and stamp.inodes
     is_of_these_files = any(
@@ -148,8 +148,8 @@ def _table_from_any_mount(
 ) -> Versioned[SampleTable] | None:
     """Return the current table, even if it was read through a mount with other inode numbers.
 
-    Such a table is not believed if these very files were found to hold something else, as happens
-    when a slow run read them before two folders swapped their names.
+    The table is rejected if another table with this mount's stamp and inodes has different rows.
+    That happens when a slow run read the files before two folders swapped their names.
     """
     newest = current_table(prepared, shard, stamp.without_inodes())
     if newest and prepared.recipe.check_inodes and stamp.inodes not in ("", newest.record.inodes):

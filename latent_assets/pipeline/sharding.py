@@ -20,8 +20,8 @@ def shards_of_run(
 ) -> Selection:
     """Return the run's shards, each with those of its files that still exist.
 
-    New files get shards, which only "commit" writes to the plan. A trial plans just the shards that
-    it reaches. It plans them whole, so that the full run ends with the same shards as without it.
+    New files get shards, but only "commit" saves them in the plan. A trial plans only the shards
+    that it reaches, and plans them whole, so that it does not change a later full run's shards.
     """
     if new_files == "commit":
         ledger.create()
@@ -54,7 +54,7 @@ def present_shards(planned: _Plan, listing: Listing) -> _Plan:
 
 
 def _checked_plan(ledger: Ledger, listing: Listing) -> _Plan:
-    """Read the plan, and raise SourceError if samples that nobody has deleted would drop out."""
+    """Read the plan, and raise SourceError if samples would be dropped without being deleted."""
     planned = ledger.planned_shards()
     _refuse_lost_folders(planned, listing)
     tables = set(listing.passed_over_tables)
@@ -70,7 +70,7 @@ def _checked_plan(ledger: Ledger, listing: Listing) -> _Plan:
 
 
 def _warn_of_unread(ledger: Ledger, planned: _Plan, present: _Plan, strict: bool) -> None:
-    """Warn of planned files that went before they were read, whose loss no snapshot would show."""
+    """Warn of planned files that vanished before being read, as no snapshot diff shows them."""
     short = (name for name, shard in planned.items() if len(present[name].files) < len(shard.files))
     unread = (name for name in short if not ledger.tables(name).versions())
     if gone := [f for n in unread for f in sorted({*planned[n].files} - {*present[n].files})]:

@@ -26,7 +26,7 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
     ledger = Ledger(path)
     shards = sorted(ledger.planned_shards(), key=int)
     store = open_store(path) if not ledger.exists() or ledger.snapshots.versions() else None
-    # Too many rejects stop a run from publishing, and that is when they are most wanted.
+    # Collect unpublished rejects too, since users need them most when too many block publishing.
     newest_rejects, digests = dict[str, str](), {}
     tables = ledger.files.map(lambda shard: ledger.tables(shard).newest(), shards)
     for shard, newest in zip(shards, tables, strict=True):
@@ -102,7 +102,7 @@ class _FinishedShard(NamedTuple):
 
 
 def _partial_statistics(ledger: Ledger, digests: _Digests) -> dict[str, Any]:
-    """Merge the finished shards' statistics. If recipes differed, the one written last counts."""
+    """Merge the finished shards' statistics. If recipes differ, use the one written last."""
     begun = [(column, _finished_shards(ledger, column, digests)) for column in _columns(ledger)]
     begun.sort(key=lambda pair: max((shard.written_at for shard in pair[1]), default=0))
     latest = {column.name: (column, finished) for column, finished in begun if finished}
@@ -149,7 +149,7 @@ def _shared_settings(column: Column) -> dict[str, Any]:
     settings = dict(column.settings)
     for section in settings.keys() & {"image", "imported"}:
         settings[section] = settings[section] | {"mirrored": None}
-    # A column in float32 can stand in for tf32 while its partner does not.
+    # Treat tf32 as float32, since only one column of the pair may have been switched to float32.
     if settings.get("precision") == "tf32":
         settings["precision"] = "float32"
     return settings

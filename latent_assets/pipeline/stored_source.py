@@ -1,4 +1,4 @@
-"""This module goes back from a store to its recipe, its VAE and its source's pixels."""
+"""This module recovers a store's recipe, its VAE and its source's pixels."""
 
 from collections.abc import Generator, Sequence
 

@@ -21,6 +21,7 @@ class SampleTally:
         self.first_unlabelled: str | None = None
         self.buckets: Counter[str] = Counter()
         self.would_differ: Counter[str] = Counter()
+        """This counts, by reason, the images that `decode: corrected` would change from `plain`."""
         self.rejects: Counter[str] = Counter()
         self._first_reject: dict[str, str] = {}
 
@@ -100,7 +101,7 @@ class UsageTally:
         }
 
     def _forms_and_columns(self) -> list[tuple[FormUsed, list[str]]]:
-        """Return each form with its columns. The worst error that any device measured counts."""
+        """Return each execution mode with its columns, and the largest error on any device."""
         found: dict[FormUsed, tuple[FormUsed, list[str]]] = {}
         for name, usage in self._by_column.items():
             for form in usage.forms:

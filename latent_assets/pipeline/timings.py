@@ -19,7 +19,7 @@ _ANEW = "(other values, so it encodes anew)"
 
 
 class Timings:
-    """The timings say how long each step was busy. Work that workers share is divided by them."""
+    """The timings say how long each step was busy. Parallel work is averaged over its workers."""
 
     def __init__(self, reads_archives: bool = False) -> None:
         self._reads_archives = reads_archives

@@ -22,7 +22,7 @@ class CutShard(PlannedShard):
 class Selection(NamedTuple):
     shards: dict[str, PlannedShard]
     is_trial: bool = False
-    """A limit that leaves out none of the plan makes no trial."""
+    """This is False if the limit is large enough to cover the whole plan."""
 
 
 def open_planned_shard(origin: SourceContext, shard: PlannedShard) -> ShardSource:
@@ -45,7 +45,7 @@ def select(
         held = _count(origin, shard, ledger, name, wanted) if is_archive else len(shard.files)
         taken[name] = shard
         if held > wanted:
-            files = shard.files[:wanted]  # An archive is one file, so it stays.
+            files = shard.files[:wanted]  # An archive is one file, so the slice keeps it.
             taken[name] = CutShard(kind=shard.kind, files=files, whole=shard, samples=wanted)
         if held >= wanted:
             return Selection(taken, is_trial=held > wanted or len(taken) < len(shards))
@@ -102,9 +102,9 @@ class FirstSamples:
         return self._archive.caption(key)
 
     def _marked(self, stamp: Stamp) -> Stamp:
-        """Change the digest, so that no run takes this part's sample table for the whole's."""
+        """Change the digest, so that the cut shard's table is never mistaken for the full one."""
         return stamp._replace(digest=digest_json([stamp.digest, self._count]))
 
     def _pass_over_the_rest(self) -> None:
-        """Read on without decoding, since an archive's labels and captions may come last."""
+        """Drain the archive without decoding, since its labels and captions may come last."""
         deque(self._unread, maxlen=0)

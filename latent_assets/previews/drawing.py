@@ -50,13 +50,13 @@ def contact_sheet(examples: Sequence[Example], side: int) -> Image.Image:
 def pca_map(features: NDArray[Any]) -> Pixels:
     """Colour one image's (tokens, channels) by their first three principal components.
 
-    Components fitted to several images would mostly tell the images apart, each in one colour.
+    The PCA is fitted per image, as a joint fit would mostly give each image one flat colour.
     """
     side = math.isqrt(len(features))
     # Tokens that belong to no patch, such as a class token, usually come first.
     tokens = features[-side * side :].astype(np.float32)
     tokens -= tokens.mean(0)
-    # A full decomposition would take a second for a large image.
+    # Use a randomised SVD, since a full one would take a second for a large image.
     basis = np.random.default_rng(0).standard_normal((tokens.shape[1], _PCA_DIRECTIONS), "f4")
     for _ in range(_PCA_ITERATIONS):
         basis, _ = np.linalg.qr(tokens.T @ (tokens @ basis))

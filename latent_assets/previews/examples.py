@@ -49,7 +49,7 @@ class Example:
     reconstruction: Pixels | None = None
     psnr: float | None = None
     features: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """Each encoder has its (tokens, channels) here, unless it gives one vector for an image."""
+    """This maps each encoder to its (tokens, channels) array. Pooled features are left out."""
 
 
 class PreviewBuilder:
@@ -153,7 +153,7 @@ def _psnr(original: NDArray[Any] | None, decoded: NDArray[Any] | None) -> float 
     # A user's own decoder may give another resolution, which cannot be compared.
     if original is None or decoded is None or len(original) != len(decoded):
         return None
-    # A decoder with odd strides gives a clip back a little shorter.
+    # A decoder with odd strides returns a slightly shorter clip.
     width = min(original.shape[1], decoded.shape[1])
     error = float(np.square(np.nan_to_num(decoded[:, :width] - original[:, :width], nan=1)).mean())
     return min(-10 * math.log10(error), _BEST_PSNR) if error else _BEST_PSNR

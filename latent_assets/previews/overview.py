@@ -21,7 +21,7 @@ _SIDE, _MIN_WIDTH = 192, 480
 
 
 class Scaling(NamedTuple):
-    """A scaling has the suggested and the model's numbers for `(latents - shift) * scale`.
+    """A scaling holds the suggested values, and the model's own, for `(latents - shift) * scale`.
 
     The model's numbers are None if they differ by channel. All four are None for integer codes.
     """

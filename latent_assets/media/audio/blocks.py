@@ -1,4 +1,4 @@
-"""Both audio decoders give a clip block by block, in the form that this module defines."""
+"""Both audio decoders yield a clip block by block, in the format that this module defines."""
 
 from collections.abc import Generator
 from typing import Any

@@ -27,7 +27,7 @@ class Target(NamedTuple):
 
 def load_clip(data: bytes, target: Target) -> NDArray[np.float32]:
     """Return the whole clip as (channels, time), without normalising, trimming or padding it."""
-    # Each channel is resampled alone, so those that will be dropped need not be kept.
+    # Channels are resampled independently, so unused ones can be dropped while decoding.
     rate, clip = _decode(data, max(target.channels, 2), target.max_seconds)
     if not np.isfinite(clip).all():
         raise UnreadableError("it has samples that are NaN or infinite")
@@ -58,7 +58,7 @@ def _decode(data: bytes, channels: int, max_seconds: float) -> tuple[int, NDArra
 
 
 def _gather(blocks: Blocks, channels: int, max_seconds: float) -> tuple[int, NDArray[np.float32]]:
-    """Join the blocks, and count their length on the way, since a header may state it wrongly."""
+    """Concatenate the blocks, measuring the length as they arrive, as the header may be wrong."""
     kept, length, layouts = [], 0, set()
     with closing(blocks):
         for rate, block in blocks:

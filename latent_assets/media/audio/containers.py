@@ -18,7 +18,7 @@ _NAMES = {
     "mp3": "an MP3 that does not state its whole length",
     "ogg": "an Ogg file of several streams",
 }
-# Encoders' delay and padding make a whole track differ a little from its stated duration.
+# Encoder delay and padding make a complete track differ a little from its stated duration.
 _SECONDS_OF_SLACK = 0.25
 
 
@@ -38,7 +38,7 @@ def read_blocks(data: bytes, container: str) -> Blocks:
     import av
 
     try:
-        # The format is named, or FFmpeg would also follow playlists to other files and hosts.
+        # Force the format, or FFmpeg would also follow playlists to other files and hosts.
         with av.open(io.BytesIO(data), "r", container, metadata_errors="ignore") as file:
             yield from _first_track(file, states_duration=container in ("mp4", "matroska"))
     except av.FFmpegError as error:

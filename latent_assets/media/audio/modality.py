@@ -32,7 +32,7 @@ class AudioLoader(Loader):
 
     @property
     def criteria(self) -> str:
-        # The word `measured` makes a run decode the clips of a table that lacks their lengths.
+        # The word `measured` invalidates older sample tables, which lack the clips' lengths.
         rate, channels, hop, max_seconds = self.target
         return f"{rate} Hz, {channels} channels, hop {hop}, measured{_UP_TO}{max_seconds}"
 

@@ -1,6 +1,6 @@
 """This module decodes WAV, AIFF, FLAC, Ogg and MP3 through libsndfile.
 
-libsndfile can stop early without an error, so each clip is checked for being whole.
+libsndfile can stop early without an error, so each clip is checked for truncation.
 """
 
 import io
@@ -15,7 +15,7 @@ from latent_assets.media.audio.blocks import Blocks, to_unit_scale
 
 _BLOCK_FRAMES = 2**16
 _UNKNOWN_FRAMES = 2**63 - 1
-# Programs that write to a pipe cannot go back to the header, and put a huge size there.
+# Programs that write to a pipe cannot seek back to the header, so they leave a huge placeholder.
 _PLACEHOLDER_SIZE = 0x7F00_0000
 _SIZE_MISMATCH = re.compile(r"(?:data|SSND|Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)")
 
@@ -41,7 +41,7 @@ def read_blocks(data: bytes) -> Blocks:
     with file:
         frames = 0
         try:
-            # Reading stops at the stated length, or FLAC's decoder would stumble over a tag.
+            # Stop at the stated length, or the FLAC decoder would fail on a trailing tag.
             while len(
                 block := file.read(min(_BLOCK_FRAMES, file.frames - frames), "float32", True)
             ):
@@ -71,7 +71,7 @@ def _forward_only_file() -> Any:
 
 def _is_cut_short(file: Any, frames: int, data: bytes) -> bool:
     sizes = (map(int, match) for match in _SIZE_MISMATCH.findall(file.extra_info))
-    # One byte is the padding that many programs leave out.
+    # Tolerate one missing byte, since many programs omit the final padding byte.
     if any(found + 1 < stated < _PLACEHOLDER_SIZE for stated, found in sizes):
         return True
     is_estimate = file.format == "MP3" and not structure.states_its_length(data)
@@ -83,10 +83,10 @@ def _read_rare_wav(data: bytes, refusal: str) -> Blocks:
     from scipy.io import wavfile
 
     try:
-        with warnings.catch_warnings(action="error"):  # scipy only warns of a file cut short.
+        with warnings.catch_warnings(action="error"):  # scipy only warns of truncation.
             warnings.filterwarnings("ignore", "Chunk .* not understood")
             rate, samples = wavfile.read(io.BytesIO(data))
-    except Exception:  # scipy raises nearly every type on a file that is no WAV.
+    except Exception:  # scipy raises many exception types on a file that is not a WAV.
         raise UnreadableError(f"not audio in a supported format, or damaged: {refusal}") from None
     if samples.size:
         yield rate, to_unit_scale(samples.reshape(len(samples), -1).T)

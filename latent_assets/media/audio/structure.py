@@ -43,7 +43,7 @@ def states_its_length(mp3: bytes) -> bool:
 def goes_on(file_format: str, data: bytes, position: int) -> bool:
     """Tell whether more sound follows `position`, where libsndfile has stopped.
 
-    That happens if Oggs or MP3s are joined end to end, or if an MP3's length was underestimated.
+    That happens if Ogg or MP3 files are concatenated, or if an MP3's length was underestimated.
     """
     if file_format == "OGG":
         return data.count(_FIRST_PAGE_OF_OGG_STREAM) > 1
@@ -54,7 +54,7 @@ def goes_on(file_format: str, data: bytes, position: int) -> bool:
 def outgrows_its_header(data: bytes) -> bool:
     """Tell whether the file holds more sound than its header states.
 
-    That happens if FLACs or WAVs are joined end to end, or if a recorder was killed.
+    That happens if FLAC or WAV files are concatenated, or if a recorder was killed.
     """
     if not (order := _BYTE_ORDERS.get(data[:4])):
         return len(_FLAC_START.findall(data)) > 1

@@ -1,6 +1,6 @@
-"""This module applies what an image viewer does and a bare conversion to RGB leaves out.
+"""This module applies the corrections that an image viewer makes and `convert("RGB")` omits.
 
-A viewer turns an image upright, applies its colour profile, and puts white behind it.
+A viewer applies the EXIF orientation and the colour profile, and composites the image over white.
 """
 
 import io
@@ -26,7 +26,7 @@ _UPRIGHT = {
 
 
 class Margins(NamedTuple):
-    """A reduced JPEG reaches this far beyond its picture, since its sides are rounded up."""
+    """A JPEG decoded at reduced size has these extra margins, since its sides are rounded up."""
 
     left: float = 0.0
     top: float = 0.0
@@ -34,7 +34,7 @@ class Margins(NamedTuple):
     bottom: float = 0.0
 
     def as_viewed(self, image: Image.Image) -> "Margins":
-        """Return the margins as they lie once the image has been turned upright."""
+        """Return the margins after the image's EXIF orientation has been applied."""
         if self == NO_MARGINS or (turn := _turn_to_upright(image)) is None:
             return self
         cross = np.array([[0, self.top, 0], [self.left, 0, self.right], [0, self.bottom, 0]], "f4")
@@ -78,7 +78,7 @@ def _is_deep_grey(image: Image.Image) -> bool:
 
 
 def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
-    # ImageOps.exif_transpose also rewrites the EXIF block, and fails on many a damaged one.
+    # ImageOps.exif_transpose is avoided: it rewrites the EXIF block, and often fails on damage.
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Viewers show the picture even if its EXIF block is unreadable.
@@ -118,7 +118,7 @@ def _to_srgb(image: Image.Image, profile: object) -> Image.Image:
 
 @lru_cache(maxsize=32)
 def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """Return None if the profile changes nothing. Viewers also ignore one that does not fit."""
+    """Return the transform to sRGB, or None for a no-op or invalid profile, as viewers skip it."""
     try:
         embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         transform = ImageCms.buildTransform(embedded, ImageCms.createProfile("sRGB"), mode, "RGB")

@@ -2,7 +2,7 @@
 
 `CROP_METHODS` lists the methods by the names that `image.crop` takes. `adm`, `bilinear` and
 `bicubic` match the published centre crops bit for bit. A new method is a function here, a line in
-that table, and its name in the recipe's `Crop`.
+that table, and its name in the `Crop` literal in `recipe/sections.py`.
 """
 
 import math
@@ -25,7 +25,8 @@ from latent_assets.recipe import Crop, ImageSettings
 Pixels = NDArray[np.uint8]
 """Pixels have the shape (height, width, 3)."""
 
-# If a 20000x3 banner were enlarged whole to a shorter side of 256, it would take 1.7 GB.
+# Above this aspect ratio, only the cropped region is resized. Resizing all of a 20000x3 banner to a
+# shorter side of 256 would take 1.7 GB.
 _MAX_ASPECT_RESIZED_WHOLE = 100
 _FILTER_REACH = 3
 
@@ -90,7 +91,7 @@ class Buckets(NamedTuple):
         return pixels, box
 
     def bucket_of(self, width: int, height: int) -> tuple[int, int]:
-        """Return the bucket's width and height. An image that may not grow gets a smaller one."""
+        """Return the bucket's (width, height). Without `enlarges`, it must fit inside the image."""
         aspect = math.log(width / height)
         for size in range(self.size, 0, -self.step):
             sides = _bucket_sides(size, self.step, self.max_aspect)
@@ -131,7 +132,7 @@ CROP_METHODS: dict[Crop, CropMethod] = {
 
 @cache
 def _bucket_sides(size: int, step: int, max_aspect: float) -> list[tuple[int, int]]:
-    """Pair each shorter side with the longest other that keeps the area within `size` squared."""
+    """List the buckets, pairing each short side with the longest side within the area `size**2`."""
     wide = [(size**2 // short // step * step, short) for short in range(size, 0, -step)]
     return [side for w, h in wide if w / h <= max_aspect for side in ((w, h), (h, w))]
 
@@ -163,7 +164,7 @@ def _resize_and_cut(
 
 
 def _window(length: int, resized: int, offset: int, size: int) -> tuple[int, int, float, float]:
-    """Return the source pixels that reach the crop along one axis, and its edges among them."""
+    """Return the source range that the crop needs on one axis, and the crop's edges within it."""
     # Pillow takes a box in single precision, which is too coarse far from the origin.
     scale = length / resized
     start, stop = offset * scale, min((offset + size) * scale, length)

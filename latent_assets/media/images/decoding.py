@@ -40,7 +40,7 @@ def decode_image(
     """Decode the first frame to RGB, as a viewer shows it if `corrected`, or else as Pillow does.
 
     A JPEG is decoded at 1/2, 1/4 or 1/8 of its size, if both sides then still exceed `side_needed`.
-    A PIL image is left as it is. One that is still unloaded gives exactly what its file gives.
+    A PIL image is never modified. If it is not yet loaded, the result is the same as for its file.
     """
     if isinstance(data, Image.Image):
         file = _unloaded_file(data)
@@ -68,13 +68,13 @@ def decode_image(
         raise UnreadableError(f"over the limit of {MAX_PIXELS:,} pixels") from None
     except (UnreadableError, MemoryError):  # A lack of memory is not the file's fault.
         raise
-    except Exception as error:  # Decoders raise nearly every type on a damaged file.
+    except Exception as error:  # Decoders raise many exception types on a damaged file.
         problem = "cut short" if "truncated" in str(error).lower() else "damaged"
         raise UnreadableError(f"the image is {problem}: {error}") from None
 
 
 def _unloaded_file(image: Image.Image) -> bytes | None:
-    """Return the file that an image was opened from, unless the image may differ from it by now."""
+    """Return the bytes of the image's file, or None if the image may have been modified since."""
     if not (isinstance(image, ImageFile) and image.tile and image.fp and not image.fp.closed):
         return None
     # `seek` chooses another frame, and `draft` sets a decoder's config.

@@ -93,7 +93,7 @@ def _with_bucket_step(image: ImageSettings, vae: Conventions) -> ImageSettings:
     """Choose the step of the buckets' sides, unless the recipe gives one, and check it."""
     if image.crop != "bucket":
         return image
-    # Denoisers take patches of 2x2 latents, and a coarser step makes for fuller buckets.
+    # Denoisers take patches of 2x2 latents. A coarser step gives fewer and fuller buckets.
     step = image.step or 2 * vae["downsampling"]
     coarsest = min(_COARSEST_STEP, image.size / _STEPS_PER_SIDE)
     while not image.step and 2 * step <= coarsest and image.size % (2 * step) == 0:

@@ -62,7 +62,7 @@ def _turn_std_into_log_variance(moments: NDArray[np.float32]) -> None:
     std = moments[len(moments) // 2 :]
     if (std < 0).any():
         raise UnreadableError("its second half has negative values, so it is no standard deviation")
-    # The floor is for a std that has underflowed to 0, which has no logarithm.
+    # Clamp the std, since one that has underflowed to 0 has no logarithm.
     std[...] = 2 * np.log(np.maximum(std, np.exp(LOG_VARIANCE_RANGE[0] / 2)), dtype=np.float64)
 
 

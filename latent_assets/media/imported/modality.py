@@ -36,14 +36,14 @@ logger = get_logger(__name__)
 
 MANIFEST = "latent-assets.json"
 """Each of our exports describes itself in a file of this name."""
-# Several files are probed, so that an odd one is rejected and does not speak for the rest.
+# The shape is chosen by a vote among several files, so that one outlier cannot decide it.
 _FILES_PROBED = 9
 _MAX_FILES_TRIED = 1000
 
 
 @dataclass(frozen=True)
 class CacheLoader(Loader):
-    """This loader gives another tool's moments, which must have `shape`. None allows any length."""
+    """This loader reads another tool's moments, which must match `shape`. None is a wildcard."""
 
     samples_per_call: ClassVar[int] = 32
     format: CacheFormat

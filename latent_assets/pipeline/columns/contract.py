@@ -22,15 +22,15 @@ Stage = Literal["vae_moments", "encoder_features", "text_embeddings"]
 
 @dataclass
 class Batch:
-    """A batch holds rows of one sample table in rising order, all of samples or all of captions."""
+    """A batch holds rows of one sample table in ascending order, as either samples or captions."""
 
     earlier: "dict[ColumnProducer, EarlierRows]"
-    """The batch is for these columns. Each has the stored rows that it can carry over."""
+    """This maps each column that the batch fills to the stored rows that it can carry over."""
     rows: list[int] = field(default_factory=list)
     hashes: list[str] = field(default_factory=list)
-    """Each row is tied to the hash of its input, which is a file's bytes or a caption."""
+    """This list has the hash of each row's input, which is a file's bytes or a caption."""
     lacking: list[LoadedSample] = field(default_factory=list)
-    """Some column lacks these rows, which have one shape, as padding would change their values."""
+    """Some column must compute these samples. They share a shape, as padding would alter values."""
     bytes: int = 0
     """The arrays of the lacking rows take this much memory."""
     share: float = 0.0
@@ -38,11 +38,11 @@ class Batch:
     ends_with_extra_row: bool = False
     """The extra row belongs to no sample, but holds the embedding of the empty caption."""
     shared: dict[Hashable, Any] = field(default_factory=dict)
-    """A producer leaves here what the others can use too, such as a copy on the device."""
+    """Producers cache shared intermediate results here, such as the inputs' copy on the device."""
 
     @property
     def samples(self) -> int:
-        """Count the samples for the progress bar. A batch of captions repeats counted samples."""
+        """Count the samples for the progress bar. Caption batches give 0, as they repeat them."""
         return 0 if any(producer.reads_captions for producer in self.earlier) else len(self.rows)
 
     def add(self, row: int, sample: LoadedSample) -> None:
@@ -100,7 +100,7 @@ class ColumnProducer(ABC):
         """Queue the work for the rows that the column lacks, without waiting for the device."""
 
     def load(self, models: ModelPool) -> "Runner | None":
-        """Load the model. Return its runner if it takes batches of the pass's own size."""
+        """Load the model, and return its runner if the pass's batch size applies to it."""
         return None
 
     def sample_shape(self, models: ModelPool) -> tuple[int | None, ...]:
@@ -109,7 +109,7 @@ class ColumnProducer(ABC):
         return self.description.shape
 
     def usual_length(self) -> int | None:
-        """Return a guess at a row's length, if that varies but does not follow the sample's."""
+        """Estimate a row's length, if it varies independently of the sample's, as for captions."""
         return None
 
     @property
@@ -119,7 +119,7 @@ class ColumnProducer(ABC):
 
     @property
     def model_call(self) -> Hashable:
-        """Columns that one call of a model fills together have the same value here."""
+        """Return a key that is shared by all columns that a single model call fills."""
         return self
 
 
@@ -135,7 +135,7 @@ def describe_column(
     description: Description,
     view: View | None,
 ) -> Column:
-    """Return a column's record. `settings` is all that decides its values, with its `storage`."""
+    """Return a column's record. `settings` must hold `storage` and all that affects the values."""
     return Column(
         name=name,
         fingerprint=digest_json(settings),

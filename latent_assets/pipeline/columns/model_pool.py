@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 RunnerT = TypeVar("RunnerT")
 
-# A pass that runs no model on its samples has this batch size, and this many batches in a queue.
+# These are the batch size and the queue depth of a pass that runs no model on its samples.
 _WITHOUT_MODELS = 32, 2
 
 
@@ -59,8 +59,8 @@ class ModelPool:
     def load(self, rows: Mapping["ColumnProducer", int], tunes_shapes: bool = True) -> None:
         """Load the models of these columns, and set the batch size of the next pass.
 
-        Each column lacks about that many rows, which decides whether compiling and tuning pay.
-        Short passes turn `tunes_shapes` off, as each would pay again for tuning cuDNN.
+        `rows` estimates each column's work, which decides whether compiling and tuning pay off.
+        Short passes turn `tunes_shapes` off, since each would repeat cuDNN's autotuning.
         """
         samples: Counter[Runner] = Counter()
         for producer, count in rows.items():
@@ -77,5 +77,5 @@ class ModelPool:
 
     @cached_property
     def _full_batch(self) -> int:
-        # The size is chosen once, because torch's cache later makes the free memory look small.
+        # The size is chosen once, as torch's caching allocator later makes free memory look small.
         return self._recipe.batch_size or self.device.batch_size(self.modality.pixels_per_sample)

@@ -1,6 +1,6 @@
 """These producers fill a column from a view of each sample.
 
-`ModelProducer` runs a VAE or a vision encoder. `ImportedProducer` takes over the moments that the
+`ModelProducer` runs a VAE or a vision encoder. `ImportedProducer` copies the moments that the
 source already holds.
 """
 
@@ -48,7 +48,7 @@ Wait = Callable[[], EncodedBatch]
 
 
 class SampleProducer(ColumnProducer):
-    """A subclass computes the rows that its column lacks, and this class puts them in order."""
+    """A subclass computes the missing rows, and this class interleaves them with carried ones."""
 
     @abstractmethod
     def compute(self, samples: list[LoadedSample], batch: Batch, models: ModelPool) -> list[Wait]:
@@ -105,13 +105,13 @@ class ModelProducer(SampleProducer):
         arrays = [sample.arrays[self.view.array] for sample in samples]
 
         def start_part(part: slice) -> Wait:
-            # Picking rows on a GPU would wait for it, so each choice of rows is uploaded.
+            # Indexing on the GPU would synchronise, so each subset of rows is uploaded separately.
             choice = self.view.array, *map(id, samples[part])
             inputs = batch.shared.pop(choice, None)
             if inputs is None:
                 inputs = models.device.upload(arrays[part])
             wait = self.load(models).start(self.view.of_batch(inputs), keys[part])
-            batch.shared[choice] = inputs  # A part that ran out of memory has freed its copy.
+            batch.shared[choice] = inputs  # This comes last, so that an OOM error frees the copy.
             return wait
 
         return models.batch_limit.in_parts(start_part, keys)

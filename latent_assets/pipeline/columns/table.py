@@ -50,20 +50,20 @@ def stages_of(recipe: Recipe) -> list[Stage]:
 
 
 def stages_shown(recipe: Recipe) -> tuple[Stage, ...]:
-    """Return the stages that a report counts. It always has the moments and the features."""
+    """Return the stages that reports list: the recipe's, plus always the moments and features."""
     shown = {"vae_moments", "encoder_features", *stages_of(recipe)}
     return tuple(stage for stage in STAGES if stage in shown)
 
 
 def producers_of(recipe: Recipe) -> list[ColumnProducer]:
-    """Find and hash the models' weights, and download those that are not cached. No model loads."""
+    """Build the producers, which downloads uncached weights and hashes them, but loads no model."""
     modality = modality_of(recipe)
     entries = [STAGE_TABLE[stage] for stage in stages_of(recipe)]
     return [producer for entry in entries for producer in entry.make_producers(recipe, modality)]
 
 
 def in_float32(producer: ColumnProducer) -> ColumnProducer:
-    """Return the float32 twin of a tf32 producer. Any other producer is returned as it is."""
+    """Return a float32 copy of a tf32 producer. Any other producer is returned unchanged."""
     if producer.precision != "tf32" or not producer.runs_a_model:
         return producer
     settings = producer.column.settings | {"precision": "float32"}
@@ -72,10 +72,10 @@ def in_float32(producer: ColumnProducer) -> ColumnProducer:
 
 
 def prefer_stored_float32(producer: ColumnProducer, ledger: Ledger) -> ColumnProducer:
-    """Return the float32 twin of a tf32 producer, if the store has begun that twin.
+    """Switch a tf32 producer to float32, if the store already has shards of the float32 column.
 
     A column that is stored in float32 satisfies a recipe that asks for it in tf32. A store that has
-    both goes on with the published one, or else with the one that is further on.
+    both columns continues the published one, or else the one with more written shards.
     """
     twin = in_float32(producer)
     if twin is producer or not ledger.shards_below(column_node(twin.column)):

@@ -29,18 +29,18 @@ from latent_assets.store import Ledger
 
 logger = get_logger(__name__)
 
-# In a shorter pass, the start and the end would weigh too much.
+# In a shorter pass, filling and draining the pipeline would distort the rate.
 _SECONDS_OF_A_PASS = 8.0
 _MAX_BYTES_OF_A_PASS = 2**31
 _MAX_GROWTH = 16
 _FILES_OPENED_AT_ONCE = 64
-# A caption that soon comes again is encoded only once, so fewer would make a pass look faster.
+# Repeated captions are deduplicated, so with fewer captions a pass would look too fast.
 _ENOUGH_CAPTIONS = 512
 
 
 class Duration(NamedTuple):
     start_up: float = 0.0
-    """Loading the models, choosing their forms and a first batch take this many seconds."""
+    """Loading the models, choosing execution modes and the first batch take this many seconds."""
     encoding: float = 0.0
     """Reading, decoding, encoding and writing the samples take this many seconds."""
     samples_timed: int = 0
@@ -82,7 +82,7 @@ def estimate_duration(
 
 
 def _slot_to_time(prepared: PreparedRecipe) -> tuple[LocalSlot, int]:
-    """Return a slot, and how many like it would work. Slots on a CPU only share its cores."""
+    """Return the slot to time, and the number of devices. All CPU slots count as one device."""
     slots = local_slots(prepared.recipe.devices)
     gpus = [slot for slot in slots if slot.selector]
     for slot in gpus or slots:
@@ -97,12 +97,12 @@ def _slot_to_time(prepared: PreparedRecipe) -> tuple[LocalSlot, int]:
 class _TimedPass(NamedTuple):
     samples: int
     seconds: float
-    """The time in which models chose their forms is left out."""
+    """This excludes the time that the models spent choosing their execution modes."""
     bytes: dict[ColumnProducer, int]
     """The pass wrote this much to each column, before compression."""
 
     def usual_samples(self, sizes: Mapping[ColumnProducer, ColumnSize]) -> float:
-        """Return how many samples of the usual length the pass is worth."""
+        """Convert the pass's work to an equivalent number of samples of average length."""
         for producer, written in self.bytes.items():
             size = sizes[producer]
             if producer.follows_sample_length and written and size.bytes:
@@ -123,7 +123,7 @@ class _PassTimer:
         timed = self.time_pass(producers, min(batch_size, most))
         while timed.seconds < _SECONDS_OF_A_PASS:
             room = _MAX_BYTES_OF_A_PASS / (sum(timed.bytes.values()) or 1)
-            # The aim is above the mark, so that a pass that falls just short does not cost another.
+            # Aim above the target time, so that a near miss does not cost another pass.
             growth = min(1.5 * _SECONDS_OF_A_PASS / timed.seconds, room, _MAX_GROWTH)
             count = min(math.ceil(timed.samples * growth / batch_size) * batch_size, most)
             if count == timed.samples or room < 2:
@@ -132,7 +132,7 @@ class _PassTimer:
         return timed
 
     def time_pass(self, producers: list[ColumnProducer], count: int) -> _TimedPass:
-        """Compute these columns for `count` samples. An error of the pass is raised."""
+        """Time the encoding of these columns for `count` samples, and raise any error from it."""
         source, models = self.source, self.models
         shard, stamp, source.count = source.name, source.stamp(), count
         with tempfile.TemporaryDirectory(prefix="latent-assets-") as folder:
@@ -185,7 +185,7 @@ class _DrawnSamples:
         return NO_LABEL
 
     def caption(self, key: str) -> str | None:
-        """Deal real captions out to the samples in turn."""
+        """Assign real captions to the samples round-robin."""
         return self._captions[self._places[key] % len(self._captions)] if self._captions else None
 
 
@@ -202,7 +202,7 @@ def _endless_samples(prepared: PreparedRecipe, shards: Sequence[str]) -> Iterato
 
 
 def _sources(prepared: PreparedRecipe, shards: Sequence[str]) -> Iterator[ShardSource]:
-    """Draw loose files from everywhere, as a folder's are often alike. Archives come in order."""
+    """Yield loose files shuffled, as a folder's files are often alike, and then the archives."""
     archives = [shard for shard in shards if KINDS[prepared.shards[shard].kind].is_archive]
     loose = [prepared.shards[shard] for shard in sorted({*shards} - {*archives})]
     files = [file for planned in loose for file in planned.files]

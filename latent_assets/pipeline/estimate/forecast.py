@@ -42,7 +42,7 @@ def forecast(
         dry_run.assess_shards(rehash)
         bucketed = dry_run.unread if prepared.modality.usual_shapes > 1 else ()
         size = SizeEstimate(prepared, dry_run.tasks, ModelPool(prepared.recipe), pool, bucketed)
-        # A run begins by looking at the source and the store in just this way.
+        # A real run starts with the same scan of the source and the store, so its time counts.
         looking = prepared.seconds_preparing + time.perf_counter() - started
         summary = dry_run.summary(size)
     if not timed:
@@ -85,8 +85,8 @@ class _DryRun:
             elif isinstance(step, WriteTask):
                 unread.append(step)
         self._recheck(changed)
-        # New files may be the ones that have gone, under other names, and only reading them tells.
-        # That stops at a shard that has none of them, unless a strict run's fate depends on it.
+        # New files may be renamed copies of removed ones, which only hashing them can show. Stop at
+        # the first shard without a match, unless `strict` needs the exact losses.
         while unread and (missing := self._count_missing_files()):
             task = unread.popleft()
             self._recheck([RecheckTask(task.shard, task.stamp)])
@@ -125,7 +125,7 @@ class _DryRun:
             changes["left out by the limit"] = changes.pop("removed")
 
     def _count_missing_files(self) -> int:
-        """Count the samples that have not been found again, if any has left the source."""
+        """Count the lost samples not yet matched to a new file, or 0 if no file was removed."""
         has_removed_files = any(changes["removed"] for changes in self._changes.values())
         return len(self._diff.lost_keys()) if has_removed_files else 0
 

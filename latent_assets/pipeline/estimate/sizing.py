@@ -1,7 +1,7 @@
 """This module estimates how much a pass will write, and refuses a run that cannot fit its disk.
 
-Only reading a whole shard tells an archive's rows, the clips' lengths or the images' buckets. So a
-few samples of a few shards are probed, and those stand for all.
+An archive's row count, the clips' lengths and the images' buckets are known only after a full read.
+So this module probes a few samples of a few shards, and extrapolates.
 """
 
 import math
@@ -37,7 +37,7 @@ _ESTIMATE_MARGIN = 2
 class _Contents(NamedTuple):
     rows: float = 0
     steps: float = 0
-    """The rows have this length in all, if they are sequences."""
+    """This is the total length of the rows, if they are sequences."""
     buckets: Mapping[str, float] = {}
 
     def scaled(self, factor: float) -> "_Contents":
@@ -98,7 +98,7 @@ class SizeEstimate:
         return self.free_bytes is None or self.bytes <= self.free_bytes
 
     def require_room(self) -> None:
-        """Raise StoreError if the disk is too small. An estimate has to miss by far for that."""
+        """Raise StoreError if the disk is too small. An estimate within the margin only warns."""
         if self.free_bytes is None or self.fits:
             return
         needed = f"about {decimal(self.bytes)}" if self.is_estimate else decimal(self.bytes)
@@ -116,7 +116,7 @@ class SizeEstimate:
     def _probe_shards(
         self, tasks: Sequence[WriteTask], pool: DecodePool, bucketed: Collection[str]
     ) -> dict[WriteTask, _Contents]:
-        """Return the contents of the tasks whose number of rows does not tell enough."""
+        """Estimate the contents of each task whose rows, lengths or buckets are unknown."""
         has_lengths = any(p.follows_sample_length for task in tasks for p in task.producers)
         unknown = [
             t for t in tasks if t.rows is None or (has_lengths and t.rows) or t.shard in bucketed
@@ -140,7 +140,7 @@ class SizeEstimate:
         return {t: probed.get(t) or seen.scaled(t.stamp.source_bytes / bytes_seen) for t in unknown}
 
     def _probe(self, task: WriteTask, count: int, pool: DecodePool | None) -> _Contents:
-        """Judge a shard by `count` samples and their share of its bytes. A `pool` decodes them."""
+        """Extrapolate a shard's contents from `count` samples, decoding them if given a `pool`."""
         prepared = self._prepared
         samples = prepared.source(task.shard).samples()
         # Neighbouring files are often alike, so loose ones are taken from all over the shard.
@@ -165,7 +165,7 @@ class SizeEstimate:
 
 
 def _column_bytes(shape: Sequence[int | None], dtype: str, rows: int, steps: float) -> int:
-    """Return the size of rows of this shape. Sequences, with a None there, have `steps` in all."""
+    """Return the rows' size in bytes. A None in `shape` marks sequences of total length `steps`."""
     lengths = list(filter(None, shape))
     entry = math.prod(lengths) * np.dtype(dtype).itemsize
     if dtype == quantization.DTYPE:

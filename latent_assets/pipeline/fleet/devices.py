@@ -31,7 +31,7 @@ class LocalSlot:
     name: str
     cores: int
     identity: str | None
-    """The identity names the lock in every process, or is None if runs may share the device."""
+    """This names the lock file in all processes. It is None if runs may share the device."""
     selector: str = ""
     """CUDA_VISIBLE_DEVICES selects the GPU by this name."""
     is_spare: bool = field(default=False, init=False)
@@ -39,11 +39,11 @@ class LocalSlot:
 
     @property
     def suits_this_process(self) -> bool:
-        """Tell whether this is a CPU or the first GPU, which each of torch's threads starts on."""
+        """Tell whether this is a CPU or cuda:0, which is the default GPU of every new thread."""
         return not self.selector or self.name == "cuda:0"
 
     def claim(self) -> bool:
-        """Take the lock unless another run has it. The kernel frees it however the run ends."""
+        """Try to take the lock without blocking. The kernel releases it even after a crash."""
         if self.identity and self._lock is None:
             descriptor = _open_lock(self.identity)
             try:
@@ -102,7 +102,7 @@ def local_slots(devices: Sequence[str] | None) -> list[LocalSlot]:
 
 
 def _slurm_shares(visible_gpus: int) -> bool:
-    """Tell whether Slurm means this task's GPU to serve other tasks at the same time.
+    """Tell whether Slurm deliberately shares this task's GPU with other tasks.
 
     Tasks that each see several GPUs still lock them, and so divide them among themselves.
     """

@@ -1,4 +1,4 @@
-"""The driver hands shards to workers as they come free, and a lost worker's shards to others."""
+"""The driver assigns shards to free workers, and requeues the shards of a worker that dies."""
 
 import logging
 import threading
@@ -22,7 +22,7 @@ logger = get_logger(__name__)
 
 # Give up on a shard after this many workers die with it, and on a slot after as many fail to start.
 MAX_LOSSES = 3
-# After this long, a worker that is not ready holds back no other, as Ray may have no room for it.
+# If a worker is not ready in this time, other slots may start theirs, as Ray may never schedule it.
 SECONDS_TO_START = 20
 
 
@@ -41,7 +41,7 @@ class DeviceSlot(Protocol):
     name: str
     cores: int
     is_spare: bool
-    """A spare slot may never get room for its worker, so a run does not count on it."""
+    """A spare slot's worker may never be scheduled, so the run does not rely on it."""
 
     def claim(self) -> bool: ...
     def release(self) -> None: ...
@@ -69,10 +69,10 @@ class Fleet:
         )
         self._events: SimpleQueue[Advanced | Finished | Logged | Exception] = SimpleQueue()
         self._done: list[Done] = []
-        self._change = threading.Condition()  # The condition guards all that follows.
+        self._change = threading.Condition()  # This guards all the attributes below.
         self._waiting: deque[WriteTask] = deque()
         self._losses: Counter[str] = Counter()
-        self._starting: dict[Worker, float] = {}  # Each is expected to be ready by that time.
+        self._starting: dict[Worker, float] = {}  # The values are start-up deadlines.
         self._working: set[Worker] = set()
         self._taken_by_others: set[str] = set()
         self._slots_left = self._regular_slots
@@ -182,7 +182,7 @@ class Fleet:
             self._remove(worker, slot, held)
 
     def _assign_shards(self, worker: Worker, held: dict[str, WriteTask]) -> None:
-        """Let the worker read one shard while it encodes another, if enough are left for all."""
+        """Assign the worker a shard, and a second to prefetch if enough are left for all slots."""
         with self._change:
             self._change.wait_for(lambda: held or self._waiting or self._is_over)
             new: list[WriteTask] = []
@@ -199,7 +199,7 @@ class Fleet:
             worker.send(None)
 
     def _may_add_to(self, held: Mapping[str, WriteTask]) -> bool:
-        # A shard that may have killed a worker goes alone, so that no other shares its blame.
+        # A shard that may have killed a worker runs alone, so another crash blames no other shard.
         has_suspect = any(self._losses[shard] for shard in [*held, self._waiting[0].shard])
         is_plenty = len(self._waiting) >= self._regular_slots
         return not held or (len(held) == 1 and is_plenty and not has_suspect)

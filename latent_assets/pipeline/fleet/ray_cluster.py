@@ -31,7 +31,7 @@ _ONLY_ON_A_NODE = (
 
 
 class EncodingActor(Process):
-    """The actor relays messages to a worker process, in which the models get the main thread."""
+    """The actor relays messages to a worker subprocess, so the models can run on a main thread."""
 
     def __init__(self) -> None:
         ray = import_module("ray")
@@ -100,7 +100,7 @@ class _RaySlot:
 
 @contextmanager
 def ray_slots(address: str) -> Iterator[list[_RaySlot]]:
-    """Join the cluster, unless the caller has, and yield its slots."""
+    """Connect to the cluster, unless the caller is already connected, and yield its slots."""
     turn_off_telemetry()
     wanted_gpus = _wanted_gpus()
     try:
@@ -114,13 +114,13 @@ def ray_slots(address: str) -> Iterator[list[_RaySlot]]:
         yield _slots(ray, wanted_gpus)
     finally:
         if not is_callers:
-            with suppress(Exception):  # A failure here must not hide what ended the work.
+            with suppress(Exception):  # A failed shutdown must not mask the original error.
                 ray.shutdown()
 
 
 def _connect(ray: Any, address: str) -> None:
     try:
-        if address != "auto":  # Ray itself would keep trying for many minutes.
+        if address != "auto":  # Fail fast, since Ray itself would retry for many minutes.
             server = urlsplit(f"//{address.removeprefix('ray://')}")
             socket.create_connection((server.hostname, server.port), _SECONDS_TO_CONNECT).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
@@ -148,7 +148,7 @@ def _slots(ray: Any, wanted_gpus: int | None) -> list[_RaySlot]:
         )
     if wanted_gpus == 0:
         return on_cpus
-    # The label is only a hint, so every cluster is asked for a GPU. That delays no other actor.
+    # The label is only a hint, so always request a GPU. A pending request blocks no other actor.
     logger.log(
         logging.WARNING if may_scale_up else logging.INFO,
         "Ray has no GPU up. The run %s one GPU, which an autoscaler may add. "

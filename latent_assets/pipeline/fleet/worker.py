@@ -90,7 +90,7 @@ class _DriverLink(logging.Handler):
             while True:
                 self.assignments.put(self._channel.receive())
         finally:
-            os._exit(1)  # The driver's claim on the device has ended with the driver.
+            os._exit(1)  # The driver has exited, so its lock on the device is released.
 
 
 def serve() -> None:
@@ -118,7 +118,7 @@ def _prepare(config: WorkerConfig) -> PreparedRecipe:
         if not is_seen:
             raise RunError(f"{machine} cannot see {place}. Every node needs the same mounts.")
     for number, producer in enumerate(producers):
-        # The driver has decided for which columns float32 stands in for tf32.
+        # The driver's fingerprints show which tf32 columns it has switched to float32.
         choices = {each.column.fingerprint: each for each in (producer, in_float32(producer))}
         if not (chosen := choices.get(config.fingerprints.get(producer.column.name, ""))):
             raise ModelError(
@@ -142,7 +142,7 @@ def _encode(driver: _DriverLink, prepared: PreparedRecipe) -> Done:
     with prepared.timings.timing("start_up"):
         models.load({producers[name]: rows for name, rows in config.rows.items()})
     pool = DecodePool(prepared.loader, prepared.recipe.num_workers, config.cores)
-    # The lease is taken only now, as a worker that is not needed is killed and would leave it.
+    # Take the lease only now: a surplus worker is killed while loading, and would leak its lease.
     with prepared.lease, pool:
         driver.send(Ready())
         end_tasks = partial(driver.assignments.put, None)

@@ -1,4 +1,4 @@
-"""The decode stage has a pool of processes load the samples, and replaces any that dies."""
+"""The decode stage loads samples in a pool of subprocesses, and restarts any worker that dies."""
 
 import signal
 import threading
@@ -23,7 +23,7 @@ _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal
 
 
 class DecodePool:
-    """Each worker process starts when it is first needed, and has a thread here that talks to it.
+    """The pool starts its worker processes lazily, and drives each from a dedicated thread.
 
     With 0 workers, one thread decodes in this process.
     """
@@ -57,7 +57,7 @@ class DecodePool:
     def load(
         self, requests: Iterable[DecodeRequest | LoadedSample]
     ) -> Generator[LoadedSample, None, None]:
-        """Yield the results in the order of the requests. An item that is a result passes on."""
+        """Load the samples in order. Samples that are already loaded are yielded unchanged."""
         remaining = iter(requests)
         calls: deque[Future[list[LoadedSample]]] = deque()
         while chunk := list(islice(remaining, self._loader.samples_per_call)):
@@ -77,7 +77,7 @@ class DecodePool:
         return [next(results) if isinstance(item, DecodeRequest) else item for item in chunk]
 
     def _load_alone(self, request: DecodeRequest, attempts: int = 2) -> LoadedSample:
-        """Load one sample after a worker has died. The sample is blamed only if two more die."""
+        """Retry one sample after a worker has died. It is blamed only if two more workers die."""
         try:
             return self._call([request])[0]
         except DiedError as death:

@@ -12,7 +12,7 @@ from latent_assets.pipeline.stages.read import ShardEnd
 
 
 class StartedBatch(NamedTuple):
-    """A started batch is on its way through the models, and has let go of its decoded samples."""
+    """A started batch has been queued on the models, and has released its decoded samples."""
 
     batch: Batch
     pending: dict[ColumnProducer, PendingRows] | ModelError

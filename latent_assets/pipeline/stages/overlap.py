@@ -20,7 +20,7 @@ from latent_assets.pipeline.stages.write import ShardWriter
 
 T = TypeVar("T")
 
-# This many batches last a quarter of a second at 8,000 images a second.
+# This queue depth covers a commit of a quarter of a second at 8,000 images a second.
 _BATCHES_DURING_A_COMMIT = 32
 
 
@@ -55,8 +55,8 @@ def run_pass(
 ) -> Events:
     """Run the tasks, and commit each shard in the calling thread.
 
-    Reading has a thread of its own. On a GPU, inference and writing have theirs too, so that they
-    go on during a commit. If asking for the next task can block, `end_tasks` must end that wait.
+    Reading runs in a background thread. On a GPU, so do inference and writing, which then continue
+    during a commit. If iterating over `tasks` can block, `end_tasks` must unblock it.
     """
 
     def unblock() -> None:
@@ -65,8 +65,8 @@ def run_pass(
 
     batches = read_shards(prepared, tasks, pool, models.batch_size)
     started = start_batches(models, in_background(batches, models.batches_ahead, unblock))
-    # A CPU's models stay in this thread. In another, glibc would not keep their large tensors,
-    # and torch would start a second pool of threads, which makes both sleep between calls.
+    # CPU models run in this thread. In another, glibc would not reuse their large allocations, and
+    # torch would start a second thread pool, which makes both pools sleep between calls.
     if models.is_on_gpu:
         started = in_background(started, models.batches_ahead, unblock)
     writers: dict[Task, ShardWriter] = {}
@@ -90,8 +90,8 @@ def run_pass(
 
 @contextmanager
 def _short_garbage_collections() -> Iterator[None]:
-    """Hide older objects from the collector, which would stall every stage to visit torch's."""
-    if gc.get_freeze_count():  # The program has frozen objects itself, and they must stay so.
+    """Freeze existing objects, as a garbage collection over torch's would stall every stage."""
+    if gc.get_freeze_count():  # The caller has frozen objects, which we must not unfreeze.
         yield
         return
     gc.freeze()
@@ -130,9 +130,9 @@ class _Ended(NamedTuple):
 def in_background(
     items: Generator[T, None, None], ahead: int, unblock: Callable[[], None] = lambda: None
 ) -> Generator[T, None, None]:
-    """Run a generator in a thread of its own, at most `ahead` items ahead, and pass on its errors.
+    """Prefetch up to `ahead` items of a generator in a background thread, and re-raise errors.
 
-    If the result is closed early, `unblock` must end whatever the thread may be waiting for.
+    If the returned generator is closed early, `unblock` must wake the thread from any wait.
     """
     queue: Queue[T | _Ended] = Queue(ahead)
     abandoned = threading.Event()
@@ -149,7 +149,7 @@ def in_background(
             error = raised
         queue.put(_Ended(error))
 
-    # An executor would be shorter, but Python could not exit while its thread waits for a source.
+    # A daemon thread is used, as an executor's thread would block exit while it waits for a source.
     # Profilers show the thread under the name of the generator.
     thread = threading.Thread(target=produce, name=getattr(items, "__name__", None), daemon=True)
     thread.start()

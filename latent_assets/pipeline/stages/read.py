@@ -19,7 +19,7 @@ from latent_assets.store import EarlierRows, SampleTable, caption_hash
 
 MAX_WAITING_BYTES = 2**30
 _ROWS_BETWEEN_REPORTS = 64
-# This many captions can be batched by length, and take at most half a gigabyte in T5-XXL's output.
+# This is enough captions to batch by length, yet T5-XXL's output for them is at most 0.5 GB.
 _CAPTIONS_AT_ONCE = 128
 
 _NO_ARRAYS: Arrays = {}  # The rows share this dict, since an archive may have millions.
@@ -52,7 +52,7 @@ def _read_shard(
     for producer in task.producers if isinstance(task, WriteTask) else ():
         columns = of_captions if producer.reads_captions else of_samples
         columns[producer] = prepared.earlier_rows(producer, task.shard)
-    # The captions are in the sample table, so their columns alone need no second reading.
+    # The sample table holds the captions, so a task with only text columns need not read files.
     if of_captions and not of_samples and (found := current_table(prepared, task.shard, stamp)):
         table = found.record
     else:
@@ -82,7 +82,7 @@ def _sample_table(
     rows: list[LoadedSample],
     rejects: list[LoadedSample],
 ) -> SampleTable:
-    # If a file changed while it was read, the table gets no stamp: the old one could come back.
+    # If a file changed during the read, record no stamp, since the old stamp might match again.
     stamp = source.stamp_as_read({sample.key: sample.stamp for sample in rows + rejects})
     captions = [source.caption(row.key) for row in rows]
     return SampleTable(
@@ -128,7 +128,7 @@ class KnownFiles:
         tables = (table.record for table in prepared.ledger.tables(shard).usable())
         if not (newest := next(tables, None)):
             return
-        # Only the newest table ties stamps to hashes, as a rehash may have proved older ones wrong.
+        # Trust only the newest table's stamp-to-hash map, as a rehash may disprove older ones.
         if newest.file_stamps and not rehash:
             seen = zip(newest.file_stamps, newest.hashes, strict=True)
             self._last_seen = dict(zip(newest.keys, seen, strict=True))
@@ -152,7 +152,7 @@ class KnownFiles:
     def _request(
         self, sample: Sample, columns: Collection[EarlierRows]
     ) -> DecodeRequest | LoadedSample:
-        """Return what a worker must do for these columns to get the sample, or else the result."""
+        """Return a decode request, or a finished result if the file need not be read at all."""
         if not self._accepted or sample.key not in self._rows:
             return DecodeRequest(sample)
         content = self._accepted.hashes[self._rows[sample.key]]
@@ -164,7 +164,7 @@ class KnownFiles:
         return DecodeRequest(sample, content)
 
     def _completed(self, sample: LoadedSample) -> LoadedSample:
-        """Add what decoding would have told of a sample, if it was not decoded."""
+        """Fill in a sample's metadata from the earlier table, if its decoding was skipped."""
         if sample.arrays or sample.rejection or not (table := self._accepted):
             return sample
         row = self._rows[sample.key]
@@ -181,7 +181,7 @@ class KnownFiles:
 
 
 class _Batcher:
-    """The rows of each aspect bucket wait until they fill a batch, or until too many bytes wait."""
+    """The batcher buffers rows by aspect bucket, until a batch is full or memory hits its cap."""
 
     def __init__(self, earlier: _Earlier, batch_size: int) -> None:
         self._earlier = earlier
@@ -196,7 +196,7 @@ class _Batcher:
             self._waiting[bucket] = Batch(self._earlier)
         batch = self._waiting[bucket]
         batch.add(row, sample)
-        # A batch that needs no model is passed on in time for the progress bar to move.
+        # Flush a batch that needs no model regularly, so that the progress bar keeps moving.
         is_idle = not batch.lacking and len(batch.rows) == _ROWS_BETWEEN_REPORTS
         if is_idle or len(batch.lacking) == self._batch_size:
             yield self._waiting.pop(bucket)

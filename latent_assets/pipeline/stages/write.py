@@ -26,7 +26,7 @@ logger = get_logger(__name__)
 
 
 class ShardWriter:
-    """A writer stores one task's results. A failure drops the task's rest, and no other task."""
+    """A writer stores one task's results. A failure aborts that task, but no other."""
 
     def __init__(
         self, prepared: PreparedRecipe, task: Task, models: ModelPool, started: float
@@ -43,7 +43,7 @@ class ShardWriter:
             for producer in (task.producers if isinstance(task, WriteTask) else ())
         }
         if self._writers:
-            # The decoders work on meanwhile. At the first commit, they might have finished.
+            # Import zarr now, so that the slow import overlaps with decoding and delays no commit.
             import_module("zarr")
         self.computed: Counter[str] = Counter()
         self.usage: dict[str, Usage] = defaultdict(Usage)
