@@ -102,7 +102,7 @@ class Device:
         # We use numpy, since torch's threads would busy-wait on the cores that decode samples.
         batch = np.empty((len(samples), 3, *samples[0].shape[:2]), np.float32)
         for pixels, out in zip(samples, batch, strict=True):
-            np.divide(pixels.transpose(2, 0, 1).copy(), np.float32(255), out=out)
+            np.divide(pixels.transpose(2, 0, 1), np.float32(255), out=out)
         return torch.from_numpy(batch)
 
     def download(self, *tensors: torch.Tensor) -> Callable[[], list[NDArray[Any]]]:

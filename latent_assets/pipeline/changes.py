@@ -61,8 +61,9 @@ class SnapshotDiff:
         self._not_compared.discard(shard)
         self._published_not_compared.discard(shard)
         before = self._published_table(shard, table, version)
-        self._labels_before.update(before.labels)
-        self._labels_now.update(table.labels)
+        if self.published_shards:  # A first snapshot cannot lose labels.
+            self._labels_before.update(before.labels)
+            self._labels_now.update(table.labels)
         return Counter() if before is table else +self._compare(before, table)
 
     @property

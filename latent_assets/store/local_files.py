@@ -82,7 +82,12 @@ class LocalFiles:
         self.root = root
 
     def exists(self, name: str) -> bool:
-        return (self.root / name).exists()
+        # The frequent calls join strings, since pathlib takes longer than the system call.
+        try:
+            os.stat(f"{self.root}/{name}")
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
 
     def size(self, name: str) -> int:
         with reading(name):
@@ -93,7 +98,7 @@ class LocalFiles:
 
     def children(self, folder: str) -> list[str]:
         try:
-            return os.listdir(self.root / folder)
+            return os.listdir(f"{self.root}/{folder}")
         except (FileNotFoundError, NotADirectoryError):
             return []
 
@@ -111,8 +116,8 @@ class LocalFiles:
         return usage.free if usage.total else None
 
     def read(self, name: str) -> bytes:
-        with reading(name):
-            return (self.root / name).read_bytes()
+        with reading(name), open(f"{self.root}/{name}", "rb", buffering=0) as file:
+            return file.read()
 
     def read_range(self, name: str, offset: int, length: int) -> bytes:
         """Return `length` bytes, or fewer if the file ends early."""

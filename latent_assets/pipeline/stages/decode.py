@@ -17,6 +17,12 @@ from latent_assets.processes import DiedError, Process
 logger = get_logger(__name__)
 
 _WORKER_MODULE = "latent_assets.media.loading"
+_WORKER_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc then reuses the memory of one call for the next, which saves its page faults.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**26),
+}
 _MAX_AUTOMATIC_WORKERS = 32
 _CALLS_PER_WORKER = 2
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
@@ -103,7 +109,7 @@ class DecodePool:
         thread = threading.get_ident()
         with self._starting:
             if thread not in self._processes and not self._is_closing:
-                self._processes[thread] = Process(_WORKER_MODULE, {"OPENBLAS_NUM_THREADS": "1"})
+                self._processes[thread] = Process(_WORKER_MODULE, _WORKER_ENVIRONMENT)
         try:
             if not self._is_closing:
                 self._processes[thread].send((requests, self._loader))
