@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from latent_assets import LatentDataset
+from latent_assets import LatentDataset, run
 from latent_assets.errors import FactoryError, ModelError, RecipeError
 from latent_assets.models import find_feature_model, find_vae
 from latent_assets.recipe import Recipe, as_recipe
@@ -413,6 +413,9 @@ def test_an_exception_on_real_batches_is_chained(mine):
     write_model(mine.folder, "z if len(z) < 3 else 1 / 0")
     with pytest.raises(FactoryError) as raised:
         mine.run()
+    assert isinstance(raised.value.__cause__, ZeroDivisionError)
+    with pytest.raises(FactoryError) as raised:
+        run(mine.recipe_file(), progress=False)
     assert isinstance(raised.value.__cause__, ZeroDivisionError)
 
 

@@ -50,7 +50,7 @@ def materialize_all(
                 shards = []
             _materialize(state, history, shards, rehash, publishes=True)
     except ExplainedFailure as failure:
-        raise failure.error from None
+        raise failure.error from failure.error.__cause__
     except dg.DagsterExecutionInterruptedError:
         raise KeyboardInterrupt from None
     assert state.coverage
