@@ -44,26 +44,25 @@ _SUCCESSORS = {
     },
     "store": {"Collection": "store:GcReport"},
 }
-# For each class, this table maps a released attribute to today's.
-_RENAMED_ATTRIBUTES = {
-    "media:ImageLoader": {"decode": "settings.decode"},
-    "pipeline:PendingWork": {"job": "prepared"},
-    "pipeline:PreparedRecipe": {"decoders": "decoder_versions", "outputs": "producers"},
-    "pipeline.columns.contract:ColumnProducer": {"storage": "column.dtype"},
-    "pipeline.columns.samples:ModelProducer": {"mirrored": "view.is_mirrored"},
-    "pipeline.reports:ColumnReport": {"output": "producer"},
-}
-# These released attributes have no successor, so each is computed from its instance.
-_REMOVED_ATTRIBUTES: dict[str, dict[str, Callable[[Any], object]]] = {
-    "media:ImageLoader": {"buckets": lambda loader: _buckets_of(loader.settings)},
+# For each class, this table maps a released attribute to today's, or to a function of the instance.
+_ATTRIBUTES: dict[str, dict[str, str | Callable[[Any], object]]] = {
+    "media:ImageLoader": {
+        "decode": "settings.decode",
+        "buckets": lambda loader: _buckets_of(loader.settings),
+    },
     "models:TextEncoder": {
         "shape": lambda self: _TextShape(self.width, self.layers, self.positions, self.pooled_width)
     },
+    "pipeline:PendingWork": {"job": "prepared"},
+    "pipeline:PreparedRecipe": {"decoders": "decoder_versions", "outputs": "producers"},
+    "pipeline.columns.contract:ColumnProducer": {"storage": "column.dtype"},
     "pipeline.columns.samples:ImportedProducer": {
         "model": lambda _: None,
         "mirrored": lambda self: self.column.name == "moments_flip",
     },
+    "pipeline.columns.samples:ModelProducer": {"mirrored": "view.is_mirrored"},
     "pipeline.columns.text:TextProducer": {"mirrored": lambda _: False},
+    "pipeline.reports:ColumnReport": {"output": "producer"},
 }
 # A function that has one of these arguments also takes it under its released name.
 RENAMED_ARGUMENTS = {
@@ -82,8 +81,7 @@ def keep_released_names(package_name: str) -> None:
         _adapt_prepared_recipe(package.PreparedRecipe)
     for name in package.__all__:
         _accept_released_arguments(package, name)
-    tables: list[tuple[str, Any]] = [*_RENAMED_ATTRIBUTES.items(), *_REMOVED_ATTRIBUTES.items()]
-    for place, attributes in tables:
+    for place, attributes in _ATTRIBUTES.items():
         if place.startswith((f"{short_name}:", f"{short_name}.")):
             for old, new in attributes.items():
                 setattr(resolve_name(f"latent_assets.{place}"), old, _released_attribute(old, new))

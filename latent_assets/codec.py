@@ -75,7 +75,7 @@ class Codec:
         vae: str | os.PathLike[str] | None = None,
     ) -> None:
         self.store = store if isinstance(store, Store) else open_store(store)
-        self._column = self.store.column("moments")
+        self._column = self.store.moments_column
         self._device_name = f"cuda:{device}" if isinstance(device, int) else device
         recipe = recorded_recipe(self.store)
         if vae is None:
@@ -181,8 +181,6 @@ class Codec:
 
         if normalize not in NORMALIZATIONS:
             raise ValueError(f"normalize is {normalize!r}. Use 'model', 'channel' or 'none'.")
-        if target_std is not None and not (normalize == "channel" and target_std > 0):
-            raise ValueError("target_std takes a positive number, and needs normalize='channel'.")
         transform = latent_transform(self.store, "sample", normalize, target_std)
         is_tensor = isinstance(latents, torch.Tensor)
         batch = torch.as_tensor(latents if is_tensor else np.array(latents)).detach()

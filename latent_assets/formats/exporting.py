@@ -68,8 +68,8 @@ def export_store(
 
 
 def _refuse_unusable(store: Store, format_name: str, format: Format) -> None:
-    conventions = store.column("moments").conventions
-    if conventions.get("discrete"):
+    conventions = store.moments_column.conventions
+    if store.moments_column.is_discrete:
         raise ExportError(
             f"{store.path} holds a tokenizer's integer codes, but the format {format_name} needs a "
             "VAE's mean and variance. Read the codes with `LatentDataset` or `Store.read`."
@@ -93,7 +93,7 @@ def _warn_of_unusual_settings(store: Store, format: Format) -> None:
             )
 
     presets = [preset_settings(name) for name in format.presets]
-    conventions = store.column("moments").conventions
+    conventions = store.moments_column.conventions
     models = [PurePath(preset["vae"]["model"]).name for preset in presets]
     compare("model", PurePath(conventions["model"]).name, [*models, *format.other_models])
     if "size" in conventions:
@@ -107,7 +107,7 @@ def _warn_of_unusual_settings(store: Store, format: Format) -> None:
 def _result_path(store: Store, format: Format, out: Path, options: ExportOptions) -> Path:
     recipe = with_paths_as_system_names(store.snapshot.recipe)
     split = options.split or system_name_of(recipe["split"] or "") or format.default_split
-    size = store.column("moments").conventions.get("size")
+    size = store.moments_column.conventions.get("size")
     path = out.absolute() / format.subfolder.format(split=PurePath(split).name, size=size)
     require_outside(path, [store.path, *recipe["source"], *(options.source or [])])
     return path

@@ -42,7 +42,7 @@ class StoredSource:
 
     def __init__(self, store: Store, recipe: Recipe) -> None:
         self.listing = list_recipe_source(recipe)
-        self.loader = modality_of(recipe).loader(self.listing, store.column("moments").conventions)
+        self.loader = modality_of(recipe).loader(self.listing, store.moments_column.conventions)
         self._shards = present_shards(Ledger(store.path).planned_shards(), self.listing)
 
     def shard(self, name: str) -> ShardSource:

@@ -50,7 +50,7 @@ def preview_store(
     store: Store, samples: int, source: Sequence[str] | None = None
 ) -> tuple[Image.Image, list[Example]]:
     """Draw `samples` examples above the statistics. `source` names the source if it has moved."""
-    examples, moments = _examples(store, samples, source), store.column("moments")
+    examples, moments = _examples(store, samples, source), store.moments_column
     parts = [contact_sheet(examples, _SIDE)]
     width = max(parts[0].width, _MIN_WIDTH)
     if not moments.is_discrete:
@@ -74,7 +74,7 @@ def _examples(store: Store, samples: int, moved: Sequence[str] | None) -> list[E
     except SourceError as error:
         logger.warning("No inputs are shown: %s If it has moved, name it with --source.", error)
         source = None
-    builder = PreviewBuilder(recipe, Ledger(store.path), store.column("moments"))
+    builder = PreviewBuilder(recipe, Ledger(store.path), store.moments_column)
     filled = [shard for shard in store.snapshot.shards if shard.rows]
     shards = [filled[number] for number in spread(len(filled), samples)]
     examples: list[Example] = []

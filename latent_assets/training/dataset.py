@@ -67,8 +67,6 @@ class LatentDataset(Dataset[dict[str, Any]]):
     ) -> None:
         require_one_of("normalize", normalize, NORMALIZATIONS)
         require_one_of("latents", latents, get_args(Latents))
-        if target_std is not None and not (normalize == "channel" and target_std > 0):
-            raise ValueError("target_std takes a positive number, and needs normalize='channel'.")
         if not 0 <= caption_dropout <= 1:
             raise ValueError(
                 f"caption_dropout is {caption_dropout!r}, but takes a share from 0 to 1."

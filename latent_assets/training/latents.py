@@ -119,6 +119,8 @@ LatentTransform = ContinuousLatents | DiscreteLatents
 def latent_transform(
     store: Store, latents: Latents, normalize: Normalize, target_std: float | None
 ) -> LatentTransform:
+    if target_std is not None and not (normalize == "channel" and target_std > 0):
+        raise ValueError("target_std takes a positive number, and needs normalize='channel'.")
     if store.moments_column.is_discrete:
         return DiscreteLatents(store, latents, normalize)
     return ContinuousLatents(store, latents, normalize, target_std)

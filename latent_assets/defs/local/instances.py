@@ -14,7 +14,7 @@ import dagster as dg
 from latent_assets.defs import unstable_api
 from latent_assets.defs.history import History
 from latent_assets.defs.names import Names, store_id
-from latent_assets.errors import RunError, get_logger
+from latent_assets.errors import RunError, first_line, get_logger
 from latent_assets.hashing import digest_json
 from latent_assets.recipe import Recipe
 
@@ -82,7 +82,7 @@ def _open_for_writing(home: Path) -> dg.DagsterInstance:
         instance = _open(home)
         unstable_api.write_notes(instance, {"latent_assets/writable": ""})
     except Exception as error:  # Dagster, SQLAlchemy and the disk each have errors of their own.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise RunError(f"Dagster cannot use its folder, {home} ({cause}). Delete it.") from error
     return instance
 
