@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SERVERS_INSTALLED := $(VENV)/.servers-installed
-EXTRAS := dev,heif,jxl,mp4,text,xarray
+EXTRAS := dev,heif,jxl,mp4,opencv,text,video,xarray
 SERVER_EXTRAS := ray,s3,servers
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 # The two test processes' idle threads must not spin on each other's cores.

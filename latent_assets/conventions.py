@@ -13,6 +13,28 @@ MAIN_VIEW = ""
 """The view that a recipe's `image` or `audio` describes has this name in the code."""
 
 
+BUCKET_CROPS = ("bucket",)
+"""These values of `crop` give each picture a shape of its own."""
+
+# A column's input is what its rows are computed from: a view, a partner, or the captions. The names
+# of the inputs that are not views have a slash, which no view's name may have.
+MASK = "mask/"
+CAPTIONS = "captions/"
+CAPTIONS_WITH_CONTROLS = "captions/controls"
+
+
+def control_input(name: str) -> str:
+    return f"controls/{name}"
+
+
+def is_control(input_name: str) -> bool:
+    return input_name.startswith(control_input(""))
+
+
+def is_partner(input_name: str) -> bool:
+    return input_name == MASK or is_control(input_name)
+
+
 def in_view(view: str, name: str) -> str:
     """Return the name that a column, or statistics, have in a view: `views/large/moments`."""
     return name if view == MAIN_VIEW else f"views/{view}/{name}"
@@ -45,6 +67,10 @@ class Conventions(TypedDict, total=False):
     """The sides of the buckets are multiples of this number."""
     max_aspect: float
     enlarge: bool
+    fit: str
+    """This key says how a control image was fitted to its target."""
+    fps: float
+    """Only the columns of a recipe for video have a frame rate."""
     sampling_rate: int
     audio_channels: int
 
@@ -52,6 +78,8 @@ class Conventions(TypedDict, total=False):
     subfolder: str | None
     latent_channels: int
     downsampling: int
+    temporal_downsampling: int
+    """A clip of 1 + n times this many frames has 1 + n latent frames."""
     first_half: str
     second_half: str
     scaling_factor: float | None
@@ -84,3 +112,5 @@ class Conventions(TypedDict, total=False):
     layer: int | None
     padded: bool
     projection: bool
+    sees_controls: bool
+    """The encoder was given the row's control images with each caption."""

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+from io import BufferedIOBase
 from pathlib import Path
+from typing import BinaryIO, cast
 
 _HEX_DIGITS = 32
 
@@ -13,7 +15,11 @@ def digest_bytes(data: bytes | bytearray) -> str:
 
 def digest_file(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:_HEX_DIGITS]
+        return digest_stream(file)
+
+
+def digest_stream(file: BinaryIO) -> str:
+    return hashlib.file_digest(cast(BufferedIOBase, file), "sha256").hexdigest()[:_HEX_DIGITS]
 
 
 def digest_json(value: object) -> str:

@@ -28,6 +28,9 @@ def of_assets(recipe: Recipe, names: Names) -> dict[str, str]:
         f"{of_input(recipe)}",
         "text_embeddings": "This asset holds each caption's embeddings from "
         f"{_listed(text.model for text in recipe.text)}, {stored}.",
+        "control_moments": "This asset holds the VAE's moments of each sample's control images, "
+        f"unscaled and {stored}.",
+        "loss_masks": "This asset holds each sample's loss mask, cropped as the sample is.",
         "channel_stats": f"This asset publishes the store {code(recipe.store)} once every shard is "
         "in it, and sums up the dataset. To encode what is out of date and then publish, launch "
         f"the job {code(names.of('update'))}.",

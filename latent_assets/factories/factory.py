@@ -10,7 +10,7 @@ from typing import Any
 
 from latent_assets.errors import LatentAssetsError, RecipeError, abridge
 from latent_assets.factories.user_code import UserCode
-from latent_assets.recipe.sections import FactorySettings
+from latent_assets.recipe.sections.factories import FactorySettings
 
 
 class Factory:

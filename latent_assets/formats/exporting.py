@@ -85,7 +85,7 @@ def _refuse_unusable(store: Store, format_name: str, format: Format) -> None:
             f"{store.path} holds a tokenizer's integer codes, but the format {format_name} needs a "
             "VAE's mean and variance. Read the codes with `LatentDataset` or `Store.read`."
         )
-    if conventions.get("crop") == "bucket":
+    if store.moments_column.has_buckets:
         raise RecipeError(
             f"{store.title} has buckets, but the trainer of {format_name} takes squares."
         )

@@ -5,12 +5,14 @@ views of those arrays that the models encode. `table.py` lists the modalities.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, BinaryIO, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
-from latent_assets.conventions import MAIN_VIEW, Conventions
+from latent_assets.conventions import MAIN_VIEW, MASK, Conventions
+from latent_assets.errors import UnreadableError
 from latent_assets.sources import FileTypes, Listing
 
 Arrays = dict[str, NDArray[Any]]
@@ -55,6 +57,11 @@ class Loader(Protocol):
         Sample tables hold this text, so its wording is part of the store's format.
         """
 
+    @property
+    def partners(self) -> tuple[str, ...]:
+        """Return the names of the inputs that are read from further files of each sample."""
+        return ()
+
     def accepts_what_passed(self, criteria: str) -> bool:
         """Tell whether this loader accepts every file that passed the earlier `criteria`."""
         return criteria == self.criteria
@@ -66,12 +73,43 @@ class Loader(Protocol):
         """Decode the files of one sample, or raise `UnreadableError` to reject it."""
 
     def load_views(self, *files: bytes, views: Collection[str] | None = None) -> dict[str, Decoded]:
-        """Decode one sample for each of the recipe's views, or only for `views`."""
+        """Decode one sample for each of the recipe's views, or only for `views`.
+
+        The sample's file is followed by those of `partners`. A loader of a recipe with controls or
+        a mask always returns all of those too, under the names of their inputs.
+        """
         return {MAIN_VIEW: self.load(*files)}
 
     def clip_seconds(self, arrays: Arrays) -> float | None:
         """Return the length of a loaded sample, if it is a clip."""
         return None
+
+
+class Clip(NamedTuple):
+    """A clip's array has the shape (frames, height, width, 3), in uint8."""
+
+    decoded: Decoded
+    start: int | None
+    """The clip starts at this frame, counted at the recipe's `fps`. An image has no start."""
+    clips_in_file: int = 1
+
+
+@runtime_checkable
+class ClipLoader(Loader, Protocol):
+    """A clip loader takes an open file in the place of its bytes, and may find several samples."""
+
+    def clips(self, file: BinaryIO, key: str) -> Iterator[Clip]:
+        """Yield the file's clips by their start, or raise `UnreadableError` to reject the rest."""
+
+
+@contextmanager
+def naming_the_partner(input_name: str) -> Iterator[None]:
+    """Say in the reason for a rejection that the fault is a partner's."""
+    try:
+        yield
+    except UnreadableError as reason:
+        partner = "mask" if input_name == MASK else f"control {input_name.partition('/')[2]}"
+        raise UnreadableError(f"its {partner} is unusable: {reason}") from None
 
 
 class View(NamedTuple):

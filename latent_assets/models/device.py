@@ -89,6 +89,11 @@ class Device:
             if torch.get_num_threads() != before:
                 torch.set_num_threads(before)
 
+    def place(self, network: torch.nn.Module, keeps_layout: bool = False) -> None:
+        """Move a network's weights to the device, in the layout that is fastest there."""
+        layout = torch.preserve_format if keeps_layout else self.memory_format
+        network.to(self.torch_device, memory_format=layout)  # type: ignore[call-overload]
+
     def return_unused_memory(self) -> None:
         """Release the unused memory that torch's caching allocator holds."""
 

@@ -98,10 +98,9 @@ class LoadedModel:
     @torch.inference_mode(False)
     def _load(self) -> Network:
         network, device = self._model.load(), self.device
-        layout = torch.preserve_format if network.is_from_factory else device.memory_format
         try:
             network.prepare.to(device.torch_device)
-            network.body.to(device.torch_device, memory_format=layout)  # type: ignore[call-overload]
+            device.place(network.body, keeps_layout=network.is_from_factory)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

@@ -22,9 +22,10 @@ def unaccounted_samples(prepared: PreparedRecipe, report: ShardReport) -> Iterat
     """Check that each input is stored or rejected once. An archive is judged by its stamp."""
     table, planned = report.table, prepared.shards[report.shard]
     found = Counter([*table.keys, *table.rejects])
+    files = {*table.files, *table.rejects}
     if repeated := [key for key, count in found.items() if count > 1]:
         yield f"{abridge(repeated)} counted twice"
-    if not KINDS[planned.kind].is_archive and (odd := found.keys() ^ set(planned.files)):
+    if not KINDS[planned.kind].is_archive and (odd := files ^ set(planned.files)):
         yield f"{abridge(sorted(odd))} in only one of the source and the store"
     elif not table.stamp:
         yield "its files changed while they were read"

@@ -63,6 +63,8 @@ def list_recipe_source(recipe: Recipe, quiet: bool = False) -> Listing:
         None if recipe.labels is False else labels,
         KeyFilter(recipe.exclude),
         recipe.accept,
+        {name: partner for name, partner in recipe.partners.items() if partner.has_files},
+        bool(recipe.repeats),
     )
     if isinstance(recipe.source, DatasetSettings):
         return list_dataset(recipe.source, recipe.split, options, recipe.num_workers, quiet)

@@ -141,10 +141,14 @@ class _Survey:
                 rows = receipt.with_unknown_tokens
                 self._unknown_tokens[column.name] += len(rows)
                 examples = self._keys_with_unknown_tokens[column.name]
-                examples += [table.keys[row] for row in rows[: _KEYS_SHOWN - len(examples)]]
+                if shown := rows[: _KEYS_SHOWN - len(examples)]:
+                    samples = (table.text_rows[row].sample for row in shown)
+                    examples += [table.keys[row] for row in samples if row is not None]
             if receipt.sums:
                 so_far, stats = self._statistics.get(column.statistics), receipt.sums.as_stats()
                 self._statistics[column.statistics] = so_far.merge(stats) if so_far else stats
+        caption_content = table.caption_content if self._prepared.recipe.text else None
+        contents = {found.record.content for found in state.receipts.values()}
         self._shards[state.shard] = PublishedShard(
             name=state.shard,
             rows=len(table.keys),
@@ -152,7 +156,8 @@ class _Survey:
             content=table.content,
             table=state.table_version,
             stamp=table.stamp,
-            caption_content=table.caption_content if self._prepared.recipe.text else None,
+            caption_content=caption_content,
+            other_contents=sorted(contents - {table.content, caption_content}),
             receipts={p.column.name: found.version for p, found in state.receipts.items()},
         )
 

@@ -41,12 +41,15 @@ class WriteTask(Task):
 
     producers: list[ColumnProducer]
     rows: int | None = None
-    """The shard is expected to have this many rows. The number is None for an unread archive."""
+    """The shard is expected to have this many rows. It is None for unread archives and videos."""
     carried: dict[ColumnProducer, int] = field(default_factory=dict)
-    """Each column can carry over this many of those rows."""
+    """Each column can carry over this many of its rows."""
+    further_captions: int = 0
+    """A text column has a row for each of these captions too, as far as they are known."""
 
     def encodes(self, producer: ColumnProducer) -> bool:
-        return self.carried.get(producer, 0) != self.rows
+        further = self.further_captions if producer.reads_captions else 0
+        return self.rows is None or self.carried.get(producer, 0) != self.rows + further
 
 
 @dataclass(frozen=True)
@@ -108,20 +111,23 @@ class ShardState:
         if not empty:
             return RecheckTask(shard, self.stamp)
         planned = prepared.shards[shard]
-        is_archive = planned.files and KINDS[planned.kind].is_archive
-        return WriteTask(shard, self.stamp, empty, None if is_archive else len(planned.files))
+        is_uncounted = planned.files and (KINDS[planned.kind].is_archive or prepared.recipe.video)
+        return WriteTask(shard, self.stamp, empty, None if is_uncounted else len(planned.files))
 
     def step_after_reading(self) -> WriteTask | ShardReport:
         """Return the next step of a shard that is known to hold what `table` says."""
         assert self.table
-        carried = {}
+        carried, rows = {}, len(self.table.keys)
         for producer in self.wanted:
             if producer not in self.receipts:
                 earlier = self.prepared.earlier_rows(producer, self.shard)
-                hashes = self.table.hashes_for(producer.column)
-                carried[producer] = sum(content in earlier for content in hashes)
+                hashes = self.table.hashes_of(producer.column.input)
+                # Every receipt of a text column has the empty caption, so that row is not counted.
+                counted = hashes[:rows] + hashes[rows + 1 :]
+                carried[producer] = sum(content in earlier for content in counted)
         if carried:
-            return WriteTask(self.shard, self.stamp, list(carried), len(self.table.keys), carried)
+            further = sum(map(len, self.table.further_captions))
+            return WriteTask(self.shard, self.stamp, list(carried), rows, carried, further)
         return self.report()
 
 

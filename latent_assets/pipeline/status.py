@@ -8,6 +8,7 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from latent_assets import quantization
+from latent_assets.conventions import MAIN_VIEW
 from latent_assets.errors import DamagedStoreError, abridge
 from latent_assets.pipeline.tallies import SampleTally
 from latent_assets.statistics import ChannelStats
@@ -15,8 +16,8 @@ from latent_assets.store import Column, Ledger, Store, open_store
 from latent_assets.store.files import files_at
 from latent_assets.store.nodes import metadata_path, read_attributes
 
-# Each shard has a digest of its samples, and one of its captions.
-_Digests = Mapping[str, tuple[str, str]]
+# Each shard has the `contents` of its newest sample table.
+_Digests = Mapping[str, Mapping[str, str]]
 
 
 def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
         if newest:
             newest_rejects |= newest.record.rejects
             if store is None:
-                digests[shard] = newest.record.content, newest.record.caption_content
+                digests[shard] = newest.record.contents
     read = sum(ledger.files.map(lambda shard: bool(ledger.tables(shard).versions()), shards))
     tally, rejects, would_differ = SampleTally(), dict[str, str](), dict[str, str]()
     published, limit, columns, views = 0, None, {}, {}
@@ -148,8 +149,7 @@ def _columns(ledger: Ledger) -> Iterator[Column]:
 
 def _finished_shards(ledger: Ledger, column: Column, digests: _Digests) -> list[_FinishedShard]:
     def finished(shard: str) -> _FinishedShard | None:
-        of_samples, of_captions = digests[shard]
-        content = of_captions if column.is_of_captions else of_samples
+        content = digests[shard].get(MAIN_VIEW if column.view else column.input, "")
         found = ledger.find_receipt(column, shard, content)
         if not (found and found.record.sums):
             return None
@@ -163,7 +163,7 @@ def _finished_shards(ledger: Ledger, column: Column, digests: _Digests) -> list[
 def _shared_settings(column: Column) -> dict[str, Any]:
     """Return the settings that a column has in common with its mirrored partner."""
     settings = dict(column.settings)
-    for section in settings.keys() & {"image", "imported"}:
+    for section in settings.keys() & {"image", "video", "imported"}:
         settings[section] = settings[section] | {"mirrored": None}
     # Treat tf32 as float32, since only one column of the pair may have been switched to float32.
     if settings.get("precision") == "tf32":

@@ -31,7 +31,7 @@ def recorded_recipe(store: Store, source: Sequence[str] | None = None) -> Recipe
 def stored_vae(recipe: Recipe, moments: Column) -> Vae:
     """Find the recipe's VAE, and raise ModelError unless it is the one that made these moments."""
     assert recipe.vae
-    vae = find_vae(recipe.vae, modality_of(recipe).image_size, recipe.image.step)
+    vae = find_vae(recipe.vae, modality_of(recipe).image_size, recipe.cropping.step)
     used = moments.settings.get("model")
     if used and used["weights"] != vae.description.settings["weights"]:
         raise ModelError(f"the weights of {moments.conventions['model']} have changed since.")

@@ -13,7 +13,7 @@ from typing import Any
 from latent_assets.remote.urls import is_url
 
 _IS_UTF8 = sys.getfilesystemencoding() == "utf-8"
-_SECTIONS_WITH_PATHS = ("vae", "features", "text", "labels", "captions")
+_SECTIONS_WITH_PATHS = ("vae", "features", "text", "labels", "captions", "controls", "mask")
 _PATHS_IN_SECTIONS = ("model", "weights", "subfolder", "tokenizer", "files", "folder", "table")
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from latent_assets.recipe.sections import FactorySettings, VaeSettings
+from latent_assets.recipe.sections.factories import FactorySettings
+from latent_assets.recipe.sections.models import VaeSettings
 
 
 def as_plain(value: Any) -> Any:

@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from latent_assets.conventions import MAIN_VIEW, Compression
+from latent_assets.conventions import MAIN_VIEW, MASK, Compression, control_input
 from latent_assets.errors import Lines, RecipeError, abridge, get_logger
 from latent_assets.recipe.fields import (
     Compile,
@@ -39,23 +39,27 @@ from latent_assets.recipe.fields import (
 from latent_assets.recipe.file_names import with_paths_as_text
 from latent_assets.recipe.overlays import as_plain, overlay, without
 from latent_assets.recipe.presets import PRESETS, preset_settings
-from latent_assets.recipe.sections import (
-    AudioSettings,
+from latent_assets.recipe.sections.audio import AudioSettings
+from latent_assets.recipe.sections.base import Section
+from latent_assets.recipe.sections.images import ImageSettings
+from latent_assets.recipe.sections.models import (
+    FeatureSettings,
+    FloatType,
+    Precision,
+    VaeSettings,
+)
+from latent_assets.recipe.sections.partners import ControlSettings, MaskSettings, PartnerSettings
+from latent_assets.recipe.sections.schedule import ScheduleSettings
+from latent_assets.recipe.sections.sources import (
     CacheFormat,
     CaptionSettings,
     ColumnSettings,
     DatasetSettings,
-    FeatureSettings,
-    FloatType,
-    ImageSettings,
     LabelSettings,
     MemberSettings,
-    Precision,
-    ScheduleSettings,
-    Section,
-    TextSettings,
-    VaeSettings,
 )
+from latent_assets.recipe.sections.text import TextSettings
+from latent_assets.recipe.sections.video import VideoSettings
 from latent_assets.recipe.views import Views, overridden
 
 logger = get_logger(__name__)
@@ -64,6 +68,8 @@ _ABOUT_THE_RUN = (
     *("compile", "batch_size", "num_workers", "check_room", "check_inodes", "strict"),
     *("devices", "ray", "schedule", "min_psnr", "accept"),
 )
+# A crash loses the unfinished shard, and a video takes hundreds of times as long as an image.
+_VIDEOS_IN_A_SHARD = 256
 _BRIEFLY = reprlib.Repr()
 _BRIEFLY.maxlevel, _BRIEFLY.maxstring = 2, 100
 
@@ -129,12 +135,16 @@ class Recipe(Section):
             is left out or False, a caption that cannot be used is an error.
         labels: Where the classes are, such as their `level` or `table`. False gives no labels.
         label_map: A file that gives each class its number.
+        repeats: Whether an epoch has the samples of a folder such as `10_dog` ten times.
         cache_format: The format of the source, if it holds another tool's moments to take over.
-        shard_size: How many loose files make a shard.
+        shard_size: How many loose files make a shard. The default is 4096, or 256 for `video`.
         limit: How many samples to take from the start of the plan, for a trial.
         image: The `size`, `crop`, `flip` and `decode` of images.
         views: Further crops of each image. Each name has the keys of `image` that it overrides.
+        controls: Each sample's control or reference images, each as a folder or as a dict.
+        mask: Each sample's loss mask, as "alpha", as a folder or as a dict.
         audio: The settings for sound, in the place of `image`.
+        video: The `size`, `frames` and `fps` of clips, in the place of `image`.
         vae: The autoencoder's `model`, or the `factory` that builds your own. With "none",
             only features or text are stored.
         features: The vision encoders, each as a name or as a dict.
@@ -164,7 +174,10 @@ class Recipe(Section):
         (256, True, 'float32')
     """
 
-    later_keys = ("limit", "exclude", "labels", "accept", "views")
+    later_keys = (
+        *("limit", "exclude", "labels", "accept", "views"),
+        *("repeats", "controls", "mask", "video"),
+    )
 
     preset: PresetName | None = None
     source: Annotated[
@@ -181,13 +194,17 @@ class Recipe(Section):
     ] = None
     labels: Annotated[bool | LabelSettings | None, BeforeValidator(LabelSettings.or_switch)] = None
     label_map: LocalPath | None = None
+    repeats: bool | None = None
     cache_format: CacheFormat | None = None
     store: StoreLocation
     shard_size: Count = 4096
     limit: Count | None = None
     image: ImageSettings = ImageSettings()
     views: Views = None
+    controls: Annotated[tuple[ControlSettings, ...], BeforeValidator(as_list)] = ()
+    mask: MaskSettings | None = None
     audio: AudioSettings | None = None
+    video: VideoSettings | None = None
     vae: VaeSettings | None = VaeSettings()
     features: Annotated[tuple[FeatureSettings, ...], BeforeValidator(as_list)] = ()
     text: Annotated[tuple[TextSettings, ...], BeforeValidator(as_list)] = ()
@@ -230,10 +247,12 @@ class Recipe(Section):
         if given.get("vae", "") is None:
             warn_of_null_vae()
         preset = given.get("preset")
+        settings = given
         if isinstance(preset, str) and preset in PRESETS:
-            recipe = validate(overlay(preset_settings(preset), given))
-        else:
-            recipe = validate(given)
+            settings = overlay(preset_settings(preset), given)
+        if settings.get("video") is not None:
+            settings = {"shard_size": _VIDEOS_IN_A_SHARD} | settings
+        recipe = validate(settings)
         said = {key: value for key, value in given.items() if value is not None}
         # No preset has views, and validation may have turned their names from numbers into text.
         from_preset = without(as_plain(recipe), said | {"views": None}) if preset else {}
@@ -260,17 +279,45 @@ class Recipe(Section):
             )
         if self.cache_format and not self.vae:
             raise ValueError("has `vae: none`, but imports moments. Name the VAE that made them.")
-        if self.views and (self.audio or self.cache_format):
-            other = "audio" if self.audio else "cache_format"
+        if self.views and (other := self._first_of("audio", "video", "cache_format")):
             raise ValueError(f"has `views` and `{other}`, but views are cut from images.")
         if self.views and not (self.vae or self.features):
             raise ValueError("has `views`, but neither a VAE nor `features` to encode them.")
         return self
 
     @model_validator(mode="after")
+    def _check_partners(self) -> Self:
+        partner = self._first_of("controls", "mask")
+        if partner and (other := self._first_of("views", "audio", "video", "cache_format")):
+            raise ValueError(f"has `{partner}` and `{other}`, which do not work together.")
+        if self.controls and not self.vae:
+            raise ValueError("has `controls` and `vae: none`, but the VAE encodes the controls.")
+        for control in self.controls:
+            try:
+                self.image_of(control)
+            except ValidationError as error:
+                faults = explain(error, "image.").replace("image.the recipe", "image")
+                raise ValueError(f"has the control {control.name}, whose {faults}") from None
+        for name in (text.name for text in self.text if text.sees_controls):
+            if not self.controls:
+                raise ValueError(f"has no `controls`, but the text encoder {name} must see some.")
+            if self.image.flip:
+                raise ValueError(
+                    f"has `flip: true`, but the text encoder {name} sees the control images, and "
+                    "its embeddings would not suit their mirror images. Turn `flip` off."
+                )
+        return self
+
+    @model_validator(mode="after")
     def _check_medium(self) -> Self:
-        if self.audio and "image" in self.model_fields_set:
-            raise ValueError("has settings for both `image` and `audio`, its preset's included.")
+        media = ["image"] if "image" in self.model_fields_set else []
+        media += [key for key in ("audio", "video") if getattr(self, key)]
+        if len(media) > 1:
+            raise ValueError(
+                f"has settings for both `{media[0]}` and `{media[1]}`, its preset's included."
+            )
+        if self.video and self.cache_format:
+            raise ValueError("has `video` and `cache_format`, but no such cache holds clips.")
         if self.audio and self.features:
             raise ValueError("has `audio` and `features`, but the encoders take images only.")
         if self.views_with_buckets and self.cache_format:
@@ -304,8 +351,13 @@ class Recipe(Section):
             raise ValueError(
                 "has both `devices` and `ray`, which uses the whole cluster. Keep one."
             )
-        features, texts = [f.name for f in self.features], [text.name for text in self.text]
-        for plural, names in {"features": features, "texts": texts}.items():
+        lists: dict[str, tuple[FeatureSettings | TextSettings | ControlSettings, ...]] = {
+            "features": self.features,
+            "texts": self.text,
+            "controls": self.controls,
+        }
+        for plural, entries in lists.items():
+            names = [entry.name for entry in entries]
             if repeated := next((name for name in names if names.count(name) > 1), None):
                 raise ValueError(f"has two {plural} named {repeated!r}. Give each its own name.")
         models = filter(None, (self.vae, *self.features))
@@ -317,6 +369,39 @@ class Recipe(Section):
                 )
         return self
 
+    def _first_of(self, *keys: str) -> str | None:
+        """Return the first of these keys that the recipe has."""
+        return next((key for key in keys if getattr(self, key)), None)
+
+    @property
+    def cropping(self) -> ImageSettings:
+        """Return the section that says how pictures are cropped, which is `video` or `image`."""
+        return self.video or self.image
+
+    @property
+    def partners(self) -> dict[str, PartnerSettings]:
+        """Return the settings of each control and of the mask, by the name of its input."""
+        partners: dict[str, PartnerSettings] = {control_input(c.name): c for c in self.controls}
+        if self.mask:
+            partners[MASK] = self.mask
+        return partners
+
+    def image_of(self, control: ControlSettings) -> ImageSettings:
+        """Return the settings with which a control image is decoded, cropped and mirrored."""
+        if control.fit == "own":
+            return overridden(self.image, (control.image or {}) | {"flip": False})
+        return self.image
+
+    def by_input(self) -> dict[str, Self]:
+        """Return what `by_view` does, and for each partner the recipe with its `image`."""
+        recipes = self.by_view()
+        for control in self.controls:
+            changes = {"image": self.image_of(control)}
+            recipes[control_input(control.name)] = self.model_copy(update=changes)
+        if self.mask:
+            recipes[MASK] = self
+        return recipes
+
     @property
     def source_names(self) -> tuple[str, ...]:
         """Return the source's paths and URLs, or the name of its factory."""
@@ -325,7 +410,7 @@ class Recipe(Section):
     @property
     def needs_captions(self) -> bool:
         """Tell whether a caption that cannot be used is an error, and not only a warning."""
-        signs = self.text, self.members.caption, self.columns.caption, self.image.crop == "bucket"
+        signs = self.text, self.members.caption, self.columns.caption, self.cropping.has_buckets
         return any(signs) if self.captions is None else bool(self.captions)
 
     @property
@@ -335,8 +420,8 @@ class Recipe(Section):
 
     @property
     def views_with_buckets(self) -> list[str]:
-        """Return the names, as in `by_view`, of the views that have `crop: bucket`."""
-        return [view for view, own in self.by_view().items() if own.image.crop == "bucket"]
+        """Return the names, as in `by_view`, of the views that have aspect buckets."""
+        return [view for view, own in self.by_view().items() if own.cropping.has_buckets]
 
     def by_view(self) -> dict[str, Self]:
         """Return for each view the recipe that has it as its `image`. The first has no name."""
@@ -359,7 +444,7 @@ class Recipe(Section):
 
     def recorded(self) -> dict[str, Any]:
         """Return the recipe as JSON that can be reloaded, without the run-only settings."""
-        unused = {"image" if self.audio else "audio"}
+        unused = {"image", "audio"} - {self._first_of("audio", "video", "image")}
         settings = self.model_dump(mode="json", exclude={*unused, *_ABOUT_THE_RUN})
         for view, keys in (self.views or {}).items():
             settings["views"][view] = overridden(self.image, keys).model_dump(mode="json")

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ValidationInfo
 
-from latent_assets.conventions import MAIN_VIEW
+from latent_assets.conventions import BUCKET_CROPS, MAIN_VIEW
 from latent_assets.errors import RecipeError
-from latent_assets.recipe.sections import BUCKET_KEYS, ImageSettings
+from latent_assets.recipe.sections.images import BUCKET_KEYS, ImageSettings
 
 # A name is a folder in the store, where 32 hex digits would pass for a fingerprint.
 _MAX_NAME_LENGTH = 30
@@ -22,7 +22,7 @@ _EXAMPLE = "`views: {large: {size: 512}}`"
 
 def overridden(image: ImageSettings, overrides: Mapping[str, Any]) -> ImageSettings:
     """Return a view's settings. A square view does not inherit the keys of `image`'s buckets."""
-    has_buckets = overrides.get("crop", image.crop) == "bucket"
+    has_buckets = overrides.get("crop", image.crop) in BUCKET_CROPS
     inherited = image.model_dump(exclude=None if has_buckets else BUCKET_KEYS)
     return ImageSettings.model_validate(inherited | dict(overrides))
 

@@ -23,6 +23,8 @@ from latent_assets.sources.file_types import (
     IMAGES,
     NPY_FILES,
     NPZ_FILES,
+    VIDEOS,
+    VIDEOS_AND_IMAGES,
     FileTypes,
     is_clutter,
 )
@@ -46,6 +48,8 @@ __all__ = [
     "NO_LABEL",
     "NPY_FILES",
     "NPZ_FILES",
+    "VIDEOS",
+    "VIDEOS_AND_IMAGES",
     "CaptionRules",
     "Classes",
     "Description",

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from latent_assets.recipe import ColumnSettings, LabelSettings, MemberSettings
+from latent_assets.recipe import ColumnSettings, LabelSettings, MemberSettings, PartnerSettings
 from latent_assets.sources.captions.pairing import CaptionSources
 from latent_assets.sources.captions.parsing import CaptionRules
 from latent_assets.sources.description import Description
@@ -36,6 +36,9 @@ class SourceOptions:
     labels: LabelSettings | None = field(default_factory=LabelSettings)
     key_filter: KeyFilter = field(default_factory=KeyFilter)
     accept: tuple[str, ...] = ()
+    partners: Mapping[str, PartnerSettings] = field(default_factory=dict)
+    """The samples need the files of these controls and of this mask, by their inputs' names."""
+    repeats: bool = False
 
     @property
     def label_column(self) -> str | None:

@@ -2,8 +2,9 @@
 
 import errno
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import BinaryIO, NamedTuple, Protocol, runtime_checkable
 
 from latent_assets.errors import SourceError, SourceUnavailableError, UnreadableError
 from latent_assets.sources.stamps import Stamp
@@ -25,6 +26,10 @@ class Sample:
         read_partner: The same for a second file, such as the moments in a REPA dataset.
         stamp: The stamp of the files that hold the sample, taken before they are read.
         is_remote: Whether reads are latency-bound, so that samples are best read concurrently.
+        partners: Functions like `read` for the files of the controls and of the mask, by the names
+            of their inputs. The function of a missing file raises `UnreadableError`.
+        open: A picklable function that opens the sample as a seekable file, so that a video need
+            not fit in memory. Without it, the bytes of `read` stand in for the file.
     """
 
     key: str
@@ -33,6 +38,8 @@ class Sample:
     read_partner: Callable[[], bytes] | None = None
     stamp: str = ""
     is_remote: bool = False
+    partners: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)
+    open: Callable[[], AbstractContextManager[BinaryIO]] | None = None
 
 
 class ShardSource(Protocol):
@@ -69,11 +76,15 @@ class Findings:
         ranked_classes: The label of each class that was numbered by the rank of its name. Other
             shards may have other classes, so publishing ranks them all again.
         stated_classes: The name of each label, if the shard's file lists those names.
+        further_captions: The captions after the first, for each key that has any.
+        repeats: How often an epoch has a sample, for each key that it has more than once.
     """
 
     doubts: dict[str, str] = field(default_factory=dict)
     ranked_classes: dict[str, int] = field(default_factory=dict)
     stated_classes: list[str] = field(default_factory=list)
+    further_captions: dict[str, list[str]] = field(default_factory=dict)
+    repeats: dict[str, int] = field(default_factory=dict)
 
 
 @runtime_checkable

@@ -47,9 +47,14 @@ _LATER_AUDIO_SUFFIXES = (
     *(".aac", ".adts", ".wma", ".wmv", ".m4b", ".m4r", ".mpga", ".weba", ".3gp", ".bwf", ".ac3"),
     *(".eac3", ".dts", ".amr", ".wv", ".ape", ".tta", ".mpc", ".dsf", ".spx"),
 )
+_VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
 
 IMAGES = FileTypes("images", _IMAGE_SUFFIXES, _LATER_IMAGE_SUFFIXES)
 AUDIO = FileTypes("audio files", _AUDIO_SUFFIXES, _LATER_AUDIO_SUFFIXES)
+VIDEOS = FileTypes("videos", _VIDEO_SUFFIXES)
+VIDEOS_AND_IMAGES = FileTypes(
+    "videos and images", _VIDEO_SUFFIXES + _IMAGE_SUFFIXES, _LATER_IMAGE_SUFFIXES
+)
 NPY_FILES = FileTypes(".npy files", (".npy",))
 NPZ_FILES = FileTypes(".npz files", (".npz",))
 

@@ -23,6 +23,8 @@ from latent_assets.store.records import (
     Sums,
     Versioned,
     caption_hash,
+    clip_key,
+    file_of,
 )
 from latent_assets.store.rows import ShardRows
 from latent_assets.store.verification import verify_store
@@ -49,8 +51,10 @@ __all__ = [
     "Sums",
     "Versioned",
     "caption_hash",
+    "clip_key",
     "collect_garbage",
     "column_node",
+    "file_of",
     "live_leases",
     "open_store",
     "verify_store",

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from latent_assets.errors import DamagedStoreError
 from latent_assets.store.files import Files
 from latent_assets.store.ledger import Ledger, Series, column_node
-from latent_assets.store.records import Column, Receipt, caption_hash
+from latent_assets.store.records import Column, Receipt
 from latent_assets.store.rows import ShardRows
 
 MAX_INDEXED_ROWS = 4_000_000
@@ -136,9 +136,9 @@ def _receipts_of(
     tables = ledger.tables(shard).usable()
     while unplaced and (table := next(tables, None)):
         if receipt := unplaced.pop(table.record.content_for(column), None):
-            extra = [caption_hash("")] * receipt.record.extra_rows
             rows = _CommittedRows(ledger.files, column, series, receipt.version)
-            yield rows, table.record.hashes_for(column) + extra
+            stored = receipt.record.rows + receipt.record.extra_rows
+            yield rows, table.record.hashes_of(column.input)[:stored]
 
 
 def _changed_shards_first(ledger: Ledger, column: Column) -> list[str]:

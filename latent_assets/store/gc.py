@@ -155,7 +155,7 @@ class _GarbageFinder:
         """Tell whether a run could publish this receipt, or would carry its rows over."""
         if shard not in self._current_contents:
             table = self._ledger.tables(shard).newest()
-            contents = (table.record.content, table.record.caption_content) if table else ()
+            contents = tuple(table.record.contents.values()) if table else ()
             self._current_contents[shard] = contents
         is_useful = is_newest or receipt.content in self._current_contents[shard]
         return is_useful and not self._takes_unpublished

@@ -142,7 +142,7 @@ class JoinedColumns:
         return chosen
 
     def _has_several_grids(self, name: str) -> bool:
-        if self._store.column(name).conventions.get("crop") != "bucket":
+        if not self._store.column(name).has_buckets:
             return False
         rows = range(len(self._store)) if self.rows is None else self.rows.tolist()
         grids = (self._store.token_grid(name, row) for row in rows)

@@ -114,8 +114,9 @@ def _describe(array: ArrayRecord) -> dict[str, Any]:
         compressors=[blosc, Crc32cCodec()] if array.compression == "zstd" else [Crc32cCodec()],
         chunk_key_encoding={"name": "default", "separator": "."},
         # Other readers return the fill value for a lost file, so it must not look like data. No
-        # token code is -1, and in int8 features four bytes of -1 decode to a scale of NaN.
-        fill_value=-1 if np.issubdtype(array.dtype, np.integer) else np.nan,
+        # token code is -1, and in int8 features four bytes of -1 decode to a scale of NaN. A mask
+        # has no spare value, and 0 at least trains nothing.
+        fill_value={"i": -1, "u": 0, "f": np.nan}[np.dtype(array.dtype).kind],
     ).metadata.to_dict()
 
 

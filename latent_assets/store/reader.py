@@ -317,7 +317,7 @@ class Store:
         if described.kind == "features" and "token" in described.dimensions:
             tokens, conventions = self.stored_shape(column, row)[0], described.conventions
             height = width = conventions["size"]
-            if conventions["crop"] == "bucket":
+            if described.has_buckets:
                 height, width = self._bucket_sides[row].tolist()
             grid = stored_grid(conventions, tokens, height, width)
         if grid is None:

@@ -4,22 +4,48 @@ The fields' names are part of the stored format, and docs/format.md specifies ev
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar
+from operator import not_
+from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar, get_args
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, GetPydanticSchema
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema
 
-from latent_assets.conventions import MAIN_VIEW, Compression, Conventions, split_view
+from latent_assets.conventions import (
+    BUCKET_CROPS,
+    CAPTIONS,
+    CAPTIONS_WITH_CONTROLS,
+    MAIN_VIEW,
+    MASK,
+    Compression,
+    Conventions,
+    control_input,
+    is_control,
+    is_partner,
+    split_view,
+)
 from latent_assets.hashing import digest_bytes, digest_json
 from latent_assets.statistics import ChannelStats
 
 # This skips validation, so that unknown keys survive and numbers keep their int or float type.
 _KEPT_AS_WRITTEN = GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any]))
 
-ColumnKind = Literal["moments", "features", "text_pooled", "text", "unknown"]
-"""A column holds a VAE's output, a vision encoder's, or a text encoder's pooled or whole output.
+# Such a field is not written while it is empty, so the digests of released records stay the same.
+_OMITTED_IF_EMPTY = Field(exclude_if=not_)
+
+ColumnKind = Literal[
+    "moments",
+    "first_frame",
+    "controls",
+    "mask",
+    "features",
+    "text_pooled",
+    "text_mask",
+    "text",
+    "unknown",
+]
+"""A column's name starts with its kind, which is the first of these that fits.
 
 Only a later release can have written a column of an unknown kind.
 """
@@ -56,6 +82,29 @@ def caption_hash(caption: str) -> str:
     return digest_bytes(caption.encode())
 
 
+def _digest_of(hashes: Iterable[str]) -> str:
+    return digest_bytes("".join(hashes).encode())
+
+
+def clip_key(file: str, start: int) -> str:
+    """Return the key of a video's clip that starts at this frame, counted at the recipe's `fps`."""
+    return f"{file}#{start}"
+
+
+def file_of(key: str) -> str:
+    """Return the key of the file that a clip comes from. Any other key is returned unchanged."""
+    file, mark, start = key.rpartition("#")
+    return file if mark and start.isdecimal() else key
+
+
+class TextRow(NamedTuple):
+    """A text row is what one row of a text column is computed from."""
+
+    sample: int | None
+    """The caption belongs to this row of the table. The empty caption's extra row has None."""
+    caption: str
+
+
 class SampleTable(Record):
     """A sample table lists what one shard held when it was read. Each list has one item a row.
 
@@ -79,10 +128,20 @@ class SampleTable(Record):
     would_differ: dict[str, str] = {}
     """This maps keys to the reason why corrected decoding would differ from plain decoding."""
     captions: list[str | None] = []
+    further_captions: Annotated[list[list[str]], _OMITTED_IF_EMPTY] = []
+    """With `captions.several: all`, each row has its captions after the first here."""
+    repeats: Annotated[list[int], _OMITTED_IF_EMPTY] = []
+    """An epoch has each row this many times."""
+    partner_hashes: Annotated[dict[str, list[str]], _OMITTED_IF_EMPTY] = {}
+    """Each control and the mask have the hash of each row's picture, under their input's name."""
+    file_hashes: Annotated[list[str], _OMITTED_IF_EMPTY] = []
+    """A clip, or a row with partners, has the hash of all the files that it was read from."""
+    clip_frames: Annotated[list[int], _OMITTED_IF_EMPTY] = []
+    """Each of a video recipe's clips has this many frames."""
     frames: list[list[int]] = []
     """With buckets, these numbers say where each row's crop lies in its image."""
     view_frames: dict[str, list[list[int]]] = {}
-    """Each further view that has buckets has its own `frames` here."""
+    """Each further view or partner that has buckets has its own `frames` here."""
     seconds: list[float] = []
     """This list has each audio clip's duration. It is empty for imported clips."""
     doubts: dict[str, str] | None = None
@@ -95,27 +154,82 @@ class SampleTable(Record):
     @cached_property
     def content(self) -> str:
         """Return the digest of the rows' hashes, which ties a column's rows to this table."""
-        return digest_bytes("".join(self.hashes).encode())
+        return _digest_of(self.hashes)
+
+    @property
+    def files(self) -> list[str]:
+        """Return the key of each row's file, which differs from the row's key for a clip."""
+        return list(map(file_of, self.keys)) if self.clip_frames else self.keys
 
     @property
     def all_captions(self) -> list[str | None]:
         return self.captions or [None] * len(self.keys)
 
-    @cached_property
-    def caption_hashes(self) -> list[str]:
-        return [caption_hash(caption or "") for caption in self.all_captions]
+    @property
+    def text_rows(self) -> list[TextRow]:
+        """List a text column's rows: the first captions, the empty one, and the further ones."""
+        first = [TextRow(row, caption or "") for row, caption in enumerate(self.all_captions)]
+        further = enumerate(self.further_captions)
+        return [
+            *first,
+            TextRow(None, ""),
+            *(TextRow(row, caption) for row, captions in further for caption in captions),
+        ]
 
-    @cached_property
+    @property
+    def caption_hashes(self) -> list[str]:
+        return self.hashes_of(CAPTIONS)[: len(self.keys)]
+
+    @property
     def caption_content(self) -> str:
         """Return the digest of the captions' hashes, which ties a text column to this table."""
-        return digest_bytes("".join(self.caption_hashes).encode())
+        return self.content_of(CAPTIONS)
+
+    def hashes_of(self, input_name: str) -> list[str]:
+        """Return the hash of each row that a column of this input stores, extra rows included."""
+        if input_name == CAPTIONS:
+            return self._text_hashes
+        if input_name == CAPTIONS_WITH_CONTROLS:
+            return self._text_hashes_with_controls
+        if is_partner(input_name):
+            return self.partner_hashes.get(input_name, [])
+        return self.hashes
+
+    def content_of(self, input_name: str) -> str:
+        """Return the digest that ties the columns of this input to the table."""
+        hashes, rows = self.hashes_of(input_name), len(self.keys)
+        if hashes is self.hashes:
+            return self.content
+        # The empty caption follows the samples' rows, and is the same in every table.
+        further = hashes[rows + 1 :]
+        return _digest_of([*hashes[:rows], "+", *further] if further else hashes[:rows])
+
+    @property
+    def contents(self) -> dict[str, str]:
+        """Return the content of the main view, of the captions and of each partner, by input."""
+        inputs = [MAIN_VIEW, CAPTIONS, *self.partner_hashes]
+        if any(map(is_control, self.partner_hashes)):
+            inputs.append(CAPTIONS_WITH_CONTROLS)
+        return {name: self.content_of(name) for name in inputs}
 
     def hashes_for(self, column: "Column") -> list[str]:
-        """Return the hash of what each of the column's rows is computed from."""
-        return self.caption_hashes if column.is_of_captions else self.hashes
+        """Return the hash of what each sample's row in the column is computed from."""
+        return self.hashes_of(column.input)[: len(self.keys)]
 
     def content_for(self, column: "Column") -> str:
-        return self.caption_content if column.is_of_captions else self.content
+        return self.content_of(column.input)
+
+    @cached_property
+    def _text_hashes(self) -> list[str]:
+        return [caption_hash(row.caption) for row in self.text_rows]
+
+    @cached_property
+    def _text_hashes_with_controls(self) -> list[str]:
+        controls = [self.partner_hashes[n] for n in sorted(self.partner_hashes) if is_control(n)]
+        return [
+            text if row is None else _digest_of([text, *(hashes[row] for hashes in controls)])
+            for (row, _), text in zip(self.text_rows, self._text_hashes, strict=True)
+        ]
 
     @property
     def buckets(self) -> Counter[str]:
@@ -137,7 +251,8 @@ class SampleTable(Record):
         return self.model_copy(update={"labels": labels, "ranked_classes": classes})
 
     def has_the_rows_of(self, other: "SampleTable") -> bool:
-        return (self.hashes, self.captions) == (other.hashes, other.captions)
+        facts = "hashes", "captions", "further_captions", "partner_hashes"
+        return all(getattr(self, name) == getattr(other, name) for name in facts)
 
     def says_the_same_as(self, other: "SampleTable") -> bool:
         """Tell whether the two tables are equal apart from their stamps."""
@@ -169,12 +284,29 @@ class Column(Record):
     @property
     def kind(self) -> ColumnKind:
         """Tell what the column holds. The format records this as the name's start in its view."""
-        kinds: tuple[ColumnKind, ...] = "moments", "features", "text_pooled", "text"
+        kinds: tuple[ColumnKind, ...] = get_args(ColumnKind)
         return next(filter(split_view(self.name)[1].startswith, kinds), "unknown")
 
     @property
+    def input(self) -> str:
+        """Return the name of what the rows are computed from: a view, a partner or the captions."""
+        if self.is_of_captions:
+            return CAPTIONS_WITH_CONTROLS if self.conventions.get("sees_controls") else CAPTIONS
+        if self.kind == "controls":
+            return control_input(self.name.partition("/")[2])
+        return MASK if self.kind == "mask" else self.view
+
+    @property
     def is_of_captions(self) -> bool:
-        return self.kind in ("text", "text_pooled")
+        return self.kind in ("text", "text_pooled", "text_mask")
+
+    @property
+    def is_of_video(self) -> bool:
+        return "fps" in self.conventions
+
+    @property
+    def has_buckets(self) -> bool:
+        return self.conventions.get("crop") in BUCKET_CROPS
 
     @property
     def is_discrete(self) -> bool:
@@ -235,7 +367,7 @@ class Receipt(Record):
     provenance: dict[str, Any]
     """The provenance names the device, the precision and the throughput of the computation."""
     extra_rows: int = 0
-    """Extra rows follow the samples' rows. A text column has one, for the empty caption."""
+    """Extra rows follow the samples' rows. Only text has them, as `SampleTable.text_rows` says."""
     truncated: list[int] = []
     """These rows' captions were truncated to the encoder's maximum length."""
     with_unknown_tokens: list[int] = []
@@ -258,11 +390,13 @@ class PublishedShard(Record):
     stamp: str | None = None
     """The table's stamp covers the keys and the labels, which the content does not."""
     caption_content: str | None = None
+    other_contents: Annotated[list[str], _OMITTED_IF_EMPTY] = []
+    """The columns that are computed from partners have these contents."""
 
     def describes(self, record: SampleTable | Receipt) -> bool:
         """Tell whether this record was published. A lost record's version can be reused."""
         if isinstance(record, Receipt):
-            return record.content in (self.content, self.caption_content)
+            return record.content in (self.content, self.caption_content, *self.other_contents)
         return self.stamp in (None, record.stamp) and record.content == self.content
 
 

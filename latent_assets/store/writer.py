@@ -112,9 +112,11 @@ class ColumnWriter:
         last_rows[number] = rows[-1]
         return number
 
-    def append_extra(self, row: NDArray[Any]) -> None:
-        """Add a row that belongs to no sample. It must come after all the samples' rows."""
-        self.append(row[None], None)
+    def append_extra(
+        self, row: NDArray[Any], stats: ChannelStats | None = None, **flags: bool
+    ) -> None:
+        """Add a row after all the samples' rows. The `flags` are those of `append`."""
+        self.append(row[None], stats, at=None, **flags)
         self._extra_rows += 1
 
     def commit(

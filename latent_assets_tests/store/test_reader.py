@@ -110,7 +110,7 @@ def test_the_repr_reads_no_file(tmp_path):
         ("features_flip/moments", "features"),
         ("text/t5", "text"),
         ("text_pooled/clip", "text_pooled"),
-        ("masks", "unknown"),
+        ("depths", "unknown"),
     ],
 )
 def test_a_column_has_a_kind_without_storing_it(name, kind):

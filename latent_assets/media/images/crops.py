@@ -2,7 +2,7 @@
 
 `CROP_METHODS` lists the methods by the names that `image.crop` takes. `adm`, `bilinear` and
 `bicubic` match the published centre crops bit for bit. A new method is a function here, a line in
-that table, and its name in the `Crop` literal in `recipe/sections.py`.
+that table, and its name in the `Crop` in `recipe/sections/images.py`.
 """
 
 import math

@@ -11,7 +11,7 @@ from latent_assets.errors import ModelError
 from latent_assets.factories.factory import Factory
 from latent_assets.hashing import digest_file, digest_json
 from latent_assets.recipe.fields import CHECKPOINT_SUFFIXES
-from latent_assets.recipe.sections import FactorySettings
+from latent_assets.recipe.sections.factories import FactorySettings
 from latent_assets.strictness import warn_or_refuse
 
 # Bump this version when a code change alters the computed values.

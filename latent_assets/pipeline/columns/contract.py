@@ -17,7 +17,9 @@ from latent_assets.store import Column, ColumnWriter, EarlierRows
 if TYPE_CHECKING:
     from latent_assets.models.runner import Runner
 
-Stage = Literal["vae_moments", "encoder_features", "text_embeddings"]
+Stage = Literal[
+    "vae_moments", "encoder_features", "text_embeddings", "control_moments", "loss_masks"
+]
 """A stage is a group of columns that one Dagster asset stands for."""
 
 
@@ -25,7 +27,7 @@ Stage = Literal["vae_moments", "encoder_features", "text_embeddings"]
 class Batch:
     """A batch holds rows of one sample table in ascending order, as either samples or captions.
 
-    The samples of a batch are in one view, and the batch fills only the columns of that view.
+    A batch has one input, such as a view or a control, and fills only the columns of that input.
     """
 
     earlier: "dict[ColumnProducer, EarlierRows]"
@@ -39,10 +41,10 @@ class Batch:
     """The arrays of the lacking rows take this much memory."""
     share: float = 0.0
     """The rows make up this share of the shard's bytes."""
-    ends_with_extra_row: bool = False
-    """The extra row belongs to no sample, but holds the embedding of the empty caption."""
+    empty_caption_row: int | None = None
+    """In a batch of captions, the extra rows start with this one, as in `SampleTable.text_rows`."""
     repeats_samples: bool = False
-    """The batches of another view have the same samples, and count them as progress."""
+    """The batches of another input have the same samples, and count them as progress."""
     shared: dict[Hashable, Any] = field(default_factory=dict)
     """Producers cache shared intermediate results here, such as the inputs' copy on the device."""
 

@@ -25,14 +25,14 @@ class ModelPool:
     """The pool imports torch only when a model is first needed, since that takes seconds.
 
     Attributes:
-        modalities: The modality of each view.
-        batch_sizes: The size of the next pass's batches, for each view on which a model will run.
-        batch_limits: The most samples of each view that are known to fit in memory at once.
+        modalities: The modality of each input, which is a view or a partner.
+        batch_sizes: The size of the next pass's batches, for each input on which a model will run.
+        batch_limits: The most samples of each input that are known to fit in memory at once.
     """
 
     def __init__(self, recipe: Recipe, device: str | None = "cpu") -> None:
         """Without a `device`, the pool takes the first visible GPU, or else the CPU."""
-        self.modalities = {view: modality_of(own) for view, own in recipe.by_view().items()}
+        self.modalities = {view: modality_of(own) for view, own in recipe.by_input().items()}
         self.batch_limits = {view: BatchLimit() for view in self.modalities}
         self.batch_sizes: dict[str, int] = {}
         self.batches_ahead = _BATCHES_AHEAD_WITHOUT_MODELS
@@ -82,7 +82,7 @@ class ModelPool:
                 # Columns that share a call of the model do not add to its work.
                 further = max(count - counted[producer.model_call], 0)
                 counted[producer.model_call] += further
-                samples[runner, producer.column.view] += further
+                samples[runner, producer.column.input] += further
         self.batch_sizes = {view: self._full_batches[view] for _, view in samples}
         self.batches_ahead = self.device.batches_ahead if samples else _BATCHES_AHEAD_WITHOUT_MODELS
         for (runner, view), count in samples.items():

@@ -95,7 +95,7 @@ class ModelProducer(SampleProducer):
 
     @property
     def model_call(self) -> Hashable:
-        return id(self.model), self.precision, self.view.name
+        return id(self.model), self.precision, self.column.input, self.view.name
 
     def load(self, models: ModelPool) -> "Runner":
         from latent_assets.models.runner import Runner
@@ -105,7 +105,7 @@ class ModelProducer(SampleProducer):
     def sample_shape(self, models: ModelPool) -> tuple[int | None, ...]:
         if self.description.shape:
             return self.description.shape
-        side = models.modalities[self.column.view].image_size
+        side = models.modalities[self.column.input].image_size
         assert side
         blank = np.zeros((side, side, 3), np.uint8)
         inputs = models.device.upload([blank])
@@ -125,7 +125,7 @@ class ModelProducer(SampleProducer):
             batch.shared[choice] = inputs  # This comes last, so that an OOM error frees the copy.
             return wait
 
-        return models.batch_limits[self.column.view].in_parts(start_part, keys)
+        return models.batch_limits[self.column.input].in_parts(start_part, keys)
 
     def _start(self, inputs: "Tensor", keys: list[str], batch: Batch, models: ModelPool) -> Wait:
         """Queue the rows, with one call of the model for all columns that lack these samples."""
@@ -166,7 +166,7 @@ def vae_producers(
     assert recipe.vae
     if modality.is_imported:
         return _imported_producers(recipe, modality)
-    vae = find_vae(recipe.vae, modality.image_size, recipe.image.step, strict=recipe.strict)
+    vae = find_vae(recipe.vae, modality.image_size, recipe.cropping.step, strict=recipe.strict)
     storage = "int32" if vae.description.is_discrete else recipe.storage
     views = {v.column_name("moments"): v for v in modality.views(vae.description.conventions)}
     return _model_producers(recipe, "vae_moments", vae, vae.description, views, "latents", storage)
@@ -179,7 +179,7 @@ def feature_producers(
     moments = moments_of(earlier)  # The VAE decides the step of the buckets.
     views = modality.views(moments.conventions if moments else {})
     step = views[0].conventions.get("step")
-    found = find_feature_models(recipe.features, recipe.image.size, recipe.strict, step)
+    found = find_feature_models(recipe.features, recipe.cropping.size, recipe.strict, step)
     entries_of = Counter(model for model, _ in found)
     producers = []
     for feature, (model, described) in zip(recipe.features, found, strict=True):

@@ -77,13 +77,16 @@ class TextProducer(ColumnProducer):
                 values, is_truncated = earlier.read(content), earlier.is_truncated(content)
                 has_unknown = earlier.has_unknown_tokens(content)
             assert values is not None
-            if batch.ends_with_extra_row and row == batch.rows[-1]:
+            assert batch.empty_caption_row is not None
+            if row == batch.empty_caption_row:
                 writer.append_extra(values)
                 continue
             stats = self.description.statistics_of(values[None])
-            writer.append(
-                values[None], stats, is_truncated=is_truncated, has_unknown_tokens=has_unknown
-            )
+            flags = {"is_truncated": is_truncated, "has_unknown_tokens": has_unknown}
+            if row < batch.empty_caption_row:
+                writer.append(values[None], stats, at=None, **flags)
+            else:
+                writer.append_extra(values, stats, **flags)
             computed += content in new
         return computed
 

@@ -89,11 +89,12 @@ class SizeEstimate:
             self.bytes += rows * _RECORD_BYTES_PER_ROW
             for producer in task.producers:
                 steps = found.steps
+                stored = rows + task.further_captions if producer.reads_captions else rows
                 if length := producer.usual_length():
-                    steps, self.is_estimate = rows * length, True
-                written = _column_bytes(shapes[producer], producer.column.dtype, rows, steps)
+                    steps, self.is_estimate = stored * length, True
+                written = _column_bytes(shapes[producer], producer.column.dtype, stored, steps)
                 column, carried = self.columns[producer], task.carried.get(producer, 0)
-                column.encoded += rows - carried
+                column.encoded += stored - carried
                 column.carried_over += carried
                 column.bytes += written
                 self.bytes += written
