@@ -35,9 +35,9 @@ from latent_assets.sources.labels.label_map import LabelMap
 from latent_assets.sources.labels.ranking import rank_classes
 from latent_assets.sources.layout.rules import late_warnings
 from latent_assets.sources.listing import Listing, list_source
-from latent_assets.sources.loose import stamp_as_read
 from latent_assets.sources.paths import MAX_FOLDER_DEPTH, SourcePath
 from latent_assets.sources.selection import KeyFilter
+from latent_assets.sources.source_file import stamp_as_read
 from latent_assets.sources.stamps import Stamp, without_inodes
 
 __all__ = [

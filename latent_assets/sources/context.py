@@ -8,7 +8,7 @@ from latent_assets.recipe import ColumnSettings, LabelSettings, MemberSettings, 
 from latent_assets.sources.captions.pairing import CaptionSources
 from latent_assets.sources.captions.parsing import CaptionRules
 from latent_assets.sources.description import Description
-from latent_assets.sources.file_types import FileTypes
+from latent_assets.sources.file_types import IMAGES, VIDEOS_AND_IMAGES, FileTypes
 from latent_assets.sources.labels.classes import Classes
 from latent_assets.sources.labels.label_map import LabelMap
 from latent_assets.sources.paths import SourcePath, join_key
@@ -39,6 +39,14 @@ class SourceOptions:
     partners: Mapping[str, PartnerSettings] = field(default_factory=dict)
     """The samples need the files of these controls and of this mask, by their inputs' names."""
     repeats: bool = False
+
+    @property
+    def takes_videos(self) -> bool:
+        return self.content == VIDEOS_AND_IMAGES
+
+    def is_video(self, key: str) -> bool:
+        """Tell whether a sample is opened as a file, and not read whole."""
+        return self.takes_videos and not IMAGES.includes(key)
 
     @property
     def label_column(self) -> str | None:

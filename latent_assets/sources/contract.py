@@ -11,6 +11,8 @@ from latent_assets.sources.stamps import Stamp
 
 NO_LABEL = -1
 MAX_SAMPLE_BYTES = 2**30
+MAX_VIDEO_BYTES = 2**38
+"""A video is never held in memory, but all of it is read for its hash."""
 
 _LASTING_FAULTS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.EEXIST)
 
@@ -97,6 +99,14 @@ def findings_of(source: ShardSource) -> Findings:
     return source.findings() if isinstance(source, _HasFindings) else Findings()
 
 
+class Extent(NamedTuple):
+    """An extent is the place of a member's bytes in its archive, and perhaps their checksum."""
+
+    start: int
+    size: int
+    crc32: int | None = None
+
+
 class Member(NamedTuple):
     """A member is one file in an archive. A format such as tar only has to yield these."""
 
@@ -104,6 +114,8 @@ class Member(NamedTuple):
     size: int
     read: Callable[[], Iterator[bytes]] | None
     """`read` is valid only until the iterator advances. It is None for a link or a device."""
+    locate: Callable[[], Extent] | None = None
+    """`locate` is valid for as long. It is None unless the member is stored uncompressed."""
 
     def chunks(self) -> Iterator[bytes]:
         """Yield the member's bytes in chunks, or raise `UnreadableError`."""
@@ -140,6 +152,12 @@ def size_problem(size: int) -> str | None:
     """Return the reason to reject a file of this many bytes, or None if it is within the limit."""
     if size > MAX_SAMPLE_BYTES:
         return f"{size:,} bytes is over the limit of {MAX_SAMPLE_BYTES:,}"
+    return None
+
+
+def video_size_problem(size: int) -> str | None:
+    if size > MAX_VIDEO_BYTES:
+        return f"{size:,} bytes is over the limit of {MAX_VIDEO_BYTES:,} for a video"
     return None
 
 

@@ -1,97 +1,25 @@
 """This module reads a shard of loose files, in which each sample is a file of its own."""
 
-import os
-import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from errno import ELOOP, ENOENT, ENOTDIR, ENXIO, EOPNOTSUPP
-from pathlib import Path
 
 from latent_assets.errors import SourceError, UnreadableError
-from latent_assets.recipe.file_names import system_name_of
-from latent_assets.remote import concurrently, is_url, storage_of
+from latent_assets.remote import concurrently, is_url
 from latent_assets.sources import stamps
 from latent_assets.sources.captions.pairing import agreed_caption
 from latent_assets.sources.captions.parsing import CaptionErrorPolicy, read_sidecar
 from latent_assets.sources.context import SourceContext
 from latent_assets.sources.contract import (
-    MAX_SAMPLE_BYTES,
     NO_LABEL,
     Findings,
     Sample,
-    read_failure,
-    size_problem,
 )
 from latent_assets.sources.labels import ranking
 from latent_assets.sources.labels.parsing import parse_label_member
 from latent_assets.sources.layout import rules
 from latent_assets.sources.layout.inventory import Inventory, by_folder
 from latent_assets.sources.layout.unread_captions import several_captions
+from latent_assets.sources.source_file import SourceFile
 from latent_assets.sources.stamps import Stamp, stamp_sample, total_size, without_inodes
-
-_NOT_REGULAR = "not a regular file"
-
-
-@dataclass(slots=True)
-class SourceFile:
-    """Calling a source file returns its bytes, or raises `UnreadableError`.
-
-    `status` is initially the one in the shard's stamp. Reading replaces it with the `fstat` of the
-    open file, so that the store records the version that was really read.
-    """
-
-    path: str
-    status: bytes
-
-    def __call__(self) -> bytes:
-        if is_url(self.path):
-            return self._read_object()
-        try:
-            return self._read_from_disk()
-        except OSError as error:
-            self.status = stamps.file_status(self.path)
-            if isinstance(error, PermissionError):
-                raise UnreadableError("no permission to read it") from None
-            if error.errno in (ENOENT, ENOTDIR, ELOOP) and os.path.islink(self.path):
-                raise UnreadableError("a dead link") from None
-            if error.errno in (ENXIO, EOPNOTSUPP) and not os.path.isfile(self.path):
-                raise UnreadableError(_NOT_REGULAR) from None  # A socket cannot even be opened.
-            raise read_failure(self.path, error) from error
-
-    def _read_from_disk(self) -> bytes:
-        # Without O_NONBLOCK, opening a pipe would wait for a writer.
-        descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        try:
-            before = os.fstat(descriptor)
-            self.status = stamps.packed_status(before)
-            if not stat.S_ISREG(before.st_mode):
-                raise UnreadableError(_NOT_REGULAR)
-            if problem := size_problem(before.st_size):
-                raise UnreadableError(problem)
-            os.set_blocking(descriptor, True)
-            with open(descriptor, "rb", buffering=0, closefd=False) as file:
-                data = file.readall()
-            if not stamps.is_same_version(stamps.packed_status(os.fstat(descriptor)), self.status):
-                self.status = stamps.NO_STATUS
-            return data
-        finally:
-            os.close(descriptor)
-
-    def _read_object(self) -> bytes:
-        storage = storage_of(self.path)
-        try:
-            data = storage.read(self.path, range(MAX_SAMPLE_BYTES + 1))
-            if len(data) > MAX_SAMPLE_BYTES:
-                raise UnreadableError(size_problem(storage.head(self.path).size))
-        except OSError as error:  # Credentials may have expired, so fail the shard, not the sample.
-            raise read_failure(self.path, error) from None
-        return data
-
-
-def stamp_as_read(sample: Sample) -> str:
-    """Return the sample's stamp for the versions of its files that this process has read."""
-    files = [file for file in (sample.read, sample.read_partner) if isinstance(file, SourceFile)]
-    return stamp_sample(b"".join(file.status for file in files)) if files else sample.stamp
 
 
 class LooseFiles:
@@ -182,11 +110,11 @@ class LooseFiles:
         for key in self._keys:
             file = self._source_file(key)
             share, stamp = total_size(file.status) / total, stamp_sample(file.status)
-            yield Sample(key, file, share, stamp=stamp, is_remote=is_remote)
+            opener = file.open if self._context.rules.is_video(key) else None
+            yield Sample(key, file, share, stamp=stamp, is_remote=is_remote, open=opener)
 
     def _source_file(self, name: str) -> SourceFile:
-        below = system_name_of(name) if isinstance(self._context.root, Path) else name
-        return SourceFile(f"{self._folder}/{below}", self._statuses[name])
+        return SourceFile.below(self._context.root, name, self._statuses[name])
 
     def _sample_stamp(self, key: str, statuses: Mapping[str, bytes]) -> str:
         return stamp_sample(statuses[key])

@@ -5,6 +5,7 @@ locale, so the two can spell one name differently.
 """
 
 import io
+import math
 import os
 import posixpath
 import threading
@@ -239,19 +240,24 @@ def open_to_peek(path: SourcePath) -> Iterator[IO[bytes]]:
     """Open a file that raises `PeekLimitError` once a few megabytes of it have been read."""
     if isinstance(path, RemotePath):
         info = path.info() or storage_of(str(path)).head(str(path))
-        yield _peek(partial(_PEEKED.read, str(path), info), info.size, **_REMOTE_PEEK)
+        yield buffered_ranges(partial(_PEEKED.read, str(path), info), info.size, **_REMOTE_PEEK)
         return
     with open_seekable(path) as file:
         number, size = file.fileno(), os.fstat(file.fileno()).st_size
-        yield _peek(lambda part: os.pread(number, len(part), part.start), size, **_LOCAL_PEEK)
+        yield buffered_ranges(
+            lambda part: os.pread(number, len(part), part.start), size, **_LOCAL_PEEK
+        )
 
 
-def _peek(read: Callable[[range], bytes], size: int, limit: int, buffer: int) -> IO[bytes]:
+def buffered_ranges(
+    read: Callable[[range], bytes], size: int, buffer: int, limit: float = math.inf
+) -> IO[bytes]:
+    """Return a seekable file whose bytes come from `read`, which is asked for at most `limit`."""
     return io.BufferedReader(_LimitedReader(read, size, limit), buffer)
 
 
 class _LimitedReader(io.RawIOBase):
-    def __init__(self, read: Callable[[range], bytes], size: int, limit: int) -> None:
+    def __init__(self, read: Callable[[range], bytes], size: int, limit: float) -> None:
         self._read, self._size, self._bytes_left = read, size, limit
         self._position = 0
 

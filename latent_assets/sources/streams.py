@@ -1,15 +1,16 @@
 """This module streams large data in chunks, so that it never has to fit in memory."""
 
 import io
+import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
 from latent_assets.errors import SourceUnavailableError
 
 CHUNK_BYTES = 2**20
-_MAX_SPOOLED_IN_MEMORY = 8 * 2**20
+MAX_BYTES_IN_MEMORY = 8 * 2**20
 
 
 class NoTemporaryFileError(SourceUnavailableError):
@@ -29,21 +30,47 @@ def stream_of(chunks: Iterable[bytes]) -> IO[bytes]:
 @contextmanager
 def spooled(chunks: Iterable[bytes]) -> Iterator[IO[bytes]]:
     """Copy the chunks into a seekable file, which spills to disk if it is large."""
-    with tempfile.SpooledTemporaryFile(_MAX_SPOOLED_IN_MEMORY) as file:
-        for chunk in chunks:
-            try:
-                file.write(chunk)
-                file.flush()
-            except OSError as error:
-                with suppress(OSError):  # Closing tries the same write again.
-                    file.close()
-                folder = tempfile.tempdir or "the temporary folder"
-                raise NoTemporaryFileError(
-                    f"cannot write a temporary file in {folder}: {error.strerror}. "
-                    "Make room there, or name another folder in TMPDIR."
-                ) from None
+    with tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY) as file:
+        _write_all(chunks, file)
         file.seek(0)
         yield file
+
+
+def shared_copy(chunks: Iterable[bytes]) -> tuple[IO[bytes], str]:
+    """Copy the chunks into a temporary file, and return it with a path that other processes open.
+
+    Closing the file removes it. On Linux the file has no name, so not even a kill leaves it behind.
+    """
+    descriptors = f"/proc/{os.getpid()}/fd"
+    has_no_name = os.path.realpath("/proc/self/fd") == descriptors
+    create: Any = tempfile.TemporaryFile if has_no_name else tempfile.NamedTemporaryFile
+    with ExitStack() as on_failure:
+        try:
+            file = on_failure.enter_context(create(prefix="latent-assets-"))
+        except OSError as error:
+            raise _no_temporary_file(error) from None
+        _write_all(chunks, file)
+        on_failure.pop_all()
+    return file, f"{descriptors}/{file.fileno()}" if has_no_name else file.name
+
+
+def _write_all(chunks: Iterable[bytes], file: IO[bytes]) -> None:
+    for chunk in chunks:
+        try:
+            file.write(chunk)
+            file.flush()
+        except OSError as error:
+            with suppress(OSError):  # Closing tries the same write again.
+                file.close()
+            raise _no_temporary_file(error) from None
+
+
+def _no_temporary_file(error: OSError) -> NoTemporaryFileError:
+    folder = tempfile.tempdir or "the temporary folder"
+    return NoTemporaryFileError(
+        f"cannot write a temporary file in {folder}: {error.strerror}. "
+        "Make room there, or name another folder in TMPDIR."
+    )
 
 
 class _ChunkReader(io.RawIOBase):

@@ -1,0 +1,127 @@
+"""This module reads one loose file, on disk or in remote storage, and notes the version read."""
+
+import io
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from errno import ELOOP, ENOENT, ENOTDIR, ENXIO, EOPNOTSUPP
+from pathlib import Path
+from typing import BinaryIO, Self
+
+from latent_assets.errors import UnreadableError
+from latent_assets.recipe.file_names import system_name_of
+from latent_assets.remote import is_url, storage_of
+from latent_assets.remote.contract import ObjectInfo
+from latent_assets.remote.streaming import ObjectReader
+from latent_assets.sources import stamps, videos
+from latent_assets.sources.contract import (
+    MAX_SAMPLE_BYTES,
+    Extent,
+    Sample,
+    read_failure,
+    return_or_raise,
+    size_problem,
+    video_size_problem,
+)
+from latent_assets.sources.paths import SourcePath
+from latent_assets.sources.stamps import stamp_sample, total_size
+from latent_assets.sources.streams import chunks_of
+
+_NOT_REGULAR = "not a regular file"
+
+
+@dataclass(slots=True)
+class SourceFile:
+    """Calling a source file returns its bytes, or raises `UnreadableError`.
+
+    `status` is initially the one in the shard's stamp. Reading replaces it with the `fstat` of the
+    open file, so that the store records the version that was really read.
+    """
+
+    path: str
+    status: bytes
+    listed_as: ObjectInfo | None = None
+
+    @classmethod
+    def below(cls, folder: SourcePath, name: str, status: bytes) -> Self:
+        if isinstance(folder, Path):
+            return cls(f"{folder}/{system_name_of(name)}", status)
+        return cls(f"{folder}/{name}", status, folder.info(name))
+
+    def __call__(self) -> bytes:
+        if is_url(self.path):
+            return self._read_object()
+        with self._descriptor(size_problem) as descriptor:
+            with open(descriptor, "rb", buffering=0, closefd=False) as file:
+                data = file.readall()
+            if not stamps.is_same_version(stamps.packed_status(os.fstat(descriptor)), self.status):
+                self.status = stamps.NO_STATUS
+            return data
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """Open the file as a video. A remote one is downloaded once, as it is read twice."""
+        if is_url(self.path):
+            with self._download() as file:
+                yield file
+            return
+        with self._descriptor(video_size_problem) as descriptor:
+            whole = Extent(0, total_size(self.status))
+            with videos.open_extent(descriptor, self.path, whole) as file:
+                yield file
+
+    @contextmanager
+    def _descriptor(self, find_size_problem: Callable[[int], str | None]) -> Iterator[int]:
+        try:
+            # Without O_NONBLOCK, opening a pipe would wait for a writer.
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            try:
+                status = os.fstat(descriptor)
+                self.status = stamps.packed_status(status)
+                if not stat.S_ISREG(status.st_mode):
+                    raise UnreadableError(_NOT_REGULAR)
+                if problem := find_size_problem(status.st_size):
+                    raise UnreadableError(problem)
+                os.set_blocking(descriptor, True)
+                yield descriptor
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            self.status = stamps.file_status(self.path)
+            if isinstance(error, PermissionError):
+                raise UnreadableError("no permission to read it") from None
+            if error.errno in (ENOENT, ENOTDIR, ELOOP) and os.path.islink(self.path):
+                raise UnreadableError("a dead link") from None
+            if error.errno in (ENXIO, EOPNOTSUPP) and not os.path.isfile(self.path):
+                raise UnreadableError(_NOT_REGULAR) from None  # A socket cannot even be opened.
+            raise read_failure(self.path, error) from error
+
+    def _download(self) -> AbstractContextManager[BinaryIO]:
+        try:
+            # Asking the Hub for one file's details would list its whole folder.
+            info = self.listed_as or storage_of(self.path).head(self.path)
+            with io.BufferedReader(ObjectReader(self.path, info)) as file:
+                content = videos.hold_video(info.size, chunks_of(file))
+        except OSError as error:
+            raise read_failure(self.path, error) from None
+        if isinstance(content, videos.StoredVideo):
+            return content.open()
+        return io.BytesIO(return_or_raise(content))
+
+    def _read_object(self) -> bytes:
+        storage = storage_of(self.path)
+        try:
+            data = storage.read(self.path, range(MAX_SAMPLE_BYTES + 1))
+            if len(data) > MAX_SAMPLE_BYTES:
+                raise UnreadableError(size_problem(storage.head(self.path).size))
+        except OSError as error:  # Credentials may have expired, so fail the shard, not the sample.
+            raise read_failure(self.path, error) from None
+        return data
+
+
+def stamp_as_read(sample: Sample) -> str:
+    """Return the sample's stamp for the versions of its files that this process has read."""
+    files = [file for file in (sample.read, sample.read_partner) if isinstance(file, SourceFile)]
+    return stamp_sample(b"".join(file.status for file in files)) if files else sample.stamp
