@@ -13,7 +13,7 @@ MAIN_VIEW = ""
 """The view that a recipe's `image` or `audio` describes has this name in the code."""
 
 
-BUCKET_CROPS = ("bucket",)
+BUCKET_CROPS = ("bucket", "kohya", "musubi", "whole")
 """These values of `crop` give each picture a shape of its own."""
 
 # A column's input is what its rows are computed from: a view, a partner, or the captions. The names
@@ -67,6 +67,12 @@ class Conventions(TypedDict, total=False):
     """The sides of the buckets are multiples of this number."""
     max_aspect: float
     enlarge: bool
+    resolution: list[int]
+    """This width and height take the place of `size` squared."""
+    buckets: str
+    """This key names the rule by which a trainer's crop chooses the bucket."""
+    min_side: int
+    max_side: int
     fit: str
     """This key says how a control image was fitted to its target."""
     fps: float

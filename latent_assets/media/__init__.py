@@ -3,7 +3,7 @@
 from latent_assets.aliases import keep_released_names
 from latent_assets.media.audio.modality import AudioLoader
 from latent_assets.media.contract import INPUT, Arrays, CropBox, Loader, Modality, View
-from latent_assets.media.images.crops import Buckets
+from latent_assets.media.images.buckets import Buckets
 from latent_assets.media.images.decoding import decode_image, decoders_in_use
 from latent_assets.media.images.modality import ImageLoader
 from latent_assets.media.imported.files import FROZEN

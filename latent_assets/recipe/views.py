@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ValidationInfo
 
-from latent_assets.conventions import BUCKET_CROPS, MAIN_VIEW
+from latent_assets.conventions import MAIN_VIEW
 from latent_assets.errors import RecipeError
-from latent_assets.recipe.sections.images import BUCKET_KEYS, ImageSettings
+from latent_assets.recipe.sections.images import ImageSettings, keys_of_other_crops
 
 # A name is a folder in the store, where 32 hex digits would pass for a fingerprint.
 _MAX_NAME_LENGTH = 30
@@ -21,9 +21,11 @@ _EXAMPLE = "`views: {large: {size: 512}}`"
 
 
 def overridden(image: ImageSettings, overrides: Mapping[str, Any]) -> ImageSettings:
-    """Return a view's settings. A square view does not inherit the keys of `image`'s buckets."""
-    has_buckets = overrides.get("crop", image.crop) in BUCKET_CROPS
-    inherited = image.model_dump(exclude=None if has_buckets else BUCKET_KEYS)
+    """Return a view's settings. A view inherits only those keys of `image` that its crop uses."""
+    unused = keys_of_other_crops(str(overrides.get("crop", image.crop)))
+    if "size" in overrides:
+        unused.add("resolution")
+    inherited = image.model_dump(exclude=unused)
     return ImageSettings.model_validate(inherited | dict(overrides))
 
 

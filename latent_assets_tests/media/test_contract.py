@@ -19,7 +19,7 @@ CLIP = sound_file(noise(800), 8000)
 # Each case has the recipe's settings, a file's name and bytes, and the length of its moments.
 CASES = {
     **{
-        crop: ({"image": {"size": 32, "crop": crop, "flip": True}}, "a.JPG", jpeg(0), 0)
+        crop: ({"image": {"size": 256, "crop": crop, "flip": True}}, "a.JPG", jpeg(0), 0)
         for crop in CROP_METHODS
     },
     "audio": ({"audio": {}}, "a.wav", CLIP, 100),

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 from torchvision import transforms
 
-from latent_assets.media.images import crops
+from latent_assets.media.images import crops, resizing
 
 CROPS = {"adm": crops.adm_crop, "bilinear": crops.bilinear_crop, "bicubic": crops.torchvision_crop}
 
@@ -54,7 +54,7 @@ def test_a_thin_image_is_cropped_without_being_enlarged_whole(name, size, monkey
     with monkeypatch.context() as patch:
         patch.setattr(Image.Image, "resize", spy)
         frugal = CROPS[name](image, 32)
-    monkeypatch.setattr(crops, "_MAX_ASPECT_RESIZED_WHOLE", 10**9)
+    monkeypatch.setattr(resizing, "_MAX_ASPECT_RESIZED_WHOLE", 10**9)
     assert areas == [32 * 32]
     assert np.abs(frugal.astype(int) - CROPS[name](image, 32)).max() <= 1
 

@@ -38,6 +38,17 @@ class Picture(NamedTuple):
     would_differ: str | None = None
     """If the image was not corrected, this text says why a viewer shows something else."""
     margins: Margins = NO_MARGINS
+    stored: Image.Image | None = None
+    """This is the image as Pillow loaded it, before it was converted or corrected."""
+    reduction: int = 1
+    """A JPEG was decoded at its size divided by this number."""
+
+    @property
+    def full_size(self) -> tuple[int, int]:
+        """Return the width and the height that `image` would have if it were not reduced."""
+        width = self.image.width - self.margins.left - self.margins.right
+        height = self.image.height - self.margins.top - self.margins.bottom
+        return round(width * self.reduction), round(height * self.reduction)
 
 
 class _RefusedError(UnreadableError):
@@ -94,13 +105,15 @@ def _decode(data: bytes, info: dict[str, Any], corrected: bool, side_needed: int
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image.info.update(info)
+            full_width = image.width
             margins = _reduce(image, side_needed) if side_needed else NO_MARGINS
+            reduction = round(full_width / (image.width - margins.right))
             image.load()
             if corrected:
-                viewed = as_viewed(with_exact_colour_key(image, data))
-                return Picture(viewed, None, margins.as_viewed(image))
+                keyed = with_exact_colour_key(image, data)
+                return Picture(as_viewed(keyed), None, margins.as_viewed(image), keyed, reduction)
             plain = image if image.mode == "RGB" else image.convert("RGB")
-            return Picture(plain, _would_differ(image, data), margins)
+            return Picture(plain, _would_differ(image, data), margins, image, reduction)
     except UnidentifiedImageError:
         raise _RefusedError(_describe_unknown(data)) from None
     except Image.DecompressionBombError:
@@ -131,7 +144,7 @@ def _convert_in_memory(image: Image.Image, corrected: bool) -> Picture:
         raise UnreadableError("the image has no pixels")
     try:
         image.load()
-        return Picture(as_viewed(image) if corrected else image.convert("RGB"))
+        return Picture(as_viewed(image) if corrected else image.convert("RGB"), stored=image)
     except (AssertionError, OSError, ValueError) as error:  # Pillow asserts that a file is open.
         raise UnreadableError(f"the image is closed or damaged ({error!r})") from None
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from latent_assets.conventions import MAIN_VIEW, Conventions
-from latent_assets.errors import RecipeError, UnreadableError, get_logger
+from latent_assets.errors import UnreadableError, get_logger
 from latent_assets.media.contract import (
     INPUT,
     Decoded,
@@ -22,10 +22,17 @@ from latent_assets.media.contract import (
     View,
     describe_counts,
 )
+from latent_assets.media.images.buckets import (
+    crop_settings,
+    describe_buckets,
+    geometry_into,
+    require_resizer,
+    with_bucket_defaults,
+)
 from latent_assets.media.images.crops import CROP_METHODS
 from latent_assets.media.images.decoding import Picture, decode_image, decoded_size, decoders_in_use
-from latent_assets.models.contract import require_multiple
-from latent_assets.recipe import BUCKET_KEYS, ImageSettings, Recipe
+from latent_assets.media.images.resizing import Pixels, Sides
+from latent_assets.recipe import ImageSettings, Recipe
 from latent_assets.sources import IMAGES, Listing
 
 logger = get_logger(__name__)
@@ -36,10 +43,6 @@ _DECODING_CRITERIA = {"corrected": "corrected", "plain": "plain, compared with c
 _OF_A_VIEW = "view "
 # A dataset of mixed shapes fills about this many buckets.
 _USUAL_BUCKETS = 50
-_COARSEST_STEP = 64
-_STEPS_PER_SIDE = 16
-# Without a VAE, the buckets are those that most VAEs would get, so that one can be added later.
-_USUAL_DOWNSAMPLING = 8
 
 
 @dataclass(frozen=True)
@@ -47,21 +50,20 @@ class ImageLoader(Loader):
     """This loader gives a crop of (height, width, 3) in uint8. Buckets need `settings.step`."""
 
     settings: ImageSettings
+    resizes_with_alpha: bool = False
+    """If True, the alpha channel weighs the colours during resizing, as it does in a trainer."""
 
     @property
     def samples_per_call(self) -> int:
-        return 4 if self.settings.crop == "bucket" else 16  # Buckets tend to be large.
+        return 4 if self.settings.has_buckets else 16  # Buckets tend to be large.
 
     @property
     def criteria(self) -> str:
         image = self.settings
-        if image.crop != "bucket":
+        if not image.has_buckets:
             return _DECODING_CRITERIA[image.decode]
         # The crop boxes in a sample table depend on the buckets.
-        return (
-            f"{_DECODING_CRITERIA[image.decode]}, Buckets(size={image.size}, step={image.step}, "
-            f"max_aspect={image.max_aspect}, enlarges={image.enlarge})"
-        )
+        return f"{_DECODING_CRITERIA[image.decode]}, {describe_buckets(image)}"
 
     def accepts_what_passed(self, criteria: str) -> bool:
         return _lacks_only_views(self.criteria, criteria)
@@ -83,8 +85,26 @@ class ImageLoader(Loader):
         return decode_image(file, corrected=is_corrected, side_needed=self.side_needed)
 
     def cut(self, picture: Picture) -> Decoded:
-        pixels, box = CROP_METHODS[self.settings.crop].cut(picture, self.settings)
-        return Decoded({INPUT: pixels}, picture.would_differ, box)
+        pixels, box = CROP_METHODS[self.settings.crop].cut(self._to_resize(picture), self.settings)
+        return Decoded({INPUT: _without_alpha(pixels)}, picture.would_differ, box)
+
+    def cut_into(self, picture: Picture, bucket: Sides) -> Decoded:
+        """Cut a picture of any size to a given bucket, in the manner of the settings' crop."""
+        geometry = geometry_into(self.settings, picture.image.size, bucket)
+        pixels = geometry.cut(self._to_resize(picture).image)
+        return Decoded({INPUT: _without_alpha(pixels)}, picture.would_differ, geometry.box)
+
+    def _to_resize(self, picture: Picture) -> Picture:
+        stored = picture.stored
+        if not (self.resizes_with_alpha and stored and stored.has_transparency_data):
+            return picture
+        if self.settings.crop == "musubi" and stored.mode != "RGBA":
+            return picture  # musubi converts the other modes to RGB first.
+        return picture._replace(image=stored.convert("RGBA"))
+
+
+def _without_alpha(pixels: Pixels) -> Pixels:
+    return np.ascontiguousarray(pixels[..., :3]) if pixels.shape[2:] == (4,) else pixels
 
 
 @dataclass(frozen=True)
@@ -113,7 +133,7 @@ class ViewsLoader(Loader):
         if any(other.settings.decode != main.settings.decode for other in self.loaders.values()):
             parts.append("both corrected and plain")
         for view, loader in sorted(self.loaders.items()):
-            if view != MAIN_VIEW and loader.settings.crop == "bucket":
+            if view != MAIN_VIEW and loader.settings.has_buckets:
                 parts.append(f"{_OF_A_VIEW}{view}: {loader.criteria}")
         return "; ".join(parts)
 
@@ -157,22 +177,29 @@ class Images(Modality):
     one_sample = "an image"
 
     def __init__(self, recipe: Recipe) -> None:
-        self._settings = recipe.image
-        self.image_size = recipe.image.size
-        self.pixels_per_sample = recipe.image.size**2
-        self.usual_shapes = _USUAL_BUCKETS if recipe.image.crop == "bucket" else 1
+        self._settings = image = recipe.cropping
+        self.image_size = image.size
+        self.pixels_per_sample = image.size**2
+        self.usual_shapes = _USUAL_BUCKETS if image.has_buckets and image.buckets != "one" else 1
+        # musubi always resizes an alpha channel with the colours, and kohya does so for a mask.
+        has_alpha_mask = bool(recipe.mask and recipe.mask.alpha)
+        keeps_alpha = image.crop == "musubi" or (image.crop == "kohya" and has_alpha_mask)
+        self._resizes_with_alpha = keeps_alpha and image.decode == "plain"
 
     def loader(self, listing: Listing | None, vae: Conventions) -> ImageLoader:
-        return ImageLoader(_with_bucket_step(self._settings, vae))
+        require_resizer(self._settings)
+        return ImageLoader(with_bucket_defaults(self._settings, vae), self._resizes_with_alpha)
 
     def views(self, vae: Conventions) -> list[View]:
-        image = _with_bucket_step(self._settings, vae)
-        # `flip` itself is left out, so that turning it on keeps the plain columns.
-        unused = {"flip"} if image.crop == "bucket" else {"flip", *BUCKET_KEYS}
+        image = with_bucket_defaults(self._settings, vae)
+        further: dict[str, Any] = {"code_version": _CODE_VERSION}
+        if self._resizes_with_alpha:
+            further["resized_with_alpha"] = True
 
         def view(name: str, is_mirrored: bool) -> View:
-            shown = image.model_dump(exclude=unused) | {"mirrored": is_mirrored}
-            settings = {"image": shown | {"code_version": _CODE_VERSION}}
+            # `flip` itself is left out, so that turning it on keeps the plain columns.
+            shown = crop_settings(image) | {"mirrored": is_mirrored}
+            settings = {"image": shown | further}
             return View(name, settings, cast(Conventions, shown), is_mirrored=is_mirrored)
 
         return [view("", False), view("flip", True)] if image.flip else [view("", False)]
@@ -193,19 +220,3 @@ class Images(Modality):
             return image.transpose(1, 2, 0).clip(0, 1)
 
         return Display(lambda crop: crop.astype(np.float32) / 255, of_decoded)
-
-
-def _with_bucket_step(image: ImageSettings, vae: Conventions) -> ImageSettings:
-    """Choose the step of the buckets' sides, unless the recipe gives one, and check it."""
-    if image.crop != "bucket":
-        return image
-    # Denoisers take patches of 2x2 latents. A coarser step gives fewer and fuller buckets.
-    step = image.step or 2 * vae.get("downsampling", _USUAL_DOWNSAMPLING)
-    coarsest = min(_COARSEST_STEP, image.size / _STEPS_PER_SIDE)
-    while not image.step and 2 * step <= coarsest and image.size % (2 * step) == 0:
-        step *= 2
-    needed = vae.get("downsampling", 1) * vae.get("fold", 1)
-    if step % needed:
-        raise RecipeError(f"image.step is {step}, but this VAE needs a multiple of {needed}.")
-    require_multiple(image.size, step, f"the buckets' sides are multiples of {step} (image.step)")
-    return image.model_copy(update={"step": step})

@@ -150,14 +150,15 @@ class ImportedCache(Modality):
 def as_reusing_repa(recipe: Recipe, root: SourcePath) -> Recipe:
     """Adapt the recipe to a source that has turned out to be a REPA dataset, with moments."""
     vae = recipe.vae
-    if vae is None or recipe.views:
-        asked = "`views`" if recipe.views else "`vae: none`"
+    further = [f"`{key}`" for key in ("views", "controls", "mask") if getattr(recipe, key)]
+    if vae is None or further:
+        asked = further[0] if further else "`vae: none`"
         raise RecipeError(
             f"{root} is a REPA dataset, whose moments would be reused, but the recipe has {asked}. "
             f"To encode its images anew, name {root / CROPS}."
         )
     is_repas_preset = (recipe.preset or "repa").startswith("repa")
-    is_repas_input = vae.pixel_range == (-1, 1) and recipe.image.crop != "bucket"
+    is_repas_input = vae.pixel_range == (-1, 1) and not recipe.image.has_buckets
     if not (is_repas_preset and is_repas_input and vae.attention == "full"):
         raise RecipeError(
             f"{root} is a REPA dataset, whose moments would be reused, but the recipe asks for "
