@@ -86,6 +86,8 @@ class Network(NamedTuple):
     """If float16 fails, only these layers run in it, rescaled. Each maps to its output dtype."""
     is_from_factory: bool = False
     """A user's module may fail in half precision or in the channels-last memory format."""
+    keeps_saved_types: bool = False
+    """Such a body computes in float32, but holds its matrices as `saved_types.py` describes."""
 
 
 class Workload(NamedTuple):

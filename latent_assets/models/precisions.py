@@ -19,6 +19,7 @@ from latent_assets.models.contract import FormUsed, Model, Network
 from latent_assets.models.device import Device
 from latent_assets.models.fast_paths import in_type
 from latent_assets.models.rescaling import rescaled
+from latent_assets.models.saved_types import InHalfPrecision, place_what_fits
 from latent_assets.recipe import Precision
 
 logger = get_logger(__name__)
@@ -79,6 +80,8 @@ class LoadedModel:
         return Mode(body)
 
     def release_float32_if_large(self) -> None:
+        if self.network.keeps_saved_types:
+            return
         if sum(weight.nbytes for weight in self.network.body.parameters()) >= LARGE_BYTES:
             self.has_float32 = False
             self.network = self.network._replace(body=torch.nn.Identity())
@@ -88,7 +91,9 @@ class LoadedModel:
         dtype = HALF_TYPES.get(mode.precision, torch.float32)
         with self.device.arithmetic(mode.precision, is_recurring):
             fed = self.network.prepare(inputs)
-            output = mode.body(fed.to(dtype) if fed.is_floating_point() else fed)
+            if isinstance(fed, Tensor) and fed.is_floating_point():
+                fed = fed.to(dtype)
+            output = mode.body(fed)
         return output if isinstance(output, tuple) else (output,)
 
     def warn(self, predicate: str) -> None:
@@ -100,7 +105,10 @@ class LoadedModel:
         network, device = self._model.load(), self.device
         try:
             network.prepare.to(device.torch_device)
-            device.place(network.body, keeps_layout=network.is_from_factory)
+            if network.keeps_saved_types:
+                place_what_fits(network.body, device, self.name)
+            else:
+                device.place(network.body, keeps_layout=network.is_from_factory)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -165,6 +173,8 @@ class Trial:
         body, network = self._exact.body, self._model.network
         if precision == RESCALED:
             body = rescaled(body, network.rescalable, lambda watched: self._run(Mode(watched)))
+        elif precision in HALF_TYPES and network.keeps_saved_types:
+            body = InHalfPrecision(body, HALF_TYPES[precision], self._model.device)
         elif precision in HALF_TYPES:
             kept = network.too_large_for_float16 if precision == "float16" else ()
             body = in_type(body, HALF_TYPES[precision], kept)

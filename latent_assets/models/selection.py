@@ -103,7 +103,7 @@ class ModeSelector:
     def _step_down(self, overflowed: Tensor, batch: Tensor) -> None:
         """Fall back to a slower mode, validated on the rows that overflowed and on others."""
         count, failed = self._model.device.samples_checked, self._plain.precision
-        if overflowed.shape[1:] == batch.shape[1:]:
+        if isinstance(batch, Tensor) and overflowed.shape[1:] == batch.shape[1:]:
             overflowed = torch.cat([overflowed[: count // 2], batch])
         before = self._chosen, self._plain
         self._is_fixed, self._overflows = False, _Overflows()

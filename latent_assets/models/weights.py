@@ -1,6 +1,6 @@
 """This module reads weights without running pickled code, and loads them strictly."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -21,16 +21,21 @@ from latent_assets.models.repository import ModelFiles
 Tensors = dict[str, torch.Tensor]
 
 
-def read_weights(files: ModelFiles, keys: KeyMap) -> Tensors:
-    """Return the wanted tensors under the module's names, with floats as float32."""
+def _in_float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
+def read_weights(
+    files: ModelFiles, keys: KeyMap, copy: Callable[[torch.Tensor], torch.Tensor] = _in_float32
+) -> Tensors:
+    """Return the wanted tensors under the module's names. By default, floats become float32."""
     wanted = keys.resolve([name for path in files.weights for name in tensor_shapes(path)])
     tensors = {}
     for path in files.weights:
         with reading_weights(path):
             for name, tensor in _read_file(path, wanted):
                 # The tensor is copied, so that nothing stays mapped to a file that may change.
-                dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-                tensors[wanted[name]] = tensor.to(dtype, copy=True)
+                tensors[wanted[name]] = copy(tensor)
     return tensors
 
 

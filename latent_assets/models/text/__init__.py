@@ -1,1 +1,1 @@
-"""This package runs T5's and CLIP's text encoders through transformers."""
+"""This package turns captions into prompts and tokens, and runs text encoders on them."""

@@ -2,31 +2,36 @@
 
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from latent_assets.conventions import Conventions
 from latent_assets.errors import ModelError, RecipeError
+from latent_assets.models.checkpoints import KeyMap
 from latent_assets.models.contract import Description, Network
-from latent_assets.models.repository import (
-    ModelFiles,
-    NoAccessError,
-    Repository,
-    configured,
-    find_files,
-    first_complete,
-    open_repository,
-    read_json,
-    usual_weight_names,
+from latent_assets.models.repository import ModelFiles, configured, find_files, usual_weight_names
+from latent_assets.models.text.architectures import (
+    FAMILIES,
+    MODULE_NAMES,
+    VISION_TOWER,
+    WITH_VISION,
+    Checkpoint,
+    language_model_keys,
+)
+from latent_assets.models.text.prompts import prompt_format
+from latent_assets.models.text.tokenizer_files import (
+    CHAT_TEMPLATE,
+    IMAGE_PROCESSOR_FILES,
+    PROCESSORS_CHAT_TEMPLATE,
+    find_tokenizer,
+    transformers_pools_at_the_end,
 )
 from latent_assets.recipe import TextSettings
-from latent_assets.strictness import warn_or_refuse
 
 if TYPE_CHECKING:
-    from latent_assets.models.text.network import Tokenize
+    from latent_assets.models.text.tokenizing import PromptTokenizer
 
 # Bump this version when a code change alters the computed values.
 _CODE_VERSION = 1
@@ -34,111 +39,157 @@ _CODE_VERSION = 1
 # token is not the end-of-text token, so that columns that were already correct stay valid.
 _POOLING_CODE_VERSION = 2
 
-_FAMILIES = {"t5": "t5", "clip": "clip", "clip_text_model": "clip"}
 # These config keys give the width, the layers and the vocabulary, with transformers' defaults.
 _SIZES = {
     "t5": {"d_model": 512, "num_layers": 6, "vocab_size": 32128},
     "clip": {"hidden_size": 512, "num_hidden_layers": 12, "vocab_size": 49408},
 }
-_T5_LENGTH = 512
-# transformers prefers this file to any other vocabulary.
-_WHOLE_TOKENIZER = "tokenizer.json"
-_CONFIG, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
-_SETTINGS = _CONFIG, _SPECIAL_TOKENS, "added_tokens.json"
-# A family's tokenizer needs all the files of one of these vocabularies.
-_VOCABULARIES = {
-    "t5": [[_WHOLE_TOKENIZER], ["spiece.model"]],
-    "clip": [["vocab.json", "merges.txt"], [_WHOLE_TOKENIZER]],
-}
-# With this `eos_token_id`, which most published configs have, transformers pools at the highest
-# token id in the text. With any other value, it pools at the token with that id.
-_LEGACY_END = 2
-_DEFAULT_END, _DEFAULT_END_NUMBER = "<|endoftext|>", 49407
+_USUAL_LENGTH = 512
+# While the precision of a T5 or a CLIP is chosen, the device holds it in float32 and in 16 bits.
+_BYTES_IN_TWO_TYPES = 4 + 2
+_T5_AND_CLIP_KEYS = KeyMap(wanted=r"(?!decoder\.|lm_head\.|vision_model\.)")
 
 
 class TextEncoder:
     """A text encoder gives a row for each token, and then one for the pooled output if it has one.
 
-    All rows are zero-padded to the larger of the hidden width and the pooled width.
+    All rows are zero-padded to the larger of the stored states' width and the pooled width.
     """
 
     def __init__(self, settings: TextSettings, strict: bool = False) -> None:
         if not find_spec("transformers"):
             raise RecipeError("`text` needs the extra latent-assets[text]. Install it.")
         self.settings = settings
-        subfolders = ("", "text_encoder") if settings.subfolder is None else [settings.subfolder]
-        if os.path.isabs(settings.model) and os.path.isfile(settings.model):
-            raise ModelError(
-                f"{settings.model} is a file, but a text encoder needs its config and tokenizer "
-                "too. Give its folder, and choose among the files there with `variant`."
-            )
-        names = usual_weight_names("model.safetensors", "pytorch_model.bin", settings.variant)
-        self.files = files = find_files(settings.model, names, subfolders, settings.revision)
-        kind = files.config.get("model_type", "")
-        if kind not in _FAMILIES:
-            raise ModelError(
-                f"{settings.model} is {f'a {kind} model' if kind else 'of no stated type'}. "
-                "The text encoders that work are T5's and CLIP's, as transformers saves them."
-            )
-        self.family = _FAMILIES[kind]
+        self.files = files = _find_model(settings)
+        self.family = FAMILIES[files.config["model_type"]]
+        self.prompt = prompt_format(settings)
+        self.masks_padding = bool(settings.padded and settings.mask_padding)
         has_projection = "CLIPTextModelWithProjection" in (files.config.get("architectures") or ())
         self.is_projected = has_projection if settings.projection is None else settings.projection
         text_config = files.config.get("text_config") or files.config
-        sizes = configured(text_config, _SIZES[self.family])
-        self.width, self.layers, self.vocabulary_size = sizes.values()
+        self._checkpoint = Checkpoint(files)
+        if self.family in _SIZES:
+            sizes = tuple(configured(text_config, _SIZES[self.family]).values())
+        else:
+            sizes = self._checkpoint.sizes(MODULE_NAMES[self.family])
+        self.width, self.layers, self.vocabulary_size = sizes
         self.pooled_width, self.positions = None, None
         if self.family == "clip":
             projected_width = files.config.get("projection_dim", 512)
             self.pooled_width = projected_width if self.is_projected else self.width
             self.positions = text_config.get("max_position_embeddings", 77)
-        self.max_length = settings.max_length or self.positions or _T5_LENGTH
-        self._check(self.layers, self.positions)
-        folder = settings.tokenizer
-        if folder is None:
-            parent, name = posixpath.split(files.subfolder)
-            folder = posixpath.join(parent, name.replace("text_encoder", "tokenizer"))
-        self.tokenizer = _find_tokenizer(files, folder, self.family, strict)
-        self.description = self._describe(files)
+        self.max_length: int = settings.max_length or self.positions or _USUAL_LENGTH
+        self.stored_layers = self._find_stored_layers()
+        """These indices into transformers' `hidden_states` are counted from the start."""
+        self.stored_width: int = self.width * len(self.stored_layers)
+        self._check()
+        self.tokenizer = self._find_tokenizer(strict)
+        self.description = self._describe()
         self.pooled_description = self._describe_pooled(text_config)
+        self.mask_description = self._describe_mask()
+
+    @property
+    def device_bytes(self) -> int:
+        """Estimate the most memory that the weights take on a device with room for all of them."""
+        checkpoint = self._checkpoint
+        if self.family in _SIZES:
+            return _BYTES_IN_TWO_TYPES * checkpoint.count_weights(_T5_AND_CLIP_KEYS)
+        weights = checkpoint.count_weights(self.keys)
+        if self.settings.sees_controls:
+            weights += checkpoint.count_weights(VISION_TOWER)
+        return round(weights * checkpoint.bytes_per_weight())
+
+    @property
+    def depth(self) -> int:
+        """Return how many of a language model's layers are loaded."""
+        return max(*self.stored_layers, 1)
+
+    @property
+    def keys(self) -> KeyMap:
+        """Return the keys of a language model's tensors that the stored states depend on."""
+        has_final_norm = self.layers in self.stored_layers
+        return language_model_keys(MODULE_NAMES[self.family], self.depth, has_final_norm)
 
     def load(self) -> Network:
-        from latent_assets.models.text.network import load_network
+        from latent_assets.models.text.language_model import load_language_model
+        from latent_assets.models.text.network import load_t5_or_clip
 
-        end_of_text = self._loaded_tokenizer.eos_token_id if self.family == "clip" else None
-        projection = self.pooled_width if self.is_projected else None
-        return load_network(self.files, self.settings, end_of_text, projection)
+        return load_t5_or_clip(self) if self.family in _SIZES else load_language_model(self)
 
-    def load_tokenizer(self) -> "Tokenize":
-        from latent_assets.models.text.network import tokenize
-
-        return partial(tokenize, self._loaded_tokenizer, self.max_length, self.settings.padded)
+    def load_tokenizer(self) -> "PromptTokenizer":
+        """Return the function from captions to their tokens. Only the first call loads it."""
+        return self._loaded_tokenizer
 
     @cached_property
-    def _loaded_tokenizer(self) -> Any:
-        from latent_assets.models.text.network import load_tokenizer
+    def _loaded_tokenizer(self) -> "PromptTokenizer":
+        from latent_assets.models.text.tokenizing import PromptTokenizer
 
-        return load_tokenizer(self.tokenizer, self.family)
+        return PromptTokenizer(self)
 
-    def _check(self, layers: int, positions: int | None) -> None:
-        name, layer = self.settings.name, self.settings.layer
-        if positions and self.max_length > positions:
+    def _find_stored_layers(self) -> tuple[int, ...]:
+        chosen = -1 if self.settings.layer is None else self.settings.layer
+        indices = chosen if isinstance(chosen, tuple) else (chosen,)
+        name, count = self.settings.name, self.layers
+        for layer in indices:
+            if not -count - 1 <= layer <= count:
+                raise RecipeError(f"the layer of {name} is {layer}, but it has {count} layers.")
+        return tuple(layer % (count + 1) for layer in indices)
+
+    def _check(self) -> None:
+        name, kind = self.settings.name, self.files.config["model_type"]
+        if self.positions and self.max_length + self.prompt.drop > self.positions:
+            dropped = f" after {self.prompt.drop} dropped tokens" if self.prompt.drop else ""
             raise RecipeError(
-                f"the max_length of {name} is {self.max_length}, but the model has only "
-                f"{positions} positions."
+                f"the max_length of {name} is {self.max_length}{dropped}, but the model has only "
+                f"{self.positions} positions."
             )
-        if layer is not None and not -layers - 1 <= layer <= layers:
-            raise RecipeError(f"the layer of {name} is {layer}, but it has {layers} layers.")
         if self.settings.projection and self.family != "clip":
-            raise RecipeError(f"projection is for CLIP, but {name} is a T5.")
+            raise RecipeError(f"projection is for CLIP, but {name} is a {kind} model.")
+        if self.settings.sees_controls and kind != WITH_VISION:
+            raise RecipeError(
+                f"{name} has `sees_controls`, which needs a {WITH_VISION} model, but it is a "
+                f"{kind} model."
+            )
 
-    def _describe(self, files: ModelFiles) -> Description:
-        chosen: Conventions = {
+    def _find_tokenizer(self, strict: bool) -> ModelFiles:
+        sees_controls, folder = self.settings.sees_controls, self.settings.tokenizer
+        if folder is None:
+            parent, name = posixpath.split(self.files.subfolder)
+            usual = "processor" if sees_controls else "tokenizer"
+            folder = posixpath.join(parent, name.replace("text_encoder", usual))
+        further: list[str] = []
+        if self.prompt.chat:
+            further += CHAT_TEMPLATE, PROCESSORS_CHAT_TEMPLATE
+        if sees_controls:
+            further += IMAGE_PROCESSOR_FILES
+        found = find_tokenizer(self.files, folder, self.family, further, strict)
+        if sees_controls and not any(path.name in IMAGE_PROCESSOR_FILES for path in found.weights):
+            raise ModelError(
+                f"{found.name} has no {posixpath.join(folder, IMAGE_PROCESSOR_FILES[0])}, which "
+                "says how to prepare the control images. Give its folder as `tokenizer`."
+            )
+        return found
+
+    def _describe(self) -> Description:
+        files, settings = self.files, self.settings
+        chosen: dict[str, Any] = {
             "family": self.family,
             "max_length": self.max_length,
-            "layer": self.settings.layer,
-            "padded": self.settings.padded,
+            "layer": list(settings.layer) if isinstance(settings.layer, tuple) else settings.layer,
+            "padded": settings.padded,
             "projection": self.is_projected,
         }
+        # These keys are left out unless they apply, so that released fingerprints stay the same.
+        later = {
+            "mask_padding": self.masks_padding,
+            "padding_side": settings.padding_side if settings.padded else None,
+            "sees_controls": settings.sees_controls,
+            "prompt": self.prompt.changes,
+        }
+        chosen |= {key: value for key, value in later.items() if value}
+        conventions = {"model": files.name, "revision": files.commit, **chosen}
+        if settings.style:
+            conventions["style"] = settings.style
         incidental = ("transformers_version", "dtype", "torch_dtype", "architectures")
         config = {k: v for k, v in files.config.items() if k not in incidental and k[:1] != "_"}
         return Description(
@@ -149,9 +200,9 @@ class TextEncoder:
                 "tokenizer": self.tokenizer.digest(),
                 "code_version": _CODE_VERSION,
             },
-            conventions={"model": files.name, "revision": files.commit, **chosen},
+            conventions=cast(Conventions, conventions),
             dimensions=("position", "channel"),
-            shape=(None, self.width),
+            shape=(None, self.stored_width),
         )
 
     def _describe_pooled(self, text_config: dict[str, Any]) -> Description | None:
@@ -162,94 +213,30 @@ class TextEncoder:
             settings = settings | {"pooling_code_version": _POOLING_CODE_VERSION}
         return replace(self.description, settings=settings, dimensions=("channel",), shape=(width,))
 
-
-def _find_tokenizer(model: ModelFiles, subfolder: str, family: str, strict: bool) -> ModelFiles:
-    """Return the vocabulary files, followed by those optional tokenizer files that exist."""
-    repository = open_repository(model.name, None, model.commit)
-
-    def below(names: Sequence[str]) -> list[str]:
-        return [posixpath.join(subfolder, name) for name in names]
-
-    choices = [below(names) for names in _VOCABULARIES[family]]
-    optional = below([_WHOLE_TOKENIZER, *_SETTINGS])
-    if vocabulary := first_complete(choices, repository.cached):
-        try:
-            others = [repository.fetch(name) for name in optional]
-        except NoAccessError:
-            # Other tools fill the cache without always noting which files do not exist, and such
-            # a cache must work without a network.
-            doubt = _doubt(repository, optional, family)
-            warn_or_refuse(doubt, strict=strict, error=ModelError)
-            others = [repository.cached(name) for name in optional]
-    else:
-        # Fetch the settings first. Otherwise an interrupted download could leave only the
-        # vocabulary, which a later offline run would mistake for the complete tokenizer.
-        settings = {name: repository.fetch(name) for name in below(_SETTINGS)}
-        vocabulary = repository.require(choices)
-        others = [repository.fetch(optional[0]), *settings.values()]
-    found = dict.fromkeys(path for path in (*vocabulary.values(), *others) if path)
-    return ModelFiles(model.name, {}, list(found), model.commit, subfolder)
+    def _describe_mask(self) -> Description | None:
+        if not self.settings.text_mask:
+            return None
+        return replace(self.description, dimensions=("position",), shape=(None,))
 
 
-def _doubt(repository: Repository, optional: list[str], family: str) -> str:
-    """Name the files that the cache lacks, but that the hub has or may have."""
-    uncached = [name for name in optional if not repository.cached(name)]
-    doubtful = [name for name in uncached if repository.has(name) is not False]
-    doubt = (
-        f"The Hugging Face Hub cannot be asked about {repository.location}, and the cache lacks "
-        f"{' and '.join(doubtful)}. If the model's tokenizer needs such a file, the embeddings "
-        "are wrong."
-    )
-    for name in doubtful:
-        if family == "clip" and posixpath.basename(name) == _CONFIG:
-            doubt += (
-                f" Without {name}, a CLIP gets the default pad token, which is wrong for SDXL's "
-                "second text encoder and for that of SD 2."
-            )
-    return f"{doubt} Run once with access to the hub to settle that."
-
-
-def transformers_pools_at_the_end(
-    config: dict[str, Any], vocabulary_size: int, tokenizer: ModelFiles
-) -> bool:
-    """Tell whether transformers pools a CLIP at the text's end. `config` is the text model's."""
-    files = {path.name: read_json(path) for path in tokenizer.weights if path.suffix == ".json"}
-    settings = files.get(_CONFIG, {}) | files.get(_SPECIAL_TOKENS, {})
-    try:
-        numbers = _numbers_by_token(files)
-    except (AttributeError, KeyError, TypeError, ValueError):
+def _find_model(settings: TextSettings) -> ModelFiles:
+    if os.path.isabs(settings.model) and os.path.isfile(settings.model):
         raise ModelError(
-            f"the files in {tokenizer.weights[0].parent} are not those of a CLIP tokenizer. "
-            "Check `tokenizer`, or fetch the model again."
-        ) from None
-    end = numbers.get(next(_tokens_in(settings.get("eos_token")), _DEFAULT_END))
-    stated: object = config.get("eos_token_id", _DEFAULT_END_NUMBER)
-    if end is None or stated != _LEGACY_END:
-        return stated == end
-    # A special token that the vocabulary lacks is given the next free id.
-    special = (value for key, value in settings.items() if key.endswith(("_token", "_tokens")))
-    has_unnumbered = any(token not in numbers for token in _tokens_in(list(special)))
-    has_later_tokens = has_unnumbered or max(numbers.values()) > end
-    return not (has_later_tokens and vocabulary_size > end + 1)
-
-
-def _numbers_by_token(files: dict[str, dict[str, Any]]) -> dict[str, int]:
-    whole = files.get(_WHOLE_TOKENIZER, {})
-    numbers: dict[str, int] = whole.get("model", {}).get("vocab") or files.get("vocab.json", {})
-    listed = files.get(_CONFIG, {}).get("added_tokens_decoder", {})
-    return (
-        numbers
-        | files.get("added_tokens.json", {})
-        | {token["content"]: token["id"] for token in whole.get("added_tokens", ())}
-        | {token["content"]: int(number) for number, token in listed.items()}
-    )
-
-
-def _tokens_in(value: object) -> Iterator[str]:
-    """Yield a setting's tokens, each of which is a text or an object with its `content`."""
-    match value:
-        case str(token) | {"content": str(token)}:
-            yield token
-        case list() | dict():
-            for each in value.values() if isinstance(value, dict) else value:
-                yield from _tokens_in(each)
+            f"{settings.model} is a file, but a text encoder needs its config and tokenizer "
+            "too. Give its folder, and choose among the files there with `variant`."
+        )
+    subfolders = ("", "text_encoder") if settings.subfolder is None else [settings.subfolder]
+    names = usual_weight_names("model.safetensors", "pytorch_model.bin", settings.variant)
+    files = find_files(settings.model, names, subfolders, settings.revision)
+    kind = files.config.get("model_type", "")
+    if kind not in FAMILIES:
+        raise ModelError(
+            f"{settings.model} is {f'a {kind} model' if kind else 'of no stated type'}. The text "
+            f"encoders that work are these, as transformers saves them: {', '.join(FAMILIES)}."
+        )
+    if FAMILIES[kind] not in _SIZES and files.config.get("quantization_config"):
+        raise ModelError(
+            f"{settings.model} has quantized weights, which are not supported. Give the model "
+            "that it was made from."
+        )
+    return files

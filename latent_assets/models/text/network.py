@@ -1,124 +1,106 @@
-"""This module loads a text encoder and its tokenizer with transformers."""
+"""This module loads a T5 or a CLIP in float32, and holds what all text networks share."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from latent_assets.errors import ModelError, abridge, first_line
+from latent_assets.errors import abridge
 from latent_assets.models.contract import NO_TOKEN, Network
 from latent_assets.models.cpu.linear import faster_linear
-from latent_assets.models.repository import ModelFiles
+from latent_assets.models.text.loading import loading
 from latent_assets.models.weights import misfit
-from latent_assets.recipe import TextSettings
+
+if TYPE_CHECKING:
+    from latent_assets.models.text.encoder import TextEncoder
 
 
-class Tokens(NamedTuple):
-    ids: list[int]
-    is_truncated: bool
-    has_unknown_tokens: bool
+class TextNetwork(torch.nn.Module):
+    """A text network turns (B, T) token ids into (B, stored tokens, channels).
 
+    The id `NO_TOKEN` marks the padding that is hidden from the attention.
+    """
 
-Tokenize = Callable[[Sequence[str]], list[Tokens]]
-
-
-class _Embeddings(torch.nn.Module):
-    """This layer turns (B, T) token ids, padded with `NO_TOKEN`, into rows of embeddings."""
-
-    def __init__(self, model: Any, layer: int | None, end_of_text: Any) -> None:
+    def __init__(self, encoder: "TextEncoder") -> None:
         super().__init__()
-        self.model, self.layer, self.end_of_text = model, layer, end_of_text
-        self.is_clip, self.is_projected = end_of_text is not None, hasattr(model, "text_projection")
+        tokenizer = encoder.load_tokenizer()
+        self.stored_layers, self.dropped = encoder.stored_layers, tokenizer.dropped
+        self.stores_hidden_padding = encoder.masks_padding
+        self.pad_token = tokenizer.tokenizer.pad_token_id if encoder.masks_padding else 0
+
+    def unmarked(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the ids that the model reads, and the attention mask."""
+        mask = ids != NO_TOKEN
+        return ids.masked_fill(~mask, self.pad_token), mask
+
+    def stored_states(self, layers: Sequence[Tensor], mask: Tensor) -> Tensor:
+        """Join the layers' states, zero those that only fill the batch, and drop the prefix."""
+        states = torch.cat(list(layers), -1)
+        if not self.stores_hidden_padding:
+            states = states.masked_fill(~mask[..., None], 0)
+        if not self.dropped:
+            return states
+        return torch.cat([states[:, : self.dropped.start], states[:, self.dropped.stop :]], 1)
+
+
+class _T5OrClip(TextNetwork):
+    """A CLIP's pooled output follows its states, as one more row."""
+
+    def __init__(self, encoder: "TextEncoder", model: Any) -> None:
+        super().__init__(encoder)
+        self.model, self.end_of_text = model, encoder.load_tokenizer().tokenizer.eos_token_id
+        self.is_clip, self.is_projected = encoder.family == "clip", encoder.is_projected
+        # The last of a CLIP's `hidden_states` lacks the final norm, so `layer: -1` is not None.
+        self.has_layers = encoder.settings.layer is not None
 
     def forward(self, ids: Tensor) -> Tensor:
-        mask = ids != NO_TOKEN
-        # CLIP's attention is causal, so trailing padding needs no mask.
+        ids, mask = self.unmarked(ids)
+        # CLIP's attention is causal, so the padding that only fills the batch needs no mask.
+        needs_mask = self.stores_hidden_padding or not self.is_clip
         output = self.model(
-            ids.clamp(min=0),
-            attention_mask=None if self.is_clip else mask,
-            output_hidden_states=self.layer is not None,
+            ids, attention_mask=mask if needs_mask else None, output_hidden_states=self.has_layers
         )
-        states = (
-            output.last_hidden_state if self.layer is None else output.hidden_states[self.layer]
-        )
-        parts = [states.masked_fill(~mask[..., None], 0)]
+        layers = [output.last_hidden_state]
+        if self.has_layers:
+            layers = [output.hidden_states[layer] for layer in self.stored_layers]
+        parts = [self.stored_states(layers, mask)]
         if self.is_clip:
-            parts.append(self._pool(ids, output.last_hidden_state))
+            parts.append(self._pool(ids, mask, output.last_hidden_state))
         width = max(part.shape[-1] for part in parts)
         return torch.cat([functional.pad(part, (0, width - part.shape[-1])) for part in parts], 1)
 
-    def _pool(self, ids: Tensor, states: Tensor) -> Tensor:
+    def _pool(self, ids: Tensor, mask: Tensor, states: Tensor) -> Tensor:
         """Pool at the first end-of-text token, which the padding may repeat.
 
         With most configs, transformers pools at the highest id, which is wrong for added tokens.
         """
-        ends = ids.eq(self.end_of_text).int().argmax(1)
+        ends = (ids.eq(self.end_of_text) & mask).int().argmax(1)
         pooled = states.take_along_dim(ends[:, None, None], 1)
         return self.model.text_projection(pooled) if self.is_projected else pooled
 
 
-def load_network(
-    files: ModelFiles, settings: TextSettings, end_of_text: int | None, projection: int | None
-) -> Network:
-    """Load a T5, or a CLIP if it has an `end_of_text` token. `projection` is the pooled width."""
-    options: dict[str, Any] = {"variant": settings.variant or None}
-    kind: Any = transformers.T5EncoderModel if end_of_text is None else transformers.CLIPTextModel
-    if projection:
+def load_t5_or_clip(encoder: "TextEncoder") -> Network:
+    files = encoder.files
+    options: dict[str, Any] = {"variant": encoder.settings.variant or None}
+    kind: Any = (
+        transformers.T5EncoderModel if encoder.family == "t5" else transformers.CLIPTextModel
+    )
+    if encoder.is_projected:
         kind = transformers.CLIPTextModelWithProjection
         # In a full CLIP config, the text config's `projection_dim` may be just the default.
-        options["projection_dim"] = projection
-    with _loading(files.name):
+        options["projection_dim"] = encoder.pooled_width
+    with loading(files.name):
         model, report = kind.from_pretrained(
             files.weights[0].parent, dtype=torch.float32, output_loading_info=True, **options
         )
     if missing := report["missing_keys"]:
         raise misfit(files.name, f"missing: {abridge(sorted(missing), 3)}")
-    body = _Embeddings(model, settings.layer, end_of_text).eval().requires_grad_(False)
+    body = _T5OrClip(encoder, model).eval().requires_grad_(False)
     # T5 would clamp what overflows in these layers, and so give finite values that are far off.
     large = [name for name, _ in body.named_modules() if name.endswith(".wo")]
     return Network(
         torch.nn.Identity(), body, cpu_substitutes=[faster_linear], too_large_for_float16=large
     )
-
-
-def load_tokenizer(files: ModelFiles, family: str) -> Any:
-    kind: Any = transformers.T5Tokenizer if family == "t5" else transformers.CLIPTokenizer
-    with _loading(files.name):
-        return kind.from_pretrained(files.weights[0].parent)
-
-
-def tokenize(tokenizer: Any, limit: int, is_padded: bool, texts: Sequence[str]) -> list[Tokens]:
-    padding = "max_length" if is_padded else False
-    batch = tokenizer(list(texts), truncation=True, max_length=limit, padding=padding)
-    # CLIP's unknown token also ends and pads a text, so only the text's own tokens count.
-    unknown = tokenizer.unk_token_id, 0
-    return [
-        Tokens(
-            each.ids,
-            is_truncated=bool(each.overflowing),
-            has_unknown_tokens=unknown in zip(each.ids, each.special_tokens_mask, strict=True),
-        )
-        for each in batch.encodings
-    ]
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    """Wrap failures in ModelError, and silence warnings about unused decoder or vision weights."""
-    logs: Any = transformers.logging
-    verbosity, has_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
-    try:
-        yield
-    except Exception as error:  # Each file format has error types of its own.
-        cause = first_line(error)
-        raise ModelError(f"transformers cannot load {name} ({cause}). Fetch it again.") from error
-    finally:
-        logs.set_verbosity(verbosity)
-        if has_bars:
-            logs.enable_progress_bar()

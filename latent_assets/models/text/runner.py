@@ -13,10 +13,13 @@ from latent_assets.models.device import Device
 from latent_assets.models.memory import BatchLimit
 from latent_assets.models.runner import Runner
 from latent_assets.models.text.encoder import TextEncoder
-from latent_assets.models.text.network import Tokens
+from latent_assets.models.text.language_model import PromptsWithImages
+from latent_assets.models.text.prompts import Caption
+from latent_assets.models.text.tokenizing import Tokens
 from latent_assets.recipe import Precision, StoredType
 
 _BATCH_SIZE = 32
+_BATCH_SIZE_WITH_IMAGES = 4
 
 
 class Embedding(NamedTuple):
@@ -29,7 +32,7 @@ class Embedding(NamedTuple):
 
 
 class EncodedTexts(NamedTuple):
-    embeddings: dict[str, Embedding]
+    embeddings: dict[Caption, Embedding]
     """Each embedding is listed under its text."""
     usage: Usage
     seconds: float
@@ -41,13 +44,14 @@ class TextRunner:
     ) -> None:
         self._encoder = encoder
         self._device = device
-        self._tokenize = encoder.load_tokenizer()
+        self._tokenizer = encoder.load_tokenizer()
         self._runner = Runner(encoder, device, precision, storage)
-        self._limit = BatchLimit(_BATCH_SIZE)
+        sees_controls = encoder.settings.sees_controls
+        self._limit = BatchLimit(_BATCH_SIZE_WITH_IMAGES if sees_controls else _BATCH_SIZE)
 
-    def start(self, keys_by_text: Mapping[str, str]) -> Callable[[], EncodedTexts]:
+    def start(self, keys_by_text: Mapping[Caption, str]) -> Callable[[], EncodedTexts]:
         """Queue these texts, and return a function that waits for them. Errors quote the keys."""
-        tokens = dict(zip(keys_by_text, self._tokenize(list(keys_by_text)), strict=True))
+        tokens = dict(zip(keys_by_text, self._tokenizer(list(keys_by_text)), strict=True))
         for text, key in keys_by_text.items():
             self._check(tokens[text], key)
         texts = sorted(tokens, key=lambda text: -len(tokens[text].ids))
@@ -56,6 +60,8 @@ class TextRunner:
         keys = [keys_by_text[text] for text in texts]
         start_part = partial(self._start_part, [tokens[text] for text in texts], keys)
         waits = self._limit.in_parts(start_part, keys)
+        # The images' patches are large, and need not wait for the writer.
+        tokens = {text: each._replace(images=()) for text, each in tokens.items()}
 
         def finish() -> EncodedTexts:
             parts = [wait() for wait in waits]
@@ -75,16 +81,34 @@ class TextRunner:
                 f"{self._encoder.files.name} has embeddings for only {size} tokens. "
                 "Give the text encoder that was saved with this tokenizer's added tokens."
             )
+        self._tokenizer.check(tokens, key)
 
     def _start_part(
         self, tokens: list[Tokens], keys: list[str], part: slice
     ) -> Callable[[], EncodedBatch]:
-        longest = max(len(each.ids) for each in tokens[part])
-        ids = [np.array(each.ids + [NO_TOKEN] * (longest - len(each.ids))) for each in tokens[part]]
-        return self._runner.start(self._device.upload(ids), keys[part])
+        return self._runner.start(self._upload(tokens[part]), keys[part])
+
+    def _upload(self, prompts: list[Tokens]) -> Any:
+        """Return the network's input, in which the shorter prompts are filled up at their ends."""
+        upload, longest = self._device.upload, max(len(tokens.ids) for tokens in prompts)
+        ids = np.full((len(prompts), longest), NO_TOKEN)
+        for row, tokens in zip(ids, prompts, strict=True):
+            row[: len(tokens.ids)] = tokens.ids
+            if self._encoder.masks_padding:
+                row[np.equal(tokens.is_real, 0)] = NO_TOKEN
+        if not self._encoder.settings.sees_controls:
+            return upload(list(ids))
+        return PromptsWithImages(
+            upload(list(ids)),
+            upload([self._tokenizer.positions(tokens, longest) for tokens in prompts]),
+            [
+                [(upload([image.values])[0], upload([image.grid])) for image in tokens.images]
+                for tokens in prompts
+            ],
+        )
 
     def _embedding(self, tokens: Tokens, row: NDArray[Any]) -> Embedding:
-        width, pooled_width = self._encoder.width, self._encoder.pooled_width
+        width, pooled_width = self._encoder.stored_width, self._encoder.pooled_width
         pooled = row[-1, :pooled_width] if pooled_width else None
-        states = row[: len(tokens.ids), :width]
+        states = row[: len(tokens.ids) - len(self._tokenizer.dropped), :width]
         return Embedding(states, pooled, tokens.is_truncated, tokens.has_unknown_tokens)

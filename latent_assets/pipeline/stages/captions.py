@@ -4,9 +4,12 @@ An encoder that sees control images gets them here too. They are decoded a secon
 captions are known only once the whole shard has been read.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+
+import numpy as np
 
 from latent_assets.conventions import CAPTIONS_WITH_CONTROLS, is_control
 from latent_assets.errors import SourceUnavailableError
@@ -17,9 +20,12 @@ from latent_assets.pipeline.stages.decode import DecodePool
 from latent_assets.sources import Sample, ShardSource
 from latent_assets.store import EarlierRows, SampleTable
 
-# This is enough captions to batch by length, yet T5-XXL's output for them is at most 0.5 GB.
+# This is enough captions to batch by length.
 _CAPTIONS_AT_ONCE = 128
 _CAPTIONS_WITH_CONTROLS_AT_ONCE = 8
+# About ten batches wait between a GPU and the writer. These limits hold for one batch's embeddings,
+# if its captions have the usual length, and if they all have the greatest.
+_USUAL_BYTES, _MOST_BYTES = 2**27, 2**29
 
 _Earlier = dict[ColumnProducer, EarlierRows]
 
@@ -36,9 +42,9 @@ def caption_batches(
     for name, earlier in by_input.items():
         hashes, texts = table.hashes_of(name), table.text_rows
         shown: dict[int, int] = {}
-        size = _CAPTIONS_AT_ONCE
+        size = _captions_at_once(earlier)
         if name == CAPTIONS_WITH_CONTROLS:
-            size = _CAPTIONS_WITH_CONTROLS_AT_ONCE
+            size = min(size, _CAPTIONS_WITH_CONTROLS_AT_ONCE)
             for row, (sample, _) in enumerate(texts):
                 if sample is not None and not all(hashes[row] in each for each in earlier.values()):
                     shown[row] = sample
@@ -52,6 +58,18 @@ def caption_batches(
                         row, LoadedSample(key, hash=hashes[row], caption=caption, arrays=arrays)
                     )
                 yield batch
+
+
+def _captions_at_once(producers: Iterable[ColumnProducer]) -> int:
+    usual = most = 0
+    for producer in producers:
+        column, shape = producer.column, producer.description.shape
+        if column.kind == "text" and shape:
+            token_bytes = math.prod(filter(None, shape)) * np.dtype(column.dtype).itemsize
+            usual += token_bytes * (producer.usual_length() or 0)
+            most += token_bytes * column.conventions["max_length"]
+    fitting = min(_USUAL_BYTES // max(usual, 1), _MOST_BYTES // max(most, 1))
+    return max(min(fitting, _CAPTIONS_AT_ONCE), 1)
 
 
 def _controls_of(
