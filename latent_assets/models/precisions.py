@@ -126,7 +126,9 @@ class Trial:
         self._model = model
         self._is_discrete = model.description.is_discrete
         self._exact = model.exact()
-        self._samples = inputs[: model.device.samples_checked]
+        # Each frame of a clip counts as a sample, since a long clip takes minutes in float32.
+        frames = inputs.shape[2] if "frame" in model.description.dimensions else 1
+        self._samples = inputs[: math.ceil(model.device.samples_checked / frames)]
         # cuDNN caches its first choice of algorithm for a shape, even if it was not benchmarked.
         self._is_recurring = is_recurring and len(self._samples) == len(inputs)
         self._expected: Outputs | None = None
