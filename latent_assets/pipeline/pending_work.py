@@ -11,7 +11,7 @@ from latent_assets.pipeline.publishing import published_coverage
 from latent_assets.pipeline.shard_state import Task, assess_all
 from latent_assets.recipe import Recipe
 from latent_assets.recipe.file_names import text_of
-from latent_assets.sources import Stamp, still_arriving
+from latent_assets.sources import Stamp, partners_still_arriving, still_arriving
 from latent_assets.store import Ledger, live_leases
 
 
@@ -70,11 +70,15 @@ def prepare_pending_work(recipe: Recipe) -> PendingWork:
         awaits_publishing = may_publish and not published_coverage(prepared, stamps)
         return PendingWork(prepared, [], arriving, awaits_publishing, stamps)
 
-    arriving |= still_arriving(root, set().union(*inputs.values()) - new)
+    needed = set[str]().union(*inputs.values())
+    arriving |= still_arriving(root, needed - new)
+    partners = partners_still_arriving(prepared.origin, needed)
     # A caption or label file may cover any shard, so all shards wait while one is being copied.
     tables = still_arriving(root, captions.tables)
     if recipe.label_map:
         label_map = Path(recipe.label_map)
         tables |= still_arriving(label_map.parent, [text_of(label_map.name)])
-    shards = [shard for shard, files in inputs.items() if not tables and arriving.isdisjoint(files)]
-    return PendingWork(prepared, shards, arriving | tables, False, stamps, set(inputs))
+    waiting = arriving | partners.keys()
+    shards = [shard for shard, files in inputs.items() if not tables and waiting.isdisjoint(files)]
+    arriving |= {*tables, *partners.values()}
+    return PendingWork(prepared, shards, arriving, False, stamps, set(inputs))

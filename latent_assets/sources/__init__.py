@@ -6,7 +6,7 @@ caption.
 """
 
 from latent_assets.aliases import keep_released_names
-from latent_assets.sources.arrivals import still_arriving
+from latent_assets.sources.arrivals import partners_still_arriving, still_arriving
 from latent_assets.sources.captions.parsing import CaptionRules
 from latent_assets.sources.context import SourceContext, SourceOptions
 from latent_assets.sources.contract import (
@@ -71,6 +71,7 @@ __all__ = [
     "limits_in_use",
     "list_dataset",
     "list_source",
+    "partners_still_arriving",
     "rank_classes",
     "stamp_as_read",
     "still_arriving",

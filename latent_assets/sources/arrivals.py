@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from latent_assets.recipe.file_names import system_name_of
+from latent_assets.sources.context import SourceContext
 from latent_assets.sources.kinds import KINDS, archive_kind
 from latent_assets.sources.paths import SourcePath
 
@@ -32,6 +33,16 @@ def still_arriving(root: SourcePath, names: Iterable[str]) -> set[str]:
         for name, changed in recent.items()
         if _changed_at(root, name) != changed or _lacks_its_end(root, name, now - changed)
     }
+
+
+def partners_still_arriving(context: SourceContext, keys: Collection[str]) -> dict[str, str]:
+    """Return the path of a control or a mask that is still being written, by its sample's key."""
+    found = {}
+    for files in context.partner_files.values():
+        paths = {key: files.by_key[key] for key in keys if key in files.by_key}
+        arriving = still_arriving(files.root, set(paths.values()))
+        found |= {key: str(files.root / path) for key, path in paths.items() if path in arriving}
+    return found
 
 
 def _changed_at(root: Path, name: str) -> float:

@@ -11,6 +11,7 @@ from latent_assets.sources.description import Description
 from latent_assets.sources.file_types import IMAGES, VIDEOS_AND_IMAGES, FileTypes
 from latent_assets.sources.labels.classes import Classes
 from latent_assets.sources.labels.label_map import LabelMap
+from latent_assets.sources.partners.files import PartnerFiles
 from latent_assets.sources.paths import SourcePath, join_key
 from latent_assets.sources.selection import KeyFilter
 from latent_assets.sources.tables.columns import TableColumn
@@ -87,6 +88,8 @@ class SourceOptions:
         later = [labels, self.key_filter.exclude, self.key_filter.split, members.archives]
         if later != [{}, (), None, None]:
             stamped.append(later)
+        if self.partners:
+            stamped.append({name: each.column for name, each in self.partners.items()})
         return stamped
 
 
@@ -106,6 +109,7 @@ class SourceContext:
         caption_table: The captions in the recipe's `captions.table`, if archives need them.
         description: What the listing has made of the source.
         dataset: The dataset, if the source is a factory.
+        partner_files: The loose files' controls and mask, by the names of their inputs.
     """
 
     root: SourcePath
@@ -119,6 +123,7 @@ class SourceContext:
     caption_table: TableColumn | None = None
     description: Description = field(default_factory=Description)
     dataset: "IndexedDataset | None" = None
+    partner_files: Mapping[str, PartnerFiles] = field(default_factory=dict)
 
     def base_of(self, key: str) -> str:
         """Return the root of the part that the key belongs to."""

@@ -21,6 +21,7 @@ from latent_assets.sources.labels.finding import LabelFinder
 from latent_assets.sources.layout import describing
 from latent_assets.sources.layout.inventory import Inventory
 from latent_assets.sources.layout.rules import check_rule_names
+from latent_assets.sources.partners.finding import PartnerFinder
 from latent_assets.sources.paths import SourcePath
 from latent_assets.sources.patterns import expand_location, split_folder
 from latent_assets.sources.splits import SPLIT_WORDS
@@ -88,7 +89,8 @@ class _Lister:
     def __init__(
         self, source: Sequence[str], split: str | None, store: str, options: SourceOptions
     ) -> None:
-        named = [*source, store, *options.named_tables]
+        folders = [each.folder for each in options.partners.values() if each.folder]
+        named = [*source, store, *options.named_tables, *folders]
         self._paths = dict(zip(named, paths.parse_locations(named), strict=True))
         locations = [self._paths[location] for location in source]
         if split and not any(split_folder(location, split).is_dir() for location in locations):
@@ -107,14 +109,28 @@ class _Lister:
         walk = Walk(self._root, self._store, options)
         for part in self._parts:
             walk.add(repa.both_halves(part) if is_repa else part)
+        bases = frozenset(walk.prefix(part.root) for part in self._parts)
+        context = SourceContext(self._root, self._options, Classes(()), bases=bases)
+        if LOOSE in walk.kinds() and not is_repa:
+            walk.add_annotations_around(self._parts, self._subfolder)
+        doubts = {}
+        if options.partners:
+            if is_repa:
+                raise RecipeError(
+                    "the source is a REPA dataset, whose cropped images cannot have controls or a "
+                    "mask. Name the original images as the source."
+                )
+            finder = PartnerFinder(context, walk, self._paths, self._store)
+            context = replace(context, partner_files=finder.find())
+            if doubt := finder.unread_partners(context.partner_files):
+                doubts["unread-partners"] = doubt
         names = walk.take_names()
         files = {
             kind: [prefix + name for prefix, some in by_prefix.items() for name in some]
             for kind, by_prefix in names.items()
         }
-        bases = frozenset(walk.prefix(part.root) for part in self._parts)
-        context = SourceContext(self._root, self._options, Classes(()), bases=bases)
         inventory = Inventory(context, {} if is_repa else names[LOOSE], others=walk.others)
+        inventory.noted |= doubts
         inventory.outside_the_split = walk.outside_the_split
         inventory.read_start = partial(describing.read_start, self._root)
         if is_repa:
@@ -143,8 +159,6 @@ class _Lister:
         inventory.archives = [
             key for kind, keys in files.items() if KINDS[kind].is_archive for key in keys
         ]
-        if samples:
-            walk.add_annotations_around(self._parts, self._subfolder)
         if not (files[PARQUET] or ARROW in files or CIFAR in files):
             _refuse_unused_columns(options, has_tables=bool(walk.tables or inventory.archives))
         annotator = Annotator(inventory, walk, samples, self._paths)

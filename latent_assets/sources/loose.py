@@ -1,6 +1,7 @@
 """This module reads a shard of loose files, in which each sample is a file of its own."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.remote import concurrently, is_url
@@ -12,6 +13,7 @@ from latent_assets.sources.contract import (
     NO_LABEL,
     Findings,
     Sample,
+    return_or_raise,
 )
 from latent_assets.sources.labels import ranking
 from latent_assets.sources.labels.parsing import parse_label_member
@@ -20,6 +22,9 @@ from latent_assets.sources.layout.inventory import Inventory, by_folder
 from latent_assets.sources.layout.unread_captions import several_captions
 from latent_assets.sources.source_file import SourceFile
 from latent_assets.sources.stamps import Stamp, stamp_sample, total_size, without_inodes
+
+Statuses = Mapping[str | tuple[str, str], bytes]
+"""A file's status is found by its key, and a partner's by its input's name and its path."""
 
 
 class LooseFiles:
@@ -38,8 +43,13 @@ class LooseFiles:
             self._sidecars = list(dict.fromkeys([*self._sidecars, *label_files]))
         self._files = [*keys, *self._sidecars]
         """The stamp has the status of each of these files, in this order."""
+        self._partners = {
+            name: [files.by_key[key] for key in keys if key in files.by_key]
+            for name, files in sorted(context.partner_files.items())
+        }
+        """The statuses of these files, by the names of their inputs, follow in the stamp."""
         self._stamp_at_start: Stamp | None = None
-        self._statuses: dict[str, bytes] = {}
+        self._statuses: Statuses = {}
         self._sidecars_seen: dict[str, str] = {}
         self._caption_errors = CaptionErrorPolicy(context.rules.captions.are_needed)
         self._captions: dict[str, str | None] = {}
@@ -56,6 +66,16 @@ class LooseFiles:
             annotations = [annotations, listed, options.captions.as_stamped(), sidecars.digest]
         if self._context.label_files:
             annotations = [annotations, options.as_stamped()]
+        for name, paths in self._partners.items():
+            files = self._context.partner_files[name]
+            of_partners = stamps.statuses_of(files.root, paths)
+            problems = {key: files.problems[key] for key in self._keys if key in files.problems}
+            annotations = [
+                annotations,
+                name,
+                stamps.stamp_files(paths, of_partners, problems).digest,
+            ]
+            statuses += of_partners
         stamp = stamps.stamp_files(self._keys, statuses[:boundary], annotations)
         return stamp._replace(statuses=statuses, inodes=stamps.digest_inodes(statuses))
 
@@ -74,7 +94,8 @@ class LooseFiles:
         if self._context.captions.sidecars or self._context.captions.listed:
             captions = map_keys(self._read_caption, self._keys)
             self._captions = dict(zip(self._keys, captions, strict=True))
-        yield from self._samples(is_remote=is_url(self._folder))
+        roots = [self._folder, *(str(each.root) for each in self._context.partner_files.values())]
+        yield from self._samples(is_remote=any(map(is_url, roots)))
 
     def stamp_as_read(self, seen: Mapping[str, str]) -> Stamp | None:
         seen = {**seen, **self._sidecars_seen}
@@ -109,22 +130,36 @@ class LooseFiles:
         total = total_size(b"".join([self._statuses[key] for key in self._keys])) or 1
         for key in self._keys:
             file = self._source_file(key)
-            share, stamp = total_size(file.status) / total, stamp_sample(file.status)
+            share, stamp = total_size(file.status) / total, self._sample_stamp(key, self._statuses)
+            partners = {name: self._partner_reader(name, key) for name in self._partners}
             opener = file.open if self._context.rules.is_video(key) else None
-            yield Sample(key, file, share, stamp=stamp, is_remote=is_remote, open=opener)
+            yield Sample(key, file, share, None, stamp, is_remote, partners, opener)
+
+    def _partner_reader(self, name: str, key: str) -> Callable[[], bytes]:
+        files = self._context.partner_files[name]
+        if path := files.by_key.get(key):
+            return SourceFile.below(files.root, path, self._statuses[name, path])
+        problem = files.problems.get(key, "the sample is no longer in the source")
+        return partial(return_or_raise, UnreadableError(problem))
 
     def _source_file(self, name: str) -> SourceFile:
         return SourceFile.below(self._context.root, name, self._statuses[name])
 
-    def _sample_stamp(self, key: str, statuses: Mapping[str, bytes]) -> str:
-        return stamp_sample(statuses[key])
+    def _sample_stamp(self, key: str, statuses: Statuses) -> str:
+        found = statuses[key]
+        for name in self._partners:
+            if path := self._context.partner_files[name].by_key.get(key):
+                found += statuses[name, path]
+        return stamp_sample(found)
 
     def _sample_stamps(self, stamp: Stamp, keys: Iterable[str]) -> dict[str, str]:
         statuses = self._statuses_by_file(stamp)
         return {key: self._sample_stamp(key, statuses) for key in keys}
 
-    def _statuses_by_file(self, stamp: Stamp) -> dict[str, bytes]:
-        return dict(zip(self._files, stamps.split_statuses(stamp.statuses), strict=True))
+    def _statuses_by_file(self, stamp: Stamp) -> Statuses:
+        files: list[str | tuple[str, str]] = [*self._files]
+        files += [(name, path) for name, paths in self._partners.items() for path in paths]
+        return dict(zip(files, stamps.split_statuses(stamp.statuses), strict=True))
 
     def _read_caption(self, key: str) -> str | None:
         with self._caption_errors.applied():

@@ -11,7 +11,7 @@ from latent_assets.sources.file_types import IMAGES, NPY_FILES, FileTypes
 from latent_assets.sources.labels.classes import Classes
 from latent_assets.sources.labels.finding import LabelFinder
 from latent_assets.sources.labels.parsing import DATASET_JSON
-from latent_assets.sources.loose import LooseFiles
+from latent_assets.sources.loose import LooseFiles, Statuses
 from latent_assets.sources.paths import join_key
 from latent_assets.sources.patterns import SourcePart
 from latent_assets.sources.stamps import Stamp, stamp_files, stamp_sample, statuses_of
@@ -49,7 +49,7 @@ class PairedFiles(LooseFiles):
                 reject = partial(return_or_raise, UnreadableError(_NO_PARTNER))
                 yield Sample(key, reject, share, stamp=stamp)
 
-    def _sample_stamp(self, key: str, statuses: Mapping[str, bytes]) -> str:
+    def _sample_stamp(self, key: str, statuses: Statuses) -> str:
         partner = self._context.partners.get(key)
         return stamp_sample(statuses[key] + (statuses[partner] if partner else b""))
 

@@ -47,7 +47,7 @@ class SourceFile:
     @classmethod
     def below(cls, folder: SourcePath, name: str, status: bytes) -> Self:
         if isinstance(folder, Path):
-            return cls(f"{folder}/{system_name_of(name)}", status)
+            return cls(f"{str(folder).rstrip('/')}/{system_name_of(name)}", status)
         return cls(f"{folder}/{name}", status, folder.info(name))
 
     def __call__(self) -> bytes:
@@ -123,5 +123,6 @@ class SourceFile:
 
 def stamp_as_read(sample: Sample) -> str:
     """Return the sample's stamp for the versions of its files that this process has read."""
-    files = [file for file in (sample.read, sample.read_partner) if isinstance(file, SourceFile)]
+    readers = [sample.read, sample.read_partner, *map(sample.partners.get, sorted(sample.partners))]
+    files = [file for file in readers if isinstance(file, SourceFile)]
     return stamp_sample(b"".join(file.status for file in files)) if files else sample.stamp

@@ -2,7 +2,7 @@
 
 import errno
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
 from pathlib import PurePath
 
@@ -21,7 +21,7 @@ from latent_assets.sources.kinds import (
     archive_kind,
 )
 from latent_assets.sources.labels import DATASET_JSON
-from latent_assets.sources.layout.inventory import split_key
+from latent_assets.sources.layout.inventory import folders_down_to, split_key
 from latent_assets.sources.layout.leftovers import MAX_ILLUSTRATIONS
 from latent_assets.sources.parquet.samples import count_rows_with_files
 from latent_assets.sources.paths import SourcePath
@@ -84,6 +84,32 @@ class Walk:
             }
             for kind, names in self._names.items()
         }
+
+    def kinds(self) -> list[str]:
+        """Return the kinds of which files have been found."""
+        return [kind for kind, names in self._names.items() if any(names.values())]
+
+    def keys_of(self, kind: str) -> list[str]:
+        names = self._names[kind]
+        return [prefix + name for prefix in sorted(names) for name in sorted(names[prefix])]
+
+    def leave_out(self, samples: Collection[str] = (), folders: Collection[str] = ()) -> None:
+        """Forget loose samples and whole folders. A folder that this empties is no class."""
+        starts, emptied = tuple(folders), set(folders)
+        for prefix, name in map(split_key, samples):
+            self._names[LOOSE].get(prefix, set()).discard(name)
+        for names in self._names.values():
+            for prefix in [each for each in names if each.startswith(starts) or not names[each]]:
+                del names[prefix]
+                emptied.add(prefix)
+        filled = (prefix for names in self._names.values() for prefix in names)
+        in_use = {folder for prefix in filled for folder in folders_down_to(prefix)}
+        gone = {folder for prefix in emptied for folder in folders_down_to(prefix)} - in_use
+        for prefix in list(self.folders):
+            if not gone.isdisjoint(folders_down_to(prefix)):
+                del self.folders[prefix]
+        self.caption_files = {file for file in self.caption_files if not file.startswith(starts)}
+        self.tables = {file for file in self.tables if not file.startswith(starts)}
 
     def add(self, part: SourcePart) -> None:
         self._part_files, self._part_tables, self._part_undecided = [], [], []
@@ -296,6 +322,13 @@ class Walk:
             hint = " Check `exclude`."
         plural = self._options.content.plural
         return SourceError(f"the source {part.name} holds no {plural} and no archives.{hint}")
+
+
+def list_images(folder: SourcePath, store: SourcePath) -> list[str]:
+    """Return the paths from a folder to all the images in it, as a walk of a source finds them."""
+    walk = Walk(folder, store, SourceOptions(file_types.IMAGES))
+    walk._add_folder(folder, ())
+    return walk.keys_of(LOOSE)
 
 
 def no_such_split(split: str, location: SourcePath) -> SourceError:

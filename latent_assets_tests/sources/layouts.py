@@ -24,6 +24,9 @@ class Reading(NamedTuple):
     captions: dict[str, str | None]
     classes: list[str]
     warnings: list[str]
+    further_captions: dict[str, list[str]]
+    repeats: dict[str, int]
+    lines: dict[str, str]
 
     @property
     def rules(self):
@@ -94,11 +97,14 @@ def read(source, **settings):
     recipe = as_recipe({"source": source, "store": "unused"} | settings)
     listing, tables, doubts = list_recipe_source(recipe, quiet=True), [], {}
     classes = ClassTally(listing.origin.classes.names)
+    by_file = {"further_captions": {}, "repeats": {}}
     for kind, files in listing.files.items():
         for some in [[file] for file in files] if KINDS[kind].is_archive else [files]:
             shard = KINDS[kind].open(listing.origin, some)
             keys = [sample.key for sample in shard.samples()]
-            findings = vars(findings_of(shard))
+            findings = dict(vars(findings_of(shard)))
+            for name, found in by_file.items():
+                found |= {_short(key): value for key, value in findings.pop(name).items()}
             labels, captions = list(map(shard.label, keys)), list(map(shard.caption, keys))
             unused = {"hashes": [], "rejects": {}, "stamp": "", "decode": "", "decoders": ""}
             table = SampleTable(keys=keys, labels=labels, captions=captions, **unused, **findings)
@@ -107,12 +113,17 @@ def read(source, **settings):
             doubts = table.doubts | doubts
     ranks, labels, captions = {name: n for n, name in enumerate(classes.names)}, {}, {}
     for table in (table.ranked_among(ranks) for table in tables):
-        keys = [re.sub(r"^set\.(tar|zip)/", "", key) for key in table.keys]
+        keys = list(map(_short, table.keys))
         labels |= zip(keys, table.labels, strict=True)
         captions |= zip(keys, table.captions, strict=True)
     late = late_warnings(doubts | classes.doubts(), listing.origin)
     labels, captions = dict(sorted(labels.items())), dict(sorted(captions.items()))
-    return Reading(labels, captions, classes.names, [*listing.description.warnings(), *late])
+    warnings, lines = [*listing.description.warnings(), *late], dict(listing.description.lines())
+    return Reading(labels, captions, classes.names, warnings, **by_file, lines=lines)
+
+
+def _short(key):
+    return re.sub(r"^set\.(tar|zip)/", "", key)
 
 
 def settle(source, rule, **settings):

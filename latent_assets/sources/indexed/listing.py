@@ -19,6 +19,7 @@ from latent_assets.sources.layout import describing, rules
 from latent_assets.sources.layout.columns import are_sentences
 from latent_assets.sources.layout.inventory import Inventory, Records
 from latent_assets.sources.listing import Listing
+from latent_assets.sources.partners.files import partner_title
 from latent_assets.sources.walking import Walk
 
 
@@ -36,6 +37,11 @@ def list_dataset(
     rules.check_rule_names(options.accept)
     if members := options.members.model_dump(exclude_none=True):
         raise RecipeError(f"members.{min(members)} is for archives, but the source is a factory.")
+    if options.partners:
+        raise RecipeError(
+            f"{partner_title(min(options.partners))} needs loose files, Parquet or Arrow, but the "
+            "source is a factory. Save the dataset in one of those forms."
+        )
     factory = Factory(settings)
     dataset = IndexedDataset(factory, split, options, workers)
     keys = list(filter(options.key_filter.takes, dataset.indexes))

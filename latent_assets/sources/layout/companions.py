@@ -14,7 +14,7 @@ from latent_assets.errors import abridge
 from latent_assets.sources.description import Doubt
 from latent_assets.sources.file_types import suffix_of, words_of
 from latent_assets.sources.layout.columns import records_of_samples, samples_in_column
-from latent_assets.sources.layout.inventory import Inventory, split_key
+from latent_assets.sources.layout.inventory import Inventory, folders_down_to, split_key
 from latent_assets.sources.members import without_archive_suffix
 from latent_assets.sources.selection import as_literal_pattern, escape_pattern
 from latent_assets.sources.tables.lists import FILE_NAME, has_media_suffix
@@ -68,16 +68,16 @@ def companions_by_folder(inventory: Inventory) -> Doubt | None:
     suspects: dict[str, str] = {}
     for prefix in inventory.folders:
         if _ANY_WORD.search(prefix.lower()):
-            for folder in _folders_down_to(prefix):
+            for folder in folders_down_to(prefix):
                 suspects.setdefault(folder, prefix)
     subfolders: dict[str, set[str]] = defaultdict(set)
     for prefix in inventory.folders if suspects else ():
-        for folder in _folders_down_to(prefix):
+        for folder in folders_down_to(prefix):
             subfolders[split_key(folder[:-1])[0]].add(folder)
     found: dict[str, str] = {}
     for folder, prefix in suspects.items():
         siblings = subfolders[split_key(folder[:-1])[0]] - {folder}
-        is_new = found.keys().isdisjoint(_folders_down_to(folder))
+        is_new = found.keys().isdisjoint(folders_down_to(folder))
         if is_new and _holds_companions(inventory, folder, prefix, siblings):
             found[folder] = prefix + inventory.folders[prefix][0]
     names = {posixpath.basename(folder[:-1]) for folder in found}
@@ -231,10 +231,6 @@ def _folder_pattern(name: str) -> str:
     """Return the pattern for a folder, or for an archive and the others of its numbered set."""
     pattern = f"{escape_pattern(name)}/"
     return pattern if without_archive_suffix(name) == name else re.sub(r"\d+", "[0-9]*", pattern)
-
-
-def _folders_down_to(prefix: str) -> Iterator[str]:
-    return (prefix[: slash.end()] for slash in re.finditer("/", prefix))
 
 
 def _patterns_between(keys: Sequence[str], others: Sequence[str]) -> list[str]:

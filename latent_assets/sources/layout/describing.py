@@ -27,6 +27,7 @@ from latent_assets.sources.layout.inventory import (
     looking,
     may_hold_tables,
 )
+from latent_assets.sources.partners.files import partner_title
 from latent_assets.sources.paths import SourcePath
 from latent_assets.sources.tables import imagenet
 from latent_assets.sources.tables.formats import TABLE_SUFFIXES, open_table
@@ -70,6 +71,7 @@ def describe(source: Inventory, counts: Mapping[str, int], excluded: int) -> Des
         "Split": options.key_filter.split and f"what is named for {options.key_filter.split}",
         "Labels": describe_labels(source, source.context.classes),
         "Captions": describe_origins([each.caption_origin for each in inventories]),
+        "Partners": _partners(source),
         "Companion files": _companions(doubts.get("companions")),
         "Excluded": options.key_filter.exclude
         and f"{abridge(options.key_filter.exclude)} ({excluded:,} loose files and folders)",
@@ -92,6 +94,18 @@ def describe_labels(source: Inventory, classes: Classes) -> str:
     if names := classes.names or list(classes.by_folder):
         text += f", in {counted(len(names), 'class', 'classes')} ({abridge(names)})"
     return text
+
+
+def _partners(source: Inventory) -> str:
+    context, texts = source.context, []
+    for name, settings in context.rules.partners.items():
+        files = context.partner_files.get(name)
+        text = f"{partner_title(name)} from "
+        text += files.origin if files else f"the column {settings.column}"
+        if files and (lacking := list(filter(source.is_sample, files.problems))):
+            text += f", but none for {abridge(lacking, 3)}"
+        texts.append(text)
+    return "; ".join(texts)
 
 
 def _companions(doubt: Doubt | None) -> str | None:

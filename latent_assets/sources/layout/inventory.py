@@ -6,6 +6,7 @@ among those. The rules look at a bounded number of each, however large the sourc
 
 import io
 import posixpath
+import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -269,6 +270,11 @@ def split_key(key: str) -> tuple[str, str]:
     """Return a key's prefix, which is empty or ends in a slash, and its name."""
     start = key.rfind("/") + 1
     return key[:start], key[start:]
+
+
+def folders_down_to(prefix: str) -> Iterator[str]:
+    """Yield the prefixes of a folder and of those above it: `a/` and `a/b/` for `a/b/`."""
+    return (prefix[: slash.end()] for slash in re.finditer("/", prefix))
 
 
 def spread(names: Sequence[str], count: int) -> Sequence[str]:

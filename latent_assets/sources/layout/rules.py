@@ -55,6 +55,7 @@ RULES = {
             companions.second_file_of_each,
         )
     ),
+    "unread-partners": Rule(),
     "illustrations": Rule((leftovers.illustrations,), unless=("duplicates",)),
     "unused-labels": Rule((unused_labels.column_of_labels, unused_labels.label_files)),
     "class-level": Rule(

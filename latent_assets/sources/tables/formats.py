@@ -43,6 +43,8 @@ _FILE_HEADINGS = (
     *("audiopath", "audiofile", "audiofilepath", "slicefilename", "fname", "path", "file"),
     *("image", "img", "audio", "imageid", "key", "id", "name"),
 )
+# These headings do not make a line of text a header, since a table of sounds may have one too.
+_VIDEO_HEADINGS = ("videopath", "videofile", "videoname", "mediapath", "video", "videoid")
 _BYTES_SEARCHED = 2**17
 _DELIMITERS = ",;\t|"
 
@@ -125,7 +127,11 @@ class Table:
 
     def file_column(self, headings: Iterable[str]) -> str | None:
         """Return the heading of the column that has the files' names."""
-        return _file_column(tuple(headings), self.key_column, self.is_metadata)
+        headings = tuple(headings)
+        found = _file_column(headings, self.key_column, self.is_metadata)
+        if found or self.key_column or self.is_metadata:
+            return found
+        return _first_heading(headings, _VIDEO_HEADINGS)
 
     def file_in(self, row: Row) -> str | None:
         """Return the path that a row is about, or None if the row names none."""
@@ -196,7 +202,7 @@ class Table:
             yield from self._list_rows(reader)
 
     def _is_header(self, row: list[str]) -> bool:
-        return len(row) > 1 and bool(self.file_column(row))
+        return len(row) > 1 and bool(_file_column(tuple(row), self.key_column, self.is_metadata))
 
     def _is_data(self, row: list[str]) -> bool:
         return not self.is_metadata and any(map(has_media_suffix, row))
@@ -276,8 +282,12 @@ def _file_column(headings: tuple[str, ...], named: str | None, is_metadata: bool
         return None
     if named:  # The formats without headings give this one, whatever the recipe names.
         return FILE_NAME if FILE_NAME in headings else None
+    return _first_heading(headings, _FILE_HEADINGS)
+
+
+def _first_heading(headings: Iterable[str], usual: Iterable[str]) -> str | None:
     by_letters = {re.sub("[^a-z]", "", heading.lower()): heading for heading in headings}
-    return next((by_letters[usual] for usual in _FILE_HEADINGS if usual in by_letters), None)
+    return next((by_letters[letters] for letters in usual if letters in by_letters), None)
 
 
 def _records_in(document: Any, name: str, key_column: str | None) -> Iterable[Any]:
