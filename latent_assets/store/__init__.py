@@ -27,11 +27,13 @@ from latent_assets.store.records import (
     file_of,
 )
 from latent_assets.store.rows import ShardRows
+from latent_assets.store.samples import Clip
 from latent_assets.store.verification import verify_store
 from latent_assets.store.writer import ColumnWriter
 
 __all__ = [
     "NORMALIZATIONS",
+    "Clip",
     "Column",
     "ColumnKind",
     "ColumnWriter",

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from latent_assets import quantization
 from latent_assets.conventions import in_view, split_view
 from latent_assets.errors import StoreError, abridge, get_logger
+from latent_assets.store.nodes import fill_value_of
 from latent_assets.store.records import Column
 
 if TYPE_CHECKING:
@@ -42,8 +43,8 @@ class JoinedColumn:
 
     @property
     def fill_value(self) -> float:
-        """Return the value that pads a row. No value or code of a sample can equal it."""
-        return np.nan if self.dtype.kind == "f" else -1
+        """Return the value that pads a row. A missing row is never filled, but raises."""
+        return fill_value_of(self.dtype)
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -161,8 +162,9 @@ class JoinedColumns:
 def _dimension_names(columns: Sequence[Column]) -> dict[str, tuple[str, ...]]:
     """Name each column's axes, so that two unrelated axes never share a name.
 
-    A plain name such as `channel` goes to the first column that has it, and to its mirrored column.
-    Later columns put their own name in front, as in `features/dinov2-vit-b/channel`.
+    A plain name such as `channel` goes to the first column that has it. Later columns put their own
+    name in front, as in `features/dinov2-vit-b/channel`. A mirrored column has the axes of its
+    original, and a text's mask has those of the text.
     """
     owners: dict[str, str] = {}
     names = {}
@@ -170,9 +172,11 @@ def _dimension_names(columns: Sequence[Column]) -> dict[str, tuple[str, ...]]:
         view, name = split_view(column.name)
         if column.conventions.get("mirrored"):
             name = name.replace("_flip", "", 1)
-        unmirrored = in_view(view, name)
+        if column.kind == "text_mask":
+            name = name.replace("_mask", "", 1)
+        original = in_view(view, name)
         axes = [
-            axis if owners.setdefault(axis, unmirrored) == unmirrored else f"{unmirrored}/{axis}"
+            axis if owners.setdefault(axis, original) == original else f"{original}/{axis}"
             for axis in column.dimensions
         ]
         names[column.name] = "sample", *axes

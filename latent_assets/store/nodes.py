@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from awscrt.checksums import crc32c
+from numpy.typing import DTypeLike
 
 from latent_assets.errors import DamagedStoreError
 from latent_assets.store.files import Files
@@ -96,6 +97,16 @@ def blosc_codec(itemsize: int) -> Any:
     return Blosc("zstd", _ZSTD_LEVEL, Blosc.SHUFFLE, typesize=itemsize)
 
 
+def fill_value_of(dtype: DTypeLike) -> float:
+    """Return the fill value of an array of this type.
+
+    Other readers return the fill value for a lost file, so it must not look like data. No token
+    code is -1, and in int8 features four bytes of -1 decode to a scale of NaN. A mask has no spare
+    value, and 0 at least trains nothing. Our own readers raise, and never use the fill value.
+    """
+    return {"i": -1, "u": 0, "f": np.nan}[np.dtype(dtype).kind]
+
+
 def _describe(array: ArrayRecord) -> dict[str, Any]:
     """Create the array in memory with zarr-python, and return its metadata."""
     import zarr  # Only writing and verifying arrays pay for this import.
@@ -113,10 +124,7 @@ def _describe(array: ArrayRecord) -> dict[str, Any]:
         serializer=BytesCodec(endian="little"),
         compressors=[blosc, Crc32cCodec()] if array.compression == "zstd" else [Crc32cCodec()],
         chunk_key_encoding={"name": "default", "separator": "."},
-        # Other readers return the fill value for a lost file, so it must not look like data. No
-        # token code is -1, and in int8 features four bytes of -1 decode to a scale of NaN. A mask
-        # has no spare value, and 0 at least trains nothing.
-        fill_value={"i": -1, "u": 0, "f": np.nan}[np.dtype(array.dtype).kind],
+        fill_value=fill_value_of(array.dtype),
     ).metadata.to_dict()
 
 

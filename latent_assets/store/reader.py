@@ -1,47 +1,38 @@
-"""`Store` reads the rows and the records of a published snapshot, for trainers and exports."""
+"""`Store` reads the rows of a published snapshot, for trainers and exports.
+
+This module has the methods that read a column's values. The base classes, in `published.py` and
+`samples.py`, describe the snapshot and its samples.
+"""
 
 import os
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property, partial
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from latent_assets import quantization
-from latent_assets.conventions import MAIN_VIEW, in_view, split_view
-from latent_assets.errors import (
-    DamagedStoreError,
-    MissingExtraError,
-    StoreError,
-    UnknownKeyError,
-    abridge,
-    suggest,
-)
-from latent_assets.statistics import ChannelStats
+from latent_assets.conventions import MAIN_VIEW, split_view
+from latent_assets.errors import MissingExtraError, StoreError, abridge, suggest
 from latent_assets.store.cached_s3 import CachedArrayReader, CachedS3Files
 from latent_assets.store.direct import DirectReader
 from latent_assets.store.joined import JoinedColumns, RowsByShape
-from latent_assets.store.keys import KeyIndex, hint_for_unknown_key
-from latent_assets.store.ledger import Ledger, Series, version_node
+from latent_assets.store.ledger import Ledger
 from latent_assets.store.local_files import LocalFiles
-from latent_assets.store.nodes import metadata_path
-from latent_assets.store.records import Column, PublishedShard, Receipt, SampleTable, Snapshot
+from latent_assets.store.published import Rows
+from latent_assets.store.records import Snapshot
 from latent_assets.store.rows import ArrayReader, ShardRows
+from latent_assets.store.samples import SampleReader
 from latent_assets.token_grids import Grid, stored_grid
 
 if TYPE_CHECKING:
     import xarray
     import zarr
 
-Rows = Sequence[int] | NDArray[np.integer]
-_Record = TypeVar("_Record", SampleTable, Receipt)
 
-
-class Store:
+class Store(SampleReader):
     """A `Store` reads one snapshot, which stays the same while runs publish later ones.
 
     `open_store` returns one. Rows count from 0, or from the end if they are negative. A row outside
@@ -67,19 +58,8 @@ class Store:
         snapshot: Snapshot | None = None,
         view: str | None = None,
     ) -> None:
-        self.path = ledger.path
-        self.version = version
-        self._view = view
-        self._published = snapshot or ledger.read_snapshot(version)
-        self.snapshot = self._published if view is None else self._published.of_view(view)
-        self._ledger = ledger
-        self._cached_files = ledger.files if isinstance(ledger.files, CachedS3Files) else None
-        self._columns = {column.name: column for column in self.snapshot.columns}
-        self._starts = [0, *accumulate(shard.rows for shard in self.snapshot.shards)]
+        super().__init__(ledger, version, snapshot or ledger.read_snapshot(version), view)
         self._rows: dict[tuple[str, int], ShardRows] = {}
-
-    def __len__(self) -> int:
-        return self._starts[-1]
 
     def __repr__(self) -> str:
         contents = f"{len(self):,} samples, columns {abridge(self.columns)}"
@@ -89,77 +69,6 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         # The whole snapshot is pickled, since the store may be replaced before it is unpickled.
         return _reopen, (self.path, self.version, self._published, self._cached_files, self._view)
-
-    @property
-    def columns(self) -> list[str]:
-        """Return the names of the columns, such as `moments`, `features/NAME` and `text/NAME`."""
-        return list(self._columns)
-
-    @property
-    def views(self) -> list[str]:
-        """Return the names of the recipe's `views`. A store that shows one view has no others."""
-        return list(self.snapshot.recipe.get("views", ()))
-
-    @property
-    def view_name(self) -> str:
-        """Return the name of the view that `moments` stands for, which is empty for `image`."""
-        return self._view or MAIN_VIEW
-
-    @property
-    def title(self) -> str:
-        """Return the path, and the view if this store shows a further one, for messages."""
-        return f"the view {self._view} of {self.path}" if self._view else str(self.path)
-
-    @property
-    def has_moments(self) -> bool:
-        """Tell whether the store has a VAE's output, which it lacks under `vae: none`."""
-        return "moments" in self._columns
-
-    @property
-    def moments_column(self) -> Column:
-        """Return the description of the VAE's column. A store without a VAE raises `StoreError`."""
-        if not self.has_moments:
-            raise StoreError(
-                f"{self.path} has no latents, because its recipe has `vae: none`. Name a VAE "
-                "there and run it again, which encodes only the moments."
-            )
-        return self.column("moments")
-
-    @property
-    def feature_names(self) -> list[str]:
-        """Return the NAME of each column `features/NAME`, in the recipe's order."""
-        return [c.removeprefix("features/") for c in self._columns if c.startswith("features/")]
-
-    @property
-    def text_names(self) -> list[str]:
-        """Return the NAME of each column `text/NAME`, in the recipe's order."""
-        return [c.removeprefix("text/") for c in self._columns if c.startswith("text/")]
-
-    @property
-    def classes(self) -> list[str]:
-        """Return the names of the class folders, by label. The list is empty for other sources."""
-        return self.snapshot.classes
-
-    @property
-    def keys(self) -> list[str]:
-        """Return each row's key, which is its path below the source's root."""
-        return self._keys_and_labels[0]
-
-    @property
-    def labels(self) -> NDArray[np.int64]:
-        """Return each row's label, or -1 where a sample has none."""
-        return self._keys_and_labels[1]
-
-    @cached_property
-    def captions(self) -> list[str | None]:
-        """Return each row's caption, or None where a sample has none."""
-        return [caption for table in self.tables() for caption in table.all_captions]
-
-    @cached_property
-    def rejects(self) -> dict[str, str]:
-        """Return the reason for each input that was not stored, by key."""
-        tables = (self.table(shard) for shard in self.snapshot.shards if shard.rejected)
-        return {key: reason for table in tables for key, reason in table.rejects.items()}
 
     def view(self, name: str | None) -> "Store":
         """Return one view as the store that a recipe with that view as its `image` would make.
@@ -183,48 +92,6 @@ class Store:
             hint = suggest(view, known) if known else "Add it to the recipe's `views`, and run it."
             raise StoreError(f"{self.path} has no view {view!r}. {hint}")
         return Store(self._ledger, self.version, self._published, view)
-
-    def index(self, key: str) -> int:
-        """Return the row of a key. The first call reads all keys, and keeps 20 bytes for each.
-
-        Args:
-            key: The sample's path below the source's root, as in `keys`.
-
-        Raises:
-            UnknownKeyError: No row has this key. The error is a `KeyError`.
-
-        Example:
-            >>> store.index("3.png")
-            3
-        """
-        if not isinstance(key, str):
-            raise TypeError(f"a key is a string, such as 'n01/a.JPEG', not {key!r}")
-        row = self._key_index.find(key)
-        if row is None:
-            raise UnknownKeyError(key, partial(self._explain_unknown_key, key))
-        return row
-
-    def column(self, name: str) -> Column:
-        """Return the type, axes and conventions of the column `name`, which is one of `columns`."""
-        if name not in self._columns:
-            raise StoreError(f"{self.title} has no column {name!r}. {suggest(name, self._columns)}")
-        return self._columns[name]
-
-    def stats(self, name: str) -> ChannelStats:
-        """Return statistics whose `mean` and `std` have a float64 for each channel.
-
-        Args:
-            name: `latents`, `features/NAME`, or the name of a text column. A view's statistics
-                have names such as `views/large/latents`.
-
-        Example:
-            >>> store.stats("latents").std.shape
-            (4,)
-        """
-        known = self.snapshot.statistics
-        if name not in known:
-            raise StoreError(f"{self.title} has no statistics {name!r}. {suggest(name, known)}")
-        return known[name].as_stats()
 
     def read(self, column: str, rows: Rows) -> NDArray[Any]:
         """Return rows stacked along a new first axis, as stored, except that int8 becomes float32.
@@ -281,14 +148,28 @@ class Store:
             raise IndexError(f"row {row} of {column} has {length} steps, not {start} to {stop}")
         return self._read_row(column, row, range(start, stop))
 
+    def read_text(self, column: str, row: int, caption: int = 0) -> NDArray[Any]:
+        """Return the embedding of one of a row's captions. `read` gives those of the first ones.
+
+        Args:
+            column: The name of a text column, such as `text/t5` or `text_pooled/clip`.
+            row: The row.
+            caption: The caption's place in `captions_of(row)`. Any other raises `IndexError`.
+
+        Example:
+            >>> store.read_text("text/t5", 3, caption=0).shape[1]
+            512
+        """
+        if not self.column(column).is_of_captions:
+            raise StoreError(f"{column} holds no text embeddings. Use `read` for its rows.")
+        return self._read_in_shard(column, *self._text_row(row, caption)).copy()
+
     def read_empty(self, column: str) -> NDArray[Any]:
         """Return the empty caption's embedding in the text column `column`, such as `text/t5`."""
         if not self.column(column).is_of_captions:
             raise StoreError(f"{column} holds no text embeddings, so it has no empty caption.")
         shard, _ = self._locate(0)
-        rows = self._shard_rows(column, shard)
-        with self._explaining_damage(self.snapshot.shards[shard]):
-            return rows.read(rows.samples).copy()
+        return self._read_in_shard(column, shard, self.snapshot.shards[shard].rows).copy()
 
     def stored_shape(self, column: str, row: int) -> tuple[int, ...]:
         """Return the shape in which `column` stores `row`, without reading the values."""
@@ -364,8 +245,8 @@ class Store:
                 left out, with a warning, if its rows differ in shape.
             shape: One row's shape, such as `(8, 96, 168)`. Only the samples that have it are
                 taken, which `rows_by_shape` lists. Use this for one bucket.
-            pad: Whether to pad each axis at its end to the largest row's size, with NaN, or with
-                -1 for codes. Use this for texts and audio clips.
+            pad: Whether to pad each axis at its end to the largest row's size, with NaN, with -1
+                for codes, or with 0 for masks. Use this for texts and clips.
 
         Raises:
             StoreError: A column's rows differ in shape, or no row has `shape`.
@@ -414,69 +295,6 @@ class Store:
         options: dict[str, Any] = {"columns": columns, "shape": shape, "pad": pad}
         return xarray.open_dataset(self, engine=StoreBackend, chunks=chunks, **options)  # type: ignore[arg-type]
 
-    def checked(self, rows: Rows) -> NDArray[np.int64]:
-        """Check that `rows` are in the store, and return them as an array without negatives."""
-        indices = np.asarray(rows)
-        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
-            raise TypeError(f"rows must be a flat sequence of integers, not {rows!r}")
-        # A mixture makes this call for each store in each batch, so the usual case is one pass.
-        if not indices.size or indices.astype(np.uint64).max() < self._starts[-1]:
-            return indices.astype(np.int64)
-        self._locate(int(indices.min()))
-        self._locate(int(indices.max()))
-        return indices.astype(np.int64) % len(self)
-
-    def table(self, shard: PublishedShard) -> SampleTable:
-        """Read the sample table of `shard`, which is one of `snapshot.shards`."""
-        table = self._read_record(self._ledger.tables(shard.name), shard.table, shard)
-        return table if self._view is None else table.of_view(self._view)
-
-    def tables(self) -> Iterator[SampleTable]:
-        """Yield the sample tables of all shards, in order."""
-        return self._ledger.files.map(self.table, self.snapshot.shards)
-
-    def receipt(self, column: Column, shard: PublishedShard) -> Receipt:
-        """Read the receipt for `column` of `snapshot.columns` and `shard` of `snapshot.shards`."""
-        version = shard.receipts[column.name]
-        if self._view and not column.is_of_captions:
-            column = column.model_copy(update={"name": in_view(self._view, column.name)})
-        return self._read_record(self._ledger.receipts(column, shard.name), version, shard)
-
-    def _read_record(self, series: Series[_Record], version: int, shard: PublishedShard) -> _Record:
-        with self._explaining_damage(shard):
-            record = series.read(version)
-            if not shard.describes(record):
-                node = series.version_node(version)
-                raise DamagedStoreError(f"the record {node} is not the one that was published")
-        return record
-
-    @cached_property
-    def _keys_and_labels(self) -> tuple[list[str], NDArray[np.int64]]:
-        keys: list[str] = []
-        labels = np.empty(len(self), np.int64)
-        for table in self.tables():
-            labels[len(keys) : len(keys) + len(table.keys)] = table.labels
-            keys += table.keys
-        labels.flags.writeable = False
-        return keys, labels
-
-    @cached_property
-    def _bucket_sides(self) -> NDArray[np.int32]:
-        """Return the height and the width of each row's bucket, as (rows, 2)."""
-        tables = (table for table in self.tables() if table.frames)
-        return np.concatenate([np.array(table.frames, np.int32)[:, 2:4].copy() for table in tables])
-
-    @cached_property
-    def _key_index(self) -> KeyIndex:
-        return KeyIndex(self.tables(), len(self))
-
-    def _explain_unknown_key(self, key: str) -> str:
-        problem = f"{self.path} has no row with the key {key!r}."
-        with suppress(StoreError, OSError):  # The store may be gone when the message is shown.
-            hint = hint_for_unknown_key(key, self.tables(), len(self.snapshot.shards))
-            return f"{problem} {hint}"
-        return problem
-
     @cached_property
     def _direct(self) -> DirectReader:
         return DirectReader(np.array(self._starts))
@@ -503,18 +321,14 @@ class Store:
             out[left if at is None else at[left]] = values
 
     def _read_row(self, column: str, row: int, window: range | None = None) -> NDArray[Any]:
-        shard, row = self._locate(row)
+        return self._read_in_shard(column, *self._locate(row), window)
+
+    def _read_in_shard(
+        self, column: str, shard: int, place: int, window: range | None = None
+    ) -> NDArray[Any]:
         rows = self._shard_rows(column, shard)
         with self._explaining_damage(self.snapshot.shards[shard]):
-            return rows.read(row, window)
-
-    def _locate(self, row: int) -> tuple[int, int]:
-        """Return the number of the row's shard, and the row's number within that shard."""
-        if not -len(self) <= row < len(self):
-            raise IndexError(f"row {row} is outside this store of {len(self):,} rows")
-        row %= len(self)
-        shard = bisect_right(self._starts, row) - 1
-        return shard, row - self._starts[shard]
+            return rows.read(place, window)
 
     def _shard_rows(self, column: str, shard: int) -> ShardRows:
         if (column, shard) not in self._rows:
@@ -523,43 +337,6 @@ class Store:
             reader = CachedArrayReader if self._cached_files else ArrayReader
             self._rows[column, shard] = ShardRows(self._ledger.files, described, receipt, reader)
         return self._rows[column, shard]
-
-    @contextmanager
-    def _explaining_damage(self, shard: PublishedShard) -> Iterator[None]:
-        """Add the shard, the likely cause and the fix to a `DamagedStoreError`."""
-        try:
-            yield
-        except DamagedStoreError as damage:
-            self._forget_cached_records(shard)
-            if self._was_replaced():
-                raise DamagedStoreError(
-                    f"{self.path} was replaced or removed after it was opened, so shard "
-                    f"{shard.name} of snapshot {self.version} is gone. Open the store again."
-                ) from None
-            fix = "`latent-assets verify --repair` marks it for the next run to write again."
-            if self._ledger.snapshots.next_version() > self.version + 1:
-                fix = (
-                    f"Snapshot {self.version} has been superseded, so `gc` may have removed it. "
-                    "Open the store again."
-                )
-            raise DamagedStoreError(
-                f"shard {shard.name} of {self.path} is damaged: {damage}. {fix}"
-            ) from None
-
-    def _forget_cached_records(self, shard: PublishedShard) -> None:
-        """Drop a shard's cached records, which may date from the middle of the store's upload."""
-        if self._cached_files:
-            shards = [each for each in self._published.shards if each.name == shard.name]
-            only_this_shard = self._published.model_copy(update={"shards": shards})
-            for node, version, _ in self._ledger.records_of(only_this_shard):
-                self._cached_files.forget_record(metadata_path(version_node(node, version)))
-
-    def _was_replaced(self) -> bool:
-        if (self._ledger.published_version() or 0) < self.version:
-            return True
-        with suppress(DamagedStoreError):
-            return self._ledger.snapshots.read(self.version) != self._published
-        return False
 
 
 def _reopen(

@@ -239,7 +239,8 @@ class SampleTable(Record):
     def of_view(self, view: str) -> Self:
         """Return the table with this view's crop boxes as its `frames`."""
         frames = self.frames if view == MAIN_VIEW else self.view_frames.get(view, [])
-        return self.model_copy(update={"frames": frames, "view_frames": {}})
+        of_partners = {name: own for name, own in self.view_frames.items() if is_partner(name)}
+        return self.model_copy(update={"frames": frames, "view_frames": of_partners})
 
     def ranked_among(self, ranks: Mapping[str, int]) -> Self:
         """Return the table with these labels for its ranked classes, or itself if it has them."""

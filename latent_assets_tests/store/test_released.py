@@ -11,7 +11,16 @@ import pytest
 
 from latent_assets import LatentDataset, open_store
 from latent_assets.recipe import load_recipe
-from latent_assets.store import Ledger, collect_garbage, gc, opening, reader, verify_store
+from latent_assets.store import (
+    Ledger,
+    collect_garbage,
+    gc,
+    opening,
+    published,
+    reader,
+    samples,
+    verify_store,
+)
 from latent_assets.store.nodes import array_metadata
 from latent_assets_tests.cli.calling import as_json
 from latent_assets_tests.datasets import jpeg
@@ -70,7 +79,7 @@ def test_array_metadata_has_the_very_bytes_that_the_release_verifies(tmp_path, n
             assert array_metadata(array) == (store.path / array.path / "zarr.json").read_bytes()
 
 
-@pytest.mark.parametrize("module", [opening, reader, gc])
+@pytest.mark.parametrize("module", [opening, published, samples, reader, gc])
 def test_the_examples_in_the_docstrings_hold(tmp_path, monkeypatch, module):
     monkeypatch.chdir(unpacked("text", tmp_path))
     names = {"store": open_store(Path("text.zarr").rename("train.zarr")), "open_store": open_store}
