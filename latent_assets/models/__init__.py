@@ -21,7 +21,7 @@ from latent_assets.models.encoders.registry import (
 )
 from latent_assets.models.text.encoder import TextEncoder
 from latent_assets.models.vaes.families import KlVae
-from latent_assets.models.vaes.registry import declared_vae, find_vae
+from latent_assets.models.vaes.registry import declared_vae, find_vae, find_video_vae
 
 __all__ = [
     "FEATURE_MODELS",
@@ -37,6 +37,7 @@ __all__ = [
     "find_feature_model",
     "find_feature_models",
     "find_vae",
+    "find_video_vae",
     "moments_shape",
 ]
 keep_released_names(__name__)

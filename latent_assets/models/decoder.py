@@ -19,7 +19,7 @@ class Decoder:
     """If the module cannot simply be called on a batch, this function runs it."""
 
     def __call__(self, latents: NDArray[Any]) -> NDArray[Any]:
-        """Decode one sample on the CPU, to (3, H, W) or (channels, time)."""
+        """Decode one sample on the CPU, to (3, H, W), (3, F, H, W) or (channels, time)."""
         return np.asarray(self.decode_batch(torch.tensor(latents)[None])[0])
 
     @torch.inference_mode()

@@ -91,7 +91,9 @@ class Device:
 
     def place(self, network: torch.nn.Module, keeps_layout: bool = False) -> None:
         """Move a network's weights to the device, in the layout that is fastest there."""
-        layout = torch.preserve_format if keeps_layout else self.memory_format
+        # The channels-last format exists only for four axes, and a 3D convolution has five.
+        is_kept = keeps_layout or any(weight.ndim == 5 for weight in network.parameters())
+        layout = torch.preserve_format if is_kept else self.memory_format
         network.to(self.torch_device, memory_format=layout)  # type: ignore[call-overload]
 
     def return_unused_memory(self) -> None:
@@ -101,13 +103,16 @@ class Device:
         return max(_CPU_BATCH_PIXELS // pixels_per_sample, 1)
 
     def upload(self, samples: Sequence[NDArray[Any]]) -> torch.Tensor:
-        """Turn images (H, W, 3) into (B, 3, H, W) in [0, 1]. Clips and tokens are only stacked."""
+        """Turn images (H, W, 3) into (B, 3, H, W) in [0, 1], and videos into (B, 3, F, H, W).
+
+        Sound and tokens are only stacked.
+        """
         if samples[0].dtype != np.uint8:
             return torch.from_numpy(np.stack(samples))
         # We use numpy, since torch's threads would busy-wait on the cores that decode samples.
-        batch = np.empty((len(samples), 3, *samples[0].shape[:2]), np.float32)
+        batch = np.empty((len(samples), 3, *samples[0].shape[:-1]), np.float32)
         for pixels, out in zip(samples, batch, strict=True):
-            np.divide(pixels.transpose(2, 0, 1), np.float32(255), out=out)
+            np.divide(np.moveaxis(pixels, -1, 0), np.float32(255), out=out)
         return torch.from_numpy(batch)
 
     def download(self, *tensors: torch.Tensor) -> Callable[[], list[NDArray[Any]]]:
@@ -167,7 +172,7 @@ class CudaDevice(Device):
             batch = staging.to(self.torch_device, non_blocking=True)
         torch.cuda.current_stream().wait_stream(self._inward)
         batch.record_stream(torch.cuda.current_stream())
-        return batch.permute(0, 3, 1, 2) / 255 if batch.dtype == torch.uint8 else batch
+        return batch.movedim(-1, 1) / 255 if batch.dtype == torch.uint8 else batch
 
     def download(self, *tensors: torch.Tensor) -> Callable[[], list[NDArray[Any]]]:
         sources = [tensor.contiguous() for tensor in tensors]

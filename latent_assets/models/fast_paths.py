@@ -64,7 +64,7 @@ def seconds_gained(
     products: list[Seconds] = []
     watched = sharing_weights(body)
     for layer in watched.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d):
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
             layer.register_forward_pre_hook(lambda *_: running.append(device.stopwatch()))
             layer.register_forward_hook(lambda *_: products.append(running.pop()()))
     run(body)  # The first call also picks and loads kernels.

@@ -30,7 +30,8 @@ class BatchLimit:
                     raise ModelError(
                         f"there is too little memory to encode even {keys[start]} alone ({cause}). "
                         "End what else uses the device, or lower `precision`, image.size or "
-                        "audio.max_seconds."
+                        "audio.max_seconds. For video, lower video.size or video.frames, or set "
+                        "`vae.tiling: true`, which changes the values."
                     ) from None
                 self.size = size // 2
                 logger.warning("Out of memory with a batch of %d; trying %d.", size, self.size)

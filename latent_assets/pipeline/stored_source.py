@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from latent_assets.errors import ModelError, SourceError
 from latent_assets.media import INPUT, Loader, modality_of
 from latent_assets.media.loading import DecodeRequest
-from latent_assets.models import find_vae
+from latent_assets.models import find_vae, find_video_vae
 from latent_assets.models.contract import Vae
 from latent_assets.pipeline.preparation import list_recipe_source
 from latent_assets.pipeline.sharding import present_shards
@@ -31,7 +31,11 @@ def recorded_recipe(store: Store, source: Sequence[str] | None = None) -> Recipe
 def stored_vae(recipe: Recipe, moments: Column) -> Vae:
     """Find the recipe's VAE, and raise ModelError unless it is the one that made these moments."""
     assert recipe.vae
-    vae = find_vae(recipe.vae, modality_of(recipe).image_size, recipe.cropping.step)
+    vae: Vae
+    if recipe.video:
+        vae = find_video_vae(recipe.vae, recipe.video)
+    else:
+        vae = find_vae(recipe.vae, modality_of(recipe).image_size, recipe.image.step)
     used = moments.settings.get("model")
     if used and used["weights"] != vae.description.settings["weights"]:
         raise ModelError(f"the weights of {moments.conventions['model']} have changed since.")

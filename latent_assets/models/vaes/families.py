@@ -6,6 +6,7 @@ of loaders in `networks.py`. `registry.py` lists them under diffusers' names.
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 logger = get_logger(__name__)
 
 KL, FLUX_2 = "AutoencoderKL", "AutoencoderKLFlux2"
-DC, OOBLECK = "AutoencoderDC", "AutoencoderOobleck"
+DC, WAN, OOBLECK = "AutoencoderDC", "AutoencoderKLWan", "AutoencoderOobleck"
 DEMO_VAE = "builtin:tiny"
 SD_SCALE, SDXL_SCALE, MAR_SCALE = 0.18215, 0.13025, 0.2325
 FOLD = 2
@@ -157,10 +158,7 @@ class WanOrDcVae(DiffusersVae):
 
     @classmethod
     def conventions(cls, config: dict[str, Any], settings: VaeSettings) -> Conventions:
-        if settings.attention != "full":
-            raise RecipeError(
-                f"vae.attention is for KL autoencoders, which {settings.model} is not."
-            )
+        require_full_attention(settings)
         if config["_class_name"] == DC:
             scaling = configured(config, {"scaling_factor": 1.0})
             return {
@@ -180,8 +178,7 @@ class WanOrDcVae(DiffusersVae):
         }
 
     def _identity(self, config: dict[str, Any], conventions: Conventions) -> dict[str, Any]:
-        kept = {k: v for k, v in config.items() if k not in SCALING_KEYS and k[:1] != "_"}
-        return {"class": config["_class_name"], "config": kept}
+        return {"class": config["_class_name"], "config": architecture_in(config)}
 
 
 class OobleckVae(DiffusersVae):
@@ -207,6 +204,17 @@ class OobleckVae(DiffusersVae):
     def _identity(self, config: dict[str, Any], conventions: Conventions) -> dict[str, Any]:
         encoder = configured(config, _OOBLECK_CONFIG)
         return {"class": OOBLECK, "config": encoder, "sampling_rate": conventions["sampling_rate"]}
+
+
+def require_full_attention(settings: VaeSettings) -> None:
+    if settings.attention != "full":
+        raise RecipeError(f"vae.attention is for KL autoencoders, which {settings.model} is not.")
+
+
+def architecture_in(config: dict[str, Any], without: Collection[str] = ()) -> dict[str, Any]:
+    """Return a config without its scaling and its bookkeeping, which change no stored value."""
+    unused = {*SCALING_KEYS, *without}
+    return {key: value for key, value in config.items() if key not in unused and key[:1] != "_"}
 
 
 def scaling_in(settings: VaeSettings) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from latent_assets.errors import ModelError
-from latent_assets.models.checkpoints import KeyMap
+from latent_assets.models.checkpoints import KeyMap, tensor_shapes
 from latent_assets.models.contract import Network
 from latent_assets.models.cpu.kl_encoder import depth_first, exact_norm, faster_residual
 from latent_assets.models.cpu.linear import faster_linear
@@ -23,6 +23,7 @@ from latent_assets.models.repository import ModelFiles, configured
 from latent_assets.models.vaes.attention import set_attention
 from latent_assets.models.vaes.families import DC
 from latent_assets.models.vaes.kl_keys import KL_KEYS, decoder_keys
+from latent_assets.models.vaes.wan_file import ORIGINAL_MARKER
 from latent_assets.models.weights import Tensors, building, load_strictly, read_weights
 from latent_assets.posterior import LOG_VARIANCE_RANGE
 from latent_assets.recipe import VaeSettings
@@ -37,6 +38,7 @@ _SHARED_WITH_ENCODER = (
 )
 # Wan 2.2's published config has this key for the decoder's range, which diffusers has dropped.
 _RETIRED_KEY = "clip_output"
+ENCODING, DECODING = ("encoder", "quant_conv"), ("decoder", "post_quant_conv")
 
 
 class _ToSignedRange(nn.Module):
@@ -53,7 +55,7 @@ def _load_kl_encoder(files: ModelFiles, config: Config, settings: VaeSettings) -
             body.add_module("quant_conv", nn.Conv2d(2 * channels, 2 * channels, 1))
     load_strictly(body, _with_linear_attention(read_weights(files, KL_KEYS)), files.name)
     set_attention(body, settings.attention)
-    network = _fed_with_pixels(body, settings)
+    network = fed_with_pixels(body, settings)
     return network._replace(
         cpu_substitutes=[depth_first, faster_residual, exact_norm, faster_linear],
         gpu_substitutes=[_fused_encoder],
@@ -81,7 +83,7 @@ def _load_kl_decoder(files: ModelFiles, config: Config, settings: VaeSettings) -
     return Decoder(body, settings.pixel_range)
 
 
-def _fed_with_pixels(body: nn.Module, settings: VaeSettings) -> Network:
+def fed_with_pixels(body: nn.Module, settings: VaeSettings) -> Network:
     stretch = _ToSignedRange() if settings.pixel_range == (-1, 1) else nn.Identity()
     if settings.cast_pixels_first:
         stretch, body = nn.Identity(), nn.Sequential(stretch, body)
@@ -157,30 +159,43 @@ class _WithoutNoise(nn.Module):
 
 
 def _load_wan_or_dc_encoder(files: ModelFiles, config: Config, settings: VaeSettings) -> Network:
-    vae = _wan_or_dc_half(files, ("encoder", "quant_conv"))
+    vae = load_half(files, ENCODING)
     is_dc = files.config["_class_name"] == DC
     body = nn.Sequential(vae.encoder, _WithoutNoise()) if is_dc else _ImageEncoder(vae)
-    return _fed_with_pixels(body.eval(), settings)
+    return fed_with_pixels(body.eval(), settings)
 
 
 def _load_wan_or_dc_decoder(files: ModelFiles, config: Config, settings: VaeSettings) -> Decoder:
-    vae = _wan_or_dc_half(files, ("decoder", "post_quant_conv"))
+    vae = load_half(files, DECODING)
     if files.config["_class_name"] == DC:
         return Decoder(vae.decoder, settings.pixel_range)
-    vae.encoder = vae.quant_conv = nn.Identity()  # Layers on the meta device cannot be moved.
     return Decoder(vae, settings.pixel_range, lambda z: vae.decode(z.unsqueeze(2)).sample[:, :, 0])
 
 
-def _wan_or_dc_half(files: ModelFiles, parts: tuple[str, ...]) -> Any:
-    """Build the whole model on the meta device, and load weights only for these submodules."""
+def load_half(files: ModelFiles, parts: tuple[str, ...]) -> Any:
+    """Return the model of diffusers' class, with only the submodules `ENCODING` or `DECODING`."""
+    kind = files.config["_class_name"]
+    # from_config would only warn about keys from a newer release, and build the wrong model.
+    arguments = {k: v for k, v in files.config.items() if k[:1] != "_" and k != _RETIRED_KEY}
+    if not hasattr(diffusers, kind):
+        raise ModelError(f"{files.name} is of the class {kind}, which needs a newer diffusers.")
     with building(files.name):
-        # from_config would only warn about keys from a newer release, and build the wrong model.
-        arguments = {k: v for k, v in files.config.items() if k[:1] != "_" and k != _RETIRED_KEY}
-        vae = getattr(diffusers, files.config["_class_name"])(**arguments)
-    half = nn.ModuleDict({part: getattr(vae, part) for part in parts if hasattr(vae, part)})
+        vae = getattr(diffusers, kind)(**arguments)
+    # The rest is removed, since what is on the meta device cannot be moved.
+    for name in dict(vae.named_children()).keys() - parts:
+        setattr(vae, name, nn.Identity())
+    for name in dict(vae.named_buffers(recurse=False)):
+        setattr(vae, name, None)
     wanted = KeyMap(wanted="|".join(rf"{part}\." for part in parts))
-    load_strictly(half, read_weights(files, wanted), files.name)
-    return vae.eval()
+    if ORIGINAL_MARKER in tensor_shapes(files.weights[0]):
+        from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
+
+        converted = convert_wan_vae_to_diffusers(read_weights(files, KeyMap()))  # type: ignore[no-untyped-call]
+        tensors = {name: converted[name] for name in wanted.resolve(converted)}
+    else:
+        tensors = read_weights(files, wanted)
+    load_strictly(vae, tensors, files.name)
+    return vae
 
 
 class _ClipEncoder(nn.Module):

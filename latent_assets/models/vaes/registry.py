@@ -1,5 +1,6 @@
 """This module lists the classes of VAE that work, and finds the VAE that a recipe names."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,16 @@ from latent_assets.models.repository import ModelFiles, find_files, usual_weight
 from latent_assets.models.vaes import families
 from latent_assets.models.vaes.families import DEMO_VAE, KL, OOBLECK, DiffusersVae
 from latent_assets.models.vaes.single_file import infer_config
+from latent_assets.models.vaes.video import VIDEO_VAES, FrameByFrameVae, VideoVae, check_clips
+from latent_assets.models.vaes.wan_file import wan_config
 from latent_assets.recipe import VaeSettings
+from latent_assets.recipe.sections.video import VideoSettings
 
 IMAGE_VAES: dict[str, type[DiffusersVae]] = {
     KL: families.KlVae,
     families.FLUX_2: families.Flux2Vae,
     "AutoencoderKLQwenImage": families.WanOrDcVae,
-    "AutoencoderKLWan": families.WanOrDcVae,
+    families.WAN: families.WanOrDcVae,
     families.DC: families.WanOrDcVae,
 }
 _VAES = IMAGE_VAES | {OOBLECK: families.OobleckVae}
@@ -45,11 +49,44 @@ def find_vae(
     strict: bool = False,
 ) -> Vae:
     """Describe the recipe's VAE. `image_size` is None for audio. `bucket_step` is `image.step`."""
+    if settings.tiling:
+        raise RecipeError("vae.tiling is only for a recipe with `video`. Leave it out.")
     if settings.factory:
         return FactoryVae(settings, image_size, strict)
     files, config = _files_and_config(settings, bucket_step or image_size)
     family = _family_of(config, settings.model, is_audio=image_size is None)
     return family(files, config, settings, image_size)
+
+
+def find_video_vae(settings: VaeSettings, video: VideoSettings) -> VideoVae | FrameByFrameVae:
+    """Describe the VAE of a recipe for video, and check that it takes the recipe's clips whole."""
+    choices = f"Those that work are {', '.join(VIDEO_VAES)}, and {DEMO_VAE} for a trial."
+    if settings.factory:
+        raise RecipeError(
+            "the recipe is for video, but a vae.factory takes images only. "
+            f"Set vae.model. {choices}"
+        )
+    # Downloading an image VAE only to refuse it would hide the real mistake when that fails.
+    if settings.model == VaeSettings().model:
+        raise RecipeError(
+            "the recipe is for video, but vae.model is the default, which encodes images. "
+            f"Use `preset: wan`, or set vae.model to a video VAE. {choices}"
+        )
+    files, config = _files_and_config(settings, step=video.step or video.size)
+    found = str(config.get("_class_name"))
+    if found in VIDEO_VAES:
+        vae = VideoVae(files, settings, video)
+        check_clips(video, vae.description.conventions)
+        return vae
+    if settings.model != DEMO_VAE:
+        raise RecipeError(
+            f"the recipe is for video, but {settings.model} is of the class {found}. Set vae.model "
+            f"to a video VAE, such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers. {choices}"
+        )
+    if settings.tiling:
+        raise RecipeError(f"vae.tiling is set, but {DEMO_VAE} has no tiles. Leave it out.")
+    check_clips(video, families.KlVae.conventions(config, settings) | {"temporal_downsampling": 1})
+    return FrameByFrameVae(families.KlVae(files, config, settings, video.size), video)
 
 
 def declared_vae(settings: VaeSettings, is_audio: bool) -> Conventions:
@@ -79,11 +116,19 @@ def _files_and_config(settings: VaeSettings, step: int | None) -> tuple[ModelFil
     weight_names = usual_weight_names(f"{stem}.safetensors", f"{stem}.bin", settings.variant)
     subfolders = _USUAL_SUBFOLDERS if settings.subfolder is None else [settings.subfolder]
     files = find_files(location, weight_names, subfolders, settings.revision)
+    if not files.config and (of_wan := wan_config(files)):
+        files = replace(files, config=of_wan)
     return files, files.config or infer_config(files, settings, step)
 
 
 def _family_of(config: dict[str, Any], name: str, is_audio: bool) -> type[DiffusersVae]:
     found = str(config.get("_class_name"))
+    if found in VIDEO_VAES and found not in _VAES:
+        section = "audio" if is_audio else "image"
+        raise RecipeError(
+            f"{name} encodes video. Put `video` in the place of `{section}`. "
+            "Under `video`, an image is a clip of one frame."
+        )
     if found not in _VAES:
         raise ModelError(
             f"the config of {name} names the class {found}. Those that work are {', '.join(_VAES)}."

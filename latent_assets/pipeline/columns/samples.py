@@ -7,7 +7,7 @@ source already holds.
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, cast
@@ -25,6 +25,7 @@ from latent_assets.models import (
     declared_vae,
     find_feature_models,
     find_vae,
+    find_video_vae,
     moments_shape,
 )
 from latent_assets.pipeline.columns.contract import (
@@ -37,6 +38,7 @@ from latent_assets.pipeline.columns.contract import (
     moments_of,
 )
 from latent_assets.pipeline.columns.model_pool import ModelPool
+from latent_assets.pipeline.columns.video import FIRST_FRAMES, Excerpt, first_frame_as_image
 from latent_assets.recipe import Recipe, StoredType
 from latent_assets.store import ColumnWriter
 
@@ -92,10 +94,12 @@ class ModelProducer(SampleProducer):
     view: View
     shares_its_model: bool = False
     """Another entry of `features` takes its column from the same model."""
+    excerpt: Excerpt | None = None
+    """If the model is not to see whole clips, this function gives its part of a batch."""
 
     @property
     def model_call(self) -> Hashable:
-        return id(self.model), self.precision, self.column.input, self.view.name
+        return id(self.model), self.precision, self.column.input, self.view.name, self.excerpt
 
     def load(self, models: ModelPool) -> "Runner":
         from latent_assets.models.runner import Runner
@@ -121,7 +125,8 @@ class ModelProducer(SampleProducer):
             inputs = batch.shared.pop(choice, None)
             if inputs is None:
                 inputs = models.device.upload(arrays[part])
-            wait = self._start(self.view.of_batch(inputs), keys[part], batch, models)
+            shown = self.view.of_batch(self.excerpt(inputs) if self.excerpt else inputs)
+            wait = self._start(shown, keys[part], batch, models)
             batch.shared[choice] = inputs  # This comes last, so that an OOM error frees the copy.
             return wait
 
@@ -166,10 +171,37 @@ def vae_producers(
     assert recipe.vae
     if modality.is_imported:
         return _imported_producers(recipe, modality)
-    vae = find_vae(recipe.vae, modality.image_size, recipe.cropping.step, strict=recipe.strict)
+    if recipe.video:
+        return _video_producers(recipe, modality)
+    vae = find_vae(recipe.vae, modality.image_size, recipe.image.step, strict=recipe.strict)
     storage = "int32" if vae.description.is_discrete else recipe.storage
     views = {v.column_name("moments"): v for v in modality.views(vae.description.conventions)}
     return _model_producers(recipe, "vae_moments", vae, vae.description, views, "latents", storage)
+
+
+def _video_producers(recipe: Recipe, modality: Modality) -> list[ColumnProducer]:
+    """Return the producers of the clips' moments, and then those of their first frames'."""
+    assert recipe.vae
+    assert recipe.video
+    vae = find_video_vae(recipe.vae, recipe.video)
+    views = modality.views(vae.description.conventions)
+
+    def producers(stem: str, described: Description, statistics: str) -> list[ColumnProducer]:
+        named = {view.column_name(stem): view for view in views}
+        return _model_producers(
+            recipe, "vae_moments", vae, described, named, statistics, recipe.storage
+        )
+
+    of_clips = producers("moments", vae.description, "latents")
+    if not recipe.video.first_frame:
+        return of_clips
+    described = vae.first_frame_description
+    excerpt = FIRST_FRAMES[described.conventions["first_frame"]]
+    return of_clips + _showing(excerpt, producers("first_frame", described, "first_frame"))
+
+
+def _showing(excerpt: Excerpt, producers: list[ColumnProducer]) -> list[ColumnProducer]:
+    return [replace(cast(ModelProducer, producer), excerpt=excerpt) for producer in producers]
 
 
 def feature_producers(
@@ -189,7 +221,7 @@ def feature_producers(
         producers += _model_producers(
             recipe, "encoder_features", model, described, named, statistics, storage, is_shared
         )
-    return producers
+    return _showing(first_frame_as_image, producers) if recipe.video else producers
 
 
 def _model_producers(

@@ -32,6 +32,8 @@ class VaeSettings(FactorySettings):
     pixel_range: PixelRange = (-1, 1)
     cast_pixels_first: bool = False
     """If True, pixels are cast to half precision before they are scaled to `pixel_range`."""
+    tiling: bool | None = None
+    """If True, a video VAE encodes large frames in overlapping tiles, which changes the values."""
     assumed_scaling_factor: Positive | None = None
     """This factor applies to a 4-channel checkpoint that could be SD 1.x's or SDXL's."""
     # These four keys replace the values in the model's config.
@@ -40,8 +42,9 @@ class VaeSettings(FactorySettings):
     latents_mean: tuple[Number, ...] | None = None
     latents_std: tuple[Positive, ...] | None = None
 
+    later_keys = (*FactorySettings.later_keys, "tiling")
     not_for_factories = (
-        *("subfolder", "revision", "variant"),
+        *("subfolder", "revision", "variant", "tiling"),
         *("attention", "cast_pixels_first", "assumed_scaling_factor"),
     )
 
