@@ -22,6 +22,7 @@ CASES = {
         crop: ({"image": {"size": 256, "crop": crop, "flip": True}}, "a.JPG", jpeg(0), 0)
         for crop in CROP_METHODS
     },
+    "video": ({"video": {"size": 32, "flip": True}}, "a.MP4", jpeg(0), 0),
     "audio": ({"audio": {}}, "a.wav", CLIP, 100),
     "imported images": (
         {"image": {"size": 32}, "cache_format": "edm2"},

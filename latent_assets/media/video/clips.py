@@ -1,0 +1,58 @@
+"""This module cuts one video file into clips, and holds no more than one clip's frames at a time.
+
+A first pass reads only the packets' times, so the clips are known before anything is decoded. A
+second pass decodes each wanted frame once, however many clips have it.
+"""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import BinaryIO
+
+import numpy as np
+
+from latent_assets.media.contract import INPUT, Clip, CropBox, Decoded
+from latent_assets.media.images.resizing import Pixels
+from latent_assets.media.video.containers import Demuxer, check_structure, open_track
+from latent_assets.media.video.decoding import FalseKeyframeError, decode_frames
+from latent_assets.media.video.packets import Flags, PacketIndex, index_packets
+from latent_assets.media.video.pixels import FrameCutter
+from latent_assets.media.video.timeline import Timeline
+from latent_assets.recipe import VideoSettings
+
+
+def cut_clips(file: BinaryIO, demuxer: Demuxer, settings: VideoSettings) -> Iterator[Clip]:
+    """Yield the video's clips by their start, or raise `UnreadableError` to reject the rest."""
+    check_structure(file, demuxer)
+    with open_track(file, demuxer, decodes=False) as track:
+        index = index_packets(track)
+    timeline = Timeline(index.times, index.time_base, settings)
+    starts, wanted = timeline.starts(), np.zeros(len(index.times), bool)
+    for start in starts:
+        wanted[timeline.frames_of(start)] = True
+
+    held: dict[int, tuple[Pixels, CropBox]] = {}
+    with closing(_crops(file, demuxer, index, wanted, settings)) as crops:
+        for start in starts:
+            numbers = timeline.frames_of(start).tolist()
+            held = {number: crop for number, crop in held.items() if number >= numbers[0]}
+            while numbers[-1] not in held:
+                number, crop = next(crops)
+                held[number] = crop
+            frames = np.stack([held[number][0] for number in numbers])
+            yield Clip(Decoded({INPUT: frames}, frame=held[numbers[0]][1]), start, len(starts))
+
+
+def _crops(
+    file: BinaryIO, demuxer: Demuxer, index: PacketIndex, wanted: Flags, settings: VideoSettings
+) -> Generator[tuple[int, tuple[Pixels, CropBox]], None, None]:
+    """Yield the number, the crop and the crop box of each wanted frame."""
+    cutter, remaining = None, wanted.copy()
+    while remaining.any():
+        try:
+            with open_track(file, demuxer, decodes=True) as track:
+                for number, frame in decode_frames(track, index, remaining):
+                    cutter = cutter or FrameCutter(track, frame, settings)
+                    remaining[number] = False
+                    yield number, cutter.cut(frame, track)
+        except FalseKeyframeError:
+            index = index.with_only_the_first_keyframe()

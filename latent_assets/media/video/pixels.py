@@ -1,0 +1,142 @@
+"""This module turns a decoded frame into RGB as a player shows it, and cuts it to its bucket.
+
+A frame is converted at its full size and then cropped as an image is, so clips and images match.
+"""
+
+import struct
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+import cykooz_resizer as simd
+import numpy as np
+from PIL import Image
+from PIL.Image import Transpose
+
+from latent_assets.errors import UnreadableError
+from latent_assets.media.contract import CropBox
+from latent_assets.media.images.buckets import bucket_geometry, geometry_into
+from latent_assets.media.images.corrections import as_viewed
+from latent_assets.media.images.resizing import Geometry, Pixels, Sides
+from latent_assets.recipe import VideoSettings
+
+if TYPE_CHECKING:
+    from av import VideoFrame, VideoStream
+
+MAX_ASPECT = 32
+
+# These numbers are those of ITU-T H.273, which FFmpeg uses too.
+_UNSPECIFIED = 2
+_HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
+_KNOWN_MATRICES = (0, 1, _UNSPECIFIED, 4, 5, 6, 7, 9)
+_HD_LONG_SIDE, _SD_SHORT_SIDE = 1280, 576
+# The keys are the signs of a display matrix's upper left four numbers.
+_TURNS = {
+    (1, 0, 0, 1): None,
+    (-1, 0, 0, 1): Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Transpose.ROTATE_180,
+    (0, -1, 1, 0): Transpose.ROTATE_90,
+    (0, 1, -1, 0): Transpose.ROTATE_270,
+    (0, 1, 1, 0): Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Transpose.TRANSVERSE,
+}
+_SIDEWAYS = (Transpose.ROTATE_90, Transpose.ROTATE_270, Transpose.TRANSPOSE, Transpose.TRANSVERSE)
+_LANCZOS = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.lanczos3))
+
+
+class FrameCutter:
+    """A cutter serves one video, whose first frame decides how it is turned, and its bucket.
+
+    If the frames change their size later, they are cut to that same bucket.
+    """
+
+    def __init__(self, track: "VideoStream", first: "VideoFrame", settings: VideoSettings) -> None:
+        from av.video.reformatter import VideoReformatter
+
+        # Reading a frame's side data makes a cycle that keeps the frame in memory for a while.
+        if first.color_trc == _UNSPECIFIED and "DOVI_METADATA" in first.side_data:
+            raise _is_hdr("Dolby Vision")
+        self._settings = settings
+        self._reformatter = VideoReformatter()
+        self._turn = _turn_of(first)
+        shown = self._shown_sides(first, track.sample_aspect_ratio)
+        geometry = bucket_geometry(settings, shown)
+        self._bucket = geometry.bucket
+        self._geometries = {(first.width, first.height): geometry}
+
+    def cut(self, frame: "VideoFrame", track: "VideoStream") -> tuple[Pixels, CropBox]:
+        """Return the frame's crop as (height, width, 3), and where it lies."""
+        stored = frame.width, frame.height
+        if stored not in self._geometries:
+            shown = self._shown_sides(frame, track.codec_context.sample_aspect_ratio)
+            self._geometries[stored] = geometry_into(self._settings, shown, self._bucket)
+        geometry, image = self._geometries[stored], self._as_rgb(frame)
+        if self._turn is not None:
+            image = image.transpose(self._turn)
+        if not geometry.shrinks_by_area:
+            image = _shrunk(image, geometry)
+        return geometry.cut(image), geometry.box
+
+    def _shown_sides(self, frame: "VideoFrame", pixel_aspect: Fraction | None) -> Sides:
+        width, height = round(frame.width * (pixel_aspect or 1)), frame.height
+        if max(width, height) > MAX_ASPECT * min(width, height):
+            raise UnreadableError(
+                f"it is shown at {width}x{height}, which is over the limit of {MAX_ASPECT} to 1"
+            )
+        return (height, width) if self._turn in _SIDEWAYS else (width, height)
+
+    def _as_rgb(self, frame: "VideoFrame") -> Image.Image:
+        if frame.color_trc in _HDR_TRANSFERS:
+            raise _is_hdr(_HDR_TRANSFERS[frame.color_trc])
+        if frame.colorspace not in _KNOWN_MATRICES:
+            raise UnreadableError(f"it has the rare colour matrix number {frame.colorspace}")
+        short, long = sorted((frame.width, frame.height))
+        is_hd = long >= _HD_LONG_SIDE or short > _SD_SHORT_SIDE
+        has_alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
+        converted = self._reformatter.reformat(
+            frame,
+            format="rgba" if has_alpha else "rgb24",
+            # FFmpeg reads all untagged video as BT.601, whereas players take HD to be BT.709.
+            src_colorspace="itu709" if is_hd and frame.colorspace == _UNSPECIFIED else None,  # type: ignore[arg-type]
+            interpolation="BICUBIC",  # The program `ffmpeg` has this default for the chroma.
+            threads=1,
+        )
+        mode, plane = "RGBA" if has_alpha else "RGB", converted.planes[0]
+        sides = frame.width, frame.height
+        image = Image.frombuffer(mode, sides, plane, "raw", mode, plane.line_size, 1)  # type: ignore[arg-type]
+        return as_viewed(image) if has_alpha else image
+
+
+def _is_hdr(kind: str) -> UnreadableError:
+    return UnreadableError(f"HDR video ({kind}), whose colours would be wrong; tone-map it to SDR")
+
+
+def _turn_of(frame: "VideoFrame") -> Transpose | None:
+    """Return the rotation or mirroring that the frame's display matrix asks for."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return None
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    largest = max(map(abs, (a, b, c, d)))
+    if not largest:  # Players ignore an empty matrix.
+        return None
+    # Numbers below a hundredth of the largest come from rounding.
+    signs = tuple(int(np.sign(each)) if abs(each) > largest / 100 else 0 for each in (a, b, c, d))
+    if signs not in _TURNS:
+        raise UnreadableError(f"it is shown turned by {frame.rotation} degrees, not a right angle")
+    return _TURNS[signs]
+
+
+def _shrunk(image: Image.Image, geometry: Geometry) -> Image.Image:
+    """Shrink a frame with SIMD arithmetic, which is five times as fast as Pillow's Lanczos.
+
+    Resizing across and then down, as Pillow does, keeps the values within two levels of Pillow's.
+    """
+    across, down = geometry.resized
+    # When the SIMD resizer enlarges, it can read beyond its buffer, so Pillow does that.
+    if across >= image.width or down >= image.height:
+        return image
+    for sides in (across, image.height), (across, down):
+        image, source = Image.new("RGB", sides, None), image
+        simd.Resizer().resize_pil(source, image, _LANCZOS)
+    return image
