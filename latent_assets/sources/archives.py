@@ -12,9 +12,13 @@ from itertools import islice
 from typing import IO
 
 from latent_assets.errors import SourceError, SourceUnavailableError, UnreadableError, get_logger
-from latent_assets.sources import contract, file_types, members, stamps
+from latent_assets.sources import contract, file_types, members, repeats, stamps
 from latent_assets.sources.captions.pairing import MemberCaptions, stems_of
-from latent_assets.sources.captions.parsing import MAX_SIDECAR_BYTES
+from latent_assets.sources.captions.parsing import (
+    MAX_SIDECAR_BYTES,
+    first_caption,
+    further_captions,
+)
 from latent_assets.sources.context import SourceContext
 from latent_assets.sources.contract import NO_LABEL, Findings, Member, Sample
 from latent_assets.sources.description import Doubt
@@ -82,7 +86,7 @@ class ArchiveFiles(ABC):
         return self._labels.get(key, NO_LABEL)
 
     def caption(self, key: str) -> str | None:
-        return self._captions.get(key)
+        return first_caption(self._captions.get(key))
 
     def findings(self) -> Findings:
         return self._findings
@@ -118,7 +122,13 @@ class ArchiveFiles(ABC):
         if any(map(self.caption, keys)):
             inventory.caption_origin = inventory.caption_origin or "the archive"
         doubts = rules.as_warnings(rules.find_doubts([inventory]), self._options)
-        self._findings = Findings(doubts, ranked)
+        self._captions |= repeats.folder_captions(self._context, keys, self._captions)
+        self._findings = Findings(
+            doubts,
+            ranked,
+            further_captions=further_captions(self._captions),
+            repeats=repeats.repeats_of(self._context, keys),
+        )
 
 
 class MemberArchives(ArchiveFiles):
@@ -206,7 +216,7 @@ class MemberArchives(ArchiveFiles):
                 is_taken = self._options.key_filter.may_concern_samples(
                     f"{key}/" if is_archive else key
                 )
-            if is_taken:
+            if is_taken and not repeats.is_switched_off(self._context, key):
                 yield key, member, role
 
     def _opens_inner(self, archive: str, name: str) -> bool:

@@ -90,6 +90,8 @@ class SourceOptions:
             stamped.append(later)
         if self.partners:
             stamped.append({name: each.column for name, each in self.partners.items()})
+        if self.repeats:
+            stamped.append("repeats")
         return stamped
 
 
@@ -110,6 +112,7 @@ class SourceContext:
         description: What the listing has made of the source.
         dataset: The dataset, if the source is a factory.
         partner_files: The loose files' controls and mask, by the names of their inputs.
+        numbered_bases: The bases whose own names give their samples' repeats, as `10_dog` does.
     """
 
     root: SourcePath
@@ -124,6 +127,7 @@ class SourceContext:
     description: Description = field(default_factory=Description)
     dataset: "IndexedDataset | None" = None
     partner_files: Mapping[str, PartnerFiles] = field(default_factory=dict)
+    numbered_bases: Collection[str] = ()
 
     def base_of(self, key: str) -> str:
         """Return the root of the part that the key belongs to."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from latent_assets.errors import RecipeError, SourceError, abridge
-from latent_assets.sources import paths, repa
+from latent_assets.sources import paths, repa, repeats
 from latent_assets.sources.annotating import Annotator
 from latent_assets.sources.archives import ArchiveFiles
 from latent_assets.sources.context import SourceContext, SourceOptions
@@ -113,13 +113,15 @@ class _Lister:
         context = SourceContext(self._root, self._options, Classes(()), bases=bases)
         if LOOSE in walk.kinds() and not is_repa:
             walk.add_annotations_around(self._parts, self._subfolder)
-        doubts = {}
+        if is_repa and options.partners:
+            raise RecipeError(
+                "the source is a REPA dataset, whose cropped images cannot have controls or a "
+                "mask. Name the original images as the source."
+            )
+        switched_off, doubts = list[str](), dict[str, Doubt]()
+        if options.repeats and not is_repa:
+            switched_off = _leave_out_switched_off(context, walk)
         if options.partners:
-            if is_repa:
-                raise RecipeError(
-                    "the source is a REPA dataset, whose cropped images cannot have controls or a "
-                    "mask. Name the original images as the source."
-                )
             finder = PartnerFinder(context, walk, self._paths, self._store)
             context = replace(context, partner_files=finder.find())
             if doubt := finder.unread_partners(context.partner_files):
@@ -129,6 +131,9 @@ class _Lister:
             kind: [prefix + name for prefix, some in by_prefix.items() for name in some]
             for kind, by_prefix in names.items()
         }
+        if options.repeats and not is_repa:
+            context = replace(context, numbered_bases=repeats.numbered_bases(context, names[LOOSE]))
+            repeats.repeats_of(context, names[LOOSE])  # A number over the limit is refused at once.
         inventory = Inventory(context, {} if is_repa else names[LOOSE], others=walk.others)
         inventory.noted |= doubts
         inventory.outside_the_split = walk.outside_the_split
@@ -141,7 +146,7 @@ class _Lister:
             self._open_archives(inventory, files)
             nouns = _NOUNS | {LOOSE: f"loose {options.content.plural.removesuffix('s')}"}
             counts = {nouns.get(kind, kind): len(keys) for kind, keys in files.items()}
-        description = describing.describe(inventory, counts, walk.excluded)
+        description = describing.describe(inventory, counts, walk.excluded, switched_off)
         context = replace(inventory.context, description=description)
         return Listing(context, files, walk.dead_links, walk.passed_over_tables)
 
@@ -203,6 +208,19 @@ class _Lister:
         is_named = any(map(key_filter.is_in_split, inventory.archives))
         if not is_named and all(each.is_whole and not each.count for each in opened):
             raise no_such_split(key_filter.split, self._parts[0].name)
+
+
+def _leave_out_switched_off(context: SourceContext, walk: Walk) -> list[str]:
+    """Leave out the folders with no repeats, such as `0_dog`, and return their prefixes."""
+    found = (repeats.repeat_folder(context, prefix) for prefix in walk.folders)
+    prefixes = sorted({folder.prefix for folder in found if folder and not folder.repeats})
+    walk.leave_out(folders=prefixes)
+    if not walk.kinds():
+        raise SourceError(
+            f"all samples lie in folders with 0 repeats: {abridge(prefixes, 3)}. Rename them, or "
+            "set `repeats: false`."
+        )
+    return prefixes
 
 
 def _common_folder(folders: Sequence[SourcePath]) -> SourcePath:

@@ -5,9 +5,14 @@ from functools import partial
 
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.remote import concurrently, is_url
-from latent_assets.sources import stamps
+from latent_assets.sources import repeats, stamps
 from latent_assets.sources.captions.pairing import agreed_caption
-from latent_assets.sources.captions.parsing import CaptionErrorPolicy, read_sidecar
+from latent_assets.sources.captions.parsing import (
+    CaptionErrorPolicy,
+    first_caption,
+    further_captions,
+    read_sidecar,
+)
 from latent_assets.sources.context import SourceContext
 from latent_assets.sources.contract import (
     NO_LABEL,
@@ -66,6 +71,9 @@ class LooseFiles:
             annotations = [annotations, listed, options.captions.as_stamped(), sidecars.digest]
         if self._context.label_files:
             annotations = [annotations, options.as_stamped()]
+        if options.repeats:
+            words = repeats.folder_captions(self._context, self._keys, {})
+            annotations = [annotations, repeats.repeats_of(self._context, self._keys), words]
         for name, paths in self._partners.items():
             files = self._context.partner_files[name]
             of_partners = stamps.statuses_of(files.root, paths)
@@ -94,6 +102,7 @@ class LooseFiles:
         if self._context.captions.sidecars or self._context.captions.listed:
             captions = map_keys(self._read_caption, self._keys)
             self._captions = dict(zip(self._keys, captions, strict=True))
+        self._captions |= repeats.folder_captions(self._context, self._keys, self._captions)
         roots = [self._folder, *(str(each.root) for each in self._context.partner_files.values())]
         yield from self._samples(is_remote=any(map(is_url, roots)))
 
@@ -114,7 +123,7 @@ class LooseFiles:
         return self._context.classes.label(key)
 
     def caption(self, key: str) -> str | None:
-        return self._captions.get(key)
+        return first_caption(self._captions.get(key))
 
     def findings(self) -> Findings:
         """Hold all of the shard's names against the rules, of which the listing saw only some."""
@@ -123,7 +132,10 @@ class LooseFiles:
             inventory.noted["several-captions"] = several_captions(first_list)
         doubts = rules.find_doubts([inventory], only=rules.FINDERS_FOR_LOOSE_SHARDS)
         return Findings(
-            rules.as_warnings(doubts, self._context.rules), self._labels_in_files.ranked
+            rules.as_warnings(doubts, self._context.rules),
+            self._labels_in_files.ranked,
+            further_captions=further_captions(self._captions),
+            repeats=repeats.repeats_of(self._context, self._keys),
         )
 
     def _samples(self, is_remote: bool) -> Iterator[Sample]:

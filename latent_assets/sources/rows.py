@@ -24,6 +24,7 @@ from latent_assets.sources.labels.parsing import parse_label
 from latent_assets.sources.layout.inventory import Inventory, Records, by_folder, looking
 from latent_assets.sources.layout.unread_captions import several_captions
 from latent_assets.sources.paths import join_key, open_to_peek
+from latent_assets.sources.repeats import is_switched_off
 from latent_assets.sources.stamps import stamp_sample
 from latent_assets.sources.tables.columns import class_in_cell
 from latent_assets.sources.tables.fields import choose_field, with_inner_fields
@@ -124,7 +125,7 @@ class RowFiles(ArchiveFiles):
             self._findings = replace(self._findings, stated_classes=names)
 
     def _takes(self, key: str) -> bool:
-        return self._options.key_filter.takes(key)
+        return self._options.key_filter.takes(key) and not is_switched_off(self._context, key)
 
     @property
     def _ranks_labels(self) -> bool:

@@ -86,8 +86,12 @@ class CaptionSettings(SwitchedSection):
     """Files whose names match this glob are tables for their folders, as `metadata.csv` is."""
     in_folder: str | None = None
     """The caption files lie in folders of this name, beside the samples' folders."""
-    several: Literal["first", "join", "all"] | None = None
-    """A sample with several captions gets the first, one text with a line for each, or `all`."""
+    several: Literal["first", "first_line", "join", "all"] | None = None
+    """A sample with a list of captions gets the `first`, one text with a line for each, or `all`.
+
+    With `all`, each line of a text file is a caption too. `first_line` cuts the first caption after
+    its first line, as kohya does.
+    """
 
     @model_validator(mode="after")
     def _check_places(self) -> Self:

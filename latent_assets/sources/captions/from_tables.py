@@ -38,12 +38,17 @@ def read_captions(
                 continue
             path = required_file(table, row, "caption")
             kept = caption if is_sample(path) else ""
-            if captions.setdefault(path, kept) == kept or several == "first":
+            if several == "all" and kept and path in captions:
+                with errors.applied():
+                    both = [captions[path], kept]
+                    captions[path] = parsing.joined_captions(both, row.place) or ""
+                continue
+            if captions.setdefault(path, kept) == kept or several in ("first", "first_line"):
                 continue
             if not several:
                 raise TableError(
                     f"{table.name} gives {path} two captions. Keep one, or set "
-                    "`captions.several` to first or to join."
+                    "`captions.several` to first, join or all."
                 )
             captions[path] += f"\n{kept}"
     except TableError as error:

@@ -86,7 +86,7 @@ def read_loose_tables(
     """Return the captions that tables give loose samples. A table may lie above the root."""
     listed: dict[str, list[str]] = defaultdict(list)
     for file in tables:
-        path, is_metadata = paths.join_relative(root, file), not rules.settings.table_names
+        path, is_metadata = paths.join_relative(root, file), rules.is_metadata(file)
         with errors.applied(), open_table(path, key_column, is_metadata) as table:
             captions = read_captions(table, rules, errors)
             for key, caption in zip(
@@ -168,9 +168,7 @@ class MemberCaptions:
             return posixpath.normpath(f"{posixpath.dirname(key)}/{path}")
 
         with spooled(_chunks(key, member)) as file:
-            table = Table(
-                file, key, self._key_column, is_metadata=not self._rules.settings.table_names
-            )
+            table = Table(file, key, self._key_column, is_metadata=self._rules.is_metadata(key))
             captions = read_captions(
                 table, self._rules, self.errors, lambda p: is_sample(key_of(p))
             )

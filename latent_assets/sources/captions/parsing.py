@@ -4,7 +4,7 @@ A sidecar is a file beside a sample that holds its caption, as text or in a JSON
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -26,7 +26,15 @@ logger = get_logger(__name__)
 
 CAPTION_FIELDS = ("text", "caption", "prompt")
 MAX_CAPTION_CHARACTERS = 2**20
+MAX_CAPTIONS = 1000
 MAX_SIDECAR_BYTES = 2**24
+CAPTION_LISTS = "captions.json"
+"""diffusion-pipe keeps each file's list of captions in a table of this name."""
+SEPARATOR = "\0"
+"""Under `several: all`, a sample's captions travel as one text, with this character between them.
+
+No caption may hold the character, so the text can always be split again.
+"""
 
 _WARNINGS_SHOWN = 3
 
@@ -68,7 +76,13 @@ class CaptionRules:
         if self.settings.table_names:
             return fnmatchcase(name, self.settings.table_names)
         are_elsewhere = self.ending or self.settings.table
-        return self.are_read and not are_elsewhere and name.lower() in METADATA_TABLES
+        has_lists = self.settings.several == "all" and name == CAPTION_LISTS
+        is_usual = has_lists or name.lower() in METADATA_TABLES
+        return self.are_read and not are_elsewhere and is_usual
+
+    def is_metadata(self, path: str) -> bool:
+        """Tell whether a table that `is_table` has accepted is in Hugging Face's form."""
+        return not (self.settings.table_names or path.endswith(CAPTION_LISTS))
 
     def places_of(self, key: str) -> list[str]:
         """Return the keys beside which a sample's sidecar may lie.
@@ -157,7 +171,10 @@ def read_sidecar(
     with explaining_bad_encoding(name):
         text = decode_text(data)
     if not is_json:
-        return clean_caption(text, name)
+        several = rules.settings.several
+        return clean_caption(
+            re.split(r"[\r\n]+", text) if several == "all" else text, name, several
+        )
     record = parse_record(text, name)
     return caption_in_record(record, name, rules) if isinstance(record, dict) else None
 
@@ -180,14 +197,19 @@ def caption_in_record(record: Mapping[str, Any], holder: str, rules: CaptionRule
 
 
 def clean_caption(value: object, holder: str, several: str | None = None) -> str | None:
-    """Return the text with plain line breaks and no outer white space, or None if it is blank."""
+    """Return the text with plain line breaks and no outer white space, or None if it is blank.
+
+    A list is treated as the recipe's `captions.several` says.
+    """
     if isinstance(value, list):
         if len(value) > 1 and not several:
             raise SeveralCaptionsError(
                 f"{holder} holds several captions, where one text is expected. Set "
-                "`captions: {several: first}`, or `captions: false`."
+                "`captions: {several: first}`, `captions: {several: all}` or `captions: false`."
             )
         texts = [text for each in value if (text := clean_caption(each, holder, several))]
+        if several == "all":
+            return joined_captions(texts, holder)
         value = "\n".join(texts if several == "join" else texts[:1])
     if value is None:
         return None
@@ -200,4 +222,27 @@ def clean_caption(value: object, holder: str, several: str | None = None) -> str
         )
     if re.search("[\0\ud800-\udfff]", value):
         raise caption_error(f"{holder} holds a NUL or half a character. Save it as UTF-8.")
-    return re.sub(r"\r\n?", "\n", value).strip().removeprefix("\ufeff").strip() or None
+    text = re.sub(r"\r\n?", "\n", value).strip().removeprefix("\ufeff").strip()
+    if several == "first_line":
+        text = text.partition("\n")[0].strip()
+    return text or None
+
+
+def joined_captions(captions: Iterable[str], holder: str) -> str | None:
+    """Return a sample's clean captions as one text, for `several: all`."""
+    joined = SEPARATOR.join(captions)
+    if joined.count(SEPARATOR) >= MAX_CAPTIONS:
+        raise RecordLimitError(
+            f"{holder} gives a sample more than the limit of {MAX_CAPTIONS:,} captions. Keep fewer."
+        )
+    return joined or None
+
+
+def first_caption(joined: str | None) -> str | None:
+    return joined and joined.partition(SEPARATOR)[0]
+
+
+def further_captions(joined: Mapping[str, str | None]) -> dict[str, list[str]]:
+    """Return the captions after the first, for each key that has any."""
+    several = ((key, text) for key, text in joined.items() if text and SEPARATOR in text)
+    return {key: text.split(SEPARATOR)[1:] for key, text in several}

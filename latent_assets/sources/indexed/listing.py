@@ -42,6 +42,8 @@ def list_dataset(
             f"{partner_title(min(options.partners))} needs loose files, Parquet or Arrow, but the "
             "source is a factory. Save the dataset in one of those forms."
         )
+    if options.repeats:
+        raise RecipeError("a factory has no folders that could give repeats. Set `repeats: false`.")
     factory = Factory(settings)
     dataset = IndexedDataset(factory, split, options, workers)
     keys = list(filter(options.key_filter.takes, dataset.indexes))

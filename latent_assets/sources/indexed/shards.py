@@ -5,7 +5,11 @@ from functools import partial
 
 from latent_assets.errors import SourceError
 from latent_assets.hashing import digest_json
-from latent_assets.sources.captions.parsing import CaptionErrorPolicy
+from latent_assets.sources.captions.parsing import (
+    CaptionErrorPolicy,
+    first_caption,
+    further_captions,
+)
 from latent_assets.sources.context import SourceContext
 from latent_assets.sources.contract import NO_LABEL, Findings, Sample, return_or_raise
 from latent_assets.sources.labels import ranking
@@ -59,7 +63,7 @@ class DatasetItems:
         return self._labels.by_key.get(key, NO_LABEL)
 
     def caption(self, key: str) -> str | None:
-        return self._captions.get(key)
+        return first_caption(self._captions.get(key))
 
     def findings(self) -> Findings:
         options, doubts = self._context.rules, {}
@@ -67,4 +71,9 @@ class DatasetItems:
             doubts = rules.as_warnings({"several-captions": several_captions(first_list)}, options)
         names = self._dataset.summary.class_names if self._dataset and self._keys else []
         is_renumbered = options.label_map or self._labels.ranked
-        return Findings(doubts, self._labels.ranked, [] if is_renumbered else names)
+        return Findings(
+            doubts,
+            self._labels.ranked,
+            [] if is_renumbered else names,
+            further_captions(self._captions),
+        )

@@ -1,8 +1,8 @@
 """This module labels the loose files of a source when it is listed.
 
-Unless the recipe names their place, the labels come from the first of these that has any: edm2's
-`dataset.json`, several class folders, Hugging Face's `metadata.csv` and its like, synsets in the
-files' names, and a single class folder.
+Unless the recipe names their place, the labels come from the first of these that has any: kohya's
+numbered folders under `repeats`, edm2's `dataset.json`, several class folders, Hugging Face's
+`metadata.csv` and its like, synsets in the files' names, and a single class folder.
 """
 
 import os
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from latent_assets.errors import SourceError, SourceUnavailableError, abridge
-from latent_assets.sources import paths
+from latent_assets.sources import paths, repeats
 from latent_assets.sources.context import SourceContext
 from latent_assets.sources.contract import size_problem
 from latent_assets.sources.description import Doubt
@@ -76,6 +76,11 @@ class LabelFinder:
             return Classes(())
         if not options.finds_labels:
             return self._from_named_place(names)
+        if repeats.classes_of(self.context, names.sample_folders):
+            self.origin = "the numbered folders"
+            if options.columns.label:
+                return self._from_tables(names)
+            return self._ranked_among(names, {}, ())
         classes = self._from_lists_and_folders(names)
         if classes.by_key or (len(classes.by_folder) > 1 and not options.columns.label):
             return classes

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from latent_assets.errors import SourceError
 from latent_assets.recipe.user_files import parse_json
+from latent_assets.sources import repeats
 from latent_assets.sources.context import SourceContext, SourceOptions
 from latent_assets.sources.file_types import SYNSET
 from latent_assets.sources.labels.label_map import LABEL
@@ -56,7 +57,7 @@ def assign_labels(
         if settings.column and not options.takes_classes_literally:
             refuse_doubtful_classes(cells, f"the column {settings.column}")
     else:
-        classes = synsets_in(keys)
+        classes = repeats.classes_of(context, keys) or synsets_in(keys)
     return number_classes(classes, options, context.classes.names, are_numbers(options, values))
 
 
@@ -134,6 +135,8 @@ def classes_by_folder(
     for key in keys:
         if (folder := key.rpartition("/")[0]) not in by_folder:
             names = list(map(without_archive_suffix, context.folders_of(key)))
+            if context.rules.repeats:
+                names = list(map(repeats.without_repeats, names))
             by_folder[folder] = "/".join(
                 names[level - 1 : level] if isinstance(level, int) else names
             )

@@ -7,8 +7,9 @@ from itertools import chain
 from typing import Literal
 
 from latent_assets.errors import UnreadableError, abridge
+from latent_assets.sources import repeats
 from latent_assets.sources.captions.pairing import sidecar_stems
-from latent_assets.sources.captions.parsing import CAPTION_FIELDS
+from latent_assets.sources.captions.parsing import CAPTION_FIELDS, CAPTION_LISTS
 from latent_assets.sources.context import SourceContext
 from latent_assets.sources.contract import Member
 from latent_assets.sources.description import Doubt
@@ -125,6 +126,8 @@ class MemberInventory:
         for records in inventory.own_records:
             if records.kind == "metadata" and "label" in map(str.lower, records.columns):
                 return f"{posixpath.basename(records.name)} in the archives"
+        if repeats.classes_of(self._context, keys):
+            return "the numbered folders"
         return "the synsets in the keys" if ranking.synsets_in(keys) else None
 
     def _caption_origin(self, inventory: Inventory) -> str | None:
@@ -136,8 +139,8 @@ class MemberInventory:
         tables = [
             key for key in self._keys_by_role["table"] if rules.is_table(posixpath.basename(key))
         ]
-        if tables and rules.settings.table_names:
-            return f"{rules.settings.table_names} in the archives"
+        if not all(map(rules.is_metadata, tables)):
+            return f"{rules.settings.table_names or CAPTION_LISTS} in the archives"
         wanted = {rules.field.lower()} if rules.field else set(CAPTION_FIELDS)
         for records in inventory.own_records:
             is_read = inventory.sidecars if records.kind == "sidecars" else records.name in tables

@@ -27,8 +27,10 @@ from latent_assets.sources.layout.inventory import (
     looking,
     may_hold_tables,
 )
+from latent_assets.sources.layout.numbered_folders import describe_repeats
 from latent_assets.sources.partners.files import partner_title
 from latent_assets.sources.paths import SourcePath
+from latent_assets.sources.repeats import folder_captions
 from latent_assets.sources.tables import imagenet
 from latent_assets.sources.tables.formats import TABLE_SUFFIXES, open_table
 
@@ -55,11 +57,14 @@ def read_start(root: SourcePath, file: str) -> bytes:
     return b""
 
 
-def describe(source: Inventory, counts: Mapping[str, int], excluded: int) -> Description:
+def describe(
+    source: Inventory, counts: Mapping[str, int], excluded: int, switched_off: Sequence[str]
+) -> Description:
     """Hold a source and its opened archives against the rules.
 
     `counts` has the number of files of each kind, by a noun such as "tar archive". `excluded`
-    is the number of files and folders that `exclude` has left out.
+    is the number of files and folders that `exclude` has left out, and `switched_off` has the
+    folders that have no repeats.
     """
     source.outer_tables = cache(partial(_tables_around, source))
     for archive in source.opened:
@@ -70,7 +75,8 @@ def describe(source: Inventory, counts: Mapping[str, int], excluded: int) -> Des
         "Samples": " and ".join(counted(count, kind) for kind, count in counts.items() if count),
         "Split": options.key_filter.split and f"what is named for {options.key_filter.split}",
         "Labels": describe_labels(source, source.context.classes),
-        "Captions": describe_origins([each.caption_origin for each in inventories]),
+        "Captions": _captions(inventories),
+        "Repeats": describe_repeats(inventories, switched_off),
         "Partners": _partners(source),
         "Companion files": _companions(doubts.get("companions")),
         "Excluded": options.key_filter.exclude
@@ -94,6 +100,15 @@ def describe_labels(source: Inventory, classes: Classes) -> str:
     if names := classes.names or list(classes.by_folder):
         text += f", in {counted(len(names), 'class', 'classes')} ({abridge(names)})"
     return text
+
+
+def _captions(inventories: Sequence[Inventory]) -> str:
+    context, origins = inventories[0].context, [each.caption_origin for each in inventories]
+    if not any(folder_captions(context, each.some_keys, {}) for each in inventories):
+        return describe_origins(origins)
+    if not any(origins):
+        return "from the folders' names"
+    return f"{describe_origins(origins)}, or else from the folders' names"
 
 
 def _partners(source: Inventory) -> str:

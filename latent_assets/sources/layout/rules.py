@@ -17,6 +17,7 @@ from latent_assets.sources.layout import (
     companions,
     leftovers,
     mixed_splits,
+    numbered_folders,
     unpacked,
     unread_captions,
     unused_labels,
@@ -68,6 +69,14 @@ RULES = {
         unless=("merged-splits", "companions", "unused-labels"),
     ),
     "numbered-classes": Rule((classes.numbers_out_of_order,), unless=("unused-labels",)),
+    "repeat-folders": Rule(
+        (
+            numbered_folders.years_as_repeats,
+            numbered_folders.regularisation_images,
+            numbered_folders.samples_that_kohya_skips,
+        ),
+        unless=("companions",),
+    ),
     "several-captions": Rule((unread_captions.lists_of_captions,)),
     "unread-captions": Rule(
         (

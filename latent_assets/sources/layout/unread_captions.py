@@ -86,7 +86,8 @@ def unread_caption_column(inventory: Inventory) -> Doubt | None:
         captions: dict[str, str] = {}
         if records.table and records.kind == "table":
             captions = _where_table_is(inventory, records)
-        if not column or _has_several(records, column):
+        is_said = inventory.context.rules.captions.settings.several
+        if not is_said and (not column or _has_several(records, column)):
             captions["several"] = "first"
         if column and column.lower() not in (*CAPTION_FIELDS, SECOND_CELL):
             settings["columns"] = settings.get("columns", {}) | {"caption": column}
@@ -96,6 +97,8 @@ def unread_caption_column(inventory: Inventory) -> Doubt | None:
             settings["captions"] = captions
         if settings:
             finding = f"{subject(records, column)} seems to hold captions, which are not read."
+            if "several" in captions:
+                finding += " With `several: all` in the place of `first`, a sample keeps them all."
             if inventory.archive and records.name.lower() in METADATA_TABLES:
                 return Doubt(f"{finding} Put it in the archive.", "Or else", settings)
             return Doubt(finding, "To read them", settings)
@@ -134,7 +137,7 @@ def lists_of_captions(inventory: Inventory) -> Doubt | None:
 
 
 def several_captions(finding: str) -> Doubt:
-    finding += " Such lists are left out."
+    finding += " Such lists are left out, unless `captions.several` is first, join or all."
     return Doubt(finding, "To take the first", {"captions": {"several": "first"}})
 
 
