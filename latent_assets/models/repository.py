@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from latent_assets.errors import ModelError, first_line
-from latent_assets.hashing import digest_file, digest_json
+from latent_assets.models.digests import digest_weights
 from latent_assets.recipe.user_files import parse_json
 from latent_assets.remote.hub import REFUSED_STATUSES, status_of
 
@@ -47,7 +47,7 @@ class ModelFiles:
     subfolder: str = ""
 
     def digest(self) -> str:
-        return digest_json([digest_file(path) for path in self.weights])
+        return digest_weights(self.weights)
 
 
 def find_files(

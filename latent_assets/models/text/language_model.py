@@ -52,10 +52,9 @@ class _LanguageModel(TextNetwork):
         self.image_token = encoder.load_tokenizer().image_token
 
     def forward(self, prompts: Tensor | PromptsWithImages) -> Tensor:
-        has_images = isinstance(prompts, PromptsWithImages)
-        ids, mask = self.unmarked(prompts.ids if has_images else prompts)
+        ids, mask = self.unmarked(prompts if isinstance(prompts, Tensor) else prompts.ids)
         embeddings, options = self._embed(ids), {}
-        if has_images:
+        if isinstance(prompts, PromptsWithImages):
             self._insert_images(embeddings, ids, prompts)
             options["position_ids"] = prompts.positions.transpose(0, 1)
         # With a list of layers, transformers frees the states of the others.

@@ -6,7 +6,7 @@ A sample without a caption gets the empty caption's embedding, which is also the
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -228,7 +228,6 @@ def _seen_controls(
             update={"image": text.control_image, "controls": (), "mask": None}
         )
         settings["control_image"] = cropping(resizing)
-        resizer = modality_of(resizing).loader(None, moments.conventions)
-        assert isinstance(resizer, ImageLoader)
+        resizer = cast(ImageLoader, modality_of(resizing).loader(None, moments.conventions))
     pixels = sum((text.control_image or own.image).size ** 2 for own in recipes)
     return SeenControls(inputs, resizer, pixels // _PIXELS_PER_IMAGE_TOKEN, settings)
