@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.functional import pad
@@ -22,6 +23,7 @@ from latent_assets.training.shared_memory import as_sendable_tensor
 _Arrays = Mapping[str, NDArray[Any]]
 _PADDED_ALONG_TIME = ("latents", "moments", "mask")
 _PADDED_ALONG_TOKENS = ("text", "text_mask")
+_CLIP_AXES = 4
 
 
 class _SplitArray:
@@ -48,19 +50,26 @@ class Batch(NamedTuple):
     fields: _Arrays
     keys: list[str]
     captions: list[str]
-    features: _Arrays
+    groups: Mapping[str, _Arrays]
+    """The fields `features` and `controls` each have an array for every name."""
     sequences: list[dict[str, Any]]
     """Each sample has the fields of its clip and its texts here, unless the dataset has none."""
 
     def items(self) -> list[dict[str, Any]]:
         split_fields = {name: _SplitArray(array) for name, array in self.fields.items()}
-        split_features = {name: _SplitArray(array) for name, array in self.features.items()}
-        batch = [*split_fields.values(), *split_features.values()]
+        split_groups = {
+            field: {name: _SplitArray(array) for name, array in arrays.items()}
+            for field, arrays in self.groups.items()
+        }
+        batch = [
+            one for splits in (split_fields, *split_groups.values()) for one in splits.values()
+        ]
         items: list[dict[str, Any]] = []
         for n, key in enumerate(self.keys):
             item = _Item({name: split.rows[n] for name, split in split_fields.items()})
             item["key"], item["caption"] = key, self.captions[n]
-            item["features"] = {name: split.rows[n] for name, split in split_features.items()}
+            for field, splits in split_groups.items():
+                item[field] = {name: split.rows[n] for name, split in splits.items()}
             if self.sequences:
                 item.update(self.sequences[n])
             item.batch = batch
@@ -75,29 +84,49 @@ def collate_with(collate_fn: Callable[[Any], Any], read: Batch | list[Any]) -> A
     if collate_fn is not default_collate or read.sequences:
         return collate_fn(read.items())
     return {
-        **{name: as_sendable_tensor(array) for name, array in read.fields.items()},
+        **_as_tensors(read.fields),
         "key": read.keys,
         "caption": read.captions,
-        "features": {name: as_sendable_tensor(array) for name, array in read.features.items()},
+        **{field: _as_tensors(arrays) for field, arrays in read.groups.items()},
     }
 
 
+def _as_tensors(arrays: _Arrays) -> dict[str, torch.Tensor]:
+    return {name: as_sendable_tensor(array) for name, array in arrays.items()}
+
+
 def _collate_items(items: Sequence[_Item], *, collate_fn_map: Any = None) -> Any:
-    sizes = {tuple(map(int, item.get("target_size", ()))) for item in items}
-    if len(sizes) > 1:
-        names = ", ".join(f"{width}x{height}" for height, width in sorted(filter(None, sizes)))
+    if difference := _difference_in_shape(items):
         raise ValueError(
-            f"this batch has samples of several buckets, including {names} (width x height). "
+            f"this batch has {difference}. "
             "A LatentLoader keeps them apart, and so does a ResumableSampler. They see through a "
             "wrapper of your own only if it has the same rows, and keeps the dataset in `.dataset`."
         )
     padded = [dict(item) for item in items]
-    _pad_clips(padded)
+    _pad_audio(padded)
     _pad_texts(padded)
     return _stack(padded, items[0].batch, collate_fn_map)
 
 
-def _pad_clips(items: Sequence[dict[str, Any]]) -> None:
+def _difference_in_shape(items: Sequence[_Item]) -> str | None:
+    """Describe what keeps these items from being stacked, if anything does."""
+    sizes = {tuple(map(int, item.get("target_size", ()))) for item in items}
+    if len(sizes) > 1:
+        names = ", ".join(f"{width}x{height}" for height, width in sorted(filter(None, sizes)))
+        return f"samples of several buckets, including {names} (width x height)"
+    shapes = (np.shape(item.get("latents", item.get("moments", 0))) for item in items)
+    lengths = {shape[1] for shape in shapes if len(shape) == _CLIP_AXES}
+    if len(lengths) > 1:
+        return f"clips of several lengths, with {sorted(lengths)} latent frames"
+    for name in items[0].get("controls", ()):
+        found = {tuple(np.shape(item.get("controls", {}).get(name))) for item in items}
+        if len(found) > 1:
+            return f"samples whose control {name} has several shapes, {sorted(found)}"
+    return None
+
+
+def _pad_audio(items: Sequence[dict[str, Any]]) -> None:
+    # A loss mask has the same name as an audio clip's mask, but always has the length 1.
     longest = max(len(item.get("mask", ())) for item in items)
     for item in items:
         if missing := longest - len(item.get("mask", ())):

@@ -37,8 +37,8 @@ class ContinuousLatents:
         self._adds_noise = latents == "sample" and not column.conventions.get("deterministic")
         self._dimensions = len(column.dimensions)
         # Patches of `fold` by `fold` positions become channels before the shift and scale apply.
-        shift, scale, self._fold = affine_for(normalize, column, stats)
-        self.kind = "moments" if latents == "moments" else f"latents folded by {self._fold}"
+        shift, scale, self.fold = affine_for(normalize, column, stats)
+        self.kind = "moments" if latents == "moments" else f"latents folded by {self.fold}"
         """Transforms of one kind turn moments of one shape into fields that can share a batch."""
         both = np.array(np.broadcast_arrays(shift, np.multiply(scale, target_std or 1)), np.float32)
         self._shift_and_scale = both.reshape(2, -1, *[1] * (self._dimensions - 1))
@@ -71,10 +71,10 @@ class ContinuousLatents:
                 np.exp(spread, out=spread)
                 spread *= random[part].normal(values.shape[1:])
                 values += spread
-            if self._fold == 1:
+            if self.fold == 1:
                 values -= shift
                 values *= scale
-        return latents if self._fold == 1 else self.normalize(torch.from_numpy(latents)).numpy()
+        return latents if self.fold == 1 else self.normalize(torch.from_numpy(latents)).numpy()
 
     def sample(self, moments: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
         mean, log_variance = moments.float().chunk(2, -self._dimensions)
@@ -82,15 +82,15 @@ class ContinuousLatents:
         return self.normalize(mean + (log_variance.clamp(*LOG_VARIANCE_RANGE) / 2).exp() * noise)
 
     def normalize(self, latents: torch.Tensor) -> torch.Tensor:
-        if self._fold > 1:
-            latents = torch.pixel_unshuffle(latents, self._fold)
+        if self.fold > 1:
+            latents = torch.pixel_unshuffle(latents, self.fold)
         shift, scale = self._shift_and_scale_like(latents)
         return torch.mul(latents - shift, scale)
 
     def denormalize(self, latents: torch.Tensor) -> torch.Tensor:
         shift, scale = self._shift_and_scale_like(latents)
         latents = latents / scale + shift
-        return torch.pixel_shuffle(latents, self._fold) if self._fold > 1 else latents
+        return torch.pixel_shuffle(latents, self.fold) if self.fold > 1 else latents
 
     def _shift_and_scale_like(self, latents: torch.Tensor) -> torch.Tensor:
         """Return both in the type and on the device of `latents`, without waiting for a GPU.
@@ -108,7 +108,7 @@ class ContinuousLatents:
 class DiscreteLatents:
     """This transform only widens a tokenizer's codes to int64, which embeddings and losses take."""
 
-    field, kind = "latents", "codes"
+    field, kind, fold = "latents", "codes", 1
 
     def __init__(self, store: Store, latents: Latents, normalize: Normalize) -> None:
         self._reason = f"{store.path} holds a tokenizer's integer codes"
@@ -138,7 +138,7 @@ class DiscreteLatents:
 class NoLatents:
     """This class stands in for the transform where there is no VAE, and explains every misuse."""
 
-    field = kind = "latents"
+    field, kind, fold = "latents", "latents", 1
 
     def __init__(self, store: Store) -> None:
         self.reason = f"{store.path} has no latents, because its recipe has `vae: none`"

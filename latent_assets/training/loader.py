@@ -1,6 +1,6 @@
 """`LatentLoader` gives a trainer its batches, and keeps its own epoch, rank and position."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -33,6 +33,7 @@ class LatentLoader(frameworks.AccelerateAwareLoader):
         dataset: A `LatentDataset`, a subset or a mixture, or any nesting of `Subset`,
             `ConcatDataset` and your own wrappers around those.
         batch_size: The number of samples in each rank's batch.
+        batch_size_by_frames: Other batch sizes for video clips of some lengths, as in `{1: 16}`.
         num_workers: The number of processes that read batches. With 0, the caller reads them.
         seed: The seed of the order. It also changes the noise.
         shuffle: Whether each epoch has a new order, and not the dataset's.
@@ -61,6 +62,7 @@ class LatentLoader(frameworks.AccelerateAwareLoader):
         dataset: Dataset[Any],
         batch_size: int = 1,
         *,
+        batch_size_by_frames: Mapping[int, int] | None = None,
         num_workers: int = 0,
         seed: int = 0,
         shuffle: bool = True,
@@ -76,10 +78,11 @@ class LatentLoader(frameworks.AccelerateAwareLoader):
         # To predict, Lightning makes a new loader from the public attributes of this one.
         self.seed, self.shuffle, self.strict_resume = int(seed), bool(shuffle), strict_resume
         self.rank, self.world_size = rank, world_size
+        self.batch_size_by_frames = by_frames = _checked_sizes(batch_size_by_frames or {})
         if isinstance(sampler, frameworks.EpochListener):
             sampler = sampler.users_sampler
         self._schedule = Schedule(
-            dataset, int(batch_size), self.seed, self.shuffle, bool(drop_last), sampler
+            dataset, int(batch_size), self.seed, self.shuffle, bool(drop_last), sampler, by_frames
         )
         self._identity = {
             "samples": len(self._schedule.dataset),
@@ -154,12 +157,18 @@ class LatentLoader(frameworks.AccelerateAwareLoader):
         if settings.split_batches:
             assert self.batch_size is not None
             world_size = self._ranks().world_size
-            if self.batch_size % world_size:
-                raise ValueError(
-                    f"batch_size is {self.batch_size}, but with `split_batches` it must be a "
-                    f"multiple of the {world_size} processes."
-                )
-            self._schedule = replace(self._schedule, batch_size=self.batch_size // world_size)
+            for size in (self.batch_size, *self.batch_size_by_frames.values()):
+                if size % world_size:
+                    raise ValueError(
+                        f"batch_size is {size}, but with `split_batches` it must be a multiple of "
+                        f"the {world_size} processes."
+                    )
+            by_frames = {n: size // world_size for n, size in self.batch_size_by_frames.items()}
+            self._schedule = replace(
+                self._schedule,
+                batch_size=self.batch_size // world_size,
+                batch_size_by_frames=by_frames,
+            )
 
     def _iterate_from_step(self, step: int) -> Iterator[Any]:
         if self._tracker.latest.start >= self._schedule.samples and step >= len(self):
@@ -243,6 +252,16 @@ def _check_data(dataset: Any, sampler: Iterable[int] | None) -> None:
             f"the sampler is a {type(sampler).__name__}, which gives batches, but a LatentLoader "
             "makes its own. Leave the sampler out, or give one that yields single indices."
         )
+
+
+def _checked_sizes(by_frames: Mapping[int, int]) -> dict[int, int]:
+    numbers = [*by_frames, *by_frames.values()] if isinstance(by_frames, Mapping) else [None]
+    if not all(isinstance(number, Integral) and int(number) > 0 for number in numbers):
+        raise ValueError(
+            f"batch_size_by_frames is {by_frames!r}, but takes a dictionary from a clip's number "
+            "of frames to its batch size, such as {1: 16, 33: 2}."
+        )
+    return {int(frames): int(size) for frames, size in by_frames.items()}
 
 
 def _check_options(

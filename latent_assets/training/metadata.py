@@ -1,15 +1,18 @@
-"""This module holds the keys, labels, captions and crops that `LatentDataset` gives its items.
+"""This module holds what the sample tables say of a dataset's rows, such as keys and crops.
 
 Forked workers share these flat arrays. With Python lists, refcounting would trigger copy-on-write.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from hashlib import blake2b
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
+from latent_assets.conventions import is_control
 from latent_assets.hashing import digest_bytes
 from latent_assets.store import Store
 
@@ -19,17 +22,20 @@ _HASHED_AT_ONCE = 2**14
 
 
 class PackedStrings:
-    """This list keeps `count` strings as UTF-8, joined in one buffer."""
+    """This list keeps strings as UTF-8, joined in one buffer. `expected` reserves room."""
 
-    def __init__(self, count: int) -> None:
-        self._bounds = np.zeros(count + 1, np.int64)
+    def __init__(self, expected: int = 0) -> None:
+        self._bounds = np.zeros(expected + 1, np.int64)
         self._joined = bytearray()
+        self._count = 0
 
-    def append_at(self, start: int, strings: list[str]) -> None:
-        """Append strings to the `start` strings that the list has so far."""
+    def extend(self, strings: Iterable[str]) -> None:
         encoded = [string.encode(errors=_ERRORS) for string in strings]
         ends = np.cumsum(list(map(len, encoded)), dtype=np.int64) + len(self._joined)
-        self._bounds[start + 1 : start + 1 + len(ends)] = ends
+        start, self._count = self._count, self._count + len(encoded)
+        if self._count >= len(self._bounds):
+            self._bounds = np.pad(self._bounds, (0, self._count))
+        self._bounds[start + 1 : self._count + 1] = ends
         self._joined += b"".join(encoded)
 
     def __getitem__(self, row: int) -> bytearray:
@@ -70,31 +76,63 @@ class SampleMetadata:
         self.labels = np.empty(len(store), np.int64)
         self.seconds = np.full(len(store) if is_audio else 0, np.nan)
         """A clip's length is NaN if the store has not recorded it."""
-        crops, start = [np.empty((0, 7), np.int32)], 0
+        self._further_captions = PackedStrings()
+        # These arrays exist only if a table has the list, and have 0 for the rows of other tables.
+        optional: dict[str, NDArray[np.int32]] = defaultdict(lambda: np.zeros(len(store), np.int32))
+        control_sizes = defaultdict(list)
+        crops, start = [_as_crops([])], 0
         for table in store.tables():
-            self.keys.append_at(start, table.keys)
-            self.captions.append_at(start, [caption or "" for caption in table.all_captions])
+            self.keys.extend(table.keys)
+            self.captions.extend(caption or "" for caption in table.all_captions)
+            self._further_captions.extend(chain.from_iterable(table.further_captions))
             self.labels[start : start + len(table.keys)] = table.labels
             if is_audio:
                 self.seconds[start : start + len(table.seconds)] = table.seconds
-            crops.append(np.array(table.frames, np.int32).reshape(-1, 7))
+            lists = {
+                "repeats": table.repeats,
+                "clip_frames": table.clip_frames,
+                "further_captions": list(map(len, table.further_captions)),
+            }
+            for name, numbers in lists.items():
+                if numbers:
+                    optional[name][start : start + len(numbers)] = numbers
+            crops.append(_as_crops(table.frames))
+            for name in filter(is_control, table.view_frames):
+                control_sizes[name].append(_as_crops(table.view_frames[name])[:, 2:4].copy())
             start += len(table.keys)
-        # Each row has the image's height and width, the bucket's, and margins: top, left and right.
         self.crops = np.concatenate(crops)
         self.has_buckets = len(self.crops) > 0
+        self.control_sizes = {name: np.concatenate(sizes) for name, sizes in control_sizes.items()}
+        """Each control that has buckets has its rows' heights and widths, by its input's name."""
+        self.repeats = optional.get("repeats")
+        self.clip_frames = optional.get("clip_frames")
+        self._further_caption_starts = None
+        if "further_captions" in optional:
+            self._further_caption_starts = np.append(0, np.cumsum(optional["further_captions"]))
 
     @property
     def bucket_sizes(self) -> NDArray[np.int32]:
         return self.crops[:, 2:4]
 
+    @property
+    def has_further_captions(self) -> bool:
+        return self._further_caption_starts is not None
 
-def crop_conditioning(
-    crops: NDArray[np.int64], flipped: NDArray[np.bool_]
-) -> dict[str, NDArray[np.int64]]:
-    """Return the three fields of shape (N, 2) that tell SDXL how each image was cropped."""
-    top, left, right = crops[:, 4:].T
-    return {
-        "original_size": crops[:, :2].copy(),
-        "crop_top_left": np.stack([top, np.where(flipped, right, left)], axis=1),
-        "target_size": crops[:, 2:4].copy(),
-    }
+    def caption_count(self, row: int) -> int:
+        """Count a row's captions. A row that has none counts its empty caption."""
+        starts = self._further_caption_starts
+        return 1 if starts is None else 1 + int(starts[row + 1] - starts[row])
+
+    def caption(self, row: int, number: int) -> str:
+        if not number:
+            return decode(self.captions[row])
+        assert self._further_caption_starts is not None
+        return decode(self._further_captions[self._further_caption_starts.item(row) + number - 1])
+
+
+def _as_crops(boxes: list[list[int]]) -> NDArray[np.int32]:
+    """Return (rows, 7): the image's height and width, the bucket's, and three margins.
+
+    The margins are the top, the left and the right one.
+    """
+    return np.array(boxes, np.int32).reshape(-1, 7)

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from latent_assets.errors import abridge, get_logger
 from latent_assets.statistics import ChannelStats
 from latent_assets.store import Column
-from latent_assets.training.columns import MOMENTS, Columns, require_one_of
+from latent_assets.training.columns import LOSS_MASK, MOMENTS, Columns, require_one_of
 from latent_assets.training.latents import LatentTransform
-from latent_assets.training.reading import StoreReader
 from latent_assets.training.selection import SelectableDataset
+from latent_assets.training.store_reader import StoreReader
 from latent_assets.training.subsets import LatentSubset
 from latent_assets.training.weights import Weights
 
@@ -158,6 +158,12 @@ def _common_transform(readers: list[StoreReader]) -> LatentTransform:
     # An imported store has no digest of its VAE's weights, so it is not the one to compare with.
     first = min(readers, key=lambda reader: vaes[reader].is_imported)
     for reader in readers:
+        if vaes[reader].is_of_video != vaes[first].is_of_video:
+            raise ValueError(
+                f"only one of {first.store.path} and {reader.store.path} holds video clips, whose "
+                "latents have an axis for the frames. Encode the images with the section `video` "
+                "too, which makes each a clip of one frame."
+            )
         _require_same_model("latents", first, reader, vaes[first], vaes[reader])
         _require_same_scaling(first, reader)
     return readers[0].transform
@@ -224,7 +230,7 @@ def _shared_columns(readers: list[StoreReader]) -> list[Columns]:
             )
             continue
         chosen = [reader.columns.by_role[role] for reader in readers]
-        if role != MOMENTS:
+        if role not in (MOMENTS, LOSS_MASK):
             for reader, column in zip(readers[1:], chosen[1:], strict=True):
                 _require_same_model(f"rows {role}", first, reader, chosen[0].stored, column.stored)
         dtypes[role] = np.result_type(*(column.dtype for column in chosen)).name

@@ -63,6 +63,10 @@ class Randomness:
     def __getitem__(self, samples: slice) -> Self:
         return type(self)(self._words[samples])
 
+    def for_purpose(self, purpose: str) -> Self:
+        """Return randomness for the same samples, independent of this and of other purposes."""
+        return self.of(words.tobytes() + purpose.encode() for words in self._words)
+
     def coins(self) -> NDArray[np.bool_]:
         return (self._words[:, -2] & 1).astype(bool)
 

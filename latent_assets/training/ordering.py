@@ -19,7 +19,7 @@ from torch.utils.data import DistributedSampler
 from latent_assets.errors import get_logger
 from latent_assets.hashing import digest_bytes, digest_json
 from latent_assets.training.weights import WeightedDraws
-from latent_assets.training.wrappers import buckets_of, weights_of
+from latent_assets.training.wrappers import batch_sizes_of, buckets_of, weights_of
 
 logger = get_logger(__name__)
 
@@ -62,16 +62,25 @@ class BucketBatches:
     """This class fixes the sizes of each bucket's batches. `fill` assigns each epoch's samples."""
 
     def __init__(
-        self, buckets: NDArray[np.int64], batch_size: int, drop_last: bool, multiple_of: int = 1
+        self,
+        buckets: NDArray[np.int64],
+        batch_size: int | NDArray[np.int64],
+        drop_last: bool,
+        multiple_of: int = 1,
     ) -> None:
-        """Plan the batches, and split the largest until `multiple_of` divides their count."""
+        """Plan the batches, and split the largest until `multiple_of` divides their count.
+
+        `batch_size` may have a number for each sample, which is the same throughout a bucket.
+        """
         _, self._buckets, counts = np.unique(buckets, return_inverse=True, return_counts=True)
+        sizes = np.empty_like(counts)
+        sizes[self._buckets] = batch_size
         starts = np.cumsum(counts) - counts
-        ends = starts + (counts - counts % batch_size if drop_last else counts)
+        ends = starts + (counts - counts % sizes if drop_last else counts)
         self._spans = [
-            range(first, min(first + batch_size, end))
-            for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
-            for first in range(start, end, batch_size)
+            range(first, min(first + size, end))
+            for start, end, size in np.column_stack([starts, ends, sizes]).tolist()
+            for first in range(start, end, size)
         ]
         if not _split_to_multiple(self._spans, multiple_of):
             raise ValueError(
@@ -83,7 +92,7 @@ class BucketBatches:
                 "%d samples are in %d buckets that cannot fill a batch of %d, so they are never "
                 "drawn. Use fewer buckets, or keep the rest with a loader's drop_last=False or a "
                 "sampler's tail='keep'.",
-                *(unused.sum(), unused.size, batch_size),
+                *(unused.sum(), unused.size, sizes[starts == ends].max()),
             )
 
     def __len__(self) -> int:
@@ -115,9 +124,14 @@ class Schedule:
     shuffle: bool
     drop_last: bool
     sampler: Iterable[int] | None
+    batch_size_by_frames: dict[int, int]
 
     def __post_init__(self) -> None:
-        self._buckets = buckets_of(self.dataset, self.batch_size)
+        by_frames = self.batch_size_by_frames
+        self._buckets = buckets_of(self.dataset, max([self.batch_size, *by_frames.values()]))
+        self._batch_sizes = None
+        if by_frames:
+            self._batch_sizes = batch_sizes_of(self.dataset, self.batch_size, by_frames)
         self._bucketed: BucketBatches | None = None
         self._lengths: dict[tuple[int, int, bool], int] = {}
         self.samples = len(self.dataset)
@@ -135,6 +149,9 @@ class Schedule:
         if self._buckets is not None:
             self.settings["buckets"] = digest_bytes(self._buckets.tobytes())
             self.settings |= {"batch_size": self.batch_size, "drop_last": self.drop_last}
+        if by_frames:
+            # A state may be saved as JSON, which would turn a dictionary's keys into text.
+            self.settings["batch_size_by_frames"] = str(dict(sorted(by_frames.items())))
 
     def epoch(self, number: int) -> Epoch:
         """Arrange an epoch. It is not cached, because a sampler's weights may change meanwhile."""
@@ -143,7 +160,8 @@ class Schedule:
             return Epoch(number, members[places], None)
         # Without a sampler, each place has the same bucket in every epoch.
         if self._bucketed is None or self.sampler is not None:
-            self._bucketed = BucketBatches(self._buckets[members], self.batch_size, self.drop_last)
+            sizes = self.batch_size if self._batch_sizes is None else self._batch_sizes[members]
+            self._bucketed = BucketBatches(self._buckets[members], sizes, self.drop_last)
         batch_order = permutation(len(self._bucketed), self.shuffle, self.seed, number, "batches")
         batches = self._bucketed.fill(places, batch_order)
         order = members[np.concatenate(batches)] if batches else members[:0]

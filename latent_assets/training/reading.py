@@ -4,123 +4,40 @@ Each column is read into one array for the whole batch, and the latents are draw
 one go. So a mixture costs little more than a single store.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from latent_assets import quantization
-from latent_assets.statistics import ChannelStats
 from latent_assets.store import Store
 from latent_assets.training import shared_memory
 from latent_assets.training.collation import Batch
-from latent_assets.training.columns import MOMENTS, Columns
-from latent_assets.training.latents import LatentTransform
-from latent_assets.training.metadata import SampleMetadata, crop_conditioning, decode
+from latent_assets.training.columns import FIRST_FRAME, LOSS_MASK, MOMENTS
+from latent_assets.training.conditioning import crop_conditioning, first_frame_input, loss_weights
+from latent_assets.training.metadata import decode
 from latent_assets.training.noise import Randomness, randomness_for
-
-
-@dataclass(frozen=True, eq=False)
-class StoreReader:
-    """A reader holds one store, and the options with which a dataset reads that store.
-
-    A mixture has changed copies of its datasets' readers, which share the store and the metadata.
-    """
-
-    store: Store
-    metadata: SampleMetadata
-    columns: Columns
-    transform: LatentTransform
-    statistics: dict[str, ChannelStats]
-    labels: NDArray[np.int64]
-    classes: list[str]
-    window: int | None
-    caption_dropout: float
-    epoch: torch.Tensor
-    """The epoch lies in shared memory, so that `set_epoch` reaches persistent workers."""
-    place_in_mixture: int | None = None
-    earlier_splits: int = 0
-    """Each split hashes the keys anew, or the second split of a dataset would hold out nothing."""
-
-    @cached_property
-    def layout(self) -> dict[str, object]:
-        """Return what must be equal for two readers' items to share a batch, besides a bucket."""
-        has_buckets = self.metadata.has_buckets
-        layout: dict[str, object] = {"has_buckets": has_buckets}
-        if has_buckets and self.columns.vae:
-            layout["downsampling"] = self.columns.vae.conventions.get("downsampling")
-        if MOMENTS in self.columns.by_role:
-            layout["transform"] = self.transform.kind
-        for role, column in self.columns.by_role.items():
-            shape = list(self.store.stored_shape(column.stored.name, 0))
-            if column.stored.sequence_axis is not None:
-                del shape[column.stored.sequence_axis]  # A batch pads its sequences.
-            layout[role] = shape[:-2] if has_buckets and role == MOMENTS else shape
-            if has_buckets and column.stored.kind == "features" and len(shape) == 2:
-                # The number of tokens follows from the bucket, by a rule that these keys decide.
-                rule = map(column.stored.conventions.get, ("encoder", "pixels", "size", "output"))
-                layout[role] = [shape[-1], *rule]
-        return layout
-
-    def read_clip(self, row: int, random: Randomness) -> dict[str, Any]:
-        """Return the fields of a random window of one clip. A shorter clip is padded with zeros."""
-        column = self.columns.by_role[MOMENTS]
-        total = self.store.stored_shape(column.stored.name, row)[-1]
-        length = self.window or total
-        steps = min(total, length)
-        start = int(random.integers(total - steps + 1)[0])
-        moments = self.store.read_window(column.stored.name, row, start, start + steps)
-        values = self.transform.apply(moments[None].astype(column.dtype, order="C"), random)[0]
-        conventions, seconds = column.stored.conventions, float(self.metadata.seconds[row])
-        seconds_per_step = conventions["downsampling"] / conventions["sampling_rate"]
-        return {
-            self.transform.field: torch.from_numpy(np.pad(values, [(0, 0), (0, length - steps)])),
-            "mask": torch.from_numpy(np.arange(length) < steps),
-            "start_seconds": start * seconds_per_step,
-            "total_seconds": total * seconds_per_step if math.isnan(seconds) else seconds,
-        }
-
-    def read_text(self, name: str, row: int | None) -> dict[str, torch.Tensor]:
-        """Return an encoder's fields for a row, or for the empty caption if `row` is None."""
-        tensors = {}
-        for field in ("text", "text_pooled"):
-            if column := self.columns.by_role.get(f"{field}/{name}"):
-                if row is None:
-                    values = self._empty_caption[column.stored.name].copy()
-                else:
-                    values = self.store.read(column.stored.name, [row])[0]
-                tensors[field] = torch.from_numpy(values.astype(column.dtype, copy=False))
-        return tensors | {"text_mask": torch.ones(len(tensors["text"]), dtype=torch.bool)}
-
-    @cached_property
-    def _empty_caption(self) -> dict[str, NDArray[Any]]:
-        stored = (column.stored for column in self.columns.by_role.values())
-        return {c.name: self.store.read_empty(c.name) for c in stored if c.is_of_captions}
-
-
-class SeededReader(NamedTuple):
-    """This record has a reader, and the seed and the current epoch of its noise."""
-
-    reader: StoreReader
-    seed: int
-    epoch: int
-
+from latent_assets.training.store_reader import SeededReader, StoreReader
 
 _Sample = tuple[StoreReader, int]
 """A sample is named by its store's reader and its row in that store."""
 
 
-def read_batches(readers: Sequence[SeededReader], rows: Sequence[int]) -> list[Batch]:
-    """Read each row with its reader, as one batch, or one by one if they cannot share a batch."""
-    samples = [(seeded.reader, row) for seeded, row in zip(readers, rows, strict=True)]
-    keys = [reader.metadata.keys[row] for reader, row in samples]
-    random = randomness_for([(seeded.seed, seeded.epoch) for seeded in readers], keys)
+def read_batches(readers: Sequence[SeededReader], items: Sequence[int]) -> list[Batch]:
+    """Read each item with its reader, as one batch, or one by one if they cannot share a batch."""
+    samples, keys = [], []
+    names: list[bytes | bytearray] = []
+    for (reader, _, _), item in zip(readers, items, strict=True):
+        row, repeat = reader.repeats.locate(item)
+        key = reader.metadata.keys[row]
+        samples.append((reader, row))
+        keys.append(key)
+        # No path has a null byte, so a repeat's randomness is not that of any other key.
+        names.append(key + b"\0%d" % repeat if repeat else key)
+    random = randomness_for([(seeded.seed, seeded.epoch) for seeded in readers], names)
     if samples and _can_share_a_batch(samples):
         return [_read_batch(samples, keys, random)]
     singles = (slice(n, n + 1) for n in range(len(samples)))
@@ -128,9 +45,13 @@ def read_batches(readers: Sequence[SeededReader], rows: Sequence[int]) -> list[B
 
 
 def _can_share_a_batch(samples: list[_Sample]) -> bool:
-    first, *others = {reader for reader, _ in samples}
+    first, *others = readers = {reader for reader, _ in samples}
     if any(other.layout != first.layout for other in others):
         return False
+    if any(reader.further_sizes for reader in readers):
+        sizes = {tuple(each[row] for each in reader.further_sizes) for reader, row in samples}
+        if len(sizes) > 1:
+            return False
     if not first.metadata.has_buckets:
         return True
     return len({reader.metadata.bucket_sizes[row].tobytes() for reader, row in samples}) == 1
@@ -139,10 +60,13 @@ def _can_share_a_batch(samples: list[_Sample]) -> bool:
 def _read_batch(samples: list[_Sample], keys: list[bytearray], random: Randomness) -> Batch:
     # The readers of one batch agree in their roles, their types and their transform.
     first = samples[0][0]
+    columns, transform = first.columns, first.transform
     flipped = random.coins() & [reader.columns.flips for reader, _ in samples]
+    caption_numbers = _draw_caption_numbers(samples, random)
+    draws = zip(samples, caption_numbers, random.uniform().tolist(), strict=True)
     captions = [
-        "" if chance < reader.caption_dropout else decode(reader.metadata.captions[row])
-        for (reader, row), chance in zip(samples, random.uniform().tolist(), strict=True)
+        "" if chance < reader.caption_dropout else reader.metadata.caption(row, number)
+        for (reader, row), number, chance in draws
     ]
     fields: dict[str, NDArray[Any]] = {
         "label": np.array([reader.labels.item(row) for reader, row in samples], np.int64),
@@ -154,15 +78,37 @@ def _read_batch(samples: list[_Sample], keys: list[bytearray], random: Randomnes
     if first.metadata.has_buckets:
         crops = np.array([reader.metadata.crops[row] for reader, row in samples], np.int64)
         fields |= crop_conditioning(crops, flipped)
-    if MOMENTS in first.columns.by_role and not first.columns.is_audio:
-        moments = _read_column(MOMENTS, samples, flipped)
-        fields[first.transform.field] = first.transform.apply(moments, random)
+    if MOMENTS in columns.by_role and not columns.is_audio:
+        fields[transform.field] = transform.apply(_read_column(MOMENTS, samples, flipped), random)
+    if FIRST_FRAME in columns.by_role:
+        moments = _read_column(FIRST_FRAME, samples, flipped)
+        conventions = columns.by_role[FIRST_FRAME].stored.conventions
+        fields[FIRST_FRAME] = first_frame_input(moments, conventions, transform)
+    if LOSS_MASK in columns.by_role:
+        masks = _read_column(LOSS_MASK, samples, flipped)
+        fields[LOSS_MASK] = loss_weights(masks, flipped, first.latent_size(samples[0][1]))
+
     features = {
-        name: _read_column(f"features/{name}", samples, flipped)
-        for name in first.columns.names("features")
+        n: _read_column(f"features/{n}", samples, flipped) for n in columns.names("features")
     }
-    sequences = _read_sequences(samples, captions, random)
-    return Batch(fields, list(map(decode, keys)), captions, features, sequences)
+    groups = {"features": features}
+    for name in columns.names("controls"):
+        role = f"controls/{name}"
+        latents = transform.apply(_read_column(role, samples, flipped), random.for_purpose(role))
+        groups.setdefault("controls", {})[name] = latents
+    sequences = _read_sequences(samples, captions, caption_numbers, random)
+    return Batch(fields, list(map(decode, keys)), captions, groups, sequences)
+
+
+def _draw_caption_numbers(samples: list[_Sample], random: Randomness) -> list[int]:
+    """Return which of its captions each sample gets. Each caption is equally likely."""
+    if not any(reader.draws_captions for reader, _ in samples):
+        return [0] * len(samples)
+    chances = random.for_purpose("caption").uniform().tolist()
+    return [
+        int(chance * reader.metadata.caption_count(row)) if reader.draws_captions else 0
+        for (reader, row), chance in zip(samples, chances, strict=True)
+    ]
 
 
 def _read_column(role: str, samples: list[_Sample], flipped: NDArray[np.bool_]) -> NDArray[Any]:
@@ -199,19 +145,22 @@ def _read_into(
 
 
 def _read_sequences(
-    samples: list[_Sample], captions: list[str], random: Randomness
+    samples: list[_Sample], captions: list[str], caption_numbers: list[int], random: Randomness
 ) -> list[dict[str, Any]]:
-    """Return each item's clip and texts, which differ in length. Without any, the list is empty."""
-    first = samples[0][0]
-    has_clips = first.columns.is_audio and MOMENTS in first.columns.by_role
-    text_names = first.columns.names("text")
-    if not has_clips and not text_names:
+    """Return each item's audio and texts, which differ in length, or nothing if it has none."""
+    columns = samples[0][0].columns
+    has_audio = columns.is_audio and MOMENTS in columns.by_role
+    text_names = columns.names("text")
+    if not has_audio and not text_names:
         return []
     sequences = []
     for n, (reader, row) in enumerate(samples):
-        fields = reader.read_clip(row, random[n : n + 1]) if has_clips else {}
+        fields = reader.read_audio(row, random[n : n + 1]) if has_audio else {}
         for name in text_names:
-            for field, values in reader.read_text(name, row if captions[n] else None).items():
+            # An encoder that sees controls gives each row without a caption its own embedding.
+            has_own_text = captions[n] or columns.by_role[f"text/{name}"].sees_controls
+            texts = reader.read_text(name, row if has_own_text else None, caption_numbers[n])
+            for field, values in texts.items():
                 fields.setdefault(field, {})[name] = values
         sequences.append(fields)
     return sequences

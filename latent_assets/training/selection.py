@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, overload
 
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import Dataset
 
 from latent_assets.errors import abridge, get_logger, suggest
+from latent_assets.store import file_of
 from latent_assets.training.collation import Batch
 from latent_assets.training.metadata import decode
 
@@ -130,7 +131,8 @@ class SelectableDataset(Dataset[dict[str, Any]]):
     def split(self, share: float, *, seed: int = 0) -> tuple["LatentSubset", "LatentSubset"]:
         """Hold out about this share of the items, by a hash of each key.
 
-        A key stays on its side when the store grows or shrinks, and in any other store.
+        A key stays on its side when the store grows or shrinks, and in any other store. The repeats
+        of a row stay together, and so do the clips of a video.
 
         Args:
             share: The share to hold out, from 0 to 1. A larger share includes a smaller one's keys.
@@ -154,8 +156,9 @@ class SelectableDataset(Dataset[dict[str, Any]]):
         hashes = [np.empty(0, np.uint64)]
         prefix = b"split %d %d " % (seed, whole.earlier_splits)
         for one, rows in whole.runs():
-            keys = one.store_reader.metadata.keys
-            hashes.append(keys.hashes(rows, lambda key: prefix + _without_file_number(key)))
+            metadata = one.store_reader.metadata
+            name_of = partial(_name_for_split, prefix, metadata.clip_frames is not None)
+            hashes.append(metadata.keys.hashes(rows, name_of))
         is_held_out = (np.concatenate(hashes) >> 11) * 2.0**-53 < float(share)
         if 0 < share < 1 and is_held_out.sum() in (0, len(self)):
             logger.warning(
@@ -177,8 +180,11 @@ class SelectableDataset(Dataset[dict[str, Any]]):
         return np.concatenate([np.empty(0, np.int64), *labels])
 
 
-def _without_file_number(key: bytearray) -> bytes | bytearray:
-    return _FILE_NUMBER.sub(b"", key) if b"-of-" in key else key
+def _name_for_split(prefix: bytes, is_clip: bool, key: bytes | bytearray) -> bytes:
+    """Return the text whose hash decides a key's side. A clip goes by the key of its video."""
+    if is_clip:
+        key = file_of(key.decode("latin-1")).encode("latin-1")
+    return prefix + (_FILE_NUMBER.sub(b"", key) if b"-of-" in key else key)
 
 
 def _checked_mask(mask: ArrayLike, length: int) -> NDArray[np.bool_]:

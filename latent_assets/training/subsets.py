@@ -1,6 +1,6 @@
 """`LatentSubset` maps the items of a subset or a mixture to the rows of its stores.
 
-A subset is a list of whole datasets, and indices into their joined rows. A subset of a subset has
+A subset is a list of whole datasets, and indices into their joined items. A subset of a subset has
 the same form, and so has a mixture, so no depth of nesting slows a read.
 """
 
@@ -36,7 +36,7 @@ class LatentSubset(SelectableDataset):
 
     Args:
         datasets: The whole datasets, which must agree in their classes, columns and scaling.
-        indices: Each item's number among the joined rows of those datasets. All must differ.
+        indices: Each item's number among the joined items of those datasets. All must differ.
         weights: The weights that a `LatentLoader` follows, if the mixture has any.
 
     Example:
@@ -147,17 +147,18 @@ class LatentSubset(SelectableDataset):
     def locate(
         self, indices: Sequence[int] | None = None
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Return the place in `datasets` and the row there, for these items or for all."""
+        """Return the place in `datasets` and the index there, for these items or for all."""
         joined = self.indices if indices is None else self._joined_rows(indices)
         owners = self._starts[1:].searchsorted(joined, "right")
         return owners, joined - self._starts[owners]
 
     def runs(self) -> list[tuple["LatentDataset", NDArray[np.int64]]]:
-        """Return the items in order, as runs of rows that are from one dataset."""
-        owners, rows = self.locate()
+        """Return the items in order, as runs of rows that are from one dataset's store."""
+        owners, indices = self.locate()
         starts = np.flatnonzero(np.diff(owners, prepend=-1))
-        pairs = zip(owners[starts].tolist(), np.split(rows, starts)[1:], strict=True)
-        return [(self.datasets[owner], run) for owner, run in pairs]
+        datasets = (self.datasets[owner] for owner in owners[starts].tolist())
+        pairs = zip(datasets, np.split(indices, starts)[1:], strict=True)
+        return [(dataset, dataset.store_reader.repeats.rows_of(run)) for dataset, run in pairs]
 
     def has_keys(self, keys: Iterable[str]) -> NDArray[np.bool_]:
         """Return which items have one of these keys, and raise if a key belongs to no item."""
@@ -166,19 +167,20 @@ class LatentSubset(SelectableDataset):
         return mask
 
     def shapes(self) -> NDArray[np.int64]:
-        """Return a number for each item, which is equal for items of one height and width."""
+        """Return a number for each item, which is equal for items of one shape, in any dataset."""
         distinct = {dataset.store_reader.metadata: dataset for dataset in self.datasets}
+        # Item n of a whole dataset is row n of its store.
         shapes = {metadata: dataset.shapes() for metadata, dataset in distinct.items()}
         runs = [shapes[dataset.store_reader.metadata][rows] for dataset, rows in self.runs()]
         return np.concatenate([np.empty(0, np.int64), *runs])
 
     def read_batches(self, indices: Sequence[int]) -> list[Batch]:
-        owners, rows = (each.tolist() for each in self.locate(indices))
+        owners, items = (each.tolist() for each in self.locate(indices))
         readers = {owner: self.datasets[owner].seeded_reader() for owner in set(owners)}
-        return read_batches([readers[owner] for owner in owners], rows)
+        return read_batches([readers[owner] for owner in owners], items)
 
     def _read_item(self, index: int) -> dict[str, Any]:
-        # A subclass's own `__getitem__` gets the row, which is the index that it expects.
+        # A subclass's own `__getitem__` expects an index into the whole dataset.
         owners, rows = self.locate([index])
         return self.datasets[owners.item()][int(rows.item())]
 
@@ -213,11 +215,13 @@ class LatentSubset(SelectableDataset):
         found, is_known = [np.empty(0, np.int64)], np.zeros(len(keys), bool)
         for dataset, start in zip(self.datasets, self._starts[:-1], strict=True):
             rows = rows_in[dataset.store]
-            places = self.indices.searchsorted(start + rows, sorter=self._ascending)
+            in_store = np.flatnonzero(rows >= 0)
+            wanted, places_in_rows = dataset.store_reader.repeats.items_of(rows[in_store])
+            places = self.indices.searchsorted(start + wanted, sorter=self._ascending)
             items = self._ascending.take(places, mode="clip")
-            is_here = (rows >= 0) & (self.indices[items] == start + rows)
+            is_here = self.indices[items] == start + wanted
             found.append(items[is_here])
-            is_known |= is_here
+            is_known[in_store[places_in_rows[is_here]]] = True
         if unknown := list(compress(keys, ~is_known)):
             raise UnknownKeyError(unknown[0], partial(self._explain_unknown, unknown))
         return np.concatenate(found)

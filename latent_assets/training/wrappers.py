@@ -4,6 +4,7 @@ The sampler and the loader learn here which indices can share a batch, and what 
 in a saved state. The loader also reads its batches here. `_members_of` knows the kinds of wrapper.
 """
 
+from collections.abc import Mapping
 from contextvars import copy_context
 from operator import length_hint
 from typing import Any, NamedTuple
@@ -57,6 +58,31 @@ def buckets_of(dataset: Any, batch_size: int) -> NDArray[np.int64] | None:
     distinct, ranks = np.unique(sizes, return_inverse=True)
     both: NDArray[np.int64] = ranks * (layouts.max() + 1) + layouts
     return both if len(np.unique(both)) > len(distinct) else sizes
+
+
+def batch_sizes_of(dataset: Any, default: int, by_frames: Mapping[int, int]) -> NDArray[np.int64]:
+    """Return each index's batch size, which `by_frames` gives for clips of some lengths."""
+    datasets, owners, indices = _map_rows(dataset, through_any_wrapper=True)
+    sizes, lengths = np.full(len(indices), default), set[int]()
+    for owner, one in enumerate(datasets):
+        if not isinstance(one, LatentDataset) or one.store_reader.metadata.clip_frames is None:
+            continue
+        reader, places = one.store_reader, np.flatnonzero(owners == owner)
+        frames = one.store_reader.metadata.clip_frames[reader.repeats.rows_of(indices[places])]
+        lengths |= {1, *one.store.snapshot.recipe["video"]["frames"]}
+        for length, size in by_frames.items():
+            sizes[places[frames == length]] = size
+    if not lengths:
+        raise ValueError(
+            "batch_size_by_frames is given, but the loader finds no video clips in the dataset. "
+            "Leave it out, or give a wrapper the same rows as the dataset that it wraps."
+        )
+    if unknown := by_frames.keys() - lengths:
+        raise ValueError(
+            f"batch_size_by_frames has the length {min(unknown)}, but the recipe's clips have "
+            f"{sorted(lengths)} frames. Count the frames of the video, not those of the latents."
+        )
+    return sizes
 
 
 def weights_of(dataset: Any) -> Weights | None:
