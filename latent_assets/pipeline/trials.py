@@ -16,6 +16,7 @@ from latent_assets.sources import (
     SourceContext,
     Stamp,
     findings_of,
+    skip_contents,
 )
 from latent_assets.store import Ledger, PlannedShard
 
@@ -44,7 +45,10 @@ def open_planned_shard(origin: SourceContext, shard: PlannedShard) -> ShardSourc
 def select(
     shards: Mapping[str, PlannedShard], limit: int | None, origin: SourceContext, ledger: Ledger
 ) -> Selection:
-    """Take shards in order until they hold `limit` samples, including those to be rejected."""
+    """Take shards in order until they hold `limit` samples, including those to be rejected.
+
+    A video counts as one sample, however many clips it gives.
+    """
     if limit is None:
         return Selection(dict(shards))
     taken, wanted = {}, limit
@@ -69,9 +73,10 @@ def _count(
     whole, cut = archive.stamp().digest, FirstSamples(archive, wanted).stamp().digest
     for _, table in ledger.tables(name).usable():
         if table.stamp == whole:
-            return len(table.keys) + len(table.rejects)
+            return len({*table.files, *table.rejects})
         if table.stamp == cut:
             return more
+    skip_contents(archive)
     try:
         return sum(1 for _ in islice(archive.samples(), more))
     except SourceUnavailableError:
@@ -119,4 +124,5 @@ class FirstSamples:
 
     def _pass_over_the_rest(self) -> None:
         """Drain the archive without decoding, since its labels and captions may come last."""
+        skip_contents(self._archive)
         deque(self._unread, maxlen=0)

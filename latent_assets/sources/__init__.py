@@ -6,6 +6,7 @@ caption.
 """
 
 from latent_assets.aliases import keep_released_names
+from latent_assets.sources.archives import skip_contents
 from latent_assets.sources.arrivals import partners_still_arriving, still_arriving
 from latent_assets.sources.captions.parsing import CaptionRules
 from latent_assets.sources.context import SourceContext, SourceOptions
@@ -73,6 +74,7 @@ __all__ = [
     "list_source",
     "partners_still_arriving",
     "rank_classes",
+    "skip_contents",
     "stamp_as_read",
     "still_arriving",
     "without_inodes",

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import IO
 
 from latent_assets.errors import SourceError, SourceUnavailableError, UnreadableError, get_logger
-from latent_assets.sources import contract, file_types, members, repeats, stamps
+from latent_assets.sources import file_types, members, repeats, stamps, videos
 from latent_assets.sources.captions.pairing import MemberCaptions, stems_of
 from latent_assets.sources.captions.parsing import (
     MAX_SIDECAR_BYTES,
@@ -20,14 +20,14 @@ from latent_assets.sources.captions.parsing import (
     further_captions,
 )
 from latent_assets.sources.context import SourceContext
-from latent_assets.sources.contract import NO_LABEL, Findings, Member, Sample
+from latent_assets.sources.contract import NO_LABEL, Findings, Member, Sample, ShardSource
 from latent_assets.sources.description import Doubt
 from latent_assets.sources.labels import parsing, ranking
 from latent_assets.sources.layout import rules
 from latent_assets.sources.layout.archive_inventory import MemberInventory, Role
 from latent_assets.sources.layout.inventory import Inventory, looking
 from latent_assets.sources.layout.unread_captions import several_captions
-from latent_assets.sources.paths import join_key, open_to_peek
+from latent_assets.sources.paths import SourcePath, join_key, open_to_peek
 from latent_assets.sources.stamps import Stamp
 from latent_assets.sources.streams import chunks_of, spooled
 from latent_assets.sources.tables.columns import read_labels
@@ -52,6 +52,7 @@ class ArchiveFiles(ABC):
         self._labels: dict[str, int] = {}
         self._captions: dict[str, str | None] = {}
         self._findings = Findings()
+        self.skips_contents = False
 
     def stamp(self) -> Stamp:
         statuses = stamps.statuses_of(self._root, self._archives)
@@ -167,6 +168,7 @@ class MemberArchives(ArchiveFiles):
     def _read(self, archive: str, status: bytes, file: IO[bytes]) -> Iterator[Sample]:
         keys: dict[str, None] = {}
         inventory, position = MemberInventory(self._context, archive), 0
+        path = join_key(self._root, archive)
         stamp, size = stamps.stamp_sample(status), stamps.total_size(status) or 1
         for key, member, role in self._members(archive, file, inventory):
             if role != "sample":
@@ -178,9 +180,11 @@ class MemberArchives(ArchiveFiles):
                 name = key.removeprefix(f"{archive}/")
                 raise SourceError(f"{archive} holds {name} twice. Pack it again with one.")
             keys[key] = None
-            read = partial(contract.return_or_raise, member.bytes_or_error())
-            before, position = position, file.tell()
-            yield Sample(key, read, (position - before) / size, stamp=stamp)
+            content, end = self._content_of(key, member, path, status), file.tell()
+            if isinstance(content, videos.StoredVideo) and not content.temporary_file:
+                end = content.extent.start + content.extent.size
+            before, position = position, max(position, end)
+            yield videos.sample_with(content, key, (position - before) / size, stamp)
         if inventory.others.counts:
             skipped = inventory.others
             logger.info("Skipped in %s, as they are hidden or not samples: %s.", archive, skipped)
@@ -196,6 +200,15 @@ class MemberArchives(ArchiveFiles):
         self._finish(
             inventory.finish(keys, is_whole=True), list(keys), self._classes(archive, list(keys))
         )
+
+    def _content_of(
+        self, key: str, member: Member, archive: SourcePath, status: bytes
+    ) -> videos.Content:
+        if self.skips_contents:
+            return b""
+        if self._options.is_video(key):
+            return videos.hold_member(member, archive, status)
+        return member.bytes_or_error()
 
     def _members(
         self, archive: str, file: IO[bytes], inventory: MemberInventory
@@ -338,6 +351,12 @@ class MemberArchives(ArchiveFiles):
                 "Check `labels` and `columns`."
             )
         return classes
+
+
+def skip_contents(source: ShardSource) -> None:
+    """Let an archive's further samples be empty, for a caller that wants only their keys."""
+    if isinstance(source, ArchiveFiles):
+        source.skips_contents = True
 
 
 def _failing_read(reason: UnreadableError) -> Iterator[bytes]:

@@ -6,7 +6,7 @@ It chooses the files that make up a dataset, and reads their rows for `sources.r
 import mmap
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -27,6 +27,8 @@ from latent_assets.sources.rows import (
     plain_columns,
 )
 from latent_assets.sources.selection import KeyFilter
+from latent_assets.sources.streams import CHUNK_BYTES
+from latent_assets.sources.videos import hold_video
 
 _STATE = "state.json"
 _INFO = "dataset_info.json"
@@ -85,13 +87,16 @@ class ArrowFiles(RowFiles):
         info = {}
         if not _BY_PRODUCT.search(archive):  # The result of a `map` has columns of its own.
             info = _read_object(join_key(self._root, split_key(archive)[0] + _INFO))
-        return _ArrowReader(join_key(self._root, archive), file, info.get("features"))
+        return _ArrowReader(
+            join_key(self._root, archive), file, info.get("features"), self._options.takes_videos
+        )
 
 
 class _ArrowReader:
     """This reader maps a local file, since one batch of rows may be as large as the whole file."""
 
-    def __init__(self, path: SourcePath, file: IO[bytes], features: Any) -> None:
+    def __init__(self, path: SourcePath, file: IO[bytes], features: Any, has_videos: bool) -> None:
+        self._has_videos = has_videos
         self._size = file.seek(0, os.SEEK_END)
         self._file = file
         self._map = None
@@ -102,11 +107,12 @@ class _ArrowReader:
         self.class_names = marked_classes(self.schema, features)
         self.row_share = 0.0
 
-    def rows(self, files: str, others: Sequence[str]) -> Iterator[Row]:
-        for row in self._cells([files, *others]):
-            cell = row[files]
-            if isinstance(cell, dict) and cell["bytes"] is None and cell.get("path"):
-                row[files] = {"bytes": UnreadableError(_ONLY_A_PATH)}
+    def rows(self, files: Sequence[str], others: Sequence[str]) -> Iterator[Row]:
+        for row in self._cells([*files, *others], files[0] if self._has_videos else None):
+            for column in files:
+                cell = row[column]
+                if isinstance(cell, dict) and cell["bytes"] is None and cell.get("path"):
+                    row[column] = {"bytes": UnreadableError(_ONLY_A_PATH)}
             yield row
 
     def first_rows(self) -> list[Row]:
@@ -128,19 +134,43 @@ class _ArrowReader:
         table = pyarrow.ipc.open_file(data)
         return table.schema, map(table.get_batch, range(table.num_record_batches))
 
-    def _cells(self, columns: Sequence[str]) -> Iterator[Row]:
+    def _cells(self, columns: Sequence[str], videos: str | None = None) -> Iterator[Row]:
         for batch in self._open()[1]:
             wanted = batch.select(list(dict.fromkeys(columns)))
             wanted.validate(full=True)  # Arrow would follow a damaged offset, and crash.
             self.row_share = min(batch.nbytes / self._size, 1) / max(len(batch), 1)
             for number in range(len(wanted)):
-                yield from wanted.slice(number, 1).to_pylist()
-                if self._map:
-                    # Touching a page beyond the end of a shortened file would kill the process.
-                    if self._map.size() < self._size:
-                        raise BrokenArchiveError("it was overwritten while it was read")
-                    if number % ROWS_AT_ONCE == 0:
-                        self._map.madvise(mmap.MADV_DONTNEED)
+                row = wanted.slice(number, 1)
+                if videos:
+                    cells = {name: row[name][0].as_py() for name in columns if name != videos}
+                    yield cells | {videos: self._video_cell(row[videos][0])}
+                else:
+                    yield from row.to_pylist()
+                self._check_map(releases_pages=number % ROWS_AT_ONCE == 0)
+
+    def _video_cell(self, cell: Any) -> Row | None:
+        """Return a video's cell without copying all of its bytes into memory."""
+        if not cell.is_valid:
+            return None
+        fields = dict(cell.items()) if isinstance(cell, Mapping) else {"bytes": cell}
+        path = fields["path"].as_py() if "path" in fields else None
+        data = fields["bytes"].as_buffer()
+        video = None if data is None else hold_video(len(data), self._chunks_of(memoryview(data)))
+        return {"bytes": video, "path": path}
+
+    def _chunks_of(self, data: memoryview) -> Iterator[bytes]:
+        for start in range(0, len(data), CHUNK_BYTES):
+            yield bytes(data[start : start + CHUNK_BYTES])
+            self._check_map(releases_pages=True)
+
+    def _check_map(self, releases_pages: bool) -> None:
+        if not self._map:
+            return
+        # Touching a page beyond the end of a shortened file would kill the process.
+        if self._map.size() < self._size:
+            raise BrokenArchiveError("it was overwritten while it was read")
+        if releases_pages:
+            self._map.madvise(mmap.MADV_DONTNEED)
 
 
 def _saved_files(root: SourcePath, prefix: str) -> list[str]:

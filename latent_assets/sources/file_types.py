@@ -47,13 +47,18 @@ _LATER_AUDIO_SUFFIXES = (
     *(".aac", ".adts", ".wma", ".wmv", ".m4b", ".m4r", ".mpga", ".weba", ".3gp", ".bwf", ".ac3"),
     *(".eac3", ".dts", ".amr", ".wv", ".ape", ".tta", ".mpc", ".dsf", ".spx"),
 )
-_VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
+_VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".mkv", ".webm")
+UNREAD_VIDEO_SUFFIXES = (
+    *(".avi", ".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".wmv", ".asf", ".flv", ".ogv"),
+    *(".mxf", ".rm", ".rmvb", ".dv", ".y4m", ".h264", ".h265", ".hevc", ".r3d", ".braw"),
+)
+"""The decoder refuses these containers, as it checks the structure of MP4 and Matroska only."""
 
 IMAGES = FileTypes("images", _IMAGE_SUFFIXES, _LATER_IMAGE_SUFFIXES)
 AUDIO = FileTypes("audio files", _AUDIO_SUFFIXES, _LATER_AUDIO_SUFFIXES)
 VIDEOS = FileTypes("videos", _VIDEO_SUFFIXES)
 VIDEOS_AND_IMAGES = FileTypes(
-    "videos and images", _VIDEO_SUFFIXES + _IMAGE_SUFFIXES, _LATER_IMAGE_SUFFIXES
+    "videos or images", _VIDEO_SUFFIXES + _IMAGE_SUFFIXES, _LATER_IMAGE_SUFFIXES
 )
 NPY_FILES = FileTypes(".npy files", (".npy",))
 NPZ_FILES = FileTypes(".npz files", (".npz",))

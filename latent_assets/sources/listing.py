@@ -144,8 +144,8 @@ class _Lister:
         else:
             self._annotate(inventory, walk, files)
             self._open_archives(inventory, files)
-            nouns = _NOUNS | {LOOSE: f"loose {options.content.plural.removesuffix('s')}"}
-            counts = {nouns.get(kind, kind): len(keys) for kind, keys in files.items()}
+            counts = _count_loose_files(options, files[LOOSE])
+            counts |= {_NOUNS.get(kind, kind): len(files[kind]) for kind in files if kind != LOOSE}
         description = describing.describe(inventory, counts, walk.excluded, switched_off)
         context = replace(inventory.context, description=description)
         return Listing(context, files, walk.dead_links, walk.passed_over_tables)
@@ -221,6 +221,13 @@ def _leave_out_switched_off(context: SourceContext, walk: Walk) -> list[str]:
             "set `repeats: false`."
         )
     return prefixes
+
+
+def _count_loose_files(options: SourceOptions, keys: Sequence[str]) -> dict[str, int]:
+    if not options.takes_videos:
+        return {f"loose {options.content.plural.removesuffix('s')}": len(keys)}
+    videos = sum(map(options.is_video, keys))
+    return {"loose video": videos, "loose image": len(keys) - videos}
 
 
 def _common_folder(folders: Sequence[SourcePath]) -> SourcePath:

@@ -7,7 +7,7 @@ from typing import IO
 
 from latent_assets.errors import SourceError, UnreadableError
 from latent_assets.sources import file_types
-from latent_assets.sources.contract import BrokenArchiveError, Member, read_failure
+from latent_assets.sources.contract import BrokenArchiveError, Extent, Member, read_failure
 from latent_assets.sources.paths import SourcePath, key_parts, open_seekable
 from latent_assets.sources.placeholders import START_BYTES, why_not_its_format
 from latent_assets.sources.streams import spooled, stream_of
@@ -56,7 +56,15 @@ def named_members(
         with _naming_faults(path), _inner_file(member.read(), read_inner) as file:
             for inner in named_members(read_inner(file)):
                 read = partial(_inner_chunks, path, inner.read) if inner.read else None
-                yield Member(f"{path}/{inner.name}", inner.size, read)
+                locate = None
+                if member.locate and inner.locate:
+                    locate = partial(_inner_extent, member.locate, inner.locate)
+                yield Member(f"{path}/{inner.name}", inner.size, read, locate)
+
+
+def _inner_extent(locate_archive: Callable[[], Extent], locate: Callable[[], Extent]) -> Extent:
+    extent = locate()
+    return extent._replace(start=locate_archive().start + extent.start)
 
 
 def _inner_chunks(archive: str, read: Callable[[], Iterator[bytes]]) -> Iterator[bytes]:

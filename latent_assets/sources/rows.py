@@ -5,13 +5,13 @@ Parquet, Arrow and CIFAR files each have a `RowReader`, and share the choice of 
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import IO, Any, NamedTuple, Protocol
 
 from latent_assets.errors import SourceError, UnreadableError, abridge
+from latent_assets.hashing import digest_json
 from latent_assets.recipe.user_files import parse_json
 from latent_assets.sources import contract
 from latent_assets.sources.archives import ArchiveFiles
@@ -19,15 +19,20 @@ from latent_assets.sources.captions import parsing
 from latent_assets.sources.captions.parsing import CAPTION_FIELDS
 from latent_assets.sources.context import SourceContext
 from latent_assets.sources.contract import BrokenArchiveError, Sample
+from latent_assets.sources.description import Doubt
+from latent_assets.sources.file_types import IMAGES
 from latent_assets.sources.labels import ranking
 from latent_assets.sources.labels.parsing import parse_label
 from latent_assets.sources.layout.inventory import Inventory, Records, by_folder, looking
 from latent_assets.sources.layout.unread_captions import several_captions
+from latent_assets.sources.layout.video_files import USE_VIDEO
+from latent_assets.sources.partners.files import partner_title
 from latent_assets.sources.paths import join_key, open_to_peek
 from latent_assets.sources.repeats import is_switched_off
 from latent_assets.sources.stamps import stamp_sample
 from latent_assets.sources.tables.columns import class_in_cell
 from latent_assets.sources.tables.fields import choose_field, with_inner_fields
+from latent_assets.sources.videos import Content, StoredVideo, reader_of, sample_with
 
 Row = dict[str, Any]
 
@@ -47,10 +52,11 @@ class RowReader(Protocol):
     class_names: dict[str, list[str]]
     row_share: float
 
-    def rows(self, files: str, others: Sequence[str]) -> Iterator[Row]:
-        """Yield each row's cells in the column of `files` and in the `others`.
+    def rows(self, files: Sequence[str], others: Sequence[str]) -> Iterator[Row]:
+        """Yield each row's cells in the columns of `files` and in the `others`.
 
-        A file that cannot be had may come as an `UnreadableError` in the place of its bytes.
+        The samples' column comes first, and then their partners'. In the place of its bytes, a file
+        that cannot be had may come as an `UnreadableError`, and a video as a `StoredVideo`.
         """
 
     def first_rows(self) -> list[Row]:
@@ -62,6 +68,8 @@ class ColumnNames(NamedTuple):
     caption: str | None
     label: str | None
     key: str | None
+    partners: dict[str, str]
+    """Each control or mask has its column here, by the name of its input."""
 
 
 class RowFiles(ArchiveFiles):
@@ -79,14 +87,14 @@ class RowFiles(ArchiveFiles):
         """Return the reader of one of the shard's files, which is open."""
 
     def peek(self) -> Inventory | None:
-        archive = self._archives[0]
+        archive, reader, inventory = self._archives[0], None, None
         with arrows_faults_ignored(), open_to_peek(join_key(self._root, archive)) as file:
             reader = self._open_rows(archive, file)
-            columns = self._choose_columns(archive, reader)
-            inventory = self._inventory(archive, reader, columns)
+            inventory = self._inventory(archive, reader, self._choose_columns(archive, reader))
             inventory.is_whole = False
-            return inventory
-        return None
+        if reader:  # A column of partners that is missing stops the run before any work.
+            self._partner_columns(archive, reader.schema)
+        return inventory
 
     def _read(self, archive: str, status: bytes, file: IO[bytes]) -> Iterator[Sample]:
         import pyarrow
@@ -98,16 +106,20 @@ class RowFiles(ArchiveFiles):
             wanted = list(filter(None, [columns.caption, columns.label, columns.key]))
             others = [_outer_columns(reader.schema)[name] for name in wanted]
             inventory = self._inventory(archive, reader, columns)
-            for number, row in enumerate(reader.rows(columns.image, others)):
+            stamp = self._with_columns(stamp, columns)
+            files = [columns.image, *columns.partners.values()]
+            for number, row in enumerate(reader.rows(files, others)):
                 if others != wanted:
                     row = dict(with_inner_fields(row))
                     row |= {name: None for name in wanted if name not in row}
                 key = self._key_of(archive, number, row, columns)
                 if self._takes(key):
                     keys.append(key)
-                    data = self._take_row(key, f"row {number} of {archive}", row, columns)
-                    read = partial(contract.return_or_raise, data)
-                    yield Sample(key, read, reader.row_share, stamp=stamp)
+                    self._annotate(key, f"row {number} of {archive}", row, columns)
+                    sample = sample_with(_file_in(row[columns.image]), key, reader.row_share, stamp)
+                    if columns.partners:
+                        sample = replace(sample, partners=_partners_in(row, columns))
+                    yield sample
                 else:
                     inventory.outside_the_split.note(key, self._options.key_filter)
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
@@ -123,6 +135,12 @@ class RowFiles(ArchiveFiles):
         if columns.label and not is_renumbered:
             names = reader.class_names.get(columns.label, [])
             self._findings = replace(self._findings, stated_classes=names)
+
+    def _with_columns(self, stamp: str, columns: ColumnNames) -> str:
+        """Make the samples' stamp differ for each choice of columns, which gives other files."""
+        if not (self._options.columns.image or columns.partners):
+            return stamp
+        return digest_json([columns.image, columns.partners])[:8] + stamp
 
     def _takes(self, key: str) -> bool:
         return self._options.key_filter.takes(key) and not is_switched_off(self._context, key)
@@ -140,6 +158,9 @@ class RowFiles(ArchiveFiles):
             inventory.label_origin = f"the column {columns.label}"
         if table or columns.caption:
             inventory.caption_origin = table.name if table else f"the column {columns.caption}"
+        if self._options.content == IMAGES and columns.image.lower() == "video":
+            finding = f"The column {columns.image} of {archive} is read as images. {USE_VIDEO}"
+            inventory.noted["unread-media"] = Doubt(finding)
         class_columns = list(reader.class_names)
         rows = list(map(with_inner_fields, reader.first_rows()))
         inventory.own_rows = Records("parquet", archive, rows, None, class_columns)
@@ -156,16 +177,8 @@ class RowFiles(ArchiveFiles):
         for setting, name in (demanded | {label_key: label_name, "columns.key": named.key}).items():
             if name and not choose_field(names, name, (), archive):
                 raise SourceError(f"{setting} is {name!r}, but {archive} has {abridge(names, 20)}.")
-        binary = [field.name for field in schema if holds_bytes(field.type)]
-        # Beside an `image` of paths, a lone column of bytes is a mask or a thumbnail.
-        is_lone = len(binary) == 1 and "image" not in map(str.lower, names)
-        image = choose_field(binary, named.image, binary if is_lone else ["image"], archive)
-        if not image:
-            found = f"files in {abridge(binary)}" if binary else "no files in it"
-            raise SourceError(
-                f"{archive} has {found}. "
-                "Name a column of bytes in `columns.image`; one of URLs or paths will not do."
-            )
+        partners = self._partner_columns(archive, schema)
+        image = self._sample_column(archive, schema, partners.values())
         label = caption = None
         if label_name:
             label = choose_field(names, label_name, (), archive)
@@ -173,7 +186,33 @@ class RowFiles(ArchiveFiles):
             label = self._usual_label_column(archive, reader)
         if options.captions.are_read and not self._context.caption_table:
             caption = choose_field(names, named.caption, CAPTION_FIELDS, archive)
-        return ColumnNames(image, caption, label, choose_field(names, named.key, (), archive))
+        key = choose_field(names, named.key, (), archive)
+        return ColumnNames(image, caption, label, key, partners)
+
+    def _sample_column(self, archive: str, schema: Any, of_partners: Collection[str]) -> str:
+        named, names = self._options.columns.image, [name.lower() for name in schema.names]
+        binary = [name for name in _columns_of_files(schema) if named or name not in of_partners]
+        usual = "video" if self._options.takes_videos and "video" in names else "image"
+        # Beside an `image` of paths, a lone column of bytes is a mask or a thumbnail.
+        is_lone = len(binary) == 1 and (usual not in names or usual in of_partners)
+        if column := choose_field(binary, named, binary if is_lone else [usual], archive):
+            return column
+        found = f"files in {abridge(binary)}" if binary else "no files in it"
+        fix = "Name a column of bytes in `columns.image`; one of URLs or paths will not do."
+        if len(binary) > 1 and self._options.content == IMAGES:
+            fix += " Another column can be the `column` of `controls` or of `mask`."
+        raise SourceError(f"{archive} has {found}. {fix}")
+
+    def _partner_columns(self, archive: str, schema: Any) -> dict[str, str]:
+        binary, columns = _columns_of_files(schema), {}
+        for name, settings in self._options.partners.items():
+            if not (column := choose_field(binary, settings.column, (), archive)):
+                raise SourceError(
+                    f"{partner_title(name)} is to be in the column {settings.column}, but "
+                    f"{archive} has no files there. Name a column of bytes: {abridge(binary)}."
+                )
+            columns[name] = column
+        return columns
 
     def _usual_label_column(self, archive: str, reader: RowReader) -> str | None:
         """Return `label` if it can be used, or else the only column that is marked as classes."""
@@ -199,10 +238,8 @@ class RowFiles(ArchiveFiles):
         self._keys_seen.add(key)
         return key
 
-    def _take_row(
-        self, key: str, holder: str, row: Row, columns: ColumnNames
-    ) -> bytes | UnreadableError:
-        """Keep the row's label and caption, and return its file."""
+    def _annotate(self, key: str, holder: str, row: Row, columns: ColumnNames) -> None:
+        """Keep the row's label and caption."""
         if columns.label and row[columns.label] is not None:
             if not self._ranks_labels:
                 self._labels[key] = parse_label(row[columns.label], holder, self._options.label_map)
@@ -212,12 +249,18 @@ class RowFiles(ArchiveFiles):
             several = self._options.captions.settings.several
             with self._caption_errors.applied():
                 self._captions[key] = parsing.clean_caption(row[columns.caption], holder, several)
-        cell = row[columns.image]
-        data = cell["bytes"] if isinstance(cell, dict) else cell
-        if isinstance(data, UnreadableError):
-            return data
-        problem = "the row holds no file" if data is None else contract.size_problem(len(data))
-        return UnreadableError(problem) if problem else data
+
+
+def _file_in(cell: Any) -> Content:
+    data = cell["bytes"] if isinstance(cell, dict) else cell
+    if isinstance(data, UnreadableError | StoredVideo):
+        return data
+    problem = "the row holds no file" if data is None else contract.size_problem(len(data))
+    return UnreadableError(problem) if problem else data
+
+
+def _partners_in(row: Row, columns: ColumnNames) -> dict[str, Callable[[], bytes]]:
+    return {name: reader_of(_file_in(row[column])) for name, column in columns.partners.items()}
 
 
 @contextmanager
@@ -273,6 +316,10 @@ def _is_plain(arrow_type: Any) -> bool:
             str(arrow_type),
         )
     )
+
+
+def _columns_of_files(schema: Any) -> list[str]:
+    return [field.name for field in schema if holds_bytes(field.type)]
 
 
 def holds_bytes(arrow_type: Any) -> bool:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO, cast
 
-from latent_assets.sources.contract import BrokenArchiveError, Member
+from latent_assets.sources.contract import BrokenArchiveError, Extent, Member
 from latent_assets.sources.streams import chunks_of
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -33,7 +33,7 @@ def tar_members(file: IO[bytes]) -> Iterator[Member]:
         stream = _WatchedStream(unpacked)
         # Reading past the end marker finds archives joined by `cat`, and reaches gzip's checksum.
         while stream.skip_padding():
-            yield from _members_up_to_end_marker(stream)
+            yield from _members_up_to_end_marker(stream, is_compressed)
         if not stream.tell():
             raise tarfile.ReadError("the file is empty")
     except _DAMAGE as error:
@@ -48,14 +48,16 @@ def has_end_marker(file: IO[bytes]) -> bool | None:
     return file.tell() % tarfile.BLOCKSIZE == 0 and file.read() == bytes(tarfile.BLOCKSIZE)
 
 
-def _members_up_to_end_marker(stream: "_WatchedStream") -> Iterator[Member]:
+def _members_up_to_end_marker(stream: "_WatchedStream", is_compressed: bool) -> Iterator[Member]:
     with stream.reading_headers():
         archive = tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8")
     with archive:
         while member := _next_member(archive, stream):
             if not member.isdir():
                 read = partial(_read, archive, member) if member.isreg() else None
-                yield Member(member.name, member.size, read)
+                is_plain = read and not (is_compressed or member.issparse())
+                locate = partial(Extent, member.offset_data, member.size) if is_plain else None
+                yield Member(member.name, member.size, read, locate)
             # tarfile would keep the header of every member.
             archive.members.clear()  # type: ignore[attr-defined]
     if stream.last_read != bytes(tarfile.BLOCKSIZE):

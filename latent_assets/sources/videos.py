@@ -7,15 +7,16 @@ video is first copied to a temporary file. The decode workers do the opening.
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
 from latent_assets.errors import SourceError, SourceUnavailableError, UnreadableError
 from latent_assets.sources import contract, stamps
-from latent_assets.sources.contract import Extent, Sample, read_failure, return_or_raise
-from latent_assets.sources.paths import buffered_ranges
+from latent_assets.sources.contract import Extent, Member, Sample, read_failure, return_or_raise
+from latent_assets.sources.paths import SourcePath, buffered_ranges
 from latent_assets.sources.streams import MAX_BYTES_IN_MEMORY, chunks_of, shared_copy
 
 _BUFFER_BYTES = 2**18
@@ -67,6 +68,12 @@ class StoredVideo:
         if self.temporary_file:
             self.temporary_file.close()
 
+    def read(self) -> bytes:
+        if problem := contract.size_problem(self.extent.size):
+            raise UnreadableError(problem)
+        with self.open() as file:
+            return file.read()
+
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         try:
@@ -100,19 +107,30 @@ def hold_video(size: int, chunks: Iterable[bytes]) -> Content:
     return StoredVideo(path, stamps.packed_status(status), Extent(0, status.st_size), file)
 
 
+def hold_member(member: Member, archive: SourcePath, status: bytes) -> Content:
+    """Keep a video in an archive for a worker, which reads it in place if it can."""
+    if member.read is None:
+        return member.bytes_or_error()
+    if not (member.locate and isinstance(archive, Path)) or contract.video_size_problem(
+        member.size
+    ):
+        return hold_video(member.size, member.read())
+    try:
+        return StoredVideo(str(archive), status, member.locate())
+    except UnreadableError as reason:
+        return reason
+
+
 def sample_with(content: Content, key: str, share: float, stamp: str) -> Sample:
     """Return the sample of an archive's member or of a row."""
+    opener = content.open if isinstance(content, StoredVideo) else None
+    return Sample(key, reader_of(content), share, stamp=stamp, open=opener)
+
+
+def reader_of(content: Content) -> Callable[[], bytes]:
     if isinstance(content, StoredVideo):
-        return Sample(key, partial(_read, content.open), share, stamp=stamp, open=content.open)
-    return Sample(key, partial(return_or_raise, content), share, stamp=stamp)
-
-
-def _read(open_video: Callable[[], AbstractContextManager[BinaryIO]]) -> bytes:
-    with open_video() as file:
-        if problem := contract.size_problem(file.seek(0, os.SEEK_END)):
-            raise UnreadableError(problem)
-        file.seek(0)
-        return file.read()
+        return content.read
+    return partial(return_or_raise, content)
 
 
 def _check_crc32(file: IO[bytes], expected: int) -> None:

@@ -23,6 +23,7 @@ from latent_assets.sources.kinds import (
 from latent_assets.sources.labels import DATASET_JSON
 from latent_assets.sources.layout.inventory import folders_down_to, split_key
 from latent_assets.sources.layout.leftovers import MAX_ILLUSTRATIONS
+from latent_assets.sources.layout.video_files import advice_on_videos
 from latent_assets.sources.parquet.samples import count_rows_with_files
 from latent_assets.sources.paths import SourcePath
 from latent_assets.sources.patterns import SourcePart
@@ -318,6 +319,7 @@ class Walk:
         hint = (
             f" It holds only {self.others}." if self.others.counts else paths.mount_hint(self._root)
         )
+        hint += advice_on_videos(self.others.counts, self._options)
         if self.excluded:
             hint = " Check `exclude`."
         plural = self._options.content.plural

@@ -2,6 +2,7 @@
 
 import lzma
 import stat
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -10,13 +11,15 @@ from operator import attrgetter
 from typing import IO
 
 from latent_assets.errors import UnreadableError
-from latent_assets.sources.contract import BrokenArchiveError, Member
+from latent_assets.sources.contract import BrokenArchiveError, Extent, Member
 from latent_assets.sources.streams import chunks_of
 
 ZIP_SUFFIXES = (".zip",)
 
 _ENCRYPTED = 0x1
 _UTF8_NAME = 0x800
+# A member's local header has this mark, and ends in the lengths of its name and its extra field.
+_LOCAL_MARK, _LOCAL_HEADER = b"PK\3\4", struct.Struct("<4s22xHH")
 _DAMAGE = (zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, UnicodeError, OSError)
 
 
@@ -32,7 +35,8 @@ def zip_members(file: IO[bytes]) -> Iterator[Member]:
             if not member.is_dir():
                 is_link = stat.S_ISLNK(member.external_attr >> 16)
                 read = None if is_link else partial(_read, archive, member)
-                yield Member(_name(member), member.file_size, read)
+                locate = partial(_locate, file, member) if read and _is_plain(member) else None
+                yield Member(_name(member), member.file_size, read, locate)
 
 
 def _name(member: zipfile.ZipInfo) -> str:
@@ -42,6 +46,21 @@ def _name(member: zipfile.ZipInfo) -> str:
         # Many tools write UTF-8 without setting the flag, so zipfile decodes it as CP437.
         name = name.encode("cp437").decode(errors="surrogateescape")
     return name.replace("\\", "/")  # Some Windows tools write backslashes.
+
+
+def _is_plain(member: zipfile.ZipInfo) -> bool:
+    is_stored = member.compress_type == zipfile.ZIP_STORED and not member.flag_bits & _ENCRYPTED
+    return is_stored and member.compress_size == member.file_size and member.header_offset >= 0
+
+
+def _locate(file: IO[bytes], member: zipfile.ZipInfo) -> Extent:
+    """Find a member's bytes, whose place `zipfile` does not tell."""
+    file.seek(member.header_offset)
+    header = file.read(_LOCAL_HEADER.size)
+    if len(header) < _LOCAL_HEADER.size or not header.startswith(_LOCAL_MARK):
+        raise UnreadableError("damaged in the archive: its header is missing")
+    _, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(header)
+    return Extent(file.tell() + name_bytes + extra_bytes, member.file_size, member.CRC)
 
 
 def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:

@@ -1,13 +1,16 @@
 import pickle
 import re
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from latent_assets.errors import RecipeError, SourceError, UnreadableError
 from latent_assets.pipeline import list_recipe_source
 from latent_assets.recipe import as_recipe
-from latent_assets.sources import KINDS, stamp_as_read
+from latent_assets.sources import KINDS, arrivals, partners_still_arriving, stamp_as_read
 from latent_assets_tests.sources.layouts import json_lines, lay_out, names, packed, read
+from latent_assets_tests.sources.reading import memory_below
 
 CONTROL = "controls/control"
 
@@ -171,3 +174,67 @@ def test_a_numbered_column_that_is_not_read_gets_a_warning(tmp_path):
     assert read(source, controls=controls).warnings == []
     (warning,) = read(source, controls=controls[:1]).warnings
     assert re.match("The columns control_path_1 seem", warning)
+
+
+def write_pairs(path, edited, before):
+    cells = [[data and {"bytes": data, "path": None} for data in each] for each in (edited, before)]
+    table = pyarrow.table({"input_image": cells[1], "edited_image": cells[0], "other": before})
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(table, path, use_dictionary=False)
+    else:
+        with pyarrow.ipc.new_stream(path, table.schema) as stream:
+            stream.write_table(table)
+    return path
+
+
+@pytest.mark.parametrize("name", ["0.parquet", "0.arrow"])
+def test_a_column_of_images_gives_partners(tmp_path, name):
+    source = write_pairs(tmp_path / name, [b"A", b"B"], [b"a", None])
+    settings = {"controls": {"column": "input_image"}, "mask": {"column": "other"}}
+    assert [sample.read() for sample in open_shard(source, **settings).samples()] == [b"A", b"B"]
+    assert list(partners(source, **settings).values()) == ["a", "the row holds no file"]
+    with pytest.raises(SourceError, match=r"column depth, but 0\.\w+ has no files there.*input_im"):
+        open_shard(source, controls={"column": "depth"})
+    with pytest.raises(RecipeError, match="Name the `column` that has the images"):
+        open_shard(source, controls=str(tmp_path))
+    with pytest.raises(SourceError, match="Another column can be the `column` of `controls`"):
+        read(source)
+
+
+def test_rows_are_read_again_when_the_recipe_names_other_columns(tmp_path):
+    source = write_pairs(tmp_path / "0.parquet", [b"A"], [b"a"])
+    choices = [
+        {"columns": {"image": "edited_image"}},
+        {"columns": {"image": "input_image"}},
+        {"columns": {"image": "edited_image"}, "controls": {"column": "input_image"}},
+        {"columns": {"image": "edited_image"}, "controls": {"column": "other"}},
+    ]
+    shards = [open_shard(source, **settings) for settings in choices]
+    assert len({shard.stamp().digest for shard in shards}) == len(choices)
+    assert len({sample.stamp for shard in shards for sample in shard.samples()}) == len(choices)
+
+
+def test_a_large_column_of_partners_is_read_one_value_at_a_time(tmp_path):
+    edited, before = ([bytes([n + shift]) * 2**20 for n in range(40)] for shift in (0, 100))
+    source = write_pairs(tmp_path / "0.parquet", edited, before)
+    settings = {"columns": {"image": "edited_image"}, "controls": {"column": "input_image"}}
+    with memory_below(30 * 2**20):
+        samples = open_shard(source, **settings).samples()
+        for sample, *expected in zip(samples, edited, before, strict=True):
+            assert [sample.read(), sample.partners[CONTROL]()] == expected
+
+
+@pytest.mark.parametrize(("key", "folder"), [("mask", "masks"), ("controls", "conditioning")])
+def test_the_warning_about_companions_names_the_key_that_ends_it(tmp_path, key, folder):
+    top = lay_out(tmp_path, names(*(f"{f}/{n}.png" for f in ("images", folder) for n in "ab")))
+    (warning,) = read(top).warnings
+    assert f"`{key}`" in warning
+    assert read(top, **{key: str(top / folder)}).warnings == []
+
+
+def test_a_schedule_waits_for_a_partner_that_is_being_copied(tmp_path, monkeypatch):
+    top = lay_out(tmp_path, names("t/a.jpg", "t/b.jpg", "c/a.png", "c/b.png"))
+    recipe = as_recipe({"source": top / "t", "store": "unused", "controls": str(top / "c")})
+    context = list_recipe_source(recipe, quiet=True).origin
+    monkeypatch.setattr(arrivals.time, "sleep", lambda _: (top / "c/b.png").unlink())
+    assert partners_still_arriving(context, ["a.jpg", "b.jpg"]) == {"b.jpg": f"{top}/c/b.png"}

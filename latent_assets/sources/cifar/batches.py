@@ -119,11 +119,13 @@ class _CifarReader:
                     f"{len(names)} classes"
                 )
 
-    def rows(self, files: str, others: Sequence[str]) -> Iterator[Row]:
+    def rows(self, files: Sequence[str], others: Sequence[str]) -> Iterator[Row]:
         for prefix, batch in self._batches.items():
             for number, image in enumerate(batch.images):
                 file = {"bytes": as_ppm(image.transpose(1, 2, 0)), "path": f"{prefix}{number:05d}"}
-                yield {files: file} | {name: cells[number] for name, cells in batch.labels.items()}
+                yield {files[0]: file} | {
+                    name: cells[number] for name, cells in batch.labels.items()
+                }
 
     def first_rows(self) -> list[Row]:
         return []

@@ -72,6 +72,8 @@ def as_record(item: Any, holder: str, options: SourceOptions) -> tuple[Mapping[s
         return found
 
     usual = _IMAGE_FIELDS if options.content == IMAGES else ("audio", "image")
+    if options.takes_videos:
+        usual = ("video",) if "video" in names else _IMAGE_FIELDS
     if not (image := choose("columns.image", named.image, usual)):
         raise SourceError(f"{holder} has {abridge(names, 20)}. Name one in `columns.image`.")
     label = caption = None
@@ -150,10 +152,11 @@ def _as_file(value: Any, holder: str, options: SourceOptions) -> bytes:
             if problem := size_problem(os.fstat(file.fileno()).st_size):
                 raise ValueError(problem)
             return file.read()
-    if options.content != IMAGES:
+    if options.content != IMAGES and not (options.takes_videos and isinstance(value, Image.Image)):
+        feature = "Video" if options.takes_videos else "Audio"
         raise SourceError(
             f"{holder} is of the type {type(value).__name__}, but a clip must be a file's bytes or "
-            "its path. With `datasets`, cast the column to `Audio(decode=False)`."
+            f"its path. With `datasets`, cast the column to `{feature}(decode=False)`."
         )
     if isinstance(value, Image.Image):
         return pixels.image_as_file(value)

@@ -12,7 +12,7 @@ from itertools import islice
 
 from latent_assets.errors import abridge
 from latent_assets.sources.description import Doubt
-from latent_assets.sources.file_types import suffix_of, words_of
+from latent_assets.sources.file_types import IMAGES, suffix_of, words_of
 from latent_assets.sources.layout.columns import records_of_samples, samples_in_column
 from latent_assets.sources.layout.inventory import Inventory, folders_down_to, split_key
 from latent_assets.sources.members import without_archive_suffix
@@ -53,7 +53,7 @@ def companions_by_name(inventory: Inventory) -> Doubt | None:
     # A mask is seldom a JPEG, so a single `face_mask.jpg` beside `face.jpg` is a photo.
     if len(keys) == 1 and suffix_of(keys[0]) in _JPEG and "mask" in words_of(split_key(keys[0])[1]):
         return None
-    return _doubt(keys, sorted(found)) if found else None
+    return _doubt(inventory, keys, sorted(found)) if found else None
 
 
 def companions_by_folder(inventory: Inventory) -> Doubt | None:
@@ -64,7 +64,7 @@ def companions_by_folder(inventory: Inventory) -> Doubt | None:
     if inventory.opened:
         every = [inventory, *inventory.opened]
         folders = {prefix: names for each in every for prefix, names in each.folders.items()}
-        inventory = Inventory(inventory.context, folders)
+        inventory = Inventory(inventory.context, folders, inventory.opened[0].archive)
     suspects: dict[str, str] = {}
     for prefix in inventory.folders:
         if _ANY_WORD.search(prefix.lower()):
@@ -82,7 +82,7 @@ def companions_by_folder(inventory: Inventory) -> Doubt | None:
             found[folder] = prefix + inventory.folders[prefix][0]
     names = {posixpath.basename(folder[:-1]) for folder in found}
     patterns = sorted(set(map(_folder_pattern, names)))
-    return _doubt(list(found.values()), patterns) if found else None
+    return _doubt(inventory, list(found.values()), patterns) if found else None
 
 
 def companions_in_a_table(inventory: Inventory) -> Doubt | None:
@@ -96,7 +96,7 @@ def companions_in_a_table(inventory: Inventory) -> Doubt | None:
             if not any(has_media_suffix(str(cell)) for cell in records.values(column)):
                 continue
             if others := sorted({*samples_in_column(inventory, records, column)} - {*samples}):
-                doubt = _doubt(others, _patterns_between(others, samples))
+                doubt = _doubt(inventory, others, _patterns_between(others, samples))
                 finding = f"{doubt.finding} {records.name} has them as {column}."
                 return doubt._replace(finding=finding)
     return None
@@ -133,16 +133,23 @@ def second_file_of_each(inventory: Inventory) -> Doubt | None:
             patterns.append(as_literal_pattern(prefix))
     return Doubt(
         f"Many samples have a second file of their name, such as {abridge(twins[endings[0]], 3)}. "
-        "Those may be masks or copies, but are stored as samples.",
+        f"Those may be masks or copies, but are stored as samples.{_pairing_hint(inventory)}",
         "To leave them out",
         {"exclude": patterns},
     )
 
 
-def _doubt(keys: Sequence[str], patterns: Sequence[str]) -> Doubt:
+def _pairing_hint(inventory: Inventory) -> str:
+    """Name the keys that pair such files with their samples, if this source could use them."""
+    if inventory.archive or inventory.context.rules.content != IMAGES:
+        return ""
+    return " The recipe's `mask` and `controls` pair such files with their samples."
+
+
+def _doubt(inventory: Inventory, keys: Sequence[str], patterns: Sequence[str]) -> Doubt:
     return Doubt(
         f"Files such as {', '.join(keys[:3])} look like masks, control images or thumbnails of "
-        "other samples, but are stored as samples themselves.",
+        f"other samples, but are stored as samples themselves.{_pairing_hint(inventory)}",
         "To leave them out",
         {"exclude": list(patterns)} if patterns else {},
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from latent_assets.errors import abridge
 from latent_assets.sources.description import Doubt
-from latent_assets.sources.file_types import AUDIO, IMAGES, suffix_of
+from latent_assets.sources.file_types import AUDIO, IMAGES, VIDEOS_AND_IMAGES, suffix_of
 from latent_assets.sources.layout.inventory import FILES_OPENED, Inventory, split_key
 from latent_assets.sources.members import ARCHIVE_SUFFIXES
 from latent_assets.sources.selection import as_literal_pattern
@@ -15,15 +15,19 @@ from latent_assets.sources.tables.formats import TABLE_SUFFIXES
 MAX_ILLUSTRATIONS = 32
 """A dataset's README has at most this many pictures."""
 
+_UNREAD_IMAGES = (
+    *(".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2", ".psd", ".tga", ".pcx"),
+    *(".dds", ".qoi", ".jxr", ".dcm"),
+)
+_IMAGE_SIGNATURE = rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP"
 _UNREAD_MEDIA = {
-    IMAGES: (
-        *(".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2", ".psd", ".tga", ".pcx"),
-        *(".dds", ".qoi", ".jxr", ".dcm"),
-    ),
+    IMAGES: _UNREAD_IMAGES,
+    VIDEOS_AND_IMAGES: _UNREAD_IMAGES,
     AUDIO: (".mp2", ".sph", ".avi", ".flv"),
 }
 _MEDIA_SIGNATURES = {
-    IMAGES: re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP", re.S),
+    IMAGES: re.compile(_IMAGE_SIGNATURE, re.S),
+    VIDEOS_AND_IMAGES: re.compile(_IMAGE_SIGNATURE + rb"|....ftyp(?!M4A)|\x1aE\xdf\xa3", re.S),
     AUDIO: re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3", re.S),
 }
 _UNREAD_ARCHIVE = re.compile(
@@ -32,7 +36,7 @@ _UNREAD_ARCHIVE = re.compile(
 
 
 def unread_media(inventory: Inventory) -> Doubt | None:
-    """Find images or sounds in a format that is not read, or under a name that hides them."""
+    """Find samples in a format that is not read, or under a name that hides them."""
     content, members = inventory.context.rules.content, inventory.context.rules.members
     if content not in _UNREAD_MEDIA or members.sample:
         return None

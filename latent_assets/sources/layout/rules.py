@@ -21,6 +21,7 @@ from latent_assets.sources.layout import (
     unpacked,
     unread_captions,
     unused_labels,
+    video_files,
 )
 from latent_assets.sources.layout.inventory import Inventory, looking
 
@@ -50,6 +51,7 @@ RULES = {
     "duplicates": Rule((unpacked.archives_beside_their_files,)),
     "companions": Rule(
         (
+            video_files.thumbnails_of_videos,
             companions.companions_by_folder,
             companions.companions_by_name,
             companions.companions_in_a_table,
@@ -90,7 +92,13 @@ RULES = {
     "boxes": Rule((unread_captions.boxes_as_captions,)),
     "caption-table": Rule(unless=("unread-captions",)),
     "empty-classes": Rule(unless=("outside-splits", "unused-labels", "unread-captions")),
-    "unread-media": Rule((leftovers.unread_media,)),
+    "unread-media": Rule(
+        (
+            leftovers.unread_media,
+            video_files.videos_among_images,
+            video_files.videos_in_other_formats,
+        )
+    ),
     "unread-archives": Rule((leftovers.unread_archives,)),
     "unread-parquet": Rule(unless=("unused-labels", "unread-captions")),
     "unread-datasets": Rule(),
@@ -100,7 +108,7 @@ RULES = {
     "mixed-labels": Rule(),
 }
 # A shard of loose files sees only a part of each folder, which is enough for these functions.
-FINDERS_FOR_LOOSE_SHARDS = (companions.companions_by_name,)
+FINDERS_FOR_LOOSE_SHARDS = (video_files.thumbnails_of_videos, companions.companions_by_name)
 
 
 def find_doubts(

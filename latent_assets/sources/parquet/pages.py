@@ -7,7 +7,8 @@ are. By default it writes 1,024 rows to a page, which for photos or clips comes 
 
 import io
 import zlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice, repeat
 from typing import IO, Any, NamedTuple
@@ -23,8 +24,10 @@ from latent_assets.sources.parquet.encodings import (
     unpack_snappy,
 )
 from latent_assets.sources.streams import CHUNK_BYTES, chunks_of, spooled, stream_of
+from latent_assets.sources.videos import Content, hold_video
 
-Value = bytes | UnreadableError | None
+Value = Content | None
+_ValueReader = Callable[[IO[bytes]], Content]
 
 # The numbers in this module are those of the format's definition, parquet.thrift.
 _DATA_PAGE, _DICTIONARY_PAGE, _DATA_PAGE_V2 = 0, 2, 3
@@ -44,12 +47,16 @@ class _PageHeader(NamedTuple):
     is_packed: bool = True
 
 
-def stream_column(file: IO[bytes], chunk: Any, defined_level: int) -> Iterator[Value]:
+def stream_column(
+    file: IO[bytes], chunk: Any, defined_level: int, has_videos: bool = False
+) -> Iterator[Value]:
     """Yield each row's bytes, or None for a null. The caller may seek in `file` between rows.
 
     `chunk` is Arrow's metadata of the column chunk, and `defined_level` is the column's highest
-    definition level, which marks the rows that have a value.
+    definition level, which marks the rows that have a value. With `has_videos`, a large value
+    comes as a temporary file.
     """
+    read_value = _read_video if has_videos else _read_value
     position = min(filter(None, [chunk.dictionary_page_offset, chunk.data_page_offset]))
     remaining, dictionary = chunk.num_values, None
     with ExitStack() as kept:
@@ -61,11 +68,13 @@ def stream_column(file: IO[bytes], chunk: Any, defined_level: int) -> Iterator[V
             with _checked(_read_range(file, start, position), header.checksum) as page:
                 if header.kind == _DICTIONARY_PAGE:
                     entries = kept.enter_context(spooled(_unpack(page, chunk.compression)))
-                    dictionary = _Dictionary(entries, header.values)
+                    dictionary = _Dictionary(entries, header.values, read_value)
                     continue
                 if header.values > remaining:
                     raise CannotStreamError("a page has more rows than its row group")
-                yield from _read_rows(page, header, chunk.compression, defined_level, dictionary)
+                yield from _read_rows(
+                    page, header, chunk.compression, defined_level, dictionary, read_value
+                )
                 remaining -= header.values
 
 
@@ -127,8 +136,8 @@ def _unpack(page: IO[bytes], compression: str) -> Iterator[bytes]:
 class _Dictionary:
     """A dictionary keeps its values in a file, since the rows may refer to them in any order."""
 
-    def __init__(self, entries: IO[bytes], count: int) -> None:
-        self._entries = entries
+    def __init__(self, entries: IO[bytes], count: int, read_value: _ValueReader) -> None:
+        self._entries, self._read_value = entries, read_value
         self._starts = []
         for _ in range(count):
             self._starts.append(entries.tell())
@@ -138,7 +147,7 @@ class _Dictionary:
         if index >= len(self._starts):
             raise CannotStreamError("a row refers to a value that the dictionary lacks")
         self._entries.seek(self._starts[index])
-        return _read_value(self._entries)
+        return self._read_value(self._entries)
 
 
 def _read_rows(
@@ -147,13 +156,14 @@ def _read_rows(
     compression: str,
     defined_level: int,
     dictionary: _Dictionary | None,
+    read_value: _ValueReader,
 ) -> Iterator[Value]:
     level_data = _read_levels(page, header.level_bytes or 0)
     body = stream_of(_unpack(page, compression)) if header.is_packed else page
     if header.level_bytes is None and defined_level:
         level_data = _read_levels(body, read_integer(body, _LENGTH_BYTES))
     levels = read_runs(level_data, defined_level.bit_length()) if defined_level else repeat(0)
-    values = _read_values(body, header.encoding, dictionary)
+    values = _read_values(body, header.encoding, dictionary, read_value)
     for level in islice(levels, header.values):
         if level > defined_level:
             raise CannotStreamError("a row has a higher level than its column allows")
@@ -168,19 +178,33 @@ def _read_levels(stream: IO[bytes], size: int) -> IO[bytes]:
     return io.BytesIO(read_exactly(stream, size))
 
 
-def _read_values(body: IO[bytes], encoding: int, dictionary: _Dictionary | None) -> Iterator[Value]:
+def _read_values(
+    body: IO[bytes], encoding: int, dictionary: _Dictionary | None, read_value: _ValueReader
+) -> Iterator[Value]:
     if encoding == _PLAIN:
-        yield from map(_read_value, repeat(body))
+        yield from map(read_value, repeat(body))
     elif encoding in (_PLAIN_DICTIONARY, _RLE_DICTIONARY) and dictionary:
         yield from map(dictionary.look_up, read_runs(body, bits=read_integer(body, 1)))
     else:
         raise CannotStreamError("a page has an unusual encoding")
 
 
-def _read_value(stream: IO[bytes]) -> Value:
+def _read_value(stream: IO[bytes]) -> Content:
     size = read_integer(stream, _LENGTH_BYTES)
     if problem := size_problem(size):
-        for passed in range(0, size, CHUNK_BYTES):
-            read_exactly(stream, min(CHUNK_BYTES, size - passed))
+        deque(_read_chunks(stream, size), maxlen=0)
         return UnreadableError(problem)
     return read_exactly(stream, size)
+
+
+def _read_video(stream: IO[bytes]) -> Content:
+    size = read_integer(stream, _LENGTH_BYTES)
+    chunks = _read_chunks(stream, size)
+    video = hold_video(size, chunks)
+    deque(chunks, maxlen=0)  # A video that is refused has not been read.
+    return video
+
+
+def _read_chunks(stream: IO[bytes], size: int) -> Iterator[bytes]:
+    for passed in range(0, size, CHUNK_BYTES):
+        yield read_exactly(stream, min(CHUNK_BYTES, size - passed))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from itertools import islice, repeat
 from typing import IO
 
@@ -9,8 +10,8 @@ from latent_assets.errors import get_logger
 from latent_assets.sources.contract import BrokenArchiveError
 from latent_assets.sources.members import open_archive
 from latent_assets.sources.parquet.encodings import CannotStreamError
-from latent_assets.sources.parquet.pages import stream_column
-from latent_assets.sources.paths import SourcePath
+from latent_assets.sources.parquet.pages import Value, stream_column
+from latent_assets.sources.paths import SourcePath, join_key, open_seekable
 from latent_assets.sources.rows import (
     ROWS_AT_ONCE,
     Row,
@@ -32,16 +33,16 @@ _MAX_CHUNK_FOR_ARROW = 16 * 2**20
 
 class ParquetFiles(RowFiles):
     def _open_rows(self, archive: str, file: IO[bytes]) -> RowReader:
-        return _ParquetReader(file)
+        return _ParquetReader(join_key(self._root, archive), file, self._options.takes_videos)
 
 
 class _ParquetReader:
     """This reader gives the rows of a Parquet file, in memory that does not grow with the file."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, path: SourcePath, file: IO[bytes], has_videos: bool = False) -> None:
         from pyarrow.parquet import ParquetFile
 
-        self._file = file
+        self._path, self._file, self._has_videos = path, file, has_videos
         # With a buffer, Arrow reads a page at a time, and not a whole row group.
         self._table = ParquetFile(
             file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
@@ -51,7 +52,7 @@ class _ParquetReader:
         self.row_share = 1 / max(self.row_count, 1)
         self.class_names = marked_classes(self.schema)
 
-    def rows(self, files: str, others: Sequence[str]) -> Iterator[Row]:
+    def rows(self, files: Sequence[str], others: Sequence[str]) -> Iterator[Row]:
         import pyarrow
 
         for group in range(self._table.num_row_groups):
@@ -64,7 +65,7 @@ class _ParquetReader:
                 if isinstance(error, OSError) and error.errno:
                     raise
                 # Fall back to Arrow, which either reads the remaining rows or reports the damage.
-                for row in islice(self._through_arrow(group, [files, *others]), done, None):
+                for row in islice(self._through_arrow(group, [*files, *others]), done, None):
                     yield row
                     done += 1
             # Arrow stops without an error where a column's pages end early.
@@ -89,30 +90,47 @@ class _ParquetReader:
             for number in range(len(batch)):
                 yield from batch.slice(number, 1).to_pylist()
 
-    def _streamed(self, group: int, files: str, others: Sequence[str]) -> Iterator[Row]:
-        """Yield the rows with the files from our own page reader, and the rest from Arrow."""
+    def _streamed(self, group: int, files: Sequence[str], others: Sequence[str]) -> Iterator[Row]:
+        """Yield the rows with the large files from our own page reader, and the rest from Arrow."""
         leaves, metadata = list(self._table.schema), self._table.metadata.row_group(group)
-        paths = [leaf.path for leaf in leaves]
-        found = [n for n, path in enumerate(paths) if path in (files, f"{files}.bytes")]
-        if len(found) != 1 or files in others:
-            raise CannotStreamError("the column of files is ambiguous")
-        leaf, chunk = leaves[found[0]], metadata.column(found[0])
-        if chunk.total_uncompressed_size <= _MAX_CHUNK_FOR_ARROW:
-            raise CannotStreamError("the column is small, and Arrow is faster")
-        if chunk.num_values != metadata.num_rows:
-            raise CannotStreamError("the column has another length than its row group")
-        is_struct, name = leaf.path != files, f"{files}.path"
-        small = [*others, name] if is_struct and name in paths else others
-        rows = self._through_arrow(group, small) if small else repeat({})
-        try:
-            for data in stream_column(self._file, chunk, leaf.max_definition_level):
-                if (row := next(rows, None)) is None:
-                    raise CannotStreamError("another column ends early")
-                cell = {**(row.get(files) or {}), "bytes": data} if is_struct else data
-                yield {**row, files: cell}
-        except NoTemporaryFileError as error:
-            logger.warning("Whole Parquet pages are held in memory, since the run %s", error)
-            raise CannotStreamError("there is no room for a temporary file") from error
+        paths, small = [leaf.path for leaf in leaves], list(others)
+        streams: dict[str, Iterator[Value]] = {}
+        structs = set()
+        with ExitStack() as stack:
+            for column in dict.fromkeys(files):
+                found = [n for n, path in enumerate(paths) if path in (column, f"{column}.bytes")]
+                if len(found) != 1 or column in others:
+                    raise CannotStreamError("the column of files is ambiguous")
+                leaf, chunk = leaves[found[0]], metadata.column(found[0])
+                if chunk.total_uncompressed_size <= _MAX_CHUNK_FOR_ARROW:
+                    small.append(column)
+                    continue
+                if chunk.num_values != metadata.num_rows:
+                    raise CannotStreamError("the column has another length than its row group")
+                if leaf.path != column:
+                    structs.add(column)
+                    small += {f"{column}.path"}.intersection(paths)
+                # Taking turns in one remote file would discard what each column has read ahead.
+                file = stack.enter_context(open_seekable(self._path)) if streams else self._file
+                level = leaf.max_definition_level
+                streams[column] = stream_column(file, chunk, level, self._has_videos)
+            if not streams:
+                raise CannotStreamError("the columns are small, and Arrow is faster")
+            rows = self._through_arrow(group, small) if small else repeat({})
+            try:
+                for values in zip(*streams.values(), strict=False):
+                    if (rest := next(rows, None)) is None:
+                        raise CannotStreamError("another column ends early")
+                    row = dict(rest)
+                    for column, data in zip(streams, values, strict=True):
+                        is_struct = column in structs
+                        row[column] = (
+                            {**(row.get(column) or {}), "bytes": data} if is_struct else data
+                        )
+                    yield row
+            except NoTemporaryFileError as error:
+                logger.warning("Whole Parquet pages are held in memory, since the run %s", error)
+                raise CannotStreamError("there is no room for a temporary file") from error
 
 
 def has_footer(file: IO[bytes]) -> bool:
@@ -127,7 +145,7 @@ def count_rows_with_files(path: SourcePath) -> int:
 
     with open_archive(path) as file:
         try:
-            reader = _ParquetReader(file)
+            reader = _ParquetReader(path, file)
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise

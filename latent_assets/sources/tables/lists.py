@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import dropwhile
 
-from latent_assets.sources.file_types import AUDIO, IMAGES
+from latent_assets.sources.file_types import AUDIO, IMAGES, VIDEOS
 from latent_assets.sources.tables.text_rows import CsvTable, TableReader
 
 FILE_NAME = "file_name"
@@ -22,7 +22,8 @@ _DELIMITERS = "\t|,; "
 
 def read_list(reader: TableReader, top: Sequence[str]) -> CsvTable | None:
     """Return the table whose first lines are `top`, or None if those lines list no file."""
-    found = _first_file(top, has_media_suffix) or _first_file(top, _is_numbered_name)
+    tests = (has_media_suffix, VIDEOS.includes, _is_numbered_name)
+    found = next(filter(None, (_first_file(top, is_file) for is_file in tests)), None)
     if not found:
         return None
     line, delimiter, column = found
