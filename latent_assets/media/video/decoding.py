@@ -5,7 +5,6 @@ here, because that takes their neighbours.
 """
 
 from collections.abc import Iterator
-from fractions import Fraction
 from itertools import chain, count, groupby, islice
 from typing import TYPE_CHECKING, cast
 
@@ -16,6 +15,7 @@ from latent_assets.media.video.packets import NOT_SHOWN, Flags, PacketIndex, pac
 
 if TYPE_CHECKING:
     from av import VideoCodecContext, VideoFrame, VideoStream
+    from av.filter import Graph
 
 # Short videos are decoded side by side in the pool's workers, and there threads only cost time.
 # The workers behind a long video soon wait for it, so its decoder gets threads.
@@ -81,7 +81,9 @@ def _decoder_of(track: "VideoStream") -> "VideoCodecContext":
     codec = track.codec_context
     has_alpha = any(key.lower() == "alpha_mode" for key in track.metadata)
     if has_alpha and _DECODERS_WITH_ALPHA.get(codec.name) in av.codecs_available:
-        other = cast("VideoCodecContext", av.CodecContext.create(_DECODERS_WITH_ALPHA[codec.name]))
+        other = cast(
+            "VideoCodecContext", av.CodecContext.create(_DECODERS_WITH_ALPHA[codec.name], "r")
+        )
         other.options, other.colorspace = codec.options, codec.colorspace
         other.color_trc, other.color_range = codec.color_trc, codec.color_range
         return other
@@ -159,13 +161,7 @@ def _deinterlaced(frames: Iterator["VideoFrame"]) -> Iterator["VideoFrame"]:
 def _through_bwdif(first: "VideoFrame", rest: Iterator["VideoFrame"]) -> Iterator["VideoFrame"]:
     import av
 
-    graph = av.filter.Graph()
-    graph.threads = 1
-    graph.link_nodes(
-        graph.add_buffer(None, first.width, first.height, first.format, time_base=Fraction(1)),
-        graph.add("bwdif", mode="send_frame", deint="interlaced"),
-        graph.add("buffersink"),
-    ).configure()
+    graph = filter_graph(first, bwdif="mode=send_frame:deint=interlaced")
     for frame in chain([first], rest, [None]):
         graph.vpush(frame)
         try:
@@ -175,3 +171,19 @@ def _through_bwdif(first: "VideoFrame", rest: Iterator["VideoFrame"]) -> Iterato
         assert filtered.pts is not None
         filtered.pts //= 2  # The filter counts fields.
         yield filtered
+
+
+def filter_graph(frame: "VideoFrame", **filters: str) -> "Graph":
+    """Chain FFmpeg's filters, each given with its options, for frames of this frame's format."""
+    import av
+
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = graph.add(
+        "buffer",
+        f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1:"
+        f"colorspace={frame.colorspace}:range={frame.color_range}",
+    )
+    nodes = [graph.add(name, options) for name, options in filters.items()]
+    graph.link_nodes(source, *nodes, graph.add("buffersink")).configure()
+    return graph

@@ -68,6 +68,8 @@ class VideoLoader(ClipLoader):
     def clips(self, file: BinaryIO, key: str) -> Iterator[Clip]:
         start = file.read(START_BYTES)
         if demuxer := demuxer_for(start):
+            if lack := _lack_of_pyav():
+                raise UnreadableError(f"a video, which {lack}")
             yield from cut_clips(file, demuxer, self.settings)
             return
         if VIDEOS.includes(key):
@@ -116,18 +118,25 @@ class Videos(Images):
         return Display(lambda clip: strip(clip).astype(np.float32) / 255, of_decoded)
 
     def check_source(self, listing: Listing, vae: Conventions) -> None:
-        version = _pyav_version()
-        if version == "absent" or int(version.partition(".")[0]) < _MIN_PYAV:
-            raise RecipeError(
-                f"`video` needs PyAV {_MIN_PYAV} or later, but PyAV is {version}. Install the "
-                "extra latent-assets[video]."
-            )
+        if lack := _lack_of_pyav():
+            raise RecipeError(f"`video` {lack}.")
 
 
 def strip(clip: NDArray[Any]) -> NDArray[Any]:
     """Put a few evenly spread frames of (frames, height, width, 3) side by side in one picture."""
     shown = np.linspace(0, len(clip) - 1, min(len(clip), _FRAMES_SHOWN)).round().astype(int)
     return np.concatenate(clip[shown], axis=1)
+
+
+def _lack_of_pyav() -> str | None:
+    """Return the end of a message that asks for PyAV, or None if a recent one is installed."""
+    version = _pyav_version()
+    if version != "absent" and int(version.partition(".")[0]) >= _MIN_PYAV:
+        return None
+    return (
+        f"needs PyAV {_MIN_PYAV} or later, but PyAV is {version}. Install the extra "
+        "latent-assets[video]"
+    )
 
 
 @cache

@@ -17,6 +17,7 @@ from latent_assets.media.contract import CropBox
 from latent_assets.media.images.buckets import bucket_geometry, geometry_into
 from latent_assets.media.images.corrections import as_viewed
 from latent_assets.media.images.resizing import Geometry, Pixels, Sides
+from latent_assets.media.video.decoding import filter_graph
 from latent_assets.recipe import VideoSettings
 
 if TYPE_CHECKING:
@@ -51,13 +52,11 @@ class FrameCutter:
     """
 
     def __init__(self, track: "VideoStream", first: "VideoFrame", settings: VideoSettings) -> None:
-        from av.video.reformatter import VideoReformatter
-
         # Reading a frame's side data makes a cycle that keeps the frame in memory for a while.
         if first.color_trc == _UNSPECIFIED and "DOVI_METADATA" in first.side_data:
             raise _is_hdr("Dolby Vision")
         self._settings = settings
-        self._reformatter = VideoReformatter()
+        self._converter: _RgbConverter | None = None
         self._turn = _turn_of(first)
         shown = self._shown_sides(first, track.sample_aspect_ratio)
         geometry = bucket_geometry(settings, shown)
@@ -70,7 +69,9 @@ class FrameCutter:
         if stored not in self._geometries:
             shown = self._shown_sides(frame, track.codec_context.sample_aspect_ratio)
             self._geometries[stored] = geometry_into(self._settings, shown, self._bucket)
-        geometry, image = self._geometries[stored], self._as_rgb(frame)
+        if not (self._converter and self._converter.takes(frame)):
+            self._converter = _RgbConverter(frame)
+        geometry, image = self._geometries[stored], self._converter.convert(frame)
         if self._turn is not None:
             image = image.transpose(self._turn)
         if not geometry.shrinks_by_area:
@@ -85,26 +86,47 @@ class FrameCutter:
             )
         return (height, width) if self._turn in _SIDEWAYS else (width, height)
 
-    def _as_rgb(self, frame: "VideoFrame") -> Image.Image:
+
+class _RgbConverter:
+    """A converter turns frames of one size and colour format into 8-bit RGB, over white.
+
+    PyAV's `reformat` is not used, since it places the chroma of 10-bit video half a pixel away from
+    where the program `ffmpeg` does, and from where both place that of 8-bit video.
+    """
+
+    def __init__(self, frame: "VideoFrame") -> None:
         if frame.color_trc in _HDR_TRANSFERS:
             raise _is_hdr(_HDR_TRANSFERS[frame.color_trc])
         if frame.colorspace not in _KNOWN_MATRICES:
             raise UnreadableError(f"it has the rare colour matrix number {frame.colorspace}")
-        short, long = sorted((frame.width, frame.height))
-        is_hd = long >= _HD_LONG_SIDE or short > _SD_SHORT_SIDE
+        self._format = _format_of(frame)
         has_alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
-        converted = self._reformatter.reformat(
+        self._mode = "RGBA" if has_alpha else "RGB"
+        short, long = sorted((frame.width, frame.height))
+        matrix = "auto"
+        # FFmpeg reads all untagged video as BT.601, whereas players take HD to be BT.709.
+        if frame.colorspace == _UNSPECIFIED and (long >= _HD_LONG_SIDE or short > _SD_SHORT_SIDE):
+            matrix = "bt709"
+        self._graph = filter_graph(
             frame,
+            scale=f"flags=bicubic:in_color_matrix={matrix}",
             format="rgba" if has_alpha else "rgb24",
-            # FFmpeg reads all untagged video as BT.601, whereas players take HD to be BT.709.
-            src_colorspace="itu709" if is_hd and frame.colorspace == _UNSPECIFIED else None,  # type: ignore[arg-type]
-            interpolation="BICUBIC",  # The program `ffmpeg` has this default for the chroma.
-            threads=1,
         )
-        mode, plane = "RGBA" if has_alpha else "RGB", converted.planes[0]
+
+    def takes(self, frame: "VideoFrame") -> bool:
+        return _format_of(frame) == self._format
+
+    def convert(self, frame: "VideoFrame") -> Image.Image:
+        self._graph.vpush(frame)
+        plane, mode = self._graph.vpull().planes[0], self._mode
         sides = frame.width, frame.height
         image = Image.frombuffer(mode, sides, plane, "raw", mode, plane.line_size, 1)  # type: ignore[arg-type]
-        return as_viewed(image) if has_alpha else image
+        return as_viewed(image) if mode == "RGBA" else image
+
+
+def _format_of(frame: "VideoFrame") -> tuple[object, ...]:
+    colours = frame.colorspace, frame.color_range, frame.color_trc
+    return frame.width, frame.height, frame.format.name, colours
 
 
 def _is_hdr(kind: str) -> UnreadableError:
@@ -130,13 +152,14 @@ def _turn_of(frame: "VideoFrame") -> Transpose | None:
 def _shrunk(image: Image.Image, geometry: Geometry) -> Image.Image:
     """Shrink a frame with SIMD arithmetic, which is five times as fast as Pillow's Lanczos.
 
-    Resizing across and then down, as Pillow does, keeps the values within two levels of Pillow's.
+    Each pass clips the filter's overshoot, so only Pillow's order of passes gives Pillow's values.
     """
     across, down = geometry.resized
     # When the SIMD resizer enlarges, it can read beyond its buffer, so Pillow does that.
     if across >= image.width or down >= image.height:
         return image
-    for sides in (across, image.height), (across, down):
+    is_down_first = image.height - down > 2 * (image.width - across)
+    for sides in (image.width, down) if is_down_first else (across, image.height), (across, down):
         image, source = Image.new("RGB", sides, None), image
         simd.Resizer().resize_pil(source, image, _LANCZOS)
     return image

@@ -1,0 +1,100 @@
+"""These functions make small videos with the program ffmpeg, and decode them with it too."""
+
+import re
+import shlex
+import struct
+import subprocess
+import tempfile
+from fractions import Fraction
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+H264 = "-c:v libx264 -preset veryfast -pix_fmt yuv420p"
+VP9 = "-c:v libvpx-vp9 -deadline realtime -cpu-used 8"
+HEVC = "-c:v libx265 -preset ultrafast -x265-params log-level=none:pools=none"
+SOUND = "-f lavfi -i sine=d=3:r=8000"
+
+
+def ffmpeg(arguments, folder):
+    """Run ffmpeg in the folder, and return what it logged."""
+    command = ["ffmpeg", "-nostdin", "-hide_banner", *shlex.split(arguments)]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    assert result.returncode == 0, result.stderr
+    return result.stderr
+
+
+def pattern(size="96x64", rate=30, seconds=1):
+    """Return the arguments for an input whose every frame differs plainly from the others."""
+    return f"-f lavfi -i testsrc=s={size}:r={rate}:d={seconds},hue=h=37*n"
+
+
+@cache
+def made(*commands):
+    """Run ffmpeg with each of these arguments, and return the bytes of the last one's output."""
+    with tempfile.TemporaryDirectory() as folder:
+        for arguments in commands:
+            ffmpeg(arguments, folder)
+        return (Path(folder) / commands[-1].split()[-1]).read_bytes()
+
+
+def mp4(seconds=1, options="", **source):
+    return made(f"{pattern(seconds=seconds, **source)} {H264} {options} a.mp4")
+
+
+def with_matrix(data, a, b, c, d):
+    """Set the display matrix in the header of an MP4 file's first track."""
+    start = data.index(b"tkhd") + 44
+    numbers = [round(number * 2**16) for number in (a, b, 0, c, d)]
+    return data[:start] + struct.pack(">5i", *numbers) + data[start + 20 :]
+
+
+@cache
+def decoded_by_ffmpeg(data, filters="null", options=""):
+    """Return each frame's time in seconds, and all frames as (frames, height, width, 3)."""
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "video").write_bytes(data)
+        log = ffmpeg(
+            f"{options} -i video -an -vf {filters},showinfo=checksum=0 -fps_mode passthrough "
+            "-pix_fmt rgb24 -f rawvideo frames",
+            folder,
+        )
+        pixels = np.fromfile(Path(folder) / "frames", np.uint8)
+    unit = Fraction(re.search(r"config in time_base: (\d+/\d+)", log)[1])
+    shown = re.findall(r" pts: *(-?\d+) .* s:(\d+)x(\d+) ", log)
+    _, width, height = map(int, shown[0])
+    return [int(pts) * unit for pts, _, _ in shown], pixels.reshape(len(shown), height, width, 3)
+
+
+def nearest_frames(times, start, length, fps):
+    """Choose a clip's source frames by plain search. `min` takes the earlier of two equals."""
+
+    def nearest(moment):
+        return min(range(len(times)), key=lambda number: abs(times[number] - moment))
+
+    first = times[nearest(times[0] + Fraction(start) / fps)]
+    return [nearest(first + Fraction(k) / fps) for k in range(length)]
+
+
+def cropped(frame, height, width, pixel_aspect=1):
+    """Resize a frame with Pillow until it covers these sides, and cut out its centre."""
+    shown = round(frame.shape[1] * pixel_aspect), frame.shape[0]
+    factor = max(width / shown[0], height / shown[1])
+    across, down = round(shown[0] * factor), round(shown[1] * factor)
+    whole = np.asarray(Image.fromarray(frame).resize((across, down), Image.Resampling.LANCZOS))
+    top, left = (down - height) // 2, (across - width) // 2
+    return whole[top : top + height, left : left + width]
+
+
+def expected_clip(data, start, shape, fps=16, pixel_aspect=1, **decoding):
+    """Return the clip of this shape, (frames, height, width, 3), from what ffmpeg decodes."""
+    times, frames = decoded_by_ffmpeg(data, **decoding)
+    numbers = nearest_frames(times, start, shape[0], fps)
+    return np.stack([cropped(frames[number], *shape[1:3], pixel_aspect) for number in numbers])
+
+
+def levels_apart(clip, other):
+    assert clip.shape == other.shape
+    return np.abs(clip.astype(int) - other).max()
