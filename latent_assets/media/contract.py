@@ -98,8 +98,11 @@ class Clip(NamedTuple):
 class ClipLoader(Loader, Protocol):
     """A clip loader takes an open file in the place of its bytes, and may find several samples."""
 
-    def clips(self, file: BinaryIO, key: str) -> Iterator[Clip]:
-        """Yield the file's clips by their start, or raise `UnreadableError` to reject the rest."""
+    def clips(self, file: BinaryIO, key: str, without_pixels: bool = False) -> Iterator[Clip]:
+        """Yield the file's clips by their start, or raise `UnreadableError` to reject the rest.
+
+        `without_pixels` asks only for each clip's start, length and crop box, which is quick.
+        """
 
 
 @contextmanager

@@ -36,6 +36,8 @@ class DecodeRequest(NamedTuple):
     known_hash: str | None = None
     """Files with this hash are known to decode, and are decoded only for `views_needed`."""
     views_needed: Collection[str] = ()
+    without_pixels: bool = False
+    """A forecast sets this flag, so that a video's clips are found but not decoded."""
 
 
 class LoadedSample(NamedTuple):
@@ -182,7 +184,8 @@ def _load_clips(request: DecodeRequest, loader: ClipLoader) -> Iterator[LoadedSa
                 return
             file.seek(0)
             started = time.perf_counter()
-            for (arrays, would_differ, crop_box), start, clips in loader.clips(file, sample.key):
+            found = loader.clips(file, sample.key, request.without_pixels)
+            for (arrays, would_differ, crop_box), start, clips in found:
                 frames = len(arrays[INPUT])
                 yield LoadedSample.of(
                     replace(sample, share=sample.share / clips),

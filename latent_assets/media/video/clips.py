@@ -20,13 +20,25 @@ from latent_assets.media.video.timeline import Timeline
 from latent_assets.recipe import VideoSettings
 
 
-def cut_clips(file: BinaryIO, demuxer: Demuxer, settings: VideoSettings) -> Iterator[Clip]:
-    """Yield the video's clips by their start, or raise `UnreadableError` to reject the rest."""
+def cut_clips(
+    file: BinaryIO, demuxer: Demuxer, settings: VideoSettings, without_pixels: bool = False
+) -> Iterator[Clip]:
+    """Yield the video's clips by their start, or raise `UnreadableError` to reject the rest.
+
+    `without_pixels` decodes only the first frame, which decides the bucket. Each clip's array then
+    has the clip's length, but no height and no width.
+    """
     check_structure(file, demuxer)
     with open_track(file, demuxer, decodes=False) as track:
         index = index_packets(track)
     timeline = Timeline(index.times, index.time_base, settings)
     starts, wanted = timeline.starts(), np.zeros(len(index.times), bool)
+    if without_pixels:
+        wanted[0] = True
+        ((_, (_, box)),) = _crops(file, demuxer, index, wanted, settings)
+        empty = Decoded({INPUT: np.empty((timeline.length, 0, 0, 3), np.uint8)}, frame=box)
+        yield from (Clip(empty, start, len(starts)) for start in starts)
+        return
     for start in starts:
         wanted[timeline.frames_of(start)] = True
 

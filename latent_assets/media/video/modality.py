@@ -65,12 +65,12 @@ class VideoLoader(ClipLoader):
             return self._as_clip(file)
         return next(self.clips(io.BytesIO(file), "")).decoded
 
-    def clips(self, file: BinaryIO, key: str) -> Iterator[Clip]:
+    def clips(self, file: BinaryIO, key: str, without_pixels: bool = False) -> Iterator[Clip]:
         start = file.read(START_BYTES)
         if demuxer := demuxer_for(start):
             if lack := _lack_of_pyav():
                 raise UnreadableError(f"a video, which {lack}")
-            yield from cut_clips(file, demuxer, self.settings)
+            yield from cut_clips(file, demuxer, self.settings, without_pixels)
             return
         if VIDEOS.includes(key):
             raise UnreadableError(why_no_video(start))
