@@ -2,25 +2,27 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Generator, Iterable, Mapping
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
+from latent_assets.pipeline.columns.passes import in_passes
 from latent_assets.errors import DamagedStoreError, SourceUnavailableError, get_logger
 from latent_assets.models import Usage
 from latent_assets.pipeline.columns.contract import ColumnProducer, Stage
 from latent_assets.pipeline.fleet.placement import Placement
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reports import Observer, ShardFailure, ShardReport
-from latent_assets.pipeline.shard_state import RecheckTask, ShardState, Task, assess_all
+from latent_assets.pipeline.shard_state import RecheckTask, ShardState, Task, WriteTask, assess_all
 from latent_assets.pipeline.stages.overlap import Advanced, Finished
 from latent_assets.sources import Stamp
 from latent_assets.store import SampleTable
 
 logger = get_logger(__name__)
 
-# A shard needs at most two passes, a recheck and a write, unless its files change during a pass.
-_MAX_PASSES = 4
+# A shard needs a recheck and then a write for each group of models, unless its files change during
+# a pass. It gets this many passes besides the writes.
+_SPARE_PASSES = 3
 SECONDS_BEFORE_RETRIES = (1, 5, 25)
 
 _Result = ShardReport | ShardFailure
@@ -78,16 +80,25 @@ class _Run:
     def next_pass(self) -> Generator[Task | _Result, None, None]:
         """Run some of the waiting tasks, and yield what each of their shards needs next."""
         # Rechecks come first, because only then is it known what has to be written.
-        tasks = [task for task in self.tasks if isinstance(task, RecheckTask)] or self.tasks
+        tasks: Sequence[Task] = [task for task in self.tasks if isinstance(task, RecheckTask)]
+        writes = [] if tasks else [task for task in self.tasks if isinstance(task, WriteTask)]
+        tasks = tasks or self._part_of_first_pass(writes)
         by_shard = {task.shard: task for task in tasks}
         self.tasks = [task for task in self.tasks if task.shard not in by_shard]
         time.sleep(max(self.not_before - time.monotonic(), 0))
-        with closing(self.placement.run(tasks)) as events:
+        with closing(self.placement.run(tasks, writes)) as events:
             for event in events:
                 if isinstance(event, Advanced):
                     self.observer.advanced(*event)
                 else:
                     yield self._step_after(by_shard[event.shard], event)
+
+    def _part_of_first_pass(self, writes: list[WriteTask]) -> list[WriteTask]:
+        """Leave out the columns that must wait for a later pass, which the shards then ask for."""
+        unwritten = {producer for task in writes for producer in task.producers}
+        first, *_ = in_passes(producer for producer in self.wanted if producer in unwritten)
+        parts = (replace(t, producers=[p for p in t.producers if p in first]) for t in writes)
+        return [task for task in parts if task.producers]
 
     def _with_work_done(self, report: ShardReport) -> ShardReport:
         """Add to the report what the models have computed for its shard, in all passes."""
@@ -112,7 +123,8 @@ class _Run:
             self.committed[shard].append(finished)
             state = ShardState(self.prepared, shard, self.wanted, task.stamp, outcome)
             step = state.step_after_reading()
-            if isinstance(step, Task) and len(self.committed[shard]) == _MAX_PASSES:
+            most_passes = _SPARE_PASSES + max(len(in_passes(self.wanted)), 1)
+            if isinstance(step, Task) and len(self.committed[shard]) == most_passes:
                 return ShardFailure(shard, "its files keep changing. Run again when they rest.")
             return step
         if isinstance(outcome, DamagedStoreError):

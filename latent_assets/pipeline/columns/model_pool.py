@@ -1,5 +1,6 @@
 """The model pool keeps a device's loaded models from one shard to the next."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
@@ -68,6 +69,14 @@ class ModelPool:
             self._runners[key] = kind(model, self.device, user.precision, user.column.dtype)
         runner: RunnerT = self._runners[key]
         return runner
+
+    def unload(self) -> None:
+        """Free the device of all models. They are loaded again when they are next needed."""
+        if self._runners:
+            self._runners.clear()
+            self._batched_runners.clear()
+            gc.collect()
+            self.device.return_unused_memory()
 
     def load(self, rows: Mapping["ColumnProducer", int], tunes_shapes: bool = True) -> None:
         """Load the models of these columns, and set the batch sizes of the next pass.

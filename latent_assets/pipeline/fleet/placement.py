@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
 
+from latent_assets.pipeline.columns.contract import ColumnProducer
+from latent_assets.pipeline.columns.passes import in_passes
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.estimate.sizing import SizeEstimate
 from latent_assets.pipeline.fleet import Fleet, LocalSlot, local_slots, ray_slots
@@ -26,9 +28,12 @@ class Placement(ExitStack):
         self._observer = observer
         self._pool = self.enter_context(DecodePool(prepared.loader, prepared.recipe.num_workers))
         self._models = ModelPool(prepared.recipe)
+        self._loaded: set[ColumnProducer] = set()
+        """The pool holds the models of these columns."""
         self._has_claimed = False
 
-    def run(self, tasks: Sequence[Task]) -> Events:
+    def run(self, tasks: Sequence[Task], all_writes: Sequence[WriteTask]) -> Events:
+        """Run one pass, if the disk has room for `all_writes`, which may take further passes."""
         prepared, recipe, timings = self._prepared, self._prepared.recipe, self._prepared.timings
         writes = [task for task in tasks if isinstance(task, WriteTask)]
         lacking = {p for task in writes for p in task.producers if task.encodes(p)}
@@ -40,7 +45,7 @@ class Placement(ExitStack):
                 self.enter_context(self._slots[0].claimed())
                 self._models, self._has_claimed = ModelPool(recipe, self._slots[0].name), True
         with timings.timing("start_up"):
-            size = SizeEstimate(prepared, writes, self._models, self._pool)
+            size = SizeEstimate(prepared, all_writes, self._models, self._pool)
             if recipe.check_room:
                 size.require_room()
         rows = {p: size.columns[p].encoded for p in prepared.producers if p in lacking}
@@ -51,6 +56,10 @@ class Placement(ExitStack):
                 self._observer.work_found(work)
                 yield from Fleet(prepared, slots, rows).run(writes)
             return
+        if len(in_passes([*self._loaded, *rows])) > 1:
+            self._models.unload()
+            self._loaded.clear()
+        self._loaded.update(rows)
         models, choosing = self._models, self._models.seconds_choosing
         with timings.timing("start_up"):
             models.load(rows)
