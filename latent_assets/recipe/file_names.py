@@ -13,6 +13,7 @@ from typing import Any
 from latent_assets.remote.urls import is_url
 
 _IS_UTF8 = sys.getfilesystemencoding() == "utf-8"
+_PATHS = ("source", "store", "label_map", "preset_model")
 _SECTIONS_WITH_PATHS = ("vae", "features", "text", "labels", "captions", "controls", "mask")
 _PATHS_IN_SECTIONS = ("model", "weights", "subfolder", "tokenizer", "files", "folder", "table")
 
@@ -62,6 +63,6 @@ def respell_locations(settings: Mapping[str, Any], respell: Callable[[str], str]
         return respell(value) if is_location and isinstance(value, str) else value
 
     respelt = dict(settings)
-    for key in settings.keys() & {"source", "store", "label_map", *_SECTIONS_WITH_PATHS}:
+    for key in settings.keys() & {*_PATHS, *_SECTIONS_WITH_PATHS}:
         respelt[key] = visit(settings[key], is_location=key not in _SECTIONS_WITH_PATHS)
     return respelt

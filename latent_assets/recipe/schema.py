@@ -28,6 +28,7 @@ from latent_assets.recipe.fields import (
     Devices,
     GitignorePattern,
     LocalPath,
+    ModelLocation,
     Number,
     PresetName,
     RayAddress,
@@ -67,6 +68,7 @@ logger = get_logger(__name__)
 _ABOUT_THE_RUN = (
     *("compile", "batch_size", "num_workers", "check_room", "check_inodes", "strict"),
     *("devices", "ray", "schedule", "min_psnr", "accept"),
+    "preset_model",  # A recorded recipe names each of its models.
 )
 # A crash loses the unfinished shard, and a video takes hundreds of times as long as an image.
 _VIDEOS_IN_A_SHARD = 256
@@ -127,6 +129,8 @@ class Recipe(Section):
             `factory` that builds your own dataset.
         store: The folder or `s3://` URL of the Zarr store.
         preset: The name of a preset, such as "repa-256". The other keys override it field by field.
+        preset_model: A folder or a hub name that replaces the model of the preset's VAE and of its
+            text encoders, such as a local copy of a diffusers pipeline.
         split: A subfolder of the source, or the split that its folders and archives are named for.
         exclude: Patterns, as in gitignore, of the keys to leave out.
         members: Which members of an archive are the `sample`, the `label` and the `caption`.
@@ -176,10 +180,11 @@ class Recipe(Section):
 
     later_keys = (
         *("limit", "exclude", "labels", "accept", "views"),
-        *("repeats", "controls", "mask", "video"),
+        *("repeats", "controls", "mask", "video", "preset_model"),
     )
 
     preset: PresetName | None = None
+    preset_model: ModelLocation | None = None
     source: Annotated[
         tuple[str, ...] | DatasetSettings,
         SkipValidation,
@@ -249,7 +254,7 @@ class Recipe(Section):
         preset = given.get("preset")
         settings = given
         if isinstance(preset, str) and preset in PRESETS:
-            settings = overlay(preset_settings(preset), given)
+            settings = overlay(preset_settings(preset, given.get("preset_model")), given)
         if settings.get("video") is not None:
             settings = {"shard_size": _VIDEOS_IN_A_SHARD} | settings
         recipe = validate(settings)
@@ -273,6 +278,8 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
+        if self.preset_model and not self.preset:
+            raise ValueError("has `preset_model`, but no `preset` whose models it could replace.")
         if not (self.vae or self.features or self.text or self.cache_format):
             raise ValueError(
                 "has `vae: none`, and no `features` or `text`, so there is nothing to encode."

@@ -5,10 +5,11 @@ import shlex
 
 import torch
 
-from latent_assets.recipe import PRESETS, load_recipe
+from latent_assets.recipe import load_recipe
 from latent_assets_tests import seeded
 from latent_assets_tests.cli.calling import as_json
 from latent_assets_tests.datasets import REPOSITORY, jpeg, write_files, write_tar
+from latent_assets_tests.recipe.test_presets import SCRIPTS
 from latent_assets_tests.sounds import noise, sound_file
 
 PAGE = (REPOSITORY / "docs/switching.md").read_text()
@@ -24,7 +25,7 @@ def test_every_command_runs(tmp_path, monkeypatch, vae_folder, oobleck_folder):
     torch.save({"model": seeded.latent_diffusion_vae()}, "kl16.ckpt")
 
     commands = [shlex.split(line) for line in re.findall(r"^latent-assets (.*)", PAGE, re.M)]
-    assert len(commands) > len(PRESETS)
+    assert len(commands) > len(SCRIPTS)
     for command in commands:
         if "stable-audio" in command:
             command += ["--vae-path", oobleck_folder]

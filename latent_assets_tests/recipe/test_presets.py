@@ -1,7 +1,7 @@
 import pytest
 
 from latent_assets.errors import RecipeError
-from latent_assets.recipe import PRESETS, Recipe, load_recipe
+from latent_assets.recipe import PRESETS, Recipe, as_recipe, load_recipe
 
 PLACES = {"source": "in", "store": "out"}
 SD, SDXL = "sd-vae-ft-mse", "stable-diffusion-xl-base-"
@@ -18,13 +18,27 @@ SCRIPTS = {
 }
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_a_preset_keeps_its_scripts_choices_and_can_be_recorded(name):
     recipe = load_recipe(None, PLACES | {"preset": name})
     assert (recipe.vae.model.rpartition("/")[2], recipe.precision, recipe.storage) == SCRIPTS[name]
     assert recipe.audio or (recipe.image.decode == "plain") != name.endswith("-buckets")
     assert [f.name for f in recipe.features] == ["dinov2-vit-b"] * name.startswith("repa")
     assert Recipe.model_validate(recipe.recorded()).recorded() == recipe.recorded()
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_presets_models_can_be_replaced_at_once(name, tmp_path):
+    (tmp_path / "r.yaml").write_text(
+        f"{{preset: {name}, preset_model: ./copy, source: a, store: b}}"
+    )
+    recipe = load_recipe(tmp_path / "r.yaml")
+    assert {each.model for each in (recipe.vae, *recipe.text)} == {str(tmp_path / "copy")}
+    assert Recipe.model_validate(recipe.recorded()).recorded() == recipe.recorded()
+    other = as_recipe(recipe, {"preset_model": "a/b", "vae": {"model": "a/vae"}})
+    assert [each.model for each in (other.vae, *other.text)] == ["a/vae"] + ["a/b"] * len(
+        other.text
+    )
 
 
 def test_the_file_overrides_the_preset_and_options_override_both(tmp_path):
@@ -42,6 +56,7 @@ def test_the_file_overrides_the_preset_and_options_override_both(tmp_path):
     ("settings", "message"),
     [
         ({"preset": "repa256"}, "Did you mean 'repa-256'"),
+        ({"preset_model": "a/b"}, "no `preset` whose models"),
         ({"preset": ["repa-256"]}, "there is no preset"),
         ({"preset": "stable-audio", "image": {"size": 64}}, "both `image` and `audio`"),
         ({"audio": {}, "features": ["dinov2-vit-s"]}, "take images only"),

@@ -10,7 +10,12 @@ from latent_assets.errors import RecipeError, suggest
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
 
-def preset_settings(name: object) -> dict[str, Any]:
+def preset_settings(name: object, model: object = None) -> dict[str, Any]:
+    """Return a preset's keys. A `model` replaces that of its VAE and of its text encoders."""
     if not isinstance(name, str) or name not in PRESETS:
         raise RecipeError(f"there is no preset {name!r}. {suggest(str(name), PRESETS)}")
-    return dict(yaml.safe_load(PRESETS[name].read_bytes()))
+    settings = dict(yaml.safe_load(PRESETS[name].read_bytes()))
+    if isinstance(model, str):
+        for section in (settings.setdefault("vae", {}), *settings.get("text", ())):
+            section["model"] = model
+    return settings
