@@ -4,6 +4,7 @@ Billions of weights do not fit a device in float32, nor twice in 16 bits. So eac
 its own matrix when it is called, and everything between those layers stays in float32.
 """
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -20,20 +21,23 @@ _WORKING_BYTES = 4 * 2**30
 
 
 class CastingLinear(Module):
-    """This layer multiplies in its input's type, or under autocast in that of the autocast."""
+    """This layer multiplies in float32, or under autocast in that type if it is safe."""
 
     weight = None
     """The matrix has another name, since T5 would round its activations to the weight's type."""
 
-    def __init__(self, plain: Linear) -> None:
+    def __init__(self, plain: Linear, overflows_float16: bool) -> None:
         super().__init__()
         self.matrix, self.bias = plain.weight, plain.bias
+        self.overflows_float16 = overflows_float16
 
     def forward(self, features: Tensor) -> Tensor:
-        matrix = self.matrix.to(features.device)
-        if not torch.is_autocast_enabled(features.device.type):
-            matrix = matrix.to(features.dtype)
-        return functional.linear(features, matrix, self.bias)
+        matrix, device = self.matrix.to(features.device), features.device.type
+        is_unsafe = self.overflows_float16 and torch.get_autocast_dtype(device) == torch.float16
+        if torch.is_autocast_enabled(device) and not is_unsafe:
+            return functional.linear(features, matrix, self.bias)
+        with torch.autocast(device, enabled=False):
+            return functional.linear(features.float(), matrix.float(), self.bias)
 
 
 class InHalfPrecision(Module):
@@ -48,11 +52,11 @@ class InHalfPrecision(Module):
             return self.network(inputs)
 
 
-def cast_when_called(network: Module) -> None:
+def cast_when_called(network: Module, too_large_for_float16: Container[str]) -> None:
     """Replace the network's linear layers, so that their matrices can keep their type."""
     for name, layer in list(network.named_modules()):
         if isinstance(layer, Linear):
-            network.set_submodule(name, CastingLinear(layer))
+            network.set_submodule(name, CastingLinear(layer, name in too_large_for_float16))
 
 
 def place_what_fits(network: Module, device: Device, name: str) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from latent_assets.errors import LatentAssetsError, ModelError
 from latent_assets.models import weights
@@ -101,17 +102,50 @@ def test_half_precision_shares_the_weights_of_float32(qwen, monkeypatch, precisi
     assert set(map(id, chosen.parameters())) == set(map(id, loaded.exact().body.parameters()))
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "umt5"])
-def test_a_row_that_overflows_float16_is_redone_in_float32(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "layer"), [("qwen3", "down_proj.weight"), ("umt5", "SelfAttention.o.weight")]
+)
+def test_a_row_that_overflows_float16_is_redone_in_float32(tmp_path, kind, layer):
     model = save_language_model(tmp_path, kind)
-    names = ("down_proj.weight", "wo.weight")
-    next(weight for name, weight in model.named_parameters() if name.endswith(names)).mul_(2**20)
+    next(weight for name, weight in model.named_parameters() if name.endswith(layer)).mul_(2**20)
     model.save_pretrained(tmp_path / "text_encoder")
     runner = TextRunner(text_encoder(tmp_path), find_device(), "float16", "float32")
     encoded = runner.start({"a cat": "cat.jpg"})()
     assert encoded.usage.redone == 1
     expected = states_of(model, tokenizer_of_bytes(), "a cat")[-1]
     assert_close(encoded.embeddings["a cat"].states, expected)
+
+
+def test_the_layers_of_umt5_that_always_overflow_float16_run_in_float32(tmp_path):
+    model = save_language_model(tmp_path, "umt5")
+    model.encoder.block[0].layer[1].DenseReluDense.wo.weight.mul_(2**20)
+    model.save_pretrained(tmp_path / "text_encoder")
+    runner = TextRunner(text_encoder(tmp_path), find_device(), "float16", "float32")
+    encoded = runner.start({"a cat": "cat.jpg"})()
+    assert (encoded.usage.precision, encoded.usage.redone) == ("float16", 0)
+    expected = states_of(model, tokenizer_of_bytes(), "a cat")[-1].numpy()
+    assert reference.worst_error(encoded.embeddings["a cat"].states[None], expected[None]) < 1e-2
+
+
+def test_the_table_of_umt5_may_be_saved_under_its_other_name(tmp_path):
+    model, file = save_language_model(tmp_path, "umt5"), tmp_path / "text_encoder/model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    del tensors["shared.weight"]
+    save_file(tensors, file)
+    found = embed(["a cat"], model=tmp_path)["a cat"].states
+    assert_close(found, states_of(model, tokenizer_of_bytes(), "a cat")[-1])
+
+
+@pytest.mark.parametrize("layer", [None, 2])
+def test_a_t5_with_low_memory_keeps_its_values_and_its_fingerprint(layer):
+    settings = {"model": "google-t5/t5-small", "layer": layer, "max_length": 16}
+    usual, light = (text_encoder(**settings, low_memory=low) for low in (None, True))
+    assert light.description == usual.description
+    assert usual.device_bytes == 6 * sum(each.numel() for each in usual.load().body.parameters())
+    assert light.device_bytes < 0.7 * usual.device_bytes
+    expected = embed(TEXTS, **settings)
+    for text, found in embed(TEXTS, **settings, low_memory=True).items():
+        assert_close(found.states, expected[text].states)
 
 
 def test_a_template_goes_into_the_chat_and_its_prefix_is_dropped(qwen):

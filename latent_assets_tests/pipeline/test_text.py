@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,13 +10,17 @@ from torch.utils.data import DataLoader
 
 from latent_assets import LatentDataset
 from latent_assets.errors import LatentAssetsError
+from latent_assets.models import TextEncoder
 from latent_assets.models.text import encoder
 from latent_assets.models.text.runner import TextRunner
+from latent_assets.pipeline.stages import captions
 from latent_assets.recipe import load_recipe
 from latent_assets.store import Ledger, collect_garbage, verify_store
 from latent_assets_tests import reference, seeded
 from latent_assets_tests.cli.calling import as_json, invoke
 from latent_assets_tests.datasets import spy, write_files
+from latent_assets_tests.language_models import save_language_model
+from latent_assets_tests.models.running import embed
 
 pytestmark = pytest.mark.usefixtures("networks_loaded_once")
 
@@ -184,6 +189,68 @@ def test_editing_one_caption_encodes_one_text_and_no_image(captioned, clip):
             np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
+def test_editing_one_of_several_captions_encodes_one_caption(captioned, clip):
+    write_files(captioned.source, {"cat/1.txt": b"first\nsecond\nthird", "dog/7.txt": b"x\ny"})
+    captioned.settings |= {"text": clip | {"text_mask": True}, "captions": {"several": "all"}}
+    assert captioned.run() == (10, 0, 13)
+    write_files(captioned.source, {"cat/1.txt": b"first\nedited\nthird"})
+    assert as_json("plan", captioned.recipe_file())["to_encode"]["text_embeddings"] == 1
+    with spy(TextRunner, "start") as encode:
+        assert captioned.run() == (0, 0, 1)
+    assert [list(call.args[1]) for call in encode.call_args_list] == [["edited"]]
+    expected, drawn = embed(["first", "edited", "third"], **clip), set()
+    dataset = LatentDataset(captioned.store)
+    for epoch in range(30):
+        dataset.set_epoch(epoch)
+        item = dataset[1]
+        drawn.add(item["caption"])
+        np.testing.assert_allclose(
+            item["text"]["clip"], expected[item["caption"]].states, atol=1e-4
+        )
+    assert drawn == set(expected)
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@torch.no_grad()
+def test_a_padded_t5_can_have_the_mask_of_its_real_tokens(captioned, loud_t5, is_masked):
+    model, text = loud_t5
+    text = text | {"padded": True, "max_length": 16, "mask_padding": is_masked}
+    captioned.run(text=text)
+    with spy(TextEncoder, "load") as load:
+        assert captioned.run(text=text | {"text_mask": True}) == (0, 0, 0)
+    assert not load.called
+    tokens = transformers.AutoTokenizer.from_pretrained(T5)(
+        [(caption or "").strip() for caption in [*CAPTIONS, None]],
+        truncation=True,
+        padding="max_length",
+        max_length=16,
+        return_tensors="pt",
+    )
+    store, mask = captioned.open(), tokens.attention_mask
+    np.testing.assert_array_equal(all_rows(store, "text_mask/t5"), mask)
+    expected = model(tokens.input_ids, mask if is_masked else None)[0].numpy()
+    assert reference.worst_error(np.stack(all_rows(store, "text/t5")), expected) < 1e-4
+    assert verify_store(captioned.store, repair=False) == []
+    assert invoke("status", captioned.store).exit_code == 0
+
+
+def test_large_embeddings_come_in_small_batches_and_plan_counts_their_bytes(captioned, tmp_path):
+    """A row of this encoder has as many bytes as one of FLUX.2's."""
+    save_language_model(tmp_path, "llama", layers=1)
+    text = {"name": "wide", "model": str(tmp_path), "layer": [1] * 960, "padded": True}
+    captioned.settings |= {"text": text, "storage": "float16", "vae": "none"}
+    (producer,) = captioned.prepared().producers
+    table = SimpleNamespace(
+        keys=["key"] * 128,
+        text_rows=[(row, str(row)) for row in range(128)],
+        hashes_of=lambda _: list(map(str, range(128))),
+    )
+    batches = list(captions.caption_batches(table, {producer: ()}, None, None))
+    assert [len(batch.lacking) for batch in batches] == [8] * 16
+    planned = as_json("plan", captioned.recipe_file())["bytes"]
+    assert planned == pytest.approx(10 * 512 * 15360 * 2, rel=0.11)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_batch_is_padded_and_masked(captioned, clip, workers):
     captioned.run(text=clip)
@@ -223,6 +290,16 @@ def test_dropout_gives_the_empty_caption_anew_in_each_epoch(captioned, clip):
         ({"max_length": 78}, "has only 77 positions"),
         ({"model": __file__}, "is a file, but a text encoder needs"),
         ({"layer": -5}, "it has 3 layers"),
+        ({"layer": []}, r"text.0.layer is \[\]. Give a whole number, or a list"),
+        ({"layer": True}, "Give a whole number"),
+        ({"drop": 1}, "is 77 after 1 dropped tokens"),
+        ({"low_memory": True}, "low_memory is for T5"),
+        ({"style": "qwen"}, "there is no such style"),
+        ({"template": "a {caption}"}, "Write {} once"),
+        ({"chat": {"sytem": "x"}}, "Did you mean 'system'"),
+        ({"mask_padding": True}, "for `padded: true` only"),
+        ({"image_positions": "grid"}, "for `sees_controls: true` only"),
+        ({"style": "qwen-image-edit"}, "has no `controls`"),
         ({"tokenizer": "tokenizer"}, "has no tokenizer/vocab.json"),
         ({"model": "facebook/dinov2-small", "subfolder": None}, "is a dinov2 model"),
     ],

@@ -5,7 +5,6 @@ The names and shapes come from the headers of the weights' files, so nothing her
 
 import math
 import re
-from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -29,14 +28,19 @@ WITH_VISION = "qwen2_5_vl"
 class ModuleNames(NamedTuple):
     """These are the paths of a language model's parts, in a model without a head."""
 
-    embedding: str
+    tables: tuple[str, ...]
+    """The table of embeddings has the first name, and may be saved under any of them."""
     layers: str
     final_norm: str
 
 
+_T5_NAMES = ModuleNames(
+    ("shared.weight", "encoder.embed_tokens.weight"), "encoder.block", "encoder.final_layer_norm"
+)
 MODULE_NAMES = {
-    "decoder": ModuleNames("embed_tokens", "layers", "norm"),
-    "umt5": ModuleNames("shared", "encoder.block", "encoder.final_layer_norm"),
+    "decoder": ModuleNames(("embed_tokens.weight",), "layers", "norm"),
+    "t5": _T5_NAMES,
+    "umt5": _T5_NAMES,
 }
 # Versions of transformers have saved a language model, and its vision tower, under these prefixes.
 _PREFIXES = "model.language_model.", "language_model.model.", "language_model.", "model.", ""
@@ -48,41 +52,48 @@ VISION_TOWER = KeyMap(
 class Checkpoint:
     """A checkpoint lists the tensors in a text encoder's files."""
 
-    def __init__(self, files: ModelFiles) -> None:
-        self.files = files
+    def __init__(self, files: ModelFiles, family: str) -> None:
+        self._files, self._family = files, family
 
     @cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        files = map(tensor_shapes, self.files.weights)
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        files = map(tensor_shapes, self._files.weights)
         return {name: shape for shapes in files for name, shape in shapes.items()}
 
     def count_weights(self, keys: KeyMap) -> int:
-        return sum(math.prod(self.shapes[name]) for name in keys.resolve(self.shapes))
+        return sum(math.prod(self._shapes[name]) for name in keys.resolve(self._shapes))
 
     def bytes_per_weight(self) -> float:
-        size = sum(path.stat().st_size for path in self.files.weights)
+        size = sum(path.stat().st_size for path in self._files.weights)
         return size / self.count_weights(KeyMap())
 
-    def sizes(self, names: ModuleNames) -> tuple[int, int, int]:
+    def sizes(self) -> tuple[int, int, int]:
         """Return a language model's width, its number of layers and the size of its vocabulary."""
-        found = KeyMap(_PREFIXES, f"{names.layers}.").resolve(self.shapes)
-        shapes = {short: self.shapes[name] for name, short in found.items()}
-        numbered = (re.match(rf"{names.layers}\.(\d+)\.", name) for name in shapes)
+        names = MODULE_NAMES[self._family]
+        numbered = (re.match(rf"{names.layers}\.(\d+)\.", name) for name in self._unprefixed)
         layers = {int(match[1]) for match in numbered if match}
-        table = f"{names.embedding}.weight"
-        if table not in shapes or not layers:
+        if not (layers and self._table):
             raise ModelError(
-                f"the weights of {self.files.name} lack {table} or {names.layers}, so they are not "
-                "those of the model that its config describes. Fetch the model again."
+                f"the weights of {self._files.name} lack {names.tables[0]} or {names.layers}, so "
+                "they are not those of the model that its config describes. Fetch the model again."
             )
-        vocabulary_size, width = shapes[table]
+        vocabulary_size, width = self._unprefixed[self._table]
         return width, max(layers) + 1, vocabulary_size
 
+    def keys(self, depth: int, has_final_norm: bool) -> KeyMap:
+        """Return the keys of a language model's embeddings and of its first `depth` layers."""
+        names = MODULE_NAMES[self._family]
+        starts = [self._table, *(f"{names.layers}.{n}." for n in range(depth))]
+        if has_final_norm:
+            starts.append(f"{names.final_norm}.")
+        wanted = "|".join(map(re.escape, starts))
+        return KeyMap(_PREFIXES, f"{names.layers}.", wanted, [(self._table, names.tables[0])])
 
-def language_model_keys(names: ModuleNames, depth: int, has_final_norm: bool) -> KeyMap:
-    """Return the keys of the embedding and of the first `depth` layers, without any head."""
-    parts: Sequence[str] = [names.embedding, *(f"{names.layers}.{n}" for n in range(depth))]
-    if has_final_norm:
-        parts = [*parts, names.final_norm]
-    wanted = "|".join(re.escape(f"{part}.") for part in parts)
-    return KeyMap(_PREFIXES, f"{names.layers}.", wanted)
+    @cached_property
+    def _unprefixed(self) -> dict[str, tuple[int, ...]]:
+        found = KeyMap(_PREFIXES, f"{MODULE_NAMES[self._family].layers}.").resolve(self._shapes)
+        return {short: self._shapes[name] for name, short in found.items()}
+
+    @property
+    def _table(self) -> str:
+        return next((n for n in MODULE_NAMES[self._family].tables if n in self._unprefixed), "")

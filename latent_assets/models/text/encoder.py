@@ -14,11 +14,9 @@ from latent_assets.models.contract import Description, Network
 from latent_assets.models.repository import ModelFiles, configured, find_files, usual_weight_names
 from latent_assets.models.text.architectures import (
     FAMILIES,
-    MODULE_NAMES,
     VISION_TOWER,
     WITH_VISION,
     Checkpoint,
-    language_model_keys,
 )
 from latent_assets.models.text.prompts import prompt_format
 from latent_assets.models.text.tokenizer_files import (
@@ -62,16 +60,19 @@ class TextEncoder:
         self.settings = settings
         self.files = files = _find_model(settings)
         self.family = FAMILIES[files.config["model_type"]]
+        self._is_held_in_float32 = self.family == "clip" or (
+            self.family == "t5" and not settings.low_memory
+        )
         self.prompt = prompt_format(settings)
         self.masks_padding = bool(settings.padded and settings.mask_padding)
         has_projection = "CLIPTextModelWithProjection" in (files.config.get("architectures") or ())
         self.is_projected = has_projection if settings.projection is None else settings.projection
         text_config = files.config.get("text_config") or files.config
-        self._checkpoint = Checkpoint(files)
-        if self.family in _SIZES:
+        self._checkpoint = Checkpoint(files, self.family)
+        if self._is_held_in_float32:
             sizes = tuple(configured(text_config, _SIZES[self.family]).values())
         else:
-            sizes = self._checkpoint.sizes(MODULE_NAMES[self.family])
+            sizes = self._checkpoint.sizes()
         self.width, self.layers, self.vocabulary_size = sizes
         self.pooled_width, self.positions = None, None
         if self.family == "clip":
@@ -92,7 +93,7 @@ class TextEncoder:
     def device_bytes(self) -> int:
         """Estimate the most memory that the weights take on a device with room for all of them."""
         checkpoint = self._checkpoint
-        if self.family in _SIZES:
+        if self._is_held_in_float32:
             return _BYTES_IN_TWO_TYPES * checkpoint.count_weights(_T5_AND_CLIP_KEYS)
         weights = checkpoint.count_weights(self.keys)
         if self.settings.sees_controls:
@@ -107,14 +108,13 @@ class TextEncoder:
     @property
     def keys(self) -> KeyMap:
         """Return the keys of a language model's tensors that the stored states depend on."""
-        has_final_norm = self.layers in self.stored_layers
-        return language_model_keys(MODULE_NAMES[self.family], self.depth, has_final_norm)
+        return self._checkpoint.keys(self.depth, has_final_norm=self.layers in self.stored_layers)
 
     def load(self) -> Network:
         from latent_assets.models.text.language_model import load_language_model
         from latent_assets.models.text.network import load_t5_or_clip
 
-        return load_t5_or_clip(self) if self.family in _SIZES else load_language_model(self)
+        return load_t5_or_clip(self) if self._is_held_in_float32 else load_language_model(self)
 
     def load_tokenizer(self) -> "PromptTokenizer":
         """Return the function from captions to their tokens. Only the first call loads it."""
@@ -145,6 +145,13 @@ class TextEncoder:
             )
         if self.settings.projection and self.family != "clip":
             raise RecipeError(f"projection is for CLIP, but {name} is a {kind} model.")
+        if self.settings.low_memory and self.family == "clip":
+            raise RecipeError(f"low_memory is for T5, but {name} is a CLIP, which is small anyway.")
+        if not self._is_held_in_float32 and self.files.config.get("quantization_config"):
+            raise ModelError(
+                f"{self.files.name} has quantized weights, which are not supported. Give the model "
+                "that it was made from."
+            )
         if self.settings.sees_controls and kind != WITH_VISION:
             raise RecipeError(
                 f"{name} has `sees_controls`, which needs a {WITH_VISION} model, but it is a "
@@ -233,10 +240,5 @@ def _find_model(settings: TextSettings) -> ModelFiles:
         raise ModelError(
             f"{settings.model} is {f'a {kind} model' if kind else 'of no stated type'}. The text "
             f"encoders that work are these, as transformers saves them: {', '.join(FAMILIES)}."
-        )
-    if FAMILIES[kind] not in _SIZES and files.config.get("quantization_config"):
-        raise ModelError(
-            f"{settings.model} has quantized weights, which are not supported. Give the model "
-            "that it was made from."
         )
     return files

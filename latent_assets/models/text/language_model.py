@@ -1,4 +1,4 @@
-"""This module loads a decoder-only language model or a UMT5, as far as its states are stored.
+"""This module loads a decoder-only model, a UMT5 or a large T5, as far as its states are stored.
 
 The head, the deeper layers and an unused vision tower are never read. The matrices keep the type in
 which they were saved, as `saved_types.py` explains.
@@ -20,11 +20,13 @@ from latent_assets.models.repository import ModelFiles
 from latent_assets.models.saved_types import cast_when_called
 from latent_assets.models.text.architectures import MODULE_NAMES, VISION_TOWER
 from latent_assets.models.text.loading import loading
-from latent_assets.models.text.network import TextNetwork
+from latent_assets.models.text.network import TextNetwork, overflowing_layers
 from latent_assets.models.weights import misfit, read_weights
 
 if TYPE_CHECKING:
     from latent_assets.models.text.encoder import TextEncoder
+
+_ENCODER_CLASSES = {"t5": "T5EncoderModel", "umt5": "UMT5EncoderModel"}
 
 
 @dataclass(frozen=True)
@@ -83,10 +85,10 @@ class _LanguageModel(TextNetwork):
 
 
 def load_language_model(encoder: "TextEncoder") -> Network:
-    files, is_umt5 = encoder.files, encoder.family == "umt5"
+    files, encoder_class = encoder.files, _ENCODER_CLASSES.get(encoder.family)
     with loading(files.name):
         config = transformers.AutoConfig.from_pretrained(files.weights[0].parent)
-    text_config: Any = config if is_umt5 else config.get_text_config()
+    text_config: Any = config if encoder_class else config.get_text_config()
     if text_config.num_hidden_layers != encoder.layers:
         counts = f"they have {encoder.layers} layers, and it has {text_config.num_hidden_layers}"
         raise misfit(files.name, counts)
@@ -94,11 +96,13 @@ def load_language_model(encoder: "TextEncoder") -> Network:
     if getattr(text_config, "layer_types", None):
         text_config.layer_types = text_config.layer_types[: encoder.depth]
     headless: Any = transformers.MODEL_MAPPING
-    kind = transformers.UMT5EncoderModel if is_umt5 else headless[type(text_config)]
+    kind = getattr(transformers, encoder_class) if encoder_class else headless[type(text_config)]
     unused = None
     if encoder.layers not in encoder.stored_layers:
         unused = MODULE_NAMES[encoder.family].final_norm
     model, vision_tower = _load(kind, text_config, files, encoder.keys, unused), None
+    if encoder_class:
+        model = model.get_submodule("encoder")
     if encoder.settings.sees_controls:
         from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 
@@ -129,10 +133,9 @@ def _load(
     # transformers has cast every tensor to one type, so each gets its own back.
     for name, weight in model.named_parameters():
         weight.data = tensors[name]
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.Embedding) and layer.embedding_dim < model.config.hidden_size:
-            layer.float()  # UMT5's small tables of position biases are added to float32 scores.
-    cast_when_called(model)
+        if "relative_attention_bias" in name:  # T5 adds these small tables to float32 scores.
+            weight.data = weight.data.float()
+    cast_when_called(model, overflowing_layers(model))
     loaded: Module = model
     return loaded
 

@@ -82,6 +82,11 @@ class _T5OrClip(TextNetwork):
         return self.model.text_projection(pooled) if self.is_projected else pooled
 
 
+def overflowing_layers(model: torch.nn.Module) -> list[str]:
+    """Return the names of a T5's or a UMT5's layers whose outputs pass the range of float16."""
+    return [name for name, _ in model.named_modules() if name.endswith(".wo")]
+
+
 def load_t5_or_clip(encoder: "TextEncoder") -> Network:
     files = encoder.files
     options: dict[str, Any] = {"variant": encoder.settings.variant or None}
@@ -100,7 +105,7 @@ def load_t5_or_clip(encoder: "TextEncoder") -> Network:
         raise misfit(files.name, f"missing: {abridge(sorted(missing), 3)}")
     body = _T5OrClip(encoder, model).eval().requires_grad_(False)
     # T5 would clamp what overflows in these layers, and so give finite values that are far off.
-    large = [name for name, _ in body.named_modules() if name.endswith(".wo")]
+    large = overflowing_layers(body)
     return Network(
         torch.nn.Identity(), body, cpu_substitutes=[faster_linear], too_large_for_float16=large
     )

@@ -4,4 +4,9 @@ vae: {model: &model stabilityai/stable-diffusion-3-medium-diffusers}
 text:
   - {name: clip-l, model: *model, layer: -2, padded: true}
   - {name: clip-g, model: *model, subfolder: text_encoder_2, layer: -2, padded: true}
-  - {name: t5, model: *model, subfolder: text_encoder_3, max_length: 256, padded: true}
+  - name: t5
+    model: *model
+    subfolder: text_encoder_3
+    max_length: 256
+    padded: true
+    low_memory: true

@@ -93,6 +93,8 @@ class TextSettings(Section):
     text_mask: bool | None = None
     """If True, the column `text_mask/NAME` says which stored tokens are not padding."""
     projection: bool | None = None
+    low_memory: bool | None = None
+    """If True, a T5 is held in the type in which it was saved, as every larger model is."""
     sees_controls: bool | None = None
     """If True, the encoder is given each sample's control images with its caption."""
     control_image: ImageSettings | None = None
@@ -102,7 +104,7 @@ class TextSettings(Section):
 
     later_keys = (
         *("variant", "style", "template", "chat", "drop", "mask_padding", "padding_side"),
-        *("text_mask", "sees_controls", "control_image", "image_positions"),
+        *("text_mask", "low_memory", "sees_controls", "control_image", "image_positions"),
     )
 
     @model_validator(mode="before")
