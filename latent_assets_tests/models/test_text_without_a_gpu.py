@@ -15,8 +15,6 @@ from latent_assets.models.text.runner import TextRunner
 from latent_assets_tests.language_models import WIDTH, save_language_model, save_processor
 from latent_assets_tests.models.running import text_encoder
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*autocast")
-
 IMAGE = np.zeros((56, 84, 3), np.uint8)
 
 
@@ -40,13 +38,17 @@ def fake_cuda():
 def grid_of_the_image(monkeypatch):
     """transformers reads the values of an image's grid, so its helpers are given the real one."""
 
+    def is_lengths(value):
+        return getattr(value, "dtype", None) == torch.int32
+
     def with_the_real_grid(helper):
         def call(grid, *arguments, **options):
             assert grid.is_cuda
             with unset_fake_temporarily():
                 found = helper(torch.tensor([[1, 4, 6]]), *arguments, **options)
-            # The positions are made on the grid's device, and the others are read on the host.
-            return found.to("cuda") if isinstance(found, torch.Tensor) else found
+                if isinstance(found, tuple):  # These indices and lengths are read on the host.
+                    return [each.numpy() if is_lengths(each) else each for each in found]
+            return found.to("cuda")
 
         return call
 
@@ -59,15 +61,23 @@ def run_on_fake_cuda(encoder, captions, free_bytes, fake_cuda, monkeypatch):
     """Return the loaded model, and the output of a batch in each precision."""
     network, tokens = encoder.load(), encoder.load_tokenizer()(captions)
     monkeypatch.setattr(encoder, "load", lambda: network)
+    types_multiplied = []
+    for layer in network.body.modules():
+        if isinstance(layer, saved_types.CastingLinear):
+            layer.register_forward_hook(lambda *call: types_multiplied.append(call[-1].dtype))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free_bytes, free_bytes))
+    # torch would turn autocast off on a machine without a GPU.
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     with fake_cuda:
         runner = TextRunner(encoder, AbsentGpu(), "float32", "float16")
         model: LoadedModel = runner._runner._model
         inputs = runner._upload(tokens)
         outputs = [
             model.compute(Trial(model, inputs).build(precision), inputs)[0]
-            for precision in ("float32", "bfloat16")
+            for precision in ("float32", "float16")
         ]
+        assert types_multiplied[0] == torch.float32
+        assert torch.float16 in types_multiplied
         for computed in outputs:
             stored, values = to_stored(computed, "float16")
             _, *summary = summarize(values, model.description)
