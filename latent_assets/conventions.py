@@ -103,6 +103,10 @@ class Conventions(TypedDict, total=False):
     """A discrete column holds a tokenizer's integer codes in the place of moments."""
     single_frame: bool
     """This key says that a video VAE encoded each image as a clip of one frame."""
+    tiling: bool
+    """This key says that a video VAE encoded large frames in overlapping tiles."""
+    first_frame: str
+    """A clip's first frame was encoded "alone", or "padded" with mid-grey frames to its length."""
 
     # These keys describe a vision encoder's tokens.
     encoder: str
