@@ -76,7 +76,7 @@ class Loader(Protocol):
         """Decode one sample for each of the recipe's views, or only for `views`.
 
         The sample's file is followed by those of `partners`. A loader of a recipe with controls or
-        a mask always returns all of those too, under the names of their inputs.
+        a mask returns those too, under the names of their inputs, which `views` may also hold.
         """
         return {MAIN_VIEW: self.load(*files)}
 

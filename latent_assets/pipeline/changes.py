@@ -8,28 +8,27 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from operator import ne
-from typing import Any, NamedTuple
+from typing import Any
 
+from latent_assets.conventions import is_partner
 from latent_assets.errors import DamagedStoreError, abridge
+from latent_assets.pipeline.changed_files import Row, changed_files, rows_by_key
 from latent_assets.pipeline.prepared import PreparedRecipe
-from latent_assets.pipeline.tallies import ClassTally, DuplicateTally
+from latent_assets.pipeline.tallies import ClassTally, DuplicateTally, count_inputs
 from latent_assets.sources import NO_LABEL, is_clutter
-from latent_assets.store import Column, SampleTable, Snapshot
+from latent_assets.store import Column, SampleTable, Snapshot, file_of
 
 _KEYS_SHOWN = 3
 _UNDO = "and run again before `gc`; that run encodes nothing."
 _NEW_CODE = "this release computes it differently"
-_MODEL_NAMES = {"moments": "vae", "features": "encoder", "text_pooled": "text"}
+_MODEL_NAMES = {
+    **dict.fromkeys(["moments", "first_frame", "controls"], "vae"),
+    **dict.fromkeys(["text_pooled", "text_mask"], "text"),
+    "features": "encoder",
+}
+_KEYS_OF_CLIPS = ("frames", "fps", "clips", "stride", "count")
 _NO_SNAPSHOT = Snapshot(recipe={}, classes=[], columns=[], shards=[], statistics={})
 _NO_TABLE = SampleTable(keys=[], labels=[], hashes=[], rejects={}, stamp="", decode="", decoders="")
-
-
-class _Row(NamedTuple):
-    content: str
-    label: int
-    caption: int
-    """Only the caption's hash is kept, to save memory. It is 0 if there is no caption."""
 
 
 class SnapshotDiff:
@@ -41,21 +40,26 @@ class SnapshotDiff:
         self.published = newest.record if newest else _NO_SNAPSHOT
         self.published_shards = {shard.name: shard for shard in self.published.shards}
         self._columns_now = {each.column.name: each.column for each in prepared.producers}
+        self._partners = _comparable_partners(self.published.columns, self._columns_now)
+        self._video_changes = _video_changes(self.published.recipe, prepared.recipe.recorded())
         self._not_compared = set(prepared.shards)
         self._published_not_compared = set(self.published_shards)
         # These samples left or joined a shard. A key that is in both dicts has only moved.
-        self._gone: dict[str, _Row] = {}
-        self._arrived: dict[str, _Row] = {}
+        self._gone: dict[str, Row] = {}
+        self._arrived: dict[str, Row] = {}
         # These counts include the samples whose keys are not kept, or not known.
         self._arrivals = self._gone_unnamed = 0
         self._now_rejected: set[str] = set()
         self._without_caption: list[str] = []
+        self._without_further_captions: list[str] = []
         self._labels_before: Counter[int] = Counter()
         self._labels_now: set[int] = set()
         self._classes = ClassTally(prepared.origin.classes.names)
         self._published_ranks = {name: label for label, name in enumerate(self.published.classes)}
-        self._relabelled = self._newly_captioned = 0
+        self._relabelled = self._newly_captioned = self._with_other_repeats = 0
         self._first_relabelled = ""
+        self.first_changed_file: dict[str, str] = {}
+        """Each published shard that has changed has the first of its changed files here."""
         self.published_duplicates = DuplicateTally()
         self.follows_an_upgrade = False
         """This flag is set if a release without rules about the layout read a changed shard."""
@@ -63,7 +67,7 @@ class SnapshotDiff:
             self.add(shard, _NO_TABLE)
 
     def add(self, shard: str, table: SampleTable, version: int | None = None) -> Counter[str]:
-        """Compare a shard's table with the published one, and count its samples by kind of change.
+        """Compare a shard's table with the published one, and count its files by kind of change.
 
         Pass the `version` of a committed table, to avoid reading it again if it is published.
         """
@@ -79,7 +83,7 @@ class SnapshotDiff:
         if self.published_shards:  # A first snapshot cannot lose labels.
             self._labels_before.update(before.labels)
             self._labels_now.update(table.labels)
-        return Counter() if before is table else +self._compare(before, table)
+        return Counter() if before is table else +self._compare(shard, before, table)
 
     @property
     def added(self) -> int:
@@ -108,7 +112,7 @@ class SnapshotDiff:
         ]
 
     def remarks(self) -> list[str]:
-        """Describe the changes to the labels and captions of samples that stay."""
+        """Describe the changes to the labels, captions and repeats of samples that stay."""
         remarks = []
         if self._relabelled:
             remarks.append(
@@ -117,6 +121,10 @@ class SnapshotDiff:
             )
         if self._newly_captioned:
             remarks.append(f"{self._newly_captioned:,} samples that had no caption now have one.")
+        if self._with_other_repeats:
+            remarks.append(
+                f"{self._with_other_repeats:,} samples now have another number of repeats."
+            )
         return remarks
 
     def _published_table(self, shard: str, table: SampleTable, version: int | None) -> SampleTable:
@@ -133,53 +141,59 @@ class SnapshotDiff:
         self._arrivals += max(len(table.keys) - published.rows, 0)
         return table
 
-    def _compare(self, before: SampleTable, table: SampleTable) -> Counter[str]:
+    def _compare(self, shard: str, before: SampleTable, table: SampleTable) -> Counter[str]:
         if before is _NO_TABLE and not (self._published_not_compared or self._gone):
             # No removed sample is left to match, so the new shard's keys need not be kept.
             self._arrivals += len(table.keys)
-            return Counter({"added": len(table.keys), "newly rejected": len(table.rejects)})
-        old, changes, recaptioned = _rows_by_key(before), Counter[str](), 0
-        for key, row in _rows_by_key(table).items():
+            added = count_inputs(table) - len(table.rejects)
+            return Counter({"added": added, "newly rejected": len(table.rejects)})
+        self._follow_samples(before, table)
+        changed = changed_files(before, table, self._partners, self._video_changes)
+        if changed and before is not _NO_TABLE:
+            self.first_changed_file[shard] = min(map(min, changed.values()))
+        return Counter({kind: len(files) for kind, files in changed.items()})
+
+    def _follow_samples(self, before: SampleTable, table: SampleTable) -> None:
+        """Note which samples come and go, and what those that stay gain or lose."""
+        old = rows_by_key(before, self._partners)
+        for key, row in rows_by_key(table, self._partners).items():
             if not (was := old.pop(key, None)):
-                changes["no longer rejected" if key in before.rejects else "added"] += 1
                 self._arrived[key] = row
                 self._arrivals += 1
                 continue
-            if (was.content, was.label) != (row.content, row.label):
-                changes["relabelled" if was.content == row.content else "changed"] += 1
             if was.label != row.label:
                 self._relabelled += 1
                 self._first_relabelled = (
                     self._first_relabelled or f"{key} ({was.label} → {row.label})"
                 )
-            recaptioned += was.caption != row.caption
             if row.caption and not was.caption:
                 self._newly_captioned += 1
             if was.caption and not row.caption:
                 self._without_caption.append(key)
+            elif was.further_captions and not row.further_captions:
+                self._without_further_captions.append(key)
+            if was.repeats != row.repeats:
+                self._with_other_repeats += 1
         self._gone |= old
-        self._now_rejected |= old.keys() & table.rejects.keys()
-        changes["recaptioned"] = recaptioned
-        changes["newly rejected"] = len(table.rejects.keys() - before.rejects.keys())
-        changes["removed"] = len({*old, *before.rejects} - {*table.rejects, *table.keys})
-        if not changes.total():
-            changes["reordered"] = sum(map(ne, before.keys, table.keys))
-        return changes
+        self._now_rejected.update(key for key in old if {key, file_of(key)} & table.rejects.keys())
 
     def _lost_samples(self, lost: list[str]) -> Iterator[str]:
         if count := len(lost) + self._gone_unnamed:
             names = f": {abridge(lost, _KEYS_SHOWN)}" if lost else ""
             rejected = len(self._now_rejected.intersection(lost))
             cause = f" The decoder now rejects {rejected:,} of them." if rejected else ""
-            if left_out := sum(
-                not self._prepared.origin.rules.key_filter.takes(key) for key in lost
-            ):
+            recipe, takes = self._prepared.recipe, self._prepared.origin.rules.key_filter.takes
+            if left_out := sum(not takes(file_of(key) if recipe.video else key) for key in lost):
                 cause += f" The recipe's `exclude` or `split` leaves out {left_out:,} of them."
             if in_bins := sum(map(is_clutter, lost)):
                 cause += f" Bins and caches are now ignored, and {in_bins:,} of them lie in one."
             changed = "the recipe" if left_out else "the files"
-            if rejected and self._prepared.recipe.views:
-                changed = "the files or the recipe's `views`"
+            further = [f"`{key}`" for key in ("views", "controls", "mask") if getattr(recipe, key)]
+            if rejected and further:
+                changed = f"the files or the recipe's {' and '.join(further)}"
+            if self._video_changes:
+                cause += f" The recipe cuts other clips ({'; '.join(self._video_changes)})."
+                changed = "the recipe"
             if self._not_compared:
                 cause += " They may be among the new files, not all of which have been read."
             yield (
@@ -270,24 +284,39 @@ class SnapshotDiff:
                 f"The new snapshot lacks {len(keys):,} of the published captions, those of "
                 f"{abridge(keys, _KEYS_SHOWN)}. To undo that, restore the captions {_UNDO}"
             )
+        if keys := self._without_further_captions:
+            yield (
+                f"The new snapshot has only one caption for {len(keys):,} samples that had "
+                f"several, such as {keys[0]}. To undo that, restore the captions or "
+                f"`captions.several` {_UNDO}"
+            )
 
 
-def _rows_by_key(table: SampleTable) -> dict[str, _Row]:
-    captions = (hash(caption) if caption else 0 for caption in table.all_captions)
-    return dict(zip(table.keys, map(_Row, table.hashes, table.labels, captions), strict=True))
+def _comparable_partners(published: list[Column], now: Mapping[str, Column]) -> list[str]:
+    """Return the partners that are cut as before, so that another hash means another picture."""
+    kept = (old for old in published if old.fingerprint == now.get(old.name, old).fingerprint)
+    return sorted({old.input for old in kept if old.name in now and is_partner(old.input)})
 
 
-def _captioned(rows: Mapping[str, _Row]) -> dict[str, _Row]:
+def _video_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """List how two recorded recipes differ in the keys that decide a video's clips."""
+    if not (before.get("video") and after.get("video")):
+        return []
+    changes = dict(_differences(before["video"], after["video"]))
+    return [f"video.{key} {changes[key]}" for key in _KEYS_OF_CLIPS if key in changes]
+
+
+def _captioned(rows: Mapping[str, Row]) -> dict[str, Row]:
     return {key: row for key, row in rows.items() if row.caption}
 
 
-def _without_successor(gone: Mapping[str, _Row], arrived: Mapping[str, _Row]) -> list[str]:
+def _without_successor(gone: Mapping[str, Row], arrived: Mapping[str, Row]) -> list[str]:
     """Return the keys of `gone` for which `arrived` has neither the key nor the bytes."""
-    unmatched = Counter(row.content for key, row in arrived.items() if key not in gone)
+    unmatched = Counter(row.pictures for key, row in arrived.items() if key not in gone)
     keys = []
     for key in (key for key in gone if key not in arrived):
-        unmatched[gone[key].content] -= 1
-        if unmatched[gone[key].content] < 0:
+        unmatched[gone[key].pictures] -= 1
+        if unmatched[gone[key].pictures] < 0:
             keys.append(key)
     return keys
 
@@ -299,6 +328,7 @@ def setting_changes(before: Column, after: Column) -> list[str]:
     changes = dict(_differences(before.settings, after.settings))
     # Omit the model settings that changed only as a result of new weights or a new crop size.
     follows = "model." if "model.weights" in changes else "model.pixels."
+    causes = {"model.weights", "image.size", "video.size"}
     section = _MODEL_NAMES.get(after.kind, after.name.partition("/")[0])
     reasons = []
     for name, change in changes.items():
@@ -310,11 +340,21 @@ def setting_changes(before: Column, after: Column) -> list[str]:
             reasons.append(_NEW_CODE)
         elif name.startswith("model.source.") and "model.weights" not in changes:
             reasons.append(f"the code of {name.removeprefix('model.source.')} changed")
-        elif not (name.startswith(follows) and changes.keys() & {"model.weights", "image.size"}):
+        elif not (name.startswith(follows) and changes.keys() & causes):
             reasons.append(f"{name.replace('model.', f'{section}.', 1)} {change}")
-    if after.view:
-        return [re.sub(r"^image\.", f"views.{after.view}.", reason) for reason in reasons]
-    return reasons
+    return [_with_the_recipes_key(reason, after) for reason in reasons]
+
+
+def _with_the_recipes_key(reason: str, column: Column) -> str:
+    """Name the section of the recipe in which this column's crop, or its fit, is set."""
+    if column.view:
+        return re.sub(r"^image\.", f"views.{column.view}.", reason)
+    if column.is_of_video:
+        return re.sub(r"^image\.", "video.", reason)
+    if column.kind == "controls":
+        own_keys = r"^(fit |image\.)" if column.conventions["fit"] == "own" else r"^(fit )"
+        return re.sub(own_keys, rf"controls.{column.name.partition('/')[2]}.\1", reason)
+    return reason
 
 
 def _differences(

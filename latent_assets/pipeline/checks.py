@@ -10,6 +10,7 @@ import numpy as np
 from latent_assets.errors import DamagedStoreError, abridge
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reports import ShardReport
+from latent_assets.pipeline.tallies import count_inputs
 from latent_assets.quantization import as_values
 from latent_assets.sources import KINDS
 from latent_assets.store import Receipt, SampleTable, ShardRows
@@ -42,10 +43,8 @@ def misaligned_columns(prepared: PreparedRecipe, report: ShardReport) -> Iterato
         if receipt and not _holds(receipt, rows):
             yield f"{column.name} does not have its {rows:,} rows"
         if not receipt and prepared.ledger.receipts(column, report.shard).newest():
-            earlier, hashes = (
-                prepared.earlier_rows(producer, report.shard),
-                table.hashes_for(column),
-            )
+            earlier = prepared.earlier_rows(producer, report.shard)
+            hashes = table.hashes_for(column)
             changed = [k for k, row in zip(table.keys, hashes, strict=True) if row not in earlier]
             names = f" ({abridge(changed, _KEYS_SHOWN)})" if changed else ""
             yield f"{column.name} is of files that have changed since{names}"
@@ -80,7 +79,7 @@ class RejectCount:
 
     def add(self, shard: str, table: SampleTable) -> None:
         if shard not in self._inputs:
-            self._inputs[shard] = len(table.keys) + len(table.rejects)
+            self._inputs[shard] = count_inputs(table)
             self._rejected += len(table.rejects)
             self._examples += islice(table.rejects.items(), _KEYS_SHOWN)
 

@@ -9,6 +9,7 @@ from latent_assets.conventions import MAIN_VIEW
 from latent_assets.errors import get_logger
 from latent_assets.media import ImageLoader, Loader, as_reusing_repa, modality_of
 from latent_assets.media.images.modality import ViewsLoader
+from latent_assets.media.images.partners import PartnersLoader
 from latent_assets.pipeline.columns.contract import ColumnProducer, moments_of
 from latent_assets.pipeline.columns.table import prefer_stored_float32, producers_of
 from latent_assets.pipeline.prepared import PreparedRecipe
@@ -125,7 +126,7 @@ def _prepare(recipe: Recipe, listing: Listing | None, new_files: NewFiles) -> Pr
 
 
 def _loader_of(recipe: Recipe, listing: Listing, producers: list[ColumnProducer]) -> Loader:
-    """Check the source against each view, and return one loader for all views."""
+    """Check the source against each view, and return one loader for all views or partners."""
     loaders = {}
     for view, own in recipe.by_view().items():
         modality, moments = modality_of(own), moments_of(producers, view)
@@ -135,6 +136,8 @@ def _loader_of(recipe: Recipe, listing: Listing, producers: list[ColumnProducer]
             loaders[view] = modality.loader(listing, vae)
     if recipe.views:  # Only a recipe for images can have views.
         return ViewsLoader(cast(dict[str, ImageLoader], loaders))
+    if recipe.partners:  # Such a recipe is for images, and has only the main view.
+        return PartnersLoader.of(recipe, vae)
     return loaders[MAIN_VIEW]
 
 

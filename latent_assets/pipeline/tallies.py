@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from latent_assets.conventions import is_partner
 from latent_assets.errors import abridge, counted
 from latent_assets.models import FormUsed, Usage
 from latent_assets.pipeline.columns.table import STAGES
@@ -19,11 +20,20 @@ from latent_assets.store import SampleTable
 _DIFFERING_KEYS_KEPT = 3
 
 
+def count_inputs(table: SampleTable) -> int:
+    """Count the files that a shard has stored or rejected, to which `max_rejected` applies."""
+    if table.clip_frames:
+        return len({*table.files, *table.rejects})
+    return len(table.keys) + len(table.rejects)
+
+
 class SampleTally:
     """This tally counts the samples of the sample tables that it is given."""
 
     def __init__(self) -> None:
         self.samples = self.captioned = self.unlabelled = 0
+        self._further_clips = 0
+        """A video counts as one input, however many clips it gives beyond the first."""
         self.first_unlabelled: str | None = None
         self.buckets: Counter[str] = Counter()
         self.view_buckets: dict[str, Counter[str]] = defaultdict(Counter)
@@ -38,13 +48,15 @@ class SampleTally:
 
     def add(self, table: SampleTable) -> None:
         self.samples += len(table.keys)
+        self._further_clips += len(table.keys) + len(table.rejects) - count_inputs(table)
         self.captioned += sum(map(bool, table.captions))
         self.unlabelled += table.labels.count(NO_LABEL)
         if self.unlabelled and not self.first_unlabelled:
             self.first_unlabelled = table.keys[table.labels.index(NO_LABEL)]
         self.buckets += table.buckets
         for view in table.view_frames:
-            self.view_buckets[view] += table.of_view(view).buckets
+            if not is_partner(view):
+                self.view_buckets[view] += table.of_view(view).buckets
         self.doubts = (table.doubts or {}) | self.doubts
         self.would_differ.update(table.would_differ.values())
         self.differing_keys = [*self.differing_keys, *table.would_differ][:_DIFFERING_KEYS_KEPT]
@@ -60,7 +72,7 @@ class SampleTally:
     def why_not_publishable(self, max_rejected: float) -> str | None:
         """Say why the samples cannot be published, if there are none or too many are rejected."""
         rejected, causes = self.rejects.total(), self.rejects.most_common()
-        inputs = self.samples + rejected
+        inputs = self.samples + rejected - self._further_clips
         reasons = abridge((f"{n:,} like {self._first_reject[why]} ({why})" for why, n in causes), 3)
         if not self.samples:
             cause = f"every sample was rejected: {reasons}" if inputs else "it holds no samples"
@@ -133,7 +145,9 @@ class DuplicateTally:
         self._hashes: dict[str, NDArray[np.uint64]] = {}
 
     def add(self, shard: str, table: SampleTable) -> None:
-        starts = bytes.fromhex("".join(content[:16] for content in table.hashes))
+        # Samples with one target and different partners are no duplicates.
+        hashes = table.file_hashes if table.partner_hashes and table.file_hashes else table.hashes
+        starts = bytes.fromhex("".join(content[:16] for content in hashes))
         self._hashes[shard] = np.frombuffer(starts, np.uint64)
 
     def count(self) -> int:

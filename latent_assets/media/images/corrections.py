@@ -35,7 +35,7 @@ class Margins(NamedTuple):
 
     def as_viewed(self, image: Image.Image) -> "Margins":
         """Return the margins after the image's EXIF orientation has been applied."""
-        if self == NO_MARGINS or (turn := _turn_to_upright(image)) is None:
+        if self == NO_MARGINS or (turn := turn_to_upright(image)) is None:
             return self
         cross = np.array([[0, self.top, 0], [self.left, 0, self.right], [0, self.bottom, 0]], "f4")
         turned = np.asarray(Image.fromarray(cross).transpose(turn)).tolist()
@@ -47,9 +47,9 @@ NO_MARGINS = Margins()
 
 def as_viewed(image: Image.Image) -> Image.Image:
     """Return a loaded image as 8-bit sRGB, upright, and over white where it is transparent."""
-    turn = _turn_to_upright(image)
+    turn = turn_to_upright(image)
     profile = image.info.get("icc_profile")
-    colour, alpha = _split_alpha(_to_eight_bits(image))
+    colour, alpha = _split_alpha(to_eight_bits(image))
     colour = _to_srgb(colour, profile)
     if alpha is not None:
         colour = Image.composite(colour, Image.new("RGB", colour.size, "white"), alpha)
@@ -58,9 +58,9 @@ def as_viewed(image: Image.Image) -> Image.Image:
 
 def needed_correction(image: Image.Image) -> str | None:
     """Return the first reason, if any, why `as_viewed` differs from a bare conversion."""
-    if _turn_to_upright(image) is not None:
+    if turn_to_upright(image) is not None:
         return "EXIF orientation"
-    if _is_deep_grey(image):
+    if is_deep_grey(image):
         return "grey of more than 8 bits"
     colour, alpha = _split_alpha(image)
     if alpha is not None and (np.asarray(colour.convert("L"))[np.asarray(alpha) < 255] < 255).any():
@@ -73,11 +73,12 @@ def needed_correction(image: Image.Image) -> str | None:
     return None
 
 
-def _is_deep_grey(image: Image.Image) -> bool:
+def is_deep_grey(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
-def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+def turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+    """Return the turn that the EXIF orientation asks for, or None if the image is upright."""
     # ImageOps.exif_transpose is avoided: it rewrites the EXIF block, and often fails on damage.
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -85,8 +86,9 @@ def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    if not _is_deep_grey(image):
+def to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale grey of 16 bits, or of floats from 0 to 1, to 8 bits. Other images stay as they are."""
+    if not is_deep_grey(image):
         return image
     if image.mode == "I" and image.format == "TIFF":
         raise UnreadableError("signed or 32-bit grey values, on a scale that is unknown")

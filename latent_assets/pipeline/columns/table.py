@@ -8,6 +8,7 @@ from latent_assets.conventions import MAIN_VIEW, in_view
 from latent_assets.hashing import digest_json
 from latent_assets.media import Modality, modality_of
 from latent_assets.pipeline.columns.contract import ColumnProducer, Stage
+from latent_assets.pipeline.columns.partners import control_producers, mask_producers
 from latent_assets.pipeline.columns.samples import feature_producers, vae_producers
 from latent_assets.pipeline.columns.text import text_producers
 from latent_assets.recipe import Recipe, naming_the_view
@@ -26,22 +27,11 @@ class StageEntry(NamedTuple):
 
 
 STAGE_TABLE: dict[Stage, StageEntry] = {
-    "vae_moments": StageEntry(
-        "vae",
-        vae_producers,
-        "raw_shards",
-    ),
-    "encoder_features": StageEntry(
-        "features",
-        feature_producers,
-        "vae_moments",
-    ),
-    "text_embeddings": StageEntry(
-        "text",
-        text_producers,
-        "raw_shards",
-        has_views=False,
-    ),
+    "vae_moments": StageEntry("vae", vae_producers, "raw_shards"),
+    "encoder_features": StageEntry("features", feature_producers, "vae_moments"),
+    "text_embeddings": StageEntry("text", text_producers, "raw_shards", has_views=False),
+    "control_moments": StageEntry("controls", control_producers, "vae_moments", has_views=False),
+    "loss_masks": StageEntry("mask", mask_producers, "raw_shards", has_views=False),
 }
 STAGES = tuple(STAGE_TABLE)
 
