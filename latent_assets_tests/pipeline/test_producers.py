@@ -30,6 +30,8 @@ CASES = {
     "moments_flip": ({"image": {"size": 32, "flip": True}}, image),
     "features/net": ({"features": [RESNET]}, image),
     "text/t5": ({"text": [T5]}, captioned),
+    "controls/control": ({"controls": "partners"}, image),
+    "mask": ({"mask": "partners"}, image),
     "moments": ({"cache_format": "edm2", "vae": {"model": "builtin:tiny"}}, cached),
 }
 
@@ -39,7 +41,7 @@ def fill(project, column, numbers):
     project.settings |= settings | {"source": "samples", "shard_size": 8}
     for place, number in enumerate(numbers):
         files = {f"samples/{place}.{suffix}": data for suffix, data in files_of(number).items()}
-        write_files(project.folder, files)
+        write_files(project.folder, files | {f"partners/{place}.jpg": jpeg(number)})
     return next(p for p in project.prepared().producers if p.column.name == column)
 
 
