@@ -28,6 +28,9 @@ def stored_grid(conventions: Conventions, tokens: int, height: int, width: int) 
     """
     if conventions.get("family") == "factory":
         return None
+    if "grid" in conventions:  # Every crop is resized to one square.
+        rows, columns = conventions["grid"]
+        return rows, columns
     patches = tokens - 1 if conventions.get("output") == "class_and_patches" else tokens
     # A timm model's grid is not known until the model runs, so the conventions cannot state it.
     # Neither side shrinks as the square's side grows, so only one grid has this many patches.
