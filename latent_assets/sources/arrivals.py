@@ -37,7 +37,7 @@ def still_arriving(root: SourcePath, names: Iterable[str]) -> set[str]:
 
 def partners_still_arriving(context: SourceContext, keys: Collection[str]) -> dict[str, str]:
     """Return the path of a control or a mask that is still being written, by its sample's key."""
-    found = {}
+    found: dict[str, str] = {}
     for files in context.partner_files.values():
         paths = {key: files.by_key[key] for key in keys if key in files.by_key}
         arriving = still_arriving(files.root, set(paths.values()))

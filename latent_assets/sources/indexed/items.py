@@ -71,9 +71,11 @@ def as_record(item: Any, holder: str, options: SourceOptions) -> tuple[Mapping[s
             raise SourceError(f"{setting} is {name!r}, but {holder} has {abridge(names, 20)}.")
         return found
 
-    usual = _IMAGE_FIELDS if options.content == IMAGES else ("audio", "image")
-    if options.takes_videos:
-        usual = ("video",) if "video" in names else _IMAGE_FIELDS
+    usual: tuple[str, ...] = ("audio", "image")
+    if options.takes_videos and "video" in names:
+        usual = ("video",)
+    elif options.takes_videos or options.content == IMAGES:
+        usual = _IMAGE_FIELDS
     if not (image := choose("columns.image", named.image, usual)):
         raise SourceError(f"{holder} has {abridge(names, 20)}. Name one in `columns.image`.")
     label = caption = None

@@ -42,7 +42,7 @@ def column_spelling(heading: str) -> str:
     musubi takes `control_path`, `control_path_0` and `control_path_0000` for the same, and Hugging
     Face calls the column `mask_file_name` just `mask` once it is loaded.
     """
-    plain = heading.strip().lower().removesuffix("_file_name")
+    plain = heading.strip().lower().replace(" ", "_").removesuffix("_file_name")
     return re.sub(r"_0+(?=\d+$)", "_", plain).removesuffix("_0")
 
 
@@ -61,6 +61,8 @@ def pair_by_column(
             listed = _read_entries(place, table, column, headings)
         entries |= _entries_by_key(root, keys, place, listed)
     names = abridge([str(place.path) for place in tables], 2)
+    if not headings:
+        raise SourceError(f"{names} has no rows, so it names no {column} for the samples.")
     if column_spelling(column) not in map(column_spelling, headings):
         raise SourceError(f"{names} has no column {column}, but {abridge(headings, 20)}.")
     if not entries:
