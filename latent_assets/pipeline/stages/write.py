@@ -89,7 +89,8 @@ class ShardWriter:
             committed = tables.commit(table)
         seconds = time.perf_counter() - self._started
         for producer, writer in self._writers.items():
-            provenance = self._provenance(producer, len(table.keys), seconds)
+            further = sum(map(len, table.further_captions)) if producer.reads_captions else 0
+            provenance = self._provenance(producer, len(table.keys) + further, seconds)
             with prepared.timings.timing("write"):
                 writer.commit(committed, provenance, prepared.lease)
         return table
