@@ -14,6 +14,7 @@ import pytest
 import torch
 from PIL import Image
 
+import latent_assets
 from latent_assets import ResumableSampler, open_store
 from latent_assets.recipe import load_recipe
 from latent_assets_tests.datasets import REPOSITORY, call, tool
@@ -97,3 +98,28 @@ def test_a_study_from_one_recipe(tmp_path):
     assert Image.open(folder / "decoded.png").size == (512, 512)
     assert [len(axes.patches) for axes in study.figure.axes] == [3] * 4
     assert Image.open(folder / "channels.png").size == (1200, 300)
+
+
+@pytest.mark.slow
+def test_a_text_to_image_model_learns_what_its_captions_describe(tmp_path):
+    made = shutil.ignore_patterns("images", "*.zarr", "*.png")
+    folder = shutil.copytree(REPOSITORY / "examples/text_to_image", tmp_path / "copy", ignore=made)
+    runpy.run_path(folder / "make_dataset.py")
+    latent_assets.run(folder / "recipe.yaml", num_workers=0)
+    assert len(open_store(folder / "images.zarr").rows_by_shape("moments")) == 3
+
+    launch = tool("accelerate"), "launch", "--cpu"
+    result = call(*launch, "train.py", "images.zarr", "--steps", 300, cwd=folder)
+    assert result.returncode == 0, result.stderr
+    losses = np.array(re.findall(r"loss (\S+)", result.stdout), float)
+    assert len(losses) == 6
+    assert losses[-1] < 0.6 * losses[0]
+
+    def thumbnail(image):
+        return np.asarray(image.resize((2, 2), Image.Resampling.BOX), float)
+
+    keys = re.findall(r"a sample for (\S+):", result.stdout)
+    photos = np.stack([thumbnail(Image.open(folder / "images" / key)) for key in keys])
+    samples = np.split(np.asarray(Image.open(folder / "samples.png")), len(keys), axis=1)
+    distances = [abs(photos - thumbnail(Image.fromarray(one))).mean((1, 2, 3)) for one in samples]
+    assert np.argmin(distances, axis=1).tolist() == [0, 1, 2, 3]
