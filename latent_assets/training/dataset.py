@@ -141,7 +141,7 @@ class LatentDataset(SelectableDataset):
     def __repr__(self) -> str:
         columns = [role for role in self.store_reader.columns.by_role if "text_pooled/" not in role]
         view = f", view={self.store.view_name!r}" if self.store.view_name else ""
-        items = f", items={len(self)}" if len(self) > len(self.store) else ""
+        items = f", items={len(self)}" if len(self) != len(self.store) else ""
         return (
             f"{type(self).__name__}({str(self.store.path)!r}{view}, snapshot={self.store.version}, "
             f"samples={len(self.store)}{items}, columns={columns}, normalize={self._normalize!r})"
@@ -196,7 +196,7 @@ class LatentDataset(SelectableDataset):
     def shapes(self) -> NDArray[np.int64]:
         """Return a number for each item, which is equal for items of one shape, in any dataset."""
         reader = self.store_reader
-        return reader.shape_numbers()[reader.repeats.rows_of(np.arange(len(self)))]
+        return reader.shape_numbers()[reader.repeats.rows_of(np.arange(reader.repeats.items))]
 
     def layout(self) -> dict[str, object]:
         """Return what must be equal for two datasets' items to share a batch, besides a bucket."""
@@ -220,19 +220,22 @@ class LatentDataset(SelectableDataset):
         return SeededReader(self.store_reader, self.seed, int(self.store_reader.epoch))
 
     def read_batches(self, indices: Sequence[int]) -> list[Batch]:
-        if len(self) == len(self.store):
+        count = self.store_reader.repeats.items
+        if count == len(self.store):
             items = self.store.checked(indices).tolist()
         else:
-            items = [self._checked_item(index) for index in indices]
+            items = [_checked_item(index, count) for index in indices]
         return read_batches([self.seeded_reader()] * len(items), items)
-
-    def _checked_item(self, index: int) -> int:
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"{index} is outside this dataset of {len(self):,} items")
-        return int(index) % len(self)
 
     def _index_of(self, key: str) -> int:
         return self.store.index(key)
+
+
+def _checked_item(index: int, count: int) -> int:
+    """Return an index into `count` items that is not negative, or raise if it is outside them."""
+    if not -count <= operator.index(index) < count:
+        raise IndexError(f"{index} is outside this dataset of {count:,} items")
+    return int(index) % count
 
 
 def _require_embeddings_without_controls(columns: Columns) -> None:

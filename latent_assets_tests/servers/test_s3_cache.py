@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from latent_assets import (
     DamagedStoreError,
@@ -32,6 +33,7 @@ from latent_assets_tests.servers.test_s3_variants import (  # noqa: F401
     server,
 )
 from latent_assets_tests.store.building import column, publish_shards, random_rows
+from latent_assets_tests.training.test_pairs import paired_project
 
 pytestmark = pytest.mark.servers
 
@@ -98,6 +100,26 @@ def block_requests(remote):
     """Return the sizes of the ranges that were asked for, apart from the small indexes."""
     spans = [asked.ranges[0] for _, _, asked in remote.take_requests() if asked]
     return [stop - start for start, stop in spans if stop - start > 4000]
+
+
+def test_controls_and_masks_come_through_the_cache_and_a_lost_mask_raises(remote, vae_folder):
+    project = paired_project(remote.folder, vae_folder)
+    project.run(store=(url := f"{remote.server.url}/pairs"))
+    project.run()
+    cached = LatentDataset(url, cache_dir=remote.cache_dir, cache_size="10MB")
+    expected = list(LatentLoader(LatentDataset(project.store), 4))
+    for is_first_pass in (True, False):
+        remote.take_requests()
+        for found, local in zip(LatentLoader(cached, 4), expected, strict=True):
+            for field in ("controls", "mask"):
+                torch.testing.assert_close(found[field], local[field])
+        assert bool(remote.take_requests()) == is_first_pass
+
+    for name in s3.list_folder(url, whole_tree=True).objects:
+        if name.startswith("columns/mask/") and "/c.0." in name:
+            s3.delete(f"{url}/{name}")
+    with pytest.raises(DamagedStoreError, match="shard 00000"):
+        open_store(url, cache_dir=remote.folder / "empty", cache_size="10MB").read("mask", [0])
 
 
 def test_a_second_epoch_makes_no_request_even_from_a_copy_or_a_later_opening(remote):

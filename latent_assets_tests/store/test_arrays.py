@@ -127,6 +127,19 @@ def test_every_reader_gives_integer_codes_back(tmp_path, compression, shape):
     assert damage_to(array, tmp_path) == []
 
 
+@pytest.mark.parametrize("compression", ["none", "zstd"])
+def test_every_reader_gives_masks_back_even_if_they_equal_the_fill_value(tmp_path, compression):
+    masks = np.random.default_rng(0).integers(256, size=(3, 4, 6), dtype=np.uint8)
+    masks[1] = 0
+    described = column("uint8", ("height", "width"))
+    (array,) = publish_rows(tmp_path, described, [masks], compression).arrays
+    assert_other_readers_give(tmp_path / array.path, masks, tuple(array.dimensions))
+    np.testing.assert_array_equal(
+        open_store(tmp_path).read("moments", range(3)), masks, strict=True
+    )
+    assert damage_to(array, tmp_path) == []
+
+
 def test_lost_codes_cannot_pass_for_data(tmp_path):
     _, array = publish_codes(tmp_path, (7,))
     (tmp_path / array.path / "c.0.0").unlink()
