@@ -13,12 +13,13 @@ PIP_LOG := $(VENV)/pip.log
 # pip prints hundreds of lines, so they go to a log. If pip fails, the end of the log says why.
 pip_install = $(BIN)/pip install --constraint constraints.txt $(1) >$(PIP_LOG) 2>&1 || \
 	{ tail -n 25 $(PIP_LOG); echo "pip failed. Its whole output is in $(PIP_LOG)."; exit 1; } >&2
+apt_install = { $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install --yes $(1); }
 
 export DAGSTER_DISABLE_TELEMETRY := 1
 # The tests start hundreds of interpreters, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui test test-slow test-servers test-published gpu-check lint install constraints
+.PHONY: demo ui test test-slow test-servers test-published gpu-check lint install ffmpeg constraints
 
 demo: $(INSTALLED)
 	$(BIN)/latent-assets demo
@@ -26,10 +27,10 @@ demo: $(INSTALLED)
 ui: $(INSTALLED)
 	$(BIN)/latent-assets ui
 
-test: $(INSTALLED)
+test: $(INSTALLED) ffmpeg
 	$(TWO_PYTESTS) --dist loadfile
 
-test-slow: $(INSTALLED)
+test-slow: $(INSTALLED) ffmpeg
 	$(TWO_PYTESTS) --dist worksteal -m slow
 
 # These tests run in a network of their own, where no server can reach anything but loopback.
@@ -51,6 +52,10 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# The tests make their videos with this program, and compare our frames with its own.
+ffmpeg:
+	@command -v ffmpeg >/dev/null || $(call apt_install,--no-install-recommends ffmpeg)
+
 # This target does not install the project, because the old pins may no longer fit pyproject.toml.
 constraints:
 	@$(PYTHON) -m venv $(VENV)
@@ -66,6 +71,5 @@ $(INSTALLED): pyproject.toml constraints.txt
 $(SERVERS_INSTALLED): $(INSTALLED)
 	@echo "pip is adding the test servers to $(VENV). Its output goes to $(PIP_LOG)."
 	@$(call pip_install,--editable '.[$(SERVER_EXTRAS)]')
-	command -v chromium || command -v chromium-browser || \
-		{ $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install --yes chromium; }
+	command -v chromium || command -v chromium-browser || $(call apt_install,chromium)
 	touch $@

@@ -1,5 +1,6 @@
 """These functions make small videos with the program ffmpeg, and decode them with it too."""
 
+import io
 import re
 import shlex
 import struct
@@ -9,6 +10,7 @@ from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
+import av
 import numpy as np
 from PIL import Image
 
@@ -49,6 +51,17 @@ def with_matrix(data, a, b, c, d):
     start = data.index(b"tkhd") + 44
     numbers = [round(number * 2**16) for number in (a, b, 0, c, d)]
     return data[:start] + struct.pack(">5i", *numbers) + data[start + 20 :]
+
+
+def with_a_damaged_packet(data, number, damage):
+    with av.open(io.BytesIO(data)) as file:
+        packet = bytes(list(file.demux(video=0))[number])
+    return data.replace(packet, damage(packet))
+
+
+def with_noise(packet):
+    third = len(packet) // 3
+    return packet[:third] + np.random.default_rng(0).bytes(third) + packet[2 * third :]
 
 
 @cache

@@ -27,7 +27,9 @@ from latent_assets_tests.videos import (
     mp4,
     nearest_frames,
     pattern,
+    with_a_damaged_packet,
     with_matrix,
+    with_noise,
 )
 
 SHORT_GROUPS = "-g 12 -sc_threshold 0"
@@ -286,17 +288,6 @@ def half(data):
 def zeroed(data, start, stop):
     start, stop = int(len(data) * start), int(len(data) * stop)
     return data[:start] + bytes(stop - start) + data[stop:]
-
-
-def with_a_damaged_packet(data, number, damage):
-    with av.open(io.BytesIO(data)) as file:
-        packet = bytes(list(file.demux(video=0))[number])
-    return data.replace(packet, damage(packet))
-
-
-def with_noise(packet):
-    third = len(packet) // 3
-    return packet[:third] + np.random.default_rng(0).bytes(third) + packet[2 * third :]
 
 
 COVER_ONLY = f"{SOUND} -i cover.png -map 0 -map 1 -c:v copy -disposition:v attached_pic a.mp4"

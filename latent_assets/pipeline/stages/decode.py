@@ -1,11 +1,16 @@
-"""The decode stage loads samples in a pool of subprocesses, and restarts any worker that dies."""
+"""The decode stage loads samples in a pool of subprocesses, and restarts any worker that dies.
+
+A worker answers a call with *parts*. Images come as one part, and each clip of a video is a part of
+its own, so a long video streams through the pool in bounded memory.
+"""
 
 import signal
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from typing import Self
 
@@ -25,58 +30,81 @@ _WORKER_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(2**26),
 }
 _MAX_AUTOMATIC_WORKERS = 32
-# A video's decoder has threads of its own, and each worker holds a few clips.
-_MAX_AUTOMATIC_WORKERS_FOR_CLIPS = 8
+# A worker may hold hundreds of megabytes of clips.
+_MAX_AUTOMATIC_WORKERS_FOR_CLIPS = 16
 _CALLS_PER_WORKER = 2
 _MAX_BYTES_AHEAD = 64 * 2**20
+_MAX_PARTS_AHEAD = 256
+_MAX_CHUNK_LENGTH = 64
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
-
 _Part = list[LoadedSample]
+_Parts = Generator[_Part, None, None]
+_Chunk = list[DecodeRequest | LoadedSample]
 
 
 class _Call:
-    """A call passes a worker's parts on. The worker waits while too many of them are unread."""
+    """A call takes parts from a generator on one of the pool's threads, and yields their samples.
 
-    def __init__(self) -> None:
-        self._parts: deque[tuple[_Part, int]] = deque()
+    The thread waits while too much is unread, and the worker then waits for the thread.
+    """
+
+    def __init__(self, threads: Executor, make_parts: Callable[[], _Parts]) -> None:
+        self._unread: deque[_Part] = deque()
         self._changed = threading.Condition()
-        self._outcome: Future[None] | None = None
         self._is_abandoned = False
-
-    def put(self, part: _Part) -> None:
-        size = sum(array.nbytes for sample in part for array in sample.arrays.values())
-        with self._changed:
-            self._changed.wait_for(self._has_room)
-            if self._is_abandoned:
-                raise CancelledError
-            self._parts.append((part, size))
-            self._changed.notify_all()
-
-    def end(self, outcome: Future[None]) -> None:
-        with self._changed:
-            self._outcome = outcome
-            self._changed.notify_all()
-
-    def abandon(self) -> None:
-        with self._changed:
-            self._is_abandoned = True
-            self._changed.notify_all()
+        self._future = threads.submit(self._fill, make_parts)
+        self._future.add_done_callback(lambda _: self._notify())
 
     def __iter__(self) -> Iterator[LoadedSample]:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._parts or self._outcome)
-                if not self._parts:
+                self._changed.wait_for(lambda: self._unread or self._future.done())
+                if not self._unread:
                     break
-                part, _ = self._parts.popleft()
+                part = self._unread.popleft()
                 self._changed.notify_all()
             yield from part
-        assert self._outcome
-        self._outcome.result()
+        self._future.result()
+
+    def abandon(self) -> None:
+        """Keep the call from starting, or end it at its next part."""
+        self._is_abandoned = True
+        self._future.cancel()
+        self._notify()
+
+    def _fill(self, make_parts: Callable[[], _Parts]) -> None:
+        with closing(make_parts()) as parts:
+            for part in parts:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._is_abandoned or self._has_room())
+                    if self._is_abandoned:
+                        raise CancelledError
+                    self._unread.append(part)
+                    self._changed.notify_all()
 
     def _has_room(self) -> bool:
-        return self._is_abandoned or sum(size for _, size in self._parts) < _MAX_BYTES_AHEAD
+        samples = (sample for part in self._unread for sample in part)
+        unread = sum(array.nbytes for sample in samples for array in sample.arrays.values())
+        return unread < _MAX_BYTES_AHEAD and len(self._unread) < _MAX_PARTS_AHEAD
+
+    def _notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+
+def _chunks(items: Iterable[DecodeRequest | LoadedSample], requests_each: int) -> Iterator[_Chunk]:
+    """Group the items by their requests, so that a few changed files keep all workers busy."""
+    chunk: _Chunk = []
+    requests = 0
+    for item in items:
+        chunk.append(item)
+        requests += isinstance(item, DecodeRequest)
+        if requests == requests_each or len(chunk) == _MAX_CHUNK_LENGTH:
+            yield chunk
+            chunk, requests = [], 0
+    if chunk:
+        yield chunk
 
 
 class DecodePool:
@@ -120,39 +148,35 @@ class DecodePool:
         self, requests: Iterable[DecodeRequest | LoadedSample]
     ) -> Generator[LoadedSample, None, None]:
         """Load the samples in order. Samples that are already loaded are yielded unchanged."""
-        remaining, calls = iter(requests), deque[_Call]()
+        calls = deque[_Call]()
+        load_chunk = self._stream_clips if self._gives_clips else self._load_at_once
 
         def take_oldest() -> Iterator[LoadedSample]:
             yield from calls[0]
             self._calls.discard(calls.popleft())
 
         try:
-            while chunk := list(islice(remaining, self._loader.samples_per_call)):
-                calls.append(call := _Call())
-                self._calls.add(call)
-                self._threads.submit(self._serve, chunk, call).add_done_callback(call.end)
+            for chunk in _chunks(requests, self._loader.samples_per_call):
+                calls.append(_Call(self._threads, partial(load_chunk, chunk)))
+                self._calls.add(calls[-1])
                 if len(calls) > _CALLS_PER_WORKER * self.workers:
                     yield from take_oldest()
             while calls:
                 yield from take_oldest()
         finally:
-            for call in calls:
+            # The calls that have not started go first, or a freed thread would take one up.
+            for call in reversed(calls):
                 call.abandon()
                 self._calls.discard(call)
 
-    def _serve(self, chunk: list[DecodeRequest | LoadedSample], call: _Call) -> None:
-        if not self._gives_clips:
-            call.put(self._load_chunk(chunk))
-            return
+    def _stream_clips(self, chunk: _Chunk) -> _Parts:
         for item in chunk:
             if isinstance(item, LoadedSample):
-                call.put([item])
-                continue
-            with closing(self._load_alone(item)) as parts:
-                for part in parts:
-                    call.put(part)
+                yield [item]
+            else:
+                yield from self._load_alone(item)
 
-    def _load_chunk(self, chunk: list[DecodeRequest | LoadedSample]) -> _Part:
+    def _load_at_once(self, chunk: _Chunk) -> _Parts:
         requests = [item for item in chunk if isinstance(item, DecodeRequest)]
         try:
             parts = list(self._call(requests))
@@ -160,12 +184,15 @@ class DecodePool:
             logger.warning("A decoding process died. A new one takes its samples one by one.")
             parts = [part for request in requests for part in self._load_alone(request)]
         results = (sample for part in parts for sample in part)
-        return [next(results) if isinstance(item, DecodeRequest) else item for item in chunk]
+        yield [next(results) if isinstance(item, DecodeRequest) else item for item in chunk]
 
-    def _load_alone(self, request: DecodeRequest) -> Generator[_Part, None, None]:
-        """Load one file. It is blamed for the death of a worker only if a second one dies too."""
+    def _load_alone(self, request: DecodeRequest) -> _Parts:
+        """Load one file, which is blamed for the death of a worker only if a second one dies too.
+
+        The second worker starts the file again, and the parts that were passed on are skipped.
+        """
         yielded = 0
-        for _ in range(2):
+        for is_first_try in (True, False):
             try:
                 with closing(self._call([request])) as parts:
                     for part in islice(parts, yielded, None):
@@ -174,6 +201,8 @@ class DecodePool:
                 return
             except DiedError as death:
                 key, cause = request.sample.key, -(death.exit_code or 0)
+                if is_first_try:
+                    logger.warning("A decoding process died on %s. A new one tries it again.", key)
         if cause in _CRASHES:
             reason = f"it crashes the decoder: {signal.Signals(cause).name}"
             yield [LoadedSample.of(request.sample, rejection=reason)]
@@ -188,7 +217,7 @@ class DecodePool:
             "kept. Check the installation, or set `num_workers: 0`."
         )
 
-    def _call(self, requests: list[DecodeRequest]) -> Generator[_Part, None, None]:
+    def _call(self, requests: list[DecodeRequest]) -> _Parts:
         if not (self.workers and requests):
             yield from load_in_parts(requests, self._loader)
             return
