@@ -126,9 +126,7 @@ class Trial:
         self._model = model
         self._is_discrete = model.description.is_discrete
         self._exact = model.exact()
-        # Each frame of a clip counts as a sample, since a long clip takes minutes in float32.
-        frames = inputs.shape[2] if "frame" in model.description.dimensions else 1
-        self._samples = inputs[: math.ceil(model.device.samples_checked / frames)]
+        self._samples = _samples_to_check(model, inputs)
         # cuDNN caches its first choice of algorithm for a shape, even if it was not benchmarked.
         self._is_recurring = is_recurring and len(self._samples) == len(inputs)
         self._expected: Outputs | None = None
@@ -226,6 +224,16 @@ class Trial:
             errors[precision] = mode.error
             del mode  # The next mode may need its memory.
         return None, errors
+
+
+def _samples_to_check(model: LoadedModel, inputs: Tensor) -> Tensor:
+    """Return a batch's first samples. Each frame of a clip counts as a sample."""
+    if "frame" not in model.description.dimensions:
+        return inputs[: model.device.samples_checked]
+    if not model.network.is_from_factory:  # A user's model may take only the recipe's lengths.
+        # A long clip takes minutes in float32, and three latent frames pass through every layer.
+        inputs = inputs[:, :, : 1 + 2 * model.description.conventions["temporal_downsampling"]]
+    return inputs[: math.ceil(model.device.samples_checked / inputs.shape[2])]
 
 
 def candidate_precisions(model: LoadedModel, requested: Precision) -> list[str]:
