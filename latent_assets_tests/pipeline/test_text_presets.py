@@ -269,9 +269,13 @@ def test_each_of_several_captions_is_encoded_with_its_samples_control(settings, 
         assert_close(found.numpy(), edit_embeddings(pipeline, caption, controls_of(row)))
 
 
-@pytest.mark.slow
-def test_an_encoder_that_sees_controls_can_be_timed(settings, editing):
-    assert la.plan(settings, time=True).seconds > 0
+def test_a_control_that_follows_its_targets_shape_encodes_the_text_again(settings, editing):
+    settings["controls"] = {"folder": "controls", "fit": "target"}
+    before = run(settings)[0].read("text/qwen", [0])
+    Image.new("RGB", (256, 64)).save(settings["source"] / "0.jpg")
+    store, encoded = run(settings)
+    assert encoded == 1
+    assert store.read("text/qwen", [0]).shape != before.shape
 
 
 @pytest.mark.parametrize("positions", [None, "grid"])

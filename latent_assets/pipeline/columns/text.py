@@ -6,7 +6,7 @@ A sample without a caption gets the empty caption's embedding, which is also the
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, Final, cast
+from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,9 @@ from PIL import Image
 
 from latent_assets.conventions import control_input
 from latent_assets.errors import ModelError, RecipeError, UnreadableError, get_logger
-from latent_assets.media import INPUT, ImageLoader, Modality, modality_of
+from latent_assets.media import INPUT, ImageLoader, Modality
+from latent_assets.media.images.modality import Images
+from latent_assets.media.images.partners import modality_of_control
 from latent_assets.media.loading import LoadedSample
 from latent_assets.models import TextEncoder
 from latent_assets.models.text.prompts import IMAGE_MARK, Caption, CaptionWithImages
@@ -211,23 +213,17 @@ def _seen_controls(
             text.name,
         )
 
-    def cropping(own: Recipe) -> dict[str, Any]:
-        return modality_of(own).views(moments.conventions)[0].settings
-
-    inputs = tuple(control_input(control.name) for control in recipe.controls)
-    recipes = [recipe.by_input()[name] for name in inputs]
-    settings: dict[str, Any] = {
-        "controls": [
-            {"name": control.name, "fit": control.fit, **cropping(own)}
-            for control, own in zip(recipe.controls, recipes, strict=True)
-        ]
-    }
+    vae = moments.conventions
+    settings: dict[str, Any] = {"controls": []}
+    for control in recipe.controls:
+        view = modality_of_control(recipe, control).views(vae)[0]
+        settings["controls"].append({"name": control.name, "fit": control.fit, **view.settings})
     resizer = None
     if text.control_image:
-        resizing = recipe.model_copy(
-            update={"image": text.control_image, "controls": (), "mask": None}
-        )
-        settings["control_image"] = cropping(resizing)
-        resizer = cast(ImageLoader, modality_of(resizing).loader(None, moments.conventions))
-    pixels = sum((text.control_image or own.image).size ** 2 for own in recipes)
-    return SeenControls(inputs, resizer, pixels // _PIXELS_PER_IMAGE_TOKEN, settings)
+        resizing = Images(recipe.model_copy(update={"image": text.control_image, "mask": None}))
+        settings["control_image"] = resizing.views(vae)[0].settings
+        resizer = resizing.loader(None, vae)
+    sizes = ((text.control_image or recipe.image_of(each)).size for each in recipe.controls)
+    tokens = sum(size**2 for size in sizes) // _PIXELS_PER_IMAGE_TOKEN
+    inputs = tuple(control_input(control.name) for control in recipe.controls)
+    return SeenControls(inputs, resizer, tokens, settings)
