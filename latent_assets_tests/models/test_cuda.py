@@ -16,6 +16,13 @@ from latent_assets.models.runner import Runner
 from latent_assets_tests import reference, reference_networks, seeded
 from latent_assets_tests.datasets import write_files
 from latent_assets_tests.models.running import crops, encoder, run_model, vae
+from latent_assets_tests.models.video_vaes import (
+    CONFIGS,
+    moments_by_diffusers,
+    noise_clips,
+    save_video_vae,
+    video_vae,
+)
 
 pytest.importorskip("triton")
 from latent_assets_tests.models.kernel_cases import *  # noqa: F403
@@ -135,6 +142,30 @@ def test_one_compiled_graph_gives_float32_in_a_program_that_wants_tf32(tmp_path,
     assert encoded.usage.forms[0].fast_path == "torch.compile"
     expected = reference_networks.vit_tokens(weights, images[:3], 12, 256)
     assert reference.worst_error(encoded.values, expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_clips_match_the_cpu(tmp_path, name):
+    clips = noise_clips(25)  # Every class takes this length whole.
+    expected = moments_by_diffusers(save_video_vae(tmp_path, name), clips)
+    for precision, bound in {"float32": 1e-4, "auto": 1e-2}.items():
+        encoded = run_model(video_vae(tmp_path), clips, precision)
+        assert reference.worst_error(encoded.values, expected) < bound
+        assert encoded.usage.forms[0].fast_path == ("fused kernels" if "Wan" in name else None)
+
+
+def test_wans_memory_grows_only_by_the_clip_itself(tmp_path):
+    save_video_vae(tmp_path, base_dim=96)
+    encode = encoder(video_vae(tmp_path), "float16")
+
+    def peak_bytes(frames):
+        torch.cuda.reset_peak_memory_stats()
+        encode(noise_clips(frames, 128, 128, count=1))
+        return torch.cuda.max_memory_allocated()
+
+    peak_bytes(13)  # The first call also runs float32.
+    bytes_of_a_frame = 128 * 128 * 3 * 4
+    assert peak_bytes(53) - peak_bytes(13) < 40 * 6 * bytes_of_a_frame
 
 
 def test_audio_matches_the_cpu(oobleck_folder):

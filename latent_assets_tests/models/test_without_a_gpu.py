@@ -18,6 +18,7 @@ from latent_assets.recipe import TextSettings
 from latent_assets_tests import seeded
 from latent_assets_tests.datasets import REPOSITORY, call
 from latent_assets_tests.models.running import vae
+from latent_assets_tests.models.video_vaes import save_video_vae, video_vae
 
 triton = pytest.importorskip("triton")
 
@@ -72,6 +73,22 @@ def test_every_tensor_of_a_batch_is_on_the_gpu(model_and_inputs, fake_cuda):
             stored, values = to_stored(computed, storage)
             _, *summary = summarize(values, model.description)
             assert all(tensor.is_cuda for tensor in (stored, *summary))
+
+
+@pytest.mark.parametrize("name", ["Wan 2.2 5B", "HunyuanVideo", "LTX-Video", "CogVideoX"])
+def test_every_tensor_of_a_clip_is_on_the_gpu(name, fake_cuda, tmp_path):
+    save_video_vae(tmp_path, name)
+    preloaded = Preloaded(video_vae(tmp_path, {"frames": 9}))
+    with fake_cuda:
+        model = LoadedModel(preloaded, AbsentGpu())
+        clips = torch.empty(2, 9, 32, 32, 3, device="cuda").movedim(-1, 1)
+        mode = in_precision(model, clips, "float16")
+        faster = substituted(mode.body, model.network.gpu_substitutes)
+        (computed,) = model.compute(mode._replace(body=faster or mode.body), clips)
+        _, *summary = summarize(computed, model.description)
+    assert (faster is not None) == name.startswith("Wan")
+    assert (computed.shape[1:], computed.dtype) == (model.description.shape, torch.float16)
+    assert all(tensor.is_cuda for tensor in (computed, *summary))
 
 
 def test_a_tensor_left_on_the_cpu_is_noticed(fake_cuda):

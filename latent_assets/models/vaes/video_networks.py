@@ -17,6 +17,7 @@ from latent_assets.models.decoder import Decoder
 from latent_assets.models.repository import ModelFiles
 from latent_assets.models.vaes.networks import DECODING, ENCODING, fed_with_pixels, load_half
 from latent_assets.models.vaes.video import HUNYUAN_1_5
+from latent_assets.models.vaes.wan_blocks import channels_last_block, winograd_block
 from latent_assets.recipe import VaeSettings
 
 
@@ -51,7 +52,9 @@ def load_encoder(files: ModelFiles, settings: VaeSettings, conventions: Conventi
     network = fed_with_pixels(_VideoEncoder(vae, conventions).eval(), settings)
     # Compiling the whole body would unroll the loops over time and tiles for each length.
     name = next(name for name, layer in network.body.named_modules() if layer is vae.encoder)
-    return network._replace(compiled_part=name)
+    return network._replace(
+        compiled_part=name, cpu_substitutes=[winograd_block], gpu_substitutes=[channels_last_block]
+    )
 
 
 def load_decoder(files: ModelFiles, settings: VaeSettings, conventions: Conventions) -> Decoder:
