@@ -25,9 +25,11 @@ import isolation
 import measuring
 import models
 import stages
+import wan
 
 MODEL_SECTIONS = {"vae": models.compare_vaes, "features": models.compare_encoders}
 OTHER_SECTIONS = {
+    "wan": wan.compare_wan,
     "buckets": buckets.compare_buckets,
     "pipeline": stages.compare_pipelines,
     "threads": stages.compare_threads,

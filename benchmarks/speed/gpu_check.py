@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,8 +24,9 @@ import numpy as np
 import ours
 import photos
 import torch
+import wan
 from measuring import CORES, Result, in_new_process
-from networks import Dinov2, Vae
+from networks import Dinov2, Vae, Wan
 
 from latent_assets.models.device import arithmetic
 
@@ -57,12 +58,17 @@ CASES = {
     "sdxl-vae-1024": Case(Vae, True, 1024, photos.LARGE, 4, 768, "float16"),
     "dinov2-b": Case(Dinov2, False, 256, photos.IMAGENET, 64, 32_768, "float32"),
 }
+WAN_CASE, WAN_CLIPS = "wan-480", wan.Clips(count=16, frames=33, size=480)
+ALL_CASES = [*CASES, WAN_CASE]
+
+Contender = tuple[str, int, Callable[[Path], Result]]
+"""A contender has a name, a number of images, and a function that writes to a folder."""
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("gpu-check.json"), help="the results")
-    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="*", choices=ALL_CASES, default=ALL_CASES)
     parser.add_argument("--no-tests", action="store_true", help="leave out the CUDA tests")
     arguments, started = parser.parse_args(), time.monotonic()
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -78,7 +84,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(dir=_folder_in_memory()) as folder:
         print(f"The images and the results are in {folder}.", flush=True)
         for name in arguments.cases:
-            for row in _measure(_fitted(CASES[name]), Path(folder, name), deadline):
+            for row in _measure(name, Path(folder, name), deadline):
                 report["results"].append({"case": name, **row})
                 report["seconds"] = round(time.monotonic() - started)
                 arguments.json.write_text(json.dumps(report, indent=2))
@@ -115,9 +121,13 @@ def _fitted(case: Case) -> Case:
     if not ON_GPU:
         size = case.size if case.network is Dinov2 else 32
         return case._replace(size=size, batch_size=2, images=32)
+    return case._replace(images=_scaled(case.images, step=16 * case.batch_size))
+
+
+def _scaled(samples: int, step: int) -> int:
+    """Return the share of the samples that suits this GPU, as a multiple of `step`."""
     share = min(_matrix_rate() / FULL_MATRIX_RATE, 1)
-    step = 16 * case.batch_size
-    return case._replace(images=max(round(case.images * share / step), 1) * step)
+    return max(round(samples * share / step), 1) * step
 
 
 def _matrix_rate() -> float:
@@ -127,17 +137,52 @@ def _matrix_rate() -> float:
     return 2 * len(matrix) ** 3 / Timer("m @ m", globals={"m": matrix}).timeit(10).mean
 
 
-def _measure(case: Case, folder: Path, deadline: float) -> Iterator[dict[str, Any]]:
-    """Yield a row for each contender. One that fails gets a `failure`, and the others go on."""
+def _measure(name: str, folder: Path, deadline: float) -> Iterator[dict[str, Any]]:
     if time.monotonic() > deadline:
         yield {"contender": "all", "failure": "No time was left."}
         return
+    if name == WAN_CASE:
+        yield from _measure_clips(folder, deadline)
+    else:
+        yield from _measure_images(_fitted(CASES[name]), folder, deadline)
+    shutil.rmtree(folder)
+
+
+def _measure_images(case: Case, folder: Path, deadline: float) -> Iterator[dict[str, Any]]:
     paths = photos.write_jpegs(folder / "images", case.images, case.kind)
     case.network.save_seeded(folder / "weights")
     if case.overflows:
         Vae.scale_to_overflow(folder / "weights")
+
+    def error_of(images: int, values: np.ndarray) -> float:
+        return _error(case, folder, paths[:images], values)
+
+    return _rows(_contenders(case, folder, paths), error_of, folder, deadline)
+
+
+def _measure_clips(folder: Path, deadline: float) -> Iterator[dict[str, Any]]:
+    """Count each frame as an image. The clips are in memory, as a GPU machine may lack PyAV."""
+    clips = wan.Clips(count=4, frames=5, size=32)
+    if ON_GPU:
+        clips = WAN_CLIPS._replace(count=_scaled(WAN_CLIPS.count, step=4))
+    Wan.save_seeded(weights := folder / "weights")
+    frames = clips.count * clips.frames
+    contenders = [
+        (PLAIN_LOOP, frames, partial(wan.plain_loop, weights, clips)),
+        ("ours", frames, partial(wan.ours, weights, clips, "auto")),
+    ]
+    return _rows(contenders, lambda _, last: wan.error_of(weights, clips, [last]), folder, deadline)
+
+
+def _rows(
+    contenders: Iterable[Contender],
+    error_of: Callable[[int, np.ndarray], float],
+    folder: Path,
+    deadline: float,
+) -> Iterator[dict[str, Any]]:
+    """Yield a row for each contender. One that fails gets a `failure`, and the others go on."""
     rates = {}
-    for name, images, contender in _contenders(case, folder, paths):
+    for name, images, contender in contenders:
         (out := folder / "out").mkdir()
         try:
             result: Result = in_new_process(contender, out, deadline=deadline)[0]
@@ -154,19 +199,16 @@ def _measure(case: Case, folder: Path, deadline: float) -> Iterator[dict[str, An
             "images_per_second": result.rate,
             "ratio": ratio,
             "busy_percent": result.busy_percent,
-            "error": _error(case, folder, paths[:images], result.checked),
+            "error": error_of(images, result.checked),
             "gpu_megabytes": round(result.gpu_megabytes),
             "note": result.note,
         }
         if name == "ours" and ratio and result.busy_percent is not None:
             row["meets_bar"] = ratio >= RATIO_BAR and result.busy_percent >= BUSY_BAR
         yield row
-    shutil.rmtree(folder)
 
 
-def _contenders(
-    case: Case, folder: Path, paths: list[Path]
-) -> Iterator[tuple[str, int, Callable[[Path], Result]]]:
+def _contenders(case: Case, folder: Path, paths: list[Path]) -> Iterator[Contender]:
     """Yield each contender with its number of images. The first quarter of those is not timed."""
     few, load = len(paths) // 4, partial(case.network, folder / "weights")
     loop = partial(baselines.loop, load, baselines.eager, size=case.size)

@@ -41,6 +41,26 @@ class Vae(torch.nn.Module):
         save_file({n: t * (2**18 if re.match(scaled, n) else 1) for n, t in tensors.items()}, path)
 
 
+class Wan(torch.nn.Module):
+    """Wan 2.1's VAE turns clips (B, 3, F, H, W) in [0, 1] into moments."""
+
+    def __init__(self, folder: Path) -> None:
+        from diffusers import AutoencoderKLWan
+
+        super().__init__()
+        self.vae = AutoencoderKLWan.from_pretrained(folder)
+
+    def forward(self, clips: torch.Tensor) -> torch.Tensor:
+        return self.vae.encode(clips * 2 - 1).latent_dist.parameters
+
+    @staticmethod
+    def save_seeded(folder: Path) -> None:
+        from diffusers import AutoencoderKLWan
+
+        torch.manual_seed(0)
+        AutoencoderKLWan().save_pretrained(folder)
+
+
 class Dinov2(torch.nn.Module):
     """ViT-B/14 turns pixels in [0, 1] into patch tokens as REPA computes them."""
 
