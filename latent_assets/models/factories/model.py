@@ -17,7 +17,8 @@ from latent_assets.models.contract import Description, Network
 from latent_assets.models.factories.factory import ModelFactory
 from latent_assets.models.host import cache_folder
 from latent_assets.models.vaes.families import posterior_conventions
-from latent_assets.recipe import FeatureSettings, VaeSettings
+from latent_assets.models.vaes.video import describe_clips, describe_first_frames
+from latent_assets.recipe import FeatureSettings, VaeSettings, VideoSettings
 
 if TYPE_CHECKING:
     from latent_assets.models.decoder import Decoder
@@ -29,9 +30,11 @@ OutputKind = Literal["moments", "latents", "codes", "features"]
 
 
 class Probe(BaseModel):
-    """A probe records the results of a test run of the model on square images."""
+    """A probe records the results of a test run of the model on square images or clips."""
 
     image_size: int
+    frames: int | None = None
+    """The probe's clips had this length. The probe of a model for images has none."""
     kind: OutputKind
     shape: tuple[int, ...]
     """One sample is stored in this shape."""
@@ -40,15 +43,26 @@ class Probe(BaseModel):
     """The state is a digest of the module's parameters and buffers."""
     warnings: list[str]
 
+    @property
+    def temporal_downsampling(self) -> int:
+        assert self.frames
+        return max((self.frames - 1) // max(self.shape[1] - 1, 1), 1)
+
+    def latent_frames(self, frames: int) -> int:
+        return 1 + (frames - 1) // self.temporal_downsampling
+
 
 class _FactoryModel:
     description: Description
 
-    def __init__(self, factory: ModelFactory, image_size: int, is_vae: bool) -> None:
+    def __init__(
+        self, factory: ModelFactory, image_size: int, is_vae: bool, frames: int | None = None
+    ) -> None:
         self._factory = factory
-        key = digest_json([factory.settings, image_size, is_vae, _PROBE_VERSION])
+        sample = [frames, image_size] if frames else image_size
+        key = digest_json([factory.settings, sample, is_vae, _PROBE_VERSION])
         self._cached = cache_folder("probes") / f"{key}.json"
-        self._probe = self._cached_probe() or self._new_probe(image_size, is_vae)
+        self._probe = self._cached_probe() or self._new_probe(image_size, is_vae, frames)
         factory.doubt(*(f"{factory.name} {warning}" for warning in self._probe.warnings))
 
     def load(self) -> Network:
@@ -67,16 +81,25 @@ class _FactoryModel:
                 self._cached.unlink()
         return network.as_network(self._factory, module, self._probe)
 
+    def load_decoder(self) -> "Decoder":
+        if not self._probe.has_decoder:
+            raise ModelError(
+                f"the module that {self._factory.name} returns has no `decode` method."
+            )
+        from latent_assets.models.factories.network import load_decoder
+
+        return load_decoder(self._factory, is_video=bool(self._probe.frames))
+
     def _cached_probe(self) -> Probe | None:
         try:
             return Probe.model_validate_json(self._cached.read_bytes())
         except (OSError, ValueError):
             return None
 
-    def _new_probe(self, image_size: int, is_vae: bool) -> Probe:
+    def _new_probe(self, image_size: int, is_vae: bool, frames: int | None) -> Probe:
         from latent_assets.models.factories.network import run_probe
 
-        probe = run_probe(self._factory, image_size, is_vae)
+        probe = run_probe(self._factory, image_size, is_vae, frames)
         # The write is atomic as workers may race, and optional as the cache may not be writable.
         unfinished = self._cached.with_name(f"{uuid.uuid4().hex}.tmp")
         with suppress(OSError):
@@ -112,14 +135,30 @@ class FactoryVae(_FactoryModel):
             self._factory.settings, conventions, axes, shape, is_posterior=kind != "codes"
         )
 
-    def load_decoder(self) -> "Decoder":
-        if not self._probe.has_decoder:
-            raise ModelError(
-                f"the module that {self._factory.name} returns has no `decode` method."
-            )
-        from latent_assets.models.factories.network import load_decoder
 
-        return load_decoder(self._factory)
+class FactoryVideoVae(_FactoryModel):
+    """This model is a user's VAE or plain autoencoder for clips (B, 3, F, H, W)."""
+
+    def __init__(self, settings: VaeSettings, video: VideoSettings, strict: bool) -> None:
+        # The shortest clip that is no image is the cheapest one that shows the stride in time.
+        frames = next((length for length in video.frames if length > 1), 1)
+        factory = ModelFactory(settings, settings.pixel_range, strict)
+        super().__init__(factory, video.size, is_vae=True, frames=frames)
+        probe = self._probe
+        channels, latent_frames, height, _ = probe.shape
+        if frames != 1 + (latent_frames - 1) * probe.temporal_downsampling:
+            raise RecipeError(
+                f"{factory.name} turns {frames} frames into {latent_frames}, but a video VAE must "
+                "turn 1 + t n frames into 1 + n. Check that video.frames suits the model."
+            )
+        conventions = posterior_conventions(settings, channels // 2, {})
+        conventions["pixel_range"] = factory.pixel_range
+        conventions["downsampling"] = max(round(video.size / height), 1)
+        conventions["temporal_downsampling"] = probe.temporal_downsampling
+        if probe.kind == "latents":
+            conventions["deterministic"] = True
+        self.description = describe_clips(factory.settings, conventions, video)
+        self.first_frame_description = describe_first_frames(self.description, "alone")
 
 
 class FactoryEncoder(_FactoryModel):

@@ -60,8 +60,9 @@ def as_network(factory: ModelFactory, module: nn.Module, probe: Probe) -> Networ
     return Network(_ToPixelRange(*factory.pixel_range), body, "module", is_from_factory=True)
 
 
-def load_decoder(factory: ModelFactory) -> Decoder:
+def load_decoder(factory: ModelFactory, is_video: bool) -> Decoder:
     module: Any = build(factory)
+    axes, sides = (5, "F, H, W") if is_video else (4, "H, W")
 
     def decode(latents: Tensor) -> Tensor:
         with factory.code.running(f"the `decode` of {factory.name}"):
@@ -69,45 +70,48 @@ def load_decoder(factory: ModelFactory) -> Decoder:
         pixels = getattr(output, "sample", output)  # diffusers wraps the tensor in an object.
         if (
             isinstance(pixels, Tensor)
-            and pixels.ndim == 4
+            and pixels.ndim == axes
             and pixels.shape[:2] == (len(latents), 3)
         ):
             return pixels
         raise ModelError(
             f"the `decode` of {factory.name} returned {_sketch(output)} for latents "
-            f"{tuple(latents.shape)}, but must return pixels ({len(latents)}, 3, H, W)."
+            f"{tuple(latents.shape)}, but must return pixels ({len(latents)}, 3, {sides})."
         )
 
     low, high = factory.pixel_range
     return Decoder(module, (low, high), decode)
 
 
-def run_probe(factory: ModelFactory, image_size: int, is_vae: bool) -> Probe:
+def run_probe(factory: ModelFactory, image_size: int, is_vae: bool, frames: int | None) -> Probe:
     """Run the model on noise, on the CPU unless it needs a GPU."""
     try:
-        return _probe_on("cpu", factory, image_size, is_vae)
+        return _probe_on("cpu", factory, image_size, is_vae, frames)
     except FactoryError:
         if not torch.cuda.is_available():
             raise
-    return _probe_on("cuda", factory, image_size, is_vae)
+    return _probe_on("cuda", factory, image_size, is_vae, frames)
 
 
-def _probe_on(device: str, factory: ModelFactory, image_size: int, is_vae: bool) -> Probe:
-    noise = np.random.default_rng(0).random((2, 3, image_size, image_size), np.float32)
+def _probe_on(
+    device: str, factory: ModelFactory, image_size: int, is_vae: bool, frames: int | None
+) -> Probe:
+    extent = (frames, image_size, image_size) if frames else (image_size, image_size)
+    noise = np.random.default_rng(0).random((2, 3, *extent), np.float32)
     images = torch.from_numpy(noise).to(device)
 
-    def run(module: nn.Module, count: int, seed: int = 0) -> tuple[OutputKind, Tensor]:
+    def run(module: nn.Module, batch: Tensor, seed: int = 0) -> tuple[OutputKind, Tensor]:
         module.to(device)
         with torch.inference_mode(), seeded_generators(seed):
-            pixels = _ToPixelRange(*factory.pixel_range)(images[:count])
+            pixels = _ToPixelRange(*factory.pixel_range)(batch)
             return _forward(factory, module, pixels, is_vae)
 
     module = build(factory)
     state, has_decoder = digest_of_state(module), callable(getattr(module, "decode", None))
-    kind, both = run(module, 2)
-    _, alone = run(module, 1)
-    warnings = list(_doubts_about_values(kind, both, image_size))
-    if _differ(run(module, 1, seed=1)[1], alone):
+    kind, both = run(module, images)
+    _, alone = run(module, images[:1])
+    warnings = list(_doubts_about_values(kind, both, extent))
+    if _differ(run(module, images[:1], seed=1)[1], alone):
         warnings.append(
             "gives other values each time that it sees an image, so the store would keep one "
             "draw. Do not sample in `forward`. A VAE should return its mean and log-variance."
@@ -118,13 +122,21 @@ def _probe_on(device: str, factory: ModelFactory, image_size: int, is_vae: bool)
                 "gives an image other values in a batch than alone, so the stored values would "
                 "depend on the batch size. Treat each image by itself."
             )
+        if frames and frames > 1:
+            other_ending = torch.cat([images[:1, :, :-1], images[1:, :, -1:]], dim=2)
+            if torch.equal(run(module, other_ending)[1], alone):
+                warnings.append(
+                    f"ignores the last frame of a clip of {frames}, so it seems to cut clips of "
+                    "that length. Check that video.frames suits the model."
+                )
         del module  # Two copies of a large model may not fit in memory.
-        if _differ(run(build(factory, seed=1), 1)[1], alone):
+        if _differ(run(build(factory, seed=1), images[:1])[1], alone):
             warnings.append(
                 "has weights that are drawn at random. Check that the factory loads all of them."
             )
     return Probe(
         image_size=image_size,
+        frames=frames,
         kind=kind,
         shape=both.shape[1:],
         has_decoder=has_decoder,
@@ -133,13 +145,15 @@ def _probe_on(device: str, factory: ModelFactory, image_size: int, is_vae: bool)
     )
 
 
-def _doubts_about_values(kind: OutputKind, stored: Tensor, image_size: int) -> Iterator[str]:
+def _doubts_about_values(
+    kind: OutputKind, stored: Tensor, extent: tuple[int, ...]
+) -> Iterator[str]:
     if kind == "moments" and (stored.chunk(2, dim=1)[1] > 0).all():
         yield (
             "returns a pair whose second part is positive throughout, as a standard deviation "
             "is. It must be the log-variance."
         )
-    if kind == "latents" and stored.shape[1:] == (6, image_size, image_size):
+    if kind == "latents" and stored.shape[1:] == (6, *extent):
         yield (
             "returns an array of its input's shape, which looks like a reconstruction. Its "
             "`forward` must only encode."
@@ -188,6 +202,8 @@ class _CheckedBody(nn.Module):
         fits = len(shape) == len(probe.shape) and has_same_channels
         if pixels.shape[2:] == (probe.image_size, probe.image_size):
             fits = shape == probe.shape
+        elif fits and probe.frames:
+            fits = shape[1] == probe.latent_frames(pixels.shape[2])
         if kind != probe.kind or not fits:
             raise ModelError(
                 f"{self._factory.name} gave {probe.kind} stored as {probe.shape} at first, "
@@ -202,32 +218,37 @@ def _forward(
     """Return the kind of the module's output, and the output as it is stored."""
     with factory.code.running(f"the `forward` of {factory.name}"):
         output = module(pixels)
-    found = _as_vae_output(output) if is_vae else _as_features(output)
+    found = _as_vae_output(output, pixels.ndim) if is_vae else _as_features(output)
     if found and len(found[1]) == len(pixels) and found[1].numel():
         return found
     expected = "floats (B, tokens, C) or (B, C). For a map, return x.flatten(2).transpose(1, 2)"
-    if is_vae:
+    samples = "images"
+    if pixels.ndim == 5:
+        samples = "clips"
+        expected = "latents (B, C, f, h, w), or a pair of mean and log-variance of that shape"
+    elif is_vae:
         expected = (
             "latents (B, C, h, w), a pair of mean and log-variance of that shape, or integer codes "
             "with one to three axes after B"
         )
     raise ModelError(
-        f"{factory.name} returned {_sketch(output)} for images {tuple(pixels.shape)}, but must "
+        f"{factory.name} returned {_sketch(output)} for {samples} {tuple(pixels.shape)}, but must "
         f"return {expected}. Wrap the model in a module whose `forward` picks that out."
     )
 
 
-def _as_vae_output(output: Any) -> tuple[OutputKind, Tensor] | None:
+def _as_vae_output(output: Any, axes: int) -> tuple[OutputKind, Tensor] | None:
+    """Interpret the output for an input with this many axes. Only images may become codes."""
     posterior = getattr(output, "latent_dist", output)  # This is what diffusers' `encode` returns.
     if hasattr(posterior, "mean") and hasattr(posterior, "logvar"):
         output = posterior.mean, posterior.logvar
     if isinstance(output, Tensor) and not (output.is_floating_point() or output.is_complex()):
-        return ("codes", output) if 2 <= output.ndim <= 4 else None
-    if _is_floats(output, 4):
+        return ("codes", output) if axes == 4 and 2 <= output.ndim <= 4 else None
+    if _is_floats(output, axes):
         # Plain latents are stored with near-zero variance, so that any reader of moments works.
         return "latents", torch.cat([output, torch.full_like(output, LOG_VARIANCE_RANGE[0])], 1)
     match output:
-        case (mean, log_variance) if _is_floats(mean, 4) and _is_floats(log_variance, 4):
+        case (mean, log_variance) if _is_floats(mean, axes) and _is_floats(log_variance, axes):
             if mean.shape == log_variance.shape:
                 return "moments", torch.cat([mean, log_variance], 1)
     return None

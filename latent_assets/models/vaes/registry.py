@@ -7,12 +7,12 @@ from typing import Any
 from latent_assets.conventions import Conventions
 from latent_assets.errors import ModelError, RecipeError
 from latent_assets.models.contract import Vae
-from latent_assets.models.factories.model import FactoryVae
+from latent_assets.models.factories.model import FactoryVae, FactoryVideoVae
 from latent_assets.models.repository import ModelFiles, find_files, usual_weight_names
 from latent_assets.models.vaes import families
 from latent_assets.models.vaes.families import DEMO_VAE, KL, OOBLECK, DiffusersVae
 from latent_assets.models.vaes.single_file import infer_config
-from latent_assets.models.vaes.video import VIDEO_VAES, FrameByFrameVae, VideoVae, check_clips
+from latent_assets.models.vaes.video import VIDEO_VAES, FrameByFrameVae, VideoVae
 from latent_assets.models.vaes.wan_file import wan_config
 from latent_assets.recipe import VaeSettings
 from latent_assets.recipe.sections.video import VideoSettings
@@ -58,35 +58,31 @@ def find_vae(
     return family(files, config, settings, image_size)
 
 
-def find_video_vae(settings: VaeSettings, video: VideoSettings) -> VideoVae | FrameByFrameVae:
+def find_video_vae(
+    settings: VaeSettings, video: VideoSettings, strict: bool = False
+) -> VideoVae | FrameByFrameVae | FactoryVideoVae:
     """Describe the VAE of a recipe for video, and check that it takes the recipe's clips whole."""
-    choices = f"Those that work are {', '.join(VIDEO_VAES)}, and {DEMO_VAE} for a trial."
     if settings.factory:
-        raise RecipeError(
-            "the recipe is for video, but a vae.factory takes images only. "
-            f"Set vae.model. {choices}"
-        )
-    # Downloading an image VAE only to refuse it would hide the real mistake when that fails.
+        return FactoryVideoVae(settings, video, strict)
+    # The default is refused before it is downloaded, as a failed download would hide the mistake.
     if settings.model == VaeSettings().model:
-        raise RecipeError(
-            "the recipe is for video, but vae.model is the default, which encodes images. "
-            f"Use `preset: wan`, or set vae.model to a video VAE. {choices}"
-        )
+        raise _not_for_video(settings.model, KL)
     files, config = _files_and_config(settings, step=video.step or video.size)
-    found = str(config.get("_class_name"))
-    if found in VIDEO_VAES:
-        vae = VideoVae(files, settings, video)
-        check_clips(video, vae.description.conventions)
-        return vae
+    if config.get("_class_name") in VIDEO_VAES:
+        return VideoVae(files, settings, video)
     if settings.model != DEMO_VAE:
-        raise RecipeError(
-            f"the recipe is for video, but {settings.model} is of the class {found}. Set vae.model "
-            f"to a video VAE, such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers. {choices}"
-        )
+        raise _not_for_video(settings.model, config.get("_class_name"))
     if settings.tiling:
         raise RecipeError(f"vae.tiling is set, but {DEMO_VAE} has no tiles. Leave it out.")
-    check_clips(video, families.KlVae.conventions(config, settings) | {"temporal_downsampling": 1})
     return FrameByFrameVae(families.KlVae(files, config, settings, video.size), video)
+
+
+def _not_for_video(name: str, found: object) -> RecipeError:
+    return RecipeError(
+        f"the recipe is for video, but its VAE, {name}, is of the class {found}. Use "
+        f"`preset: wan`, or set vae.model to {DEMO_VAE} for a trial, or to a model of one of these "
+        f"classes: {', '.join(VIDEO_VAES)}."
+    )
 
 
 def declared_vae(settings: VaeSettings, is_audio: bool) -> Conventions:

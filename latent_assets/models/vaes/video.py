@@ -124,12 +124,12 @@ class VideoVae:
             identity["cast_pixels_first"] = True
         if settings.tiling:
             identity["tiling"] = conventions["tiling"] = True
-        self.description = _describe_clips(identity, conventions, video)
+        self.description = describe_clips(identity, conventions, video)
 
     @property
     def first_frame_description(self) -> Description:
         """Describe the moments on which the model's image-to-video pipeline is conditioned."""
-        described = _describe_first_frames(self.description, self._first_frame)
+        described = describe_first_frames(self.description, self._first_frame)
         scale = described.conventions["scaling_factor"]
         if scale and self._files.config.get(_INVERTS_SCALE):
             # CogVideoX 1.5 divides its image's latents by the factor that multiplies its clips'.
@@ -153,8 +153,8 @@ class FrameByFrameVae:
     def __init__(self, image_vae: Vae, video: VideoSettings) -> None:
         self._image_vae = image_vae
         conventions = image_vae.description.conventions | {"temporal_downsampling": 1}
-        self.description = _describe_clips(image_vae.description.settings, conventions, video)
-        self.first_frame_description = _describe_first_frames(self.description, "alone")
+        self.description = describe_clips(image_vae.description.settings, conventions, video)
+        self.first_frame_description = describe_first_frames(self.description, "alone")
 
     def load(self) -> Network:
         from latent_assets.models.vaes.video_networks import FrameByFrame
@@ -169,16 +169,26 @@ class FrameByFrameVae:
         return replace(decoder, module=FrameByFrame(decoder.module))
 
 
-def _describe_clips(
+def describe_clips(
     identity: dict[str, Any], conventions: Conventions, video: VideoSettings
 ) -> Description:
-    """Describe the moments, whose shape is that of the longest square clip."""
+    """Describe the moments, whose shape is that of the longest square clip.
+
+    Raises:
+        RecipeError: The VAE would cut or refuse one of the recipe's lengths.
+    """
     time, side = conventions["temporal_downsampling"], video.size // conventions["downsampling"]
+    for frames in video.frames:
+        if spare := (frames - 1) % time:
+            raise RecipeError(
+                f"video.frames has {frames}, but this VAE takes one frame plus a multiple of "
+                f"{time}. Use {frames - spare} or {frames - spare + time}."
+            )
     shape = 2 * conventions["latent_channels"], 1 + (max(video.frames) - 1) // time, side, side
     return Description(identity, conventions, _AXES, shape, is_posterior=True)
 
 
-def _describe_first_frames(of_clips: Description, encoded: str) -> Description:
+def describe_first_frames(of_clips: Description, encoded: str) -> Description:
     assert of_clips.shape
     channels, frames, *sides = of_clips.shape
     return replace(
@@ -187,21 +197,3 @@ def _describe_first_frames(of_clips: Description, encoded: str) -> Description:
         conventions=of_clips.conventions | {"first_frame": encoded},
         shape=(channels, frames if encoded == "padded" else 1, *sides),
     )
-
-
-def check_clips(video: VideoSettings, vae: Conventions) -> None:
-    """Raise RecipeError if the VAE would cut or refuse a length or a side of the recipe's clips."""
-    time, space = vae["temporal_downsampling"], vae["downsampling"]
-    for frames in video.frames:
-        if spare := (frames - 1) % time:
-            raise RecipeError(
-                f"video.frames has {frames}, but this VAE takes one frame plus a multiple of "
-                f"{time}. Use {frames - spare} or {frames - spare + time}."
-            )
-    for key, pixels in {"size": video.size, "step": video.step}.items():
-        if pixels and (spare := pixels % space):
-            nearest = [str(side) for side in (pixels - spare, pixels - spare + space) if side]
-            raise RecipeError(
-                f"video.{key} is {pixels}, but this VAE downsamples by {space}. "
-                f"Use {' or '.join(nearest)}."
-            )

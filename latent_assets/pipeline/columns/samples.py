@@ -38,7 +38,12 @@ from latent_assets.pipeline.columns.contract import (
     moments_of,
 )
 from latent_assets.pipeline.columns.model_pool import ModelPool
-from latent_assets.pipeline.columns.video import FIRST_FRAMES, Excerpt, first_frame_as_image
+from latent_assets.pipeline.columns.video import (
+    FIRST_FRAMES,
+    Excerpt,
+    first_frame_as_image,
+    naming_the_section,
+)
 from latent_assets.recipe import Recipe, StoredType
 from latent_assets.store import ColumnWriter
 
@@ -172,7 +177,8 @@ def vae_producers(
     if modality.is_imported:
         return _imported_producers(recipe, modality)
     if recipe.video:
-        return _video_producers(recipe, modality)
+        with naming_the_section(recipe):
+            return _video_producers(recipe, modality)
     vae = find_vae(recipe.vae, modality.image_size, recipe.image.step, strict=recipe.strict)
     storage = "int32" if vae.description.is_discrete else recipe.storage
     views = {v.column_name("moments"): v for v in modality.views(vae.description.conventions)}
@@ -183,7 +189,7 @@ def _video_producers(recipe: Recipe, modality: Modality) -> list[ColumnProducer]
     """Return the producers of the clips' moments, and then those of their first frames'."""
     assert recipe.vae
     assert recipe.video
-    vae = find_video_vae(recipe.vae, recipe.video)
+    vae = find_video_vae(recipe.vae, recipe.video, recipe.strict)
     views = modality.views(vae.description.conventions)
 
     def producers(stem: str, described: Description, statistics: str) -> list[ColumnProducer]:
@@ -209,9 +215,10 @@ def feature_producers(
 ) -> list[ColumnProducer]:
     """Return a producer for each vision encoder and each view."""
     moments = moments_of(earlier)  # The VAE decides the step of the buckets.
-    views = modality.views(moments.conventions if moments else {})
-    step = views[0].conventions.get("step")
-    found = find_feature_models(recipe.features, recipe.cropping.size, recipe.strict, step)
+    with naming_the_section(recipe):
+        views = modality.views(moments.conventions if moments else {})
+        step = views[0].conventions.get("step")
+        found = find_feature_models(recipe.features, recipe.cropping.size, recipe.strict, step)
     entries_of = Counter(model for model, _ in found)
     producers = []
     for feature, (model, described) in zip(recipe.features, found, strict=True):
