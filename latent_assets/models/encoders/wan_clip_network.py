@@ -43,10 +43,11 @@ class _HiddenStates(nn.Module):
 
 
 def load_wan_clip(files: ModelFiles, processor_config: dict[str, Any]) -> Network:
+    kind: Any = transformers.CLIPVisionModel
     with loading(files.name):
         processor = transformers.CLIPImageProcessor.from_dict(processor_config)
         # Without its last layer, the model ends with the penultimate states, which get no norm.
-        model, report = transformers.CLIPVisionModel.from_pretrained(
+        model, report = kind.from_pretrained(
             files.weights[0].parent,
             num_hidden_layers=files.config["num_hidden_layers"] - 1,
             dtype=torch.float32,
