@@ -11,11 +11,13 @@ from torch.nn import functional
 class Vae(torch.nn.Module):
     """Stable Diffusion's VAE turns pixels in [0, 1] into moments."""
 
+    class_name = "AutoencoderKL"
+
     def __init__(self, folder: Path) -> None:
-        from diffusers import AutoencoderKL
+        import diffusers
 
         super().__init__()
-        self.vae = AutoencoderKL.from_pretrained(folder)
+        self.vae = getattr(diffusers, self.class_name).from_pretrained(folder)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         return self.vae.encode(pixels * 2 - 1).latent_dist.parameters
@@ -41,17 +43,10 @@ class Vae(torch.nn.Module):
         save_file({n: t * (2**18 if re.match(scaled, n) else 1) for n, t in tensors.items()}, path)
 
 
-class Wan(torch.nn.Module):
+class Wan(Vae):
     """Wan 2.1's VAE turns clips (B, 3, F, H, W) in [0, 1] into moments."""
 
-    def __init__(self, folder: Path) -> None:
-        from diffusers import AutoencoderKLWan
-
-        super().__init__()
-        self.vae = AutoencoderKLWan.from_pretrained(folder)
-
-    def forward(self, clips: torch.Tensor) -> torch.Tensor:
-        return self.vae.encode(clips * 2 - 1).latent_dist.parameters
+    class_name = "AutoencoderKLWan"
 
     @staticmethod
     def save_seeded(folder: Path) -> None:
