@@ -260,13 +260,16 @@ def test_a_crash_anywhere_leaves_readers_the_old_or_the_new_pairs(pairs):
 
 @pytest.mark.slow
 def test_a_killed_run_is_finished_on_two_devices(pairs):
-    command = tool("latent-assets"), "run", pairs.recipe_file(shard_size=1)
+    for seed in range(10, 100):
+        files = partner_files(f"dog/{seed}", seed) | {f"images/dog/{seed}.jpg": jpeg(seed)}
+        write_files(pairs.folder, files)
+    command = tool("latent-assets"), "run", pairs.recipe_file()
     with started(*command, stderr=subprocess.DEVNULL) as run:
         wait_for(lambda: any(pairs.store.glob("columns/mask/*/00002")), step=0.002)
         run.kill()
         assert run.wait() == -signal.SIGKILL
-    report = la.run(pairs.recipe_file(shard_size=1), devices="cpu,cpu")
-    assert 0 < report.encoded["control_moments"] < 10
+    report = la.run(pairs.recipe_file(), devices="cpu,cpu")
+    assert 0 < report.encoded["control_moments"] < 100
     assert_equals_a_fresh_store(pairs)
 
 

@@ -62,7 +62,7 @@ def test_the_file_overrides_the_preset_and_options_override_both(tmp_path):
         ({"audio": {}, "features": ["dinov2-vit-s"]}, "take images only"),
         ({"cache_format": "audio-npy"}, "is for images"),
         ({"vae": {"pixel_range": [0, 255]}}, r"Use \[-1, 1\] or \[0, 1\]"),
-        ({"image": {"step": 32}}, "for `crop: bucket` only"),
+        ({"image": {"step": 32}}, "step, which is for `crop: bucket` or `crop: kohya` or .* only"),
         ({"preset": "sdxl-buckets", "cache_format": "npz"}, "for square crops only"),
         ({"captions": False, "text": {"name": "t5", "model": "x"}}, "nothing to encode"),
         ({"store": "hf://datasets/a/b"}, "only s3:// will do"),

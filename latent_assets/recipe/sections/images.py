@@ -82,11 +82,6 @@ class ImageSettings(Section):
         if changed := self.model_dump(include=unused, exclude_defaults=True):
             key = min(changed)
             crops = [f"`crop: {crop}`" for crop, keys in _KEYS_OF_CROPS.items() if key in keys]
-            if key in BUCKET_KEYS and len(crops) > 1:
-                raise ValueError(
-                    f"has {key}, which is for `crop: bucket` only, and for its variants "
-                    f"{', '.join(crops[1:])}."
-                )
             raise ValueError(f"has {key}, which is for {' or '.join(crops)} only.")
         if self.crop == "kohya" and self.buckets in ("control", "trim"):
             raise ValueError(f"has `buckets: {self.buckets}`, which is for `crop: musubi` only.")
