@@ -5,6 +5,7 @@ from latent_assets.pipeline.tallies import DuplicateTally, SampleTally
 from latent_assets.store import SampleTable
 from latent_assets_tests.cli.calling import as_json
 from latent_assets_tests.datasets import jpeg, write_files
+from latent_assets_tests.models.video_vaes import save_video_vae
 from latent_assets_tests.videos import mp4
 
 
@@ -48,13 +49,16 @@ def test_many_clips_do_not_hide_a_rejected_video_and_are_no_duplicates():
     assert duplicates.count() == 0
 
 
-def test_a_change_to_the_choice_of_clips_is_named_in_the_recipes_words(project, video_vae):
+def test_a_change_to_the_choice_of_clips_is_named_in_the_recipes_words(project):
+    vae = {"model": str(save_video_vae(project.folder / "wan"))}
     write_files(project.folder / "videos", {"a.mp4": mp4()})
     video = {"size": 32, "frames": 5, "clips": "sliding", "stride": 4}
-    project.settings |= {"source": "videos", "image": None, "video": video, "vae": video_vae}
+    project.settings |= {"source": "videos", "image": None, "video": video, "vae": vae}
     project.run()
     found = as_json("plan", project.recipe_file(video=video | {"stride": 8}))
-    assert found["columns"]["moments"]["why"] == ["1 file cut into other clips (video.stride 4 → 8)"]
+    assert found["columns"]["moments"]["why"] == [
+        "1 file cut into other clips (video.stride 4 → 8)"
+    ]
     assert found["columns"]["moments"]["encoded"] == 0
     (loss,) = found["losses"]
     assert "a.mp4#4. The recipe cuts other clips (video.stride 4 → 8)" in loss
@@ -63,7 +67,7 @@ def test_a_change_to_the_choice_of_clips_is_named_in_the_recipes_words(project, 
 
 
 def test_further_captions_and_repeats_are_reasons(project):
-    files = {f"3_cat/{n}.jpg": jpeg(n) for n in range(2)} 
+    files = {f"3_cat/{n}.jpg": jpeg(n) for n in range(2)}
     files |= {"3_cat/0.txt": b"a cat\na pet", "3_cat/1.txt": b"a kitten"}
     write_files(project.folder / "kohya", files)
     project.settings |= {"source": "kohya", "captions": {"several": "all"}, "labels": False}

@@ -16,13 +16,23 @@ from latent_assets.models.factories.model import FactoryVae
 from latent_assets_tests import reference
 from latent_assets_tests.cli.calling import as_json, invoke
 from latent_assets_tests.crashing import crashing_at
-from latent_assets_tests.datasets import call, encoded, jpeg, picture, spy, tool, write_files
+from latent_assets_tests.datasets import (
+    call,
+    encoded,
+    jpeg,
+    picture,
+    spy,
+    tool,
+    write_files,
+    write_parquet,
+)
 from latent_assets_tests.processes import started, wait_for
 from latent_assets_tests.test_factories import MINE, pooled, write_model
 from latent_assets_tests.views import same, view
 
 pytestmark = pytest.mark.usefixtures("networks_loaded_once")
 
+RESNET = {"name": "net", "model": "timm:resnet18", "input_size": 32}
 DEPTH = {"name": "depth", "folder": "depth"}
 STYLE = {"name": "style", "folder": "style", "fit": "own", "image": {"size": 48}}
 
@@ -201,6 +211,32 @@ def test_one_target_with_two_controls_is_no_duplicate(pairs):
     assert pairs.encode()[1].duplicates == 0
     write_files(pairs.folder, partner_files("dog/again", 9))
     assert pairs.encode()[1].duplicates == 1
+
+
+def test_an_alpha_mask_needs_no_vae_and_follows_its_target(project):
+    def cutout(alpha):
+        image = picture(0)
+        image.putalpha(alpha)
+        return {"cat/cutout.png": png(image)}
+
+    project.settings |= {"mask": "alpha", "vae": "none", "features": [RESNET]}
+    for alpha in (40, 80):
+        write_files(project.source, cutout(alpha))
+        project.run()
+        found = {key: np.unique(mask).tolist() for key, mask in project.by_key("mask").items()}
+        assert found == {key: [255] for key in project.files} | {"cat/cutout.png": [alpha]}
+
+
+def test_controls_come_from_a_column_of_a_parquet_file(project, vae_folder):
+    after, before = ([{"bytes": jpeg(n + first)} for n in range(4)] for first in (0, 20))
+    project.settings |= {"source": "rows", "controls": {"column": "before"}}
+    write_parquet(project.folder / "rows/0.parquet", {"after": after, "before": before})
+    project.run()
+    before[2] = {"bytes": jpeg(99)}
+    write_parquet(project.folder / "rows/0.parquet", {"after": after, "before": before})
+    assert work(project) == {"controls/control": 1}
+    expected = reference.moments(vae_folder, [reference.adm_crop(c["bytes"], 32) for c in before])
+    assert reference.worst_error(project.open().read("controls/control", range(4)), expected) < 1e-4
 
 
 def test_a_factorys_vae_is_loaded_once_for_targets_and_controls(pairs, tmp_path, monkeypatch):
