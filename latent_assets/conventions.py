@@ -35,6 +35,14 @@ def is_partner(input_name: str) -> bool:
     return input_name == MASK or is_control(input_name)
 
 
+def partner_name(input_name: str) -> str:
+    """Return what a message calls a partner: `mask`, `control depth`, or by default `control`."""
+    if input_name == MASK:
+        return "mask"
+    name = input_name.partition("/")[2]
+    return name if name == "control" else f"control {name}"
+
+
 def in_view(view: str, name: str) -> str:
     """Return the name that a column, or statistics, have in a view: `views/large/moments`."""
     return name if view == MAIN_VIEW else f"views/{view}/{name}"

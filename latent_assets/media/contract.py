@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple, Protocol, runtime_checka
 
 from numpy.typing import NDArray
 
-from latent_assets.conventions import MAIN_VIEW, MASK, Conventions
+from latent_assets.conventions import MAIN_VIEW, Conventions, partner_name
 from latent_assets.errors import UnreadableError
 from latent_assets.sources import FileTypes, Listing
 
@@ -111,8 +111,7 @@ def naming_the_partner(input_name: str) -> Iterator[None]:
     try:
         yield
     except UnreadableError as reason:
-        partner = "mask" if input_name == MASK else f"control {input_name.partition('/')[2]}"
-        raise UnreadableError(f"its {partner} is unusable: {reason}") from None
+        raise UnreadableError(f"its {partner_name(input_name)} is unusable: {reason}") from None
 
 
 class View(NamedTuple):

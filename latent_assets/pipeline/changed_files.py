@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from latent_assets.conventions import MASK
+from latent_assets.conventions import partner_name
 from latent_assets.store import SampleTable
 
 
@@ -75,8 +75,7 @@ def _kinds_of_change(was: Row, row: Row, partners: Sequence[str]) -> list[str]:
             kinds.append("relabelled")
         for name, old, new in zip(partners, was.partners, row.partners, strict=True):
             if old != new:
-                partner = "mask" if name == MASK else f"control ({name.partition('/')[2]})"
-                kinds.append(f"with a changed {partner}")
+                kinds.append(f"whose {partner_name(name)} changed")
     if (was.caption, was.further_captions) != (row.caption, row.further_captions):
         kinds.append("recaptioned")
     if was.repeats != row.repeats:

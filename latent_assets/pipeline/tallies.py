@@ -63,7 +63,9 @@ class SampleTally:
         for key, reason in table.rejects.items():
             cause = reason.partition(":")[0]
             self.rejects[cause] += 1
-            self._first_reject.setdefault(cause, key)
+            # For a partner, the cause says only which one is unusable, and the rest says why.
+            shown = reason if table.partner_hashes else cause
+            self._first_reject.setdefault(cause, f"{key} ({shown})")
 
     def buckets_of_views(self) -> dict[str, dict[str, int]]:
         """Return the buckets of each further view that has any, with the fullest first."""
@@ -73,7 +75,7 @@ class SampleTally:
         """Say why the samples cannot be published, if there are none or too many are rejected."""
         rejected, causes = self.rejects.total(), self.rejects.most_common()
         inputs = self.samples + rejected - self._further_clips
-        reasons = abridge((f"{n:,} like {self._first_reject[why]} ({why})" for why, n in causes), 3)
+        reasons = abridge((f"{n:,} like {self._first_reject[why]}" for why, n in causes), 3)
         if not self.samples:
             cause = f"every sample was rejected: {reasons}" if inputs else "it holds no samples"
             return f"the source gives nothing to publish, as {cause}."

@@ -50,7 +50,8 @@ def test_many_clips_do_not_hide_a_rejected_video_and_are_no_duplicates():
 
 
 def test_a_change_to_the_choice_of_clips_is_named_in_the_recipes_words(project):
-    vae = {"model": str(save_video_vae(project.folder / "wan"))}
+    save_video_vae(project.folder / "wan")
+    vae = {"model": "./wan"}
     write_files(project.folder / "videos", {"a.mp4": mp4()})
     video = {"size": 32, "frames": 5, "clips": "sliding", "stride": 4}
     project.settings |= {"source": "videos", "image": None, "video": video, "vae": vae}

@@ -146,7 +146,7 @@ def test_a_changed_partner_is_named_and_only_it_is_encoded(pairs):
     assert (plan(pairs)["changes"], work(pairs)) == ([], {})
     write_files(pairs.folder, {"depth/cat/5.png": png(picture(5))})
     found = plan(pairs)
-    assert found["changes"] == ["1 file with a changed control (depth)"]
+    assert found["changes"] == ["1 file whose control depth changed"]
     assert found["columns"]["controls/depth"]["why"] == found["changes"]
     assert {name for name, column in found["columns"].items() if column["encoded"]} == {
         "controls/depth"
@@ -154,7 +154,7 @@ def test_a_changed_partner_is_named_and_only_it_is_encoded(pairs):
     assert work(pairs) == {"controls/depth": 1}
 
     write_files(pairs.folder, {"masks/dog/7.png": png(Image.new("L", picture(7).size, 99))})
-    assert plan(pairs)["changes"] == ["1 file with a changed mask"]
+    assert plan(pairs)["changes"] == ["1 file whose mask changed"]
     assert work(pairs) == {}
     assert (pairs.by_key("mask")["dog/7.jpg"] == 99).all()
 
@@ -198,7 +198,7 @@ def test_a_sample_with_a_wrong_partner_is_rejected_until_that_is_mended(pairs):
     pairs.run()
     assert f"is 50x40, but its target is {width}x{height}" in pairs.open().rejects["cat/2.jpg"]
     (pairs.folder / "masks/dog/6.png").unlink()
-    with pytest.raises(RunError, match=r"2 of 10 samples are rejected.*dog/6\.jpg \(its mask"):
+    with pytest.raises(RunError, match=r"2 of 10 .*dog/6\.jpg \(its mask is unusable: there is no"):
         pairs.run()
     write_files(pairs.folder, partner_files("dog/6", 6) | {"depth/cat/2.png": sound})
     assert work(pairs) == {"moments": 1, "controls/depth": 1, "controls/style": 1}
@@ -229,7 +229,7 @@ def test_an_alpha_mask_needs_no_vae_and_follows_its_target(project):
 
 def test_controls_come_from_a_column_of_a_parquet_file(project, vae_folder):
     after, before = ([{"bytes": jpeg(n + first)} for n in range(4)] for first in (0, 20))
-    project.settings |= {"source": "rows", "controls": {"column": "before"}}
+    project.settings |= {"source": "rows", "controls": {"column": "before", "fit": "target"}}
     write_parquet(project.folder / "rows/0.parquet", {"after": after, "before": before})
     project.run()
     before[2] = {"bytes": jpeg(99)}

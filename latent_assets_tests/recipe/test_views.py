@@ -41,7 +41,10 @@ def test_a_recipe_without_views_is_recorded_without_the_key(tmp_path, empty):
         ("views: {large: }", "views.large is empty"),
         ("views: {large: {sise: 512}}", "views.large has an unknown key 'sise'. Did you mean"),
         ("views: {large: {size: 0}}", "views.large.size is 0"),
-        ("views: {large: {step: 64}}", "views.large has step, which is for `crop: bucket` or `crop"),
+        (
+            "views: {large: {step: 64}}",
+            "views.large has step, which is for `crop: bucket` or `crop",
+        ),
         ("views: {a/moments: {size: 8}}", "views has the name 'a/moments'"),
         ("views: {..: {size: 8}}", "views has the name"),
         (f"views: {{{'a' * 32}: {{size: 8}}}}", "Use up to 30 letters"),

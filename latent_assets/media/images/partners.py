@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from latent_assets.conventions import MAIN_VIEW, MASK, Conventions, control_input
+from latent_assets.conventions import MAIN_VIEW, MASK, Conventions, control_input, partner_name
 from latent_assets.errors import RecipeError, UnreadableError
 from latent_assets.media.contract import INPUT, Decoded, Loader, naming_the_partner
 from latent_assets.media.images.corrections import is_deep_grey, to_eight_bits, turn_to_upright
@@ -142,7 +142,8 @@ def naming_the_control(control: ControlSettings) -> Iterator[None]:
     try:
         yield
     except RecipeError as error:
-        raise RecipeError(f"for the control {control.name}, {error}") from None
+        name = partner_name(control_input(control.name))
+        raise RecipeError(f"for the {name}, {error}") from None
 
 
 def _red_channel(stored: Image.Image) -> Image.Image:
