@@ -62,7 +62,7 @@ def test_a_change_to_the_choice_of_clips_is_named_in_the_recipes_words(project):
     ]
     assert found["columns"]["moments"]["encoded"] == 0
     (loss,) = found["losses"]
-    assert "a.mp4#4. The recipe cuts other clips (video.stride 4 → 8)" in loss
+    assert "a.mp4#4, a.mp4#12. The recipe cuts other clips (video.stride 4 → 8)" in loss
     found = as_json("plan", project.recipe_file(video=video | {"fps": 12}))
     assert found["columns"]["moments"]["why"] == ["video.fps 16.0 → 12.0"]
 
