@@ -84,7 +84,7 @@ def list_source(
 
 
 class _Lister:
-    """A lister takes a source through the steps: walking, labels, captions and the description."""
+    """A lister takes a source through the walk, partners, labels, captions and the description."""
 
     def __init__(
         self, source: Sequence[str], split: str | None, store: str, options: SourceOptions
@@ -113,25 +113,15 @@ class _Lister:
         context = SourceContext(self._root, self._options, Classes(()), bases=bases)
         if LOOSE in walk.kinds() and not is_repa:
             walk.add_annotations_around(self._parts, self._subfolder)
-        if is_repa and options.partners:
-            raise RecipeError(
-                "the source is a REPA dataset, whose cropped images cannot have controls or a "
-                "mask. Name the original images as the source."
-            )
-        switched_off, doubts = list[str](), dict[str, Doubt]()
-        if options.repeats and not is_repa:
-            switched_off = _leave_out_switched_off(context, walk)
-        if options.partners:
-            finder = PartnerFinder(context, walk, self._paths, self._store)
-            context = replace(context, partner_files=finder.find())
-            if doubt := finder.unread_partners(context.partner_files):
-                doubts["unread-partners"] = doubt
+        uses_repeats = options.repeats and not is_repa
+        switched_off = _leave_out_switched_off(context, walk) if uses_repeats else []
+        context, doubts = self._with_partners(context, walk, is_repa)
         names = walk.take_names()
         files = {
             kind: [prefix + name for prefix, some in by_prefix.items() for name in some]
             for kind, by_prefix in names.items()
         }
-        if options.repeats and not is_repa:
+        if uses_repeats:
             context = replace(context, numbered_bases=repeats.numbered_bases(context, names[LOOSE]))
             repeats.repeats_of(context, names[LOOSE])  # A number over the limit is refused at once.
         inventory = Inventory(context, {} if is_repa else names[LOOSE], others=walk.others)
@@ -149,6 +139,22 @@ class _Lister:
         description = describing.describe(inventory, counts, walk.excluded, switched_off)
         context = replace(inventory.context, description=description)
         return Listing(context, files, walk.dead_links, walk.passed_over_tables)
+
+    def _with_partners(
+        self, context: SourceContext, walk: Walk, is_repa: bool
+    ) -> tuple[SourceContext, dict[str, Doubt]]:
+        """Find the loose samples' controls and masks, and take those out of the walk."""
+        if not self._options.partners:
+            return context, {}
+        if is_repa:
+            raise RecipeError(
+                "the source is a REPA dataset, whose cropped images cannot have controls or a "
+                "mask. Name the original images as the source."
+            )
+        finder = PartnerFinder(context, walk, self._paths, self._store)
+        found = finder.find()
+        doubt = finder.unread_partners(found)
+        return replace(context, partner_files=found), {"unread-partners": doubt} if doubt else {}
 
     def _pair_repa_files(self, inventory: Inventory, files: Sequence[str]) -> list[str]:
         _refuse_unused_columns(self._options, has_tables=False)

@@ -43,6 +43,7 @@ class SourceFile:
     path: str
     status: bytes
     listed_as: ObjectInfo | None = None
+    """A remote file keeps its details, since asking the Hub again would list its whole folder."""
 
     @classmethod
     def below(cls, folder: SourcePath, name: str, status: bytes) -> Self:
@@ -100,7 +101,6 @@ class SourceFile:
 
     def _download(self) -> AbstractContextManager[BinaryIO]:
         try:
-            # Asking the Hub for one file's details would list its whole folder.
             info = self.listed_as or storage_of(self.path).head(self.path)
             with io.BufferedReader(ObjectReader(self.path, info)) as file:
                 content = videos.hold_video(info.size, chunks_of(file))

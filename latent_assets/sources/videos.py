@@ -111,9 +111,9 @@ def hold_member(member: Member, archive: SourcePath, status: bytes) -> Content:
     """Keep a video in an archive for a worker, which reads it in place if it can."""
     if member.read is None:
         return member.bytes_or_error()
-    if not (member.locate and isinstance(archive, Path)) or contract.video_size_problem(
-        member.size
-    ):
+    if problem := contract.video_size_problem(member.size):
+        return UnreadableError(problem)
+    if not (member.locate and isinstance(archive, Path)):
         return hold_video(member.size, member.read())
     try:
         return StoredVideo(str(archive), status, member.locate())

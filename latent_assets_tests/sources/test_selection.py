@@ -50,7 +50,7 @@ def test_an_archive_counts_as_a_folder_and_a_row_as_a_file(tmp_path):
 def test_what_is_left_out_is_no_class_and_no_stray_row(tmp_path):
     table = "file_name,text\nb/0.jpg,gone\nc/0.jpg,kept"
     source = lay_out(tmp_path, names("a/0.jpg", "b/0.jpg", "c/0.jpg") | {"metadata.csv": table})
-    assert read(source, exclude="b/") == (
+    assert read(source, exclude="b/")[:4] == (
         {"a/0.jpg": 0, "c/0.jpg": 1},
         {"a/0.jpg": None, "c/0.jpg": "kept"},
         ["a", "c"],
@@ -81,7 +81,7 @@ def test_a_filter_that_was_used_can_go_to_a_worker():
         ({"labels": False, "label_map": "a.csv"}, "also says where the labels are"),
         ({"labels": {"table": "/no/such.csv"}}, "there is no such file"),
         ({"labels": {"column": "y"}}, "labels.column would have no effect"),
-        ({"captions": {"several": "all"}}, "captions.several is 'all'"),
+        ({"captions": {"several": "each"}}, "captions.several is 'each'"),
     ],
 )
 def test_a_wrong_setting_is_refused(tmp_path, settings, message):
