@@ -7,6 +7,7 @@ from latent_assets.pipeline import STAGES
 from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.columns.samples import SampleProducer
+from latent_assets.pipeline.columns.text import CaptionProducer
 from latent_assets_tests.datasets import jpeg, npy, write_files
 
 T5 = {"name": "t5", "model": "google-t5/t5-small", "max_length": 8}
@@ -30,6 +31,7 @@ CASES = {
     "moments_flip": ({"image": {"size": 32, "flip": True}}, image),
     "features/net": ({"features": [RESNET]}, image),
     "text/t5": ({"text": [T5]}, captioned),
+    "text_mask/t5": ({"text": [T5 | {"padded": True, "text_mask": True}]}, captioned),
     "controls/control": ({"controls": "partners"}, image),
     "mask": ({"mask": "partners"}, image),
     "moments": ({"cache_format": "edm2", "vae": {"model": "builtin:tiny"}}, cached),
@@ -51,8 +53,9 @@ def test_every_stage_and_every_class_has_a_case(tmp_path, project):
         project.folder, project.settings = tmp_path / str(number), dict(settings)
         producers.append(fill(project, column, [0]))
     assert {producer.stage for producer in producers} == set(STAGES)
-    classes = {*ColumnProducer.__subclasses__(), *SampleProducer.__subclasses__()}
-    assert set(map(type, producers)) == classes - {SampleProducer}
+    bases = {ColumnProducer, SampleProducer, CaptionProducer}
+    classes = {subclass for base in bases for subclass in base.__subclasses__()}
+    assert set(map(type, producers)) == classes - bases
 
 
 @pytest.mark.parametrize("column", CASES)

@@ -5,7 +5,7 @@ import warnings
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import PIL
 from PIL import Image, UnidentifiedImageError
@@ -33,15 +33,24 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG200
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
 
 
-class Picture(NamedTuple):
+class _PictureFields(NamedTuple):
     image: Image.Image
     would_differ: str | None = None
     """If the image was not corrected, this text says why a viewer shows something else."""
     margins: Margins = NO_MARGINS
+
+
+class Picture(_PictureFields):
+    """A picture is a decoded image. Callers unpack its three fields, so the rest are attributes."""
+
     stored: Image.Image | None = None
     """This is the image as Pillow loaded it, before it was converted or corrected."""
     reduction: int = 1
     """A JPEG was decoded at its size divided by this number."""
+
+    def made_from(self, stored: Image.Image, reduction: int = 1) -> Self:
+        self.stored, self.reduction = stored, reduction
+        return self
 
     @property
     def full_size(self) -> tuple[int, int]:
@@ -111,9 +120,10 @@ def _decode(data: bytes, info: dict[str, Any], corrected: bool, side_needed: int
             image.load()
             if corrected:
                 keyed = with_exact_colour_key(image, data)
-                return Picture(as_viewed(keyed), None, margins.as_viewed(image), keyed, reduction)
+                viewed = Picture(as_viewed(keyed), None, margins.as_viewed(image))
+                return viewed.made_from(keyed, reduction)
             plain = image if image.mode == "RGB" else image.convert("RGB")
-            return Picture(plain, _would_differ(image, data), margins, image, reduction)
+            return Picture(plain, _would_differ(image, data), margins).made_from(image, reduction)
     except UnidentifiedImageError:
         raise _RefusedError(_describe_unknown(data)) from None
     except Image.DecompressionBombError:
@@ -144,7 +154,7 @@ def _convert_in_memory(image: Image.Image, corrected: bool) -> Picture:
         raise UnreadableError("the image has no pixels")
     try:
         image.load()
-        return Picture(as_viewed(image) if corrected else image.convert("RGB"), stored=image)
+        return Picture(as_viewed(image) if corrected else image.convert("RGB")).made_from(image)
     except (AssertionError, OSError, ValueError) as error:  # Pillow asserts that a file is open.
         raise UnreadableError(f"the image is closed or damaged ({error!r})") from None
 

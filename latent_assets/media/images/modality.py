@@ -100,7 +100,7 @@ class ImageLoader(Loader):
             return picture
         if self.settings.crop == "musubi" and stored.mode != "RGBA":
             return picture  # musubi converts the other modes to RGB first.
-        return picture._replace(image=stored.convert("RGBA"))
+        return Picture(stored.convert("RGBA"))
 
 
 def _without_alpha(pixels: Pixels) -> Pixels:
