@@ -109,11 +109,11 @@ def test_a_text_to_image_model_learns_what_its_captions_describe(tmp_path):
     assert len(open_store(folder / "images.zarr").rows_by_shape("moments")) == 3
 
     launch = tool("accelerate"), "launch", "--cpu"
-    result = call(*launch, "train.py", "images.zarr", "--steps", 300, cwd=folder)
+    result = call(*launch, "train.py", "images.zarr", cwd=folder)
     assert result.returncode == 0, result.stderr
     losses = np.array(re.findall(r"loss (\S+)", result.stdout), float)
-    assert len(losses) == 6
-    assert losses[-1] < 0.6 * losses[0]
+    assert len(losses) == 16
+    assert losses[-1] < 0.4 * losses[0]
 
     def thumbnail(image):
         return np.asarray(image.resize((2, 2), Image.Resampling.BOX), float)

@@ -131,8 +131,8 @@ class SampleMetadata:
 
 
 def _as_crops(boxes: list[list[int]]) -> NDArray[np.int32]:
-    """Return (rows, 7): the image's height and width, the bucket's, and three margins.
+    """Return the crop boxes as an array (rows, 7).
 
-    The margins are the top, the left and the right one.
+    A box has the image's height and width, the bucket's, and the top, left and right margins.
     """
     return np.array(boxes, np.int32).reshape(-1, 7)

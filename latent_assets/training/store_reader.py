@@ -117,7 +117,7 @@ class StoreReader:
         return height // self.transform.fold, width // self.transform.fold
 
     def read_audio(self, row: int, random: Randomness) -> dict[str, Any]:
-        """Return the fields of a random window of one clip. A shorter clip is padded with zeros."""
+        """Return the fields of a random window of an audio clip, which zeros pad if it is short."""
         column = self.columns.by_role[MOMENTS]
         total = self.store.stored_shape(column.stored.name, row)[-1]
         length = self.window or total
