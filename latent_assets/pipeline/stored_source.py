@@ -50,6 +50,8 @@ class StoredSource:
         tables = [
             key for key in ("labels", "captions") if getattr(getattr(recipe, key), "table", None)
         ]
+        if any(partner.column for partner in recipe.partners.values()):
+            tables = []  # The table also says where the partners' pixels are.
         if tables:
             columns = recipe.columns.model_copy(update={"caption": None, "label": None})
             recipe = recipe.model_copy(update={**dict.fromkeys(tables, False), "columns": columns})
