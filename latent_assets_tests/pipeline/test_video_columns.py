@@ -14,9 +14,9 @@ from PIL import Image
 from latent_assets import LatentDataset
 from latent_assets.errors import ModelError, RecipeError
 from latent_assets.media import INPUT
-from latent_assets.recipe import load_recipe
 from latent_assets_tests import reference
 from latent_assets_tests.datasets import Project, jpeg, write_files
+from latent_assets_tests.language_models import save_language_model
 from latent_assets_tests.models.video_vaes import (
     moments_by_diffusers,
     noise_clips,
@@ -139,20 +139,15 @@ def test_buckets_that_do_not_suit_the_vae_are_refused(project, video, message):
         project.prepared(video={"size": 64, "frames": 9} | video)
 
 
-def test_the_preset_suits_wans_vae(project):
-    save_video_vae(project.folder / "vae")
-    settings = {"preset": "wan", "source": "videos", "store": "store.zarr"}
-    assert [(text.name, text.style) for text in load_recipe(None, settings).text] == [
-        ("umt5", "wan")
-    ]
-    prepared = project.prepared(preset="wan", video=None, text=[])
-    assert prepared.loader.load(Image.new("RGB", (1920, 1080))).arrays[INPUT].shape == (
-        1,
-        480,
-        848,
-        3,
-    )
-    assert prepared.producers[0].description.shape == (32, 21, 80, 80)
+def test_the_preset_takes_both_models_from_one_pipeline(project):
+    save_video_vae(project.folder / "pipeline/vae")
+    save_language_model(project.folder / "pipeline", "umt5")
+    write_files(project.folder / "videos", {"long.txt": b"a pan"})
+    project.settings |= {"preset": "wan", "preset_model": "./pipeline", "vae": None, "video": None}
+    wide = project.prepared().loader.load(Image.new("RGB", (1920, 1080)))
+    assert wide.arrays[INPUT].shape == (1, 480, 848, 3)
+    assert project.run(video={"size": 32, "frames": [1, 5]})[0] == 3
+    assert list(project.open().columns) == ["moments", "text/umt5"]
 
 
 FACTORY = """\
