@@ -4,6 +4,7 @@ import io
 from types import SimpleNamespace
 
 import av
+import cv2
 import diffusers
 import numpy as np
 import pytest
@@ -117,6 +118,19 @@ def test_wans_clip_sees_each_first_frame_as_in_the_pipeline(project):
         assert stored[key].shape == (257, 16)
         assert reference.worst_error([stored[key]], expected) < 1e-5
     assert project.open().token_grid("features/wan-clip", 0) == (16, 16)
+
+
+def test_wans_original_clip_resizes_without_antialiasing(project):
+    pipeline = save_image_encoder(project.folder / "i2v")
+    feature = {"name": "wan-clip-original", "weights": "./i2v"}
+    project.settings |= {"vae": "none", "features": [feature]}
+    project.run()
+    stored, processor = project.by_key("features/wan-clip-original"), pipeline.image_processor
+    for key, clip in clips_of(project).items():
+        resized = cv2.resize(np.float32(clip[0] / 255), (224, 224), interpolation=cv2.INTER_CUBIC)
+        fed = torch.tensor((resized - processor.image_mean) / processor.image_std).float()
+        states = pipeline.image_encoder(fed.permute(2, 0, 1)[None], output_hidden_states=True)
+        assert reference.worst_error([stored[key]], states.hidden_states[-2].detach()) < 1e-4
 
 
 def test_a_pipeline_without_an_image_encoder_is_refused(project):

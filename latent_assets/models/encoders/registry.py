@@ -15,7 +15,7 @@ from latent_assets.errors import ModelError, RecipeError, get_logger, suggest
 from latent_assets.hashing import digest_json
 from latent_assets.models.contract import Description, Model, Network, require_multiple
 from latent_assets.models.encoders.families import ENCODERS, Encoder, Pixels
-from latent_assets.models.encoders.wan_clip import WAN_CLIP, WanClip
+from latent_assets.models.encoders.wan_clip import WAN_CLIP, WAN_CLIP_ORIGINAL, WanClip
 from latent_assets.models.factories.model import FactoryEncoder
 from latent_assets.models.repository import ModelFiles, find_files
 from latent_assets.recipe import FeatureOutput, FeatureSettings
@@ -265,12 +265,12 @@ def _find_patch_model(feature: FeatureSettings, image_size: int, strict: bool) -
     name = feature.model or feature.name
     if name.startswith(_TIMM):
         return TimmModel(name.removeprefix(_TIMM), feature.weights, feature.input_size)
-    if name == WAN_CLIP:
+    if name in (WAN_CLIP, WAN_CLIP_ORIGINAL):
         if feature.input_size:
             raise RecipeError(f"input_size is for {_TIMM} models. That of {name} is in its config.")
-        return WanClip(feature.weights)
+        return WanClip(name, feature.weights)
     if name not in FEATURE_MODELS:
-        hint = suggest(name, [*FEATURE_MODELS, WAN_CLIP, f"{_TIMM}NAME"])
+        hint = suggest(name, [*FEATURE_MODELS, WAN_CLIP, WAN_CLIP_ORIGINAL, f"{_TIMM}NAME"])
         raise RecipeError(f"features names the encoder {name!r}. {hint}")
     if feature.input_size:
         raise RecipeError(f"input_size is for {_TIMM} models. That of {name} follows image.size.")

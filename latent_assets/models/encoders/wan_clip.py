@@ -1,6 +1,7 @@
 """This module describes the CLIP encoder on which Wan 2.1's image-to-video model is conditioned.
 
 The encoder comes from a diffusers pipeline, and is fed by that pipeline's own image processor.
+`wan-clip-original` resizes as musubi-tuner's copy of Wan's own code does, with no antialiasing.
 """
 
 from importlib.util import find_spec
@@ -16,7 +17,7 @@ from latent_assets.models.repository import (
     usual_weight_names,
 )
 
-WAN_CLIP = "wan-clip"
+WAN_CLIP, WAN_CLIP_ORIGINAL = "wan-clip", "wan-clip-original"
 
 # Bump this version when a code change alters the computed values.
 _CODE_VERSION = 1
@@ -31,13 +32,14 @@ _ARCHITECTURE = (
 class WanClip:
     """This model gives the penultimate hidden states, which are (257, 1280) for the ViT-H."""
 
-    def __init__(self, weights: str | None) -> None:
+    def __init__(self, name: str, weights: str | None) -> None:
+        self._name = name
         if not find_spec("transformers"):
-            raise RecipeError(f"{WAN_CLIP} needs the extra latent-assets[text]. Install it.")
+            raise RecipeError(f"{name} needs the extra latent-assets[text]. Install it.")
         location = weights or _PUBLISHED
         if Path(location).is_absolute() and Path(location).is_file():
             raise RecipeError(
-                f"the weights of {WAN_CLIP} are the file {location}. Name a pipeline that has the "
+                f"the weights of {name} are the file {location}. Name a pipeline that has the "
                 f"folders image_encoder and image_processor, such as {_PUBLISHED}."
             )
         names = usual_weight_names("model.safetensors", "pytorch_model.bin", variant=None)
@@ -51,7 +53,7 @@ class WanClip:
         config = {key: files.config[key] for key in _ARCHITECTURE}
         side = config["image_size"] // config["patch_size"]
         settings = {
-            "architecture": WAN_CLIP,
+            "architecture": name,
             "config": config,
             "processor": self._processor,
             "weights": files.digest(),
@@ -61,7 +63,7 @@ class WanClip:
             "model": location,
             "revision": files.commit,
             "family": "clip",
-            "encoder": WAN_CLIP,
+            "encoder": name,
             "pixel_range": [0, 1],
             "tokens": "the class token, and then patches in row-major order, before the last layer",
             "output": "class_and_patches",
@@ -73,4 +75,4 @@ class WanClip:
     def load(self) -> Network:
         from latent_assets.models.encoders.wan_clip_network import load_wan_clip
 
-        return load_wan_clip(self._files, self._processor)
+        return load_wan_clip(self._files, self._processor, self._name == WAN_CLIP_ORIGINAL)

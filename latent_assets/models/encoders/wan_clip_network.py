@@ -32,6 +32,20 @@ class _Processed(nn.Module):
         return fed.to(pixels.device)
 
 
+class _Interpolated(nn.Module):
+    """This layer squeezes the whole frame into the model's square, without antialiasing."""
+
+    def __init__(self, processor: Any, side: int) -> None:
+        super().__init__()
+        self._side = side
+        self.mean = nn.Buffer(torch.tensor(processor.image_mean).view(3, 1, 1))
+        self.std = nn.Buffer(torch.tensor(processor.image_std).view(3, 1, 1))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        resized: Tensor = nn.functional.interpolate(pixels, self._side, mode="bicubic")
+        return (resized - self.mean) / self.std
+
+
 class _HiddenStates(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -42,7 +56,9 @@ class _HiddenStates(nn.Module):
         return states
 
 
-def load_wan_clip(files: ModelFiles, processor_config: dict[str, Any]) -> Network:
+def load_wan_clip(
+    files: ModelFiles, processor_config: dict[str, Any], is_original: bool
+) -> Network:
     kind: Any = transformers.CLIPVisionModel
     with loading(files.name):
         processor = transformers.CLIPImageProcessor.from_dict(processor_config)
@@ -56,4 +72,6 @@ def load_wan_clip(files: ModelFiles, processor_config: dict[str, Any]) -> Networ
     if missing := report["missing_keys"]:
         raise misfit(files.name, f"missing: {abridge(sorted(missing), 3)}")
     body = _HiddenStates(model).eval().requires_grad_(False)
-    return Network(_Processed(processor), body, cpu_substitutes=[faster_linear])
+    side = files.config["image_size"]
+    prepare = _Interpolated(processor, side) if is_original else _Processed(processor)
+    return Network(prepare, body, cpu_substitutes=[faster_linear])
