@@ -6,10 +6,10 @@ from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
-from latent_assets.pipeline.columns.passes import in_passes
 from latent_assets.errors import DamagedStoreError, SourceUnavailableError, get_logger
 from latent_assets.models import Usage
 from latent_assets.pipeline.columns.contract import ColumnProducer, Stage
+from latent_assets.pipeline.columns.passes import in_passes
 from latent_assets.pipeline.fleet.placement import Placement
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reports import Observer, ShardFailure, ShardReport

@@ -5,8 +5,8 @@ from contextlib import ExitStack, nullcontext
 from functools import cached_property
 
 from latent_assets.pipeline.columns.contract import ColumnProducer
-from latent_assets.pipeline.columns.passes import in_passes
 from latent_assets.pipeline.columns.model_pool import ModelPool
+from latent_assets.pipeline.columns.passes import in_passes
 from latent_assets.pipeline.estimate.sizing import SizeEstimate
 from latent_assets.pipeline.fleet import Fleet, LocalSlot, local_slots, ray_slots
 from latent_assets.pipeline.prepared import PreparedRecipe
