@@ -145,6 +145,15 @@ def test_anamorphic_pixels_are_widened(name):
     assert_like_ffmpeg(data, {0: clip.arrays[INPUT]}, pixel_aspect=1.5)
 
 
+def test_the_stream_or_the_container_may_state_the_shape_of_the_pixels():
+    data = mp4(1, "-vf setsar=3/2", size="64x64").replace(b"pasp", b"free")
+    width = data.index(b"tkhd") + 80
+    only_in_the_stream = data[:width] + (64 << 16).to_bytes(4) + data[width + 4 :]
+    overridden = made(f"{pattern('64x64')} {H264} a.mp4", "-i a.mp4 -c copy -aspect 3:2 b.mp4")
+    for video in only_in_the_stream, overridden:
+        assert next(each_clip(video)).decoded.frame[:2] == (64, 96)
+
+
 def test_anamorphic_pixels_are_widened_before_they_are_turned():
     data = with_matrix(made(f"{pattern('64x64')} -vf setsar=3/2 {H264} a.mp4"), 0, 1, -1, 0)
     assert next(each_clip(data)).decoded.frame[:4] == (96, 64, 56, 40)
@@ -382,7 +391,7 @@ def test_a_playlist_is_not_followed(playlist, tmp_path, monkeypatch):
         clips_of(playlist.encode())
     with (
         pytest.raises(UnreadableError),
-        containers.open_track(io.BytesIO(playlist.encode()), "mp4", decodes=True),
+        containers.open_track(io.BytesIO(playlist.encode()), "mp4", probes=True),
     ):
         pass
 

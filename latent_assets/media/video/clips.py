@@ -29,7 +29,7 @@ def cut_clips(
     has the clip's length, but no height and no width.
     """
     check_structure(file, demuxer)
-    with open_track(file, demuxer, decodes=False) as track:
+    with open_track(file, demuxer, probes=False) as track:
         index = index_packets(track)
     timeline = Timeline(index.times, index.time_base, settings)
     starts, wanted = timeline.starts(), np.zeros(len(index.times), bool)
@@ -59,9 +59,12 @@ def _crops(
 ) -> Generator[tuple[int, tuple[Pixels, CropBox]], None, None]:
     """Yield the number, the crop and the crop box of each wanted frame."""
     cutter, remaining = None, wanted.copy()
+    # Probing takes a twentieth of a first clip's time. The decoder needs it only to learn how far
+    # frames are reordered, which an MP4 file with reordered times says by itself.
+    probes = not (demuxer == "mp4" and index.is_reordered)
     while remaining.any():
         try:
-            with open_track(file, demuxer, decodes=True) as track:
+            with open_track(file, demuxer, probes=probes) as track:
                 for number, frame in decode_frames(track, index, remaining):
                     cutter = cutter or FrameCutter(track, frame, settings)
                     remaining[number] = False

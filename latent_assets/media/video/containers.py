@@ -118,15 +118,16 @@ def _broken(position: int) -> UnreadableError:
 
 
 @contextmanager
-def open_track(file: BinaryIO, demuxer: Demuxer, *, decodes: bool) -> Iterator["VideoStream"]:
+def open_track(file: BinaryIO, demuxer: Demuxer, *, probes: bool) -> Iterator["VideoStream"]:
     """Open the picture track at its start, and turn FFmpeg's errors into `UnreadableError`.
 
-    If the caller `decodes`, FFmpeg tries the first frames, to learn what the container omits.
+    If it `probes`, FFmpeg first decodes a few frames, to learn what the container does not say.
     """
     import av
     from av.stream import Disposition
 
-    options = {"max_pixels": str(MAX_FRAME_PIXELS)} if decodes else {"codec_whitelist": "none"}
+    limit = {"max_pixels": str(MAX_FRAME_PIXELS)}
+    options = limit if probes else {"codec_whitelist": "none"}
     file.seek(0)
     try:
         # Force the format, or FFmpeg would also follow playlists to other files and hosts.
@@ -138,7 +139,7 @@ def open_track(file: BinaryIO, demuxer: Demuxer, *, decodes: bool) -> Iterator["
                 raise UnreadableError(f"it has no picture track{remark}")
             track = max(tracks, key=lambda each: Disposition.default in each.disposition)
             _check_track(track)
-            track.codec_context.options = options
+            track.codec_context.options = limit
             yield track
     except MemoryError:  # FFmpeg's own kind is an `FFmpegError` too, but is not the file's fault.
         raise

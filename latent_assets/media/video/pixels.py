@@ -58,8 +58,9 @@ class FrameCutter:
         self._settings = settings
         self._converter: _RgbConverter | None = None
         self._turn = _turn_of(first)
-        shown = self._shown_sides(first, track.sample_aspect_ratio)
-        geometry = bucket_geometry(settings, shown)
+        # The container's word on the pixels' shape overrides that of the stream inside it.
+        pixel_aspect = track.sample_aspect_ratio or track.codec_context.sample_aspect_ratio
+        geometry = bucket_geometry(settings, self._shown_sides(first, pixel_aspect))
         self._bucket = geometry.bucket
         self._geometries = {(first.width, first.height): geometry}
 
