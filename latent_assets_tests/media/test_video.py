@@ -81,7 +81,9 @@ ORDINARY = {
     "odd sides in 4:2:0": [f"{pattern('97x63')} {VP9} -pix_fmt yuv420p a.webm"],
     "tall": [f"{pattern('48x128')} {H264} a.mp4"],
     "smaller than its bucket": [f"{pattern('32x24')} {H264} a.mp4"],
-    "full range": [f"{pattern()} -vf scale=out_range=pc {VP9} -pix_fmt yuv420p -color_range pc a.webm"],
+    "full range": [
+        f"{pattern()} -vf scale=out_range=pc {VP9} -pix_fmt yuv420p -color_range pc a.webm"
+    ],
     "BT.709": [f"{pattern()} {H264} -colorspace bt709 a.mp4"],
     "BT.2020": [f"{pattern()} {H264} -colorspace bt2020nc a.mp4"],
     "slower than fps": [f"{pattern(rate=8)} {H264} a.mp4"],
@@ -95,7 +97,7 @@ ORDINARY = {
         f"{pattern(seconds=2)} {H264} {SHORT_GROUPS} -x264-params open-gop=1:b-adapt=0 a.mkv",
         "-i a.mkv -ss 0.3 -c copy b.mkv",
     ],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("kind", ORDINARY)
@@ -184,6 +186,13 @@ def test_interlaced_frames_are_deinterlaced(name):
     assert levels_apart(clips[5], expected_clip(data, 5, clips[5].shape)) > 20
 
 
+def test_interlacing_that_starts_later_is_found():
+    plain = f"{pattern()} {H264} a.ts"
+    fields = f"{pattern(rate=60)} -vf interlace=lowpass=0 -flags +ildct+ilme {H264} b.ts"
+    data = made(plain, fields, "-i concat:a.ts|b.ts -c copy a.mkv")
+    assert_like_ffmpeg(data, clips_of(data), filters="bwdif=send_frame:deint=interlaced")
+
+
 def test_frames_of_a_new_size_are_cut_to_the_same_bucket():
     parts = [f"{pattern(size, 16, 0.5)} {H264} {size}.ts" for size in ("96x64", "64x128")]
     joined = made(*parts, "-i concat:96x64.ts|64x128.ts -c copy a.mkv")
@@ -253,7 +262,7 @@ class TestWork:
 
     def test_decoding_ends_with_the_last_wanted_frame(self, decoded):
         assert list(clips_of(mp4(8, SHORT_GROUPS), clips="first")) == [0]
-        assert max(decoded) == 7
+        assert max(decoded) < 12  # Frame 7 is the last one wanted, and its group ends there.
 
     @pytest.mark.parametrize(
         "options",
@@ -287,7 +296,7 @@ class TestWork:
 
     def test_a_clip_is_given_before_the_next_one_is_decoded(self, decoded):
         next(each_clip(mp4(8, SHORT_GROUPS)))
-        assert max(decoded) == 7
+        assert max(decoded) < 12
 
 
 def half(data):
@@ -363,6 +372,14 @@ def test_a_damaged_packet_ends_the_clips(options, damage, threads_from, monkeypa
     assert_like_ffmpeg(data, clips)
 
 
+def test_a_b_frame_that_copies_from_a_damaged_later_frame_is_not_stored():
+    # Packet 5 holds frame 8, and the clip ends with frame 7.
+    whole = made(*ORDINARY["B-frames"])
+    data = with_a_damaged_packet(whole, 5, lambda old: old[: len(old) // 2].ljust(len(old), b"\0"))
+    with pytest.raises(UnreadableError, match=r"damaged: decoding fails near 0\.27 s"):
+        next(each_clip(data))
+
+
 @pytest.mark.parametrize(
     ("module", "limit", "reason"),
     [
@@ -408,6 +425,21 @@ def test_random_damage_gives_clips_or_a_reason(kind):
         except UnreadableError:
             rejected += 1
     assert 0 < rejected < 150
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"crop": "adm"}, "clips need buckets"),
+        ({"clips": "sliding"}, "needs `stride` too"),
+        ({"count": 3}, "is for `clips: spread` only"),
+        ({"frames": []}, r"video\.frames"),
+        ({"fps": 1e9}, r"video\.fps .* 1000"),
+    ],
+)
+def test_wrong_settings_are_explained(settings, message):
+    with pytest.raises(RecipeError, match=message):
+        modality_for(**settings)
 
 
 def test_a_failing_disk_is_not_the_file_s_fault():

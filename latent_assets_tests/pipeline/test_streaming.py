@@ -25,7 +25,7 @@ CLIP_BYTES = 2**21
 class ScriptedLoader(ClipLoader):
     """Each letter of a file is a step, which is logged in a file of the folder as it is taken.
 
-    `c` gives a clip, `r` rejects the rest, `x` crashes, `k` kills the first process that gets there,
+    `c` gives a clip, `r` rejects the rest, `x` crashes, `k` kills the first process to reach it,
     and `w` waits until the file `second` has been started.
     """
 

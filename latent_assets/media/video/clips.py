@@ -13,7 +13,7 @@ import numpy as np
 from latent_assets.media.contract import INPUT, Clip, CropBox, Decoded
 from latent_assets.media.images.resizing import Pixels
 from latent_assets.media.video.containers import Demuxer, check_structure, open_track
-from latent_assets.media.video.decoding import FalseKeyframeError, decode_frames
+from latent_assets.media.video.decoding import RestartError, decode_frames
 from latent_assets.media.video.packets import Flags, PacketIndex, index_packets
 from latent_assets.media.video.pixels import FrameCutter
 from latent_assets.media.video.timeline import Timeline
@@ -69,5 +69,5 @@ def _crops(
                     cutter = cutter or FrameCutter(track, frame, settings)
                     remaining[number] = False
                     yield number, cutter.cut(frame, track)
-        except FalseKeyframeError:
-            index = index.with_only_the_first_keyframe()
+        except RestartError as restart:
+            index = restart.index

@@ -1,21 +1,26 @@
 """This module decodes the wanted frames of a picture track, in one pass and in their order.
 
-The decoder gets only the packets that those frames depend on. Interlaced frames are deinterlaced
-here, because that takes their neighbours.
+The decoder gets only the packets that those frames depend on. Each packet is labelled with the
+number of its frame, so every decoded frame has that number as its `pts`.
 """
 
-from collections.abc import Iterator
-from itertools import chain, count, groupby, islice
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from latent_assets.errors import UnreadableError
+from latent_assets.media.video.filters import deinterlaced
 from latent_assets.media.video.packets import NOT_SHOWN, Flags, PacketIndex, packets_of
+from latent_assets.media.video.timeline import Integers
 
 if TYPE_CHECKING:
-    from av import VideoCodecContext, VideoFrame, VideoStream
-    from av.filter import Graph
+    from av import Packet, VideoCodecContext, VideoFrame, VideoStream
+
+Frames = Iterator["VideoFrame"]
 
 # Short videos are decoded side by side in the pool's workers, and there threads only cost time.
 # The workers behind a long video soon wait for it, so its decoder gets threads.
@@ -25,11 +30,14 @@ _THREADS = 4
 _SKIPPING_DECODERS = ("h264", "hevc")
 # FFmpeg's own decoders for these codecs drop the alpha channel.
 _DECODERS_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-_UNKNOWN_FIELD_ORDER, _PROGRESSIVE = 0, 1
+_MAX_FRAMES_HELD_BACK = 16
 
 
-class FalseKeyframeError(Exception):
-    """A packet is marked as a keyframe, but decoding cannot start there."""
+class RestartError(Exception):
+    """Decoding has found a false keyframe or interlacing, and must start again with `index`."""
+
+    def __init__(self, index: PacketIndex) -> None:
+        self.index = index
 
 
 def decode_frames(
@@ -39,40 +47,29 @@ def decode_frames(
 
     Raises:
         UnreadableError: A wanted frame is damaged, or one that was decoded before it.
-        FalseKeyframeError: The remaining frames must be decoded from the track's start.
+        RestartError: The remaining frames must be decoded with another index.
     """
-    codec = _decoder_of(track)
-    needed = wanted.copy()
-    is_interlaced = track.codec_context.field_order not in (_UNKNOWN_FIELD_ORDER, _PROGRESSIVE)
-    if is_interlaced:
+    codec, needed = _decoder_of(track), wanted.copy()
+    if index.is_interlaced:  # The deinterlacer looks at the frames before and after.
         needed[1:] |= wanted[:-1]
         needed[:-1] |= wanted[1:]
-    runs = index.runs_for(needed)
     # A raw stream that was put into a container has its times in the order of decoding.
     has_false_times = track.codec_context.has_b_frames and not index.is_reordered
     if has_false_times:
         runs = [range(index.keyframes[0], len(index.frame_numbers))]
-    skips = codec.name in _SKIPPING_DECODERS and not (is_interlaced or has_false_times)
-    codec.thread_type = "AUTO"  # type: ignore[assignment]
+    else:
+        runs = index.runs_for(needed)
+    skips = codec.name in _SKIPPING_DECODERS and not (index.is_interlaced or has_false_times)
+    codec.thread_type = "AUTO"
     codec.thread_count = _THREADS if sum(map(len, runs)) >= _MIN_PACKETS_FOR_THREADS else 1
-    frames = _decode_runs(track, codec, index, runs, needed if skips else None)
-    frames = _deinterlaced(_renumbered(frames) if has_false_times else frames)
 
-    numbers = map(int, np.flatnonzero(wanted))
-    number, previous = next(numbers), None
-    for frame in frames:
-        assert frame.pts is not None
-        while number <= frame.pts:
-            if number == frame.pts:
-                yield number, frame
-            elif previous and not skips:  # Some packets hold no picture, and the last one stays.
-                yield number, previous
-            else:
-                raise _damaged(index, number)
-            if (number := next(numbers, NOT_SHOWN)) == NOT_SHOWN:
-                return
-        previous = frame
-    raise _damaged(index, number)
+    frames = _decode_runs(track, codec, index, runs, needed if skips else None)
+    if has_false_times:
+        frames = _renumbered(frames, index.frame_numbers[index.frame_numbers != NOT_SHOWN])
+    frames = _undamaged(frames, index)
+    if index.is_interlaced:
+        frames = deinterlaced(frames)
+    return _pick(frames, index, wanted, fills_gaps=not skips)
 
 
 def _decoder_of(track: "VideoStream") -> "VideoCodecContext":
@@ -80,14 +77,13 @@ def _decoder_of(track: "VideoStream") -> "VideoCodecContext":
 
     codec = track.codec_context
     has_alpha = any(key.lower() == "alpha_mode" for key in track.metadata)
-    if has_alpha and _DECODERS_WITH_ALPHA.get(codec.name) in av.codecs_available:
-        other = cast(
-            "VideoCodecContext", av.CodecContext.create(_DECODERS_WITH_ALPHA[codec.name], "r")
-        )
-        other.options, other.colorspace = codec.options, codec.colorspace
-        other.color_trc, other.color_range = codec.color_trc, codec.color_range
-        return other
-    return codec
+    name = _DECODERS_WITH_ALPHA.get(codec.name)
+    if not (has_alpha and name and name in av.codecs_available):
+        return codec
+    other = cast("VideoCodecContext", av.CodecContext.create(name, "r"))
+    other.options, other.colorspace = codec.options, codec.colorspace
+    other.color_trc, other.color_range = codec.color_trc, codec.color_range
+    return other
 
 
 def _decode_runs(
@@ -96,94 +92,96 @@ def _decode_runs(
     index: PacketIndex,
     runs: list[range],
     needed: Flags | None,
-) -> Iterator["VideoFrame"]:
-    """Yield the frames of these runs of packets, each with its number as its `pts`.
-
-    If `needed` is given, the decoder may leave out the other frames.
-    """
+) -> Frames:
+    """Yield the shown frames of these runs. With `needed`, others may be left out."""
     import av
-
-    def decode(packets: Iterator["av.Packet[VideoStream]"], run: range) -> Iterator["VideoFrame"]:
-        for packet, number in zip(packets, index.frame_numbers[run.start :], strict=False):
-            packet.pts = int(number)
-            if needed is not None:
-                codec.skip_frame = "DEFAULT" if needed[number] else "NONREF"
-            yield from codec.decode(packet)
-        yield from codec.decode(None)
-        codec.flush_buffers()
 
     # Reading past packets is quick, and safer than seeking, which relies on the file's own index.
     packets, position, reached = packets_of(track), 0, 0
     for run in runs:
-        is_proven = run.start == index.keyframes[0]
+        of_run = islice(packets, run.start - position, run.stop - position)
+        numbers, position = index.frame_numbers[run.start : run.stop], run.stop
+        has_started = run.start == index.keyframes[0]
         try:
-            for frame in decode(islice(packets, run.start - position, run.stop - position), run):
-                if not is_proven and frame.pts != index.frame_numbers[run.start]:
-                    raise FalseKeyframeError
-                if not (is_proven or (frame.key_frame and not frame.is_corrupt)):
-                    raise FalseKeyframeError
-                is_proven = True
-                if frame.is_corrupt:
-                    raise _damaged(index, max(frame.pts or 0, 0))
+            for frame in _decode(codec, zip(of_run, numbers, strict=False), needed):
+                if not (has_started or (frame.key_frame and frame.pts == numbers[0])):
+                    break
+                has_started = True
+                if frame.interlaced_frame and not index.is_interlaced:
+                    raise RestartError(replace(index, is_interlaced=True))
                 if frame.pts != NOT_SHOWN:
-                    reached = frame.pts or 0
+                    reached = _number_of(frame)
                     yield frame
         except MemoryError:
             raise
         except av.FFmpegError:
-            if is_proven:
+            if has_started:
                 raise _damaged(index, reached) from None
-        if not is_proven:
-            raise FalseKeyframeError
-        position = run.stop
+        if not has_started:
+            raise RestartError(index.with_only_the_first_keyframe())
+
+
+def _decode(
+    codec: "VideoCodecContext",
+    numbered: Iterable[tuple["Packet[VideoStream]", int]],
+    needed: Flags | None,
+) -> Frames:
+    """Yield the frames of one run of packets, and leave the decoder ready for another run."""
+    for packet, number in numbered:
+        packet.pts = int(number)
+        if needed is not None:
+            codec.skip_frame = "DEFAULT" if number != NOT_SHOWN and needed[number] else "NONREF"
+        yield from codec.decode(packet)
+    yield from codec.decode(None)
+    codec.flush_buffers()
+
+
+def _renumbered(frames: Frames, numbers: Integers) -> Frames:
+    for frame, number in zip(frames, numbers, strict=False):
+        frame.pts = int(number)
+        yield frame
+
+
+def _undamaged(frames: Frames, index: PacketIndex) -> Frames:
+    """Pass each frame on once the frames that it may refer to have proved to be undamaged.
+
+    The decoder marks only the damaged frame, and B-frames that copy from it come out before it.
+    """
+    latest, held = index.latest_references(), deque["VideoFrame"]()
+    for frame in frames:
+        if frame.is_corrupt:
+            raise _damaged(index, _number_of(frame))
+        held.append(frame)
+        while held and (
+            latest[_number_of(held[0])] <= _number_of(frame) or len(held) > _MAX_FRAMES_HELD_BACK
+        ):
+            yield held.popleft()
+    yield from held
+
+
+def _pick(
+    frames: Frames, index: PacketIndex, wanted: Flags, fills_gaps: bool
+) -> Iterator[tuple[int, "VideoFrame"]]:
+    """Yield the wanted frames with their numbers, and stop after the last one.
+
+    Some packets hold no picture, such as VP8's hidden frames. With `fills_gaps`, the picture before
+    such a packet stands for it, as it does in a player.
+    """
+    previous, frame = None, next(frames, None)
+    for number in map(int, np.flatnonzero(wanted)):
+        while frame and _number_of(frame) < number:
+            previous, frame = frame, next(frames, None)
+        if frame and _number_of(frame) == number:
+            yield number, frame
+        elif previous and fills_gaps and (frame or _number_of(previous) == number - 1):
+            yield number, previous
+        else:
+            raise _damaged(index, number)
+
+
+def _number_of(frame: "VideoFrame") -> int:
+    return frame.pts or 0
 
 
 def _damaged(index: PacketIndex, frame: int) -> UnreadableError:
     return UnreadableError(f"damaged: decoding fails near {index.seconds_of(frame):.2f} s")
-
-
-def _renumbered(frames: Iterator["VideoFrame"]) -> Iterator["VideoFrame"]:
-    for number, frame in zip(count(), frames):
-        frame.pts = number
-        yield frame
-
-
-def _deinterlaced(frames: Iterator["VideoFrame"]) -> Iterator["VideoFrame"]:
-    """Pass frames on, through the filter bwdif from the first interlaced one of each size."""
-    for _, alike in groupby(frames, lambda frame: (frame.width, frame.height, frame.format.name)):
-        for frame in alike:
-            if frame.interlaced_frame:
-                yield from _through_bwdif(frame, alike)  # noqa: B031
-                break
-            yield frame
-
-
-def _through_bwdif(first: "VideoFrame", rest: Iterator["VideoFrame"]) -> Iterator["VideoFrame"]:
-    import av
-
-    graph = filter_graph(first, bwdif="mode=send_frame:deint=interlaced")
-    for frame in chain([first], rest, [None]):
-        graph.vpush(frame)
-        try:
-            filtered = graph.vpull()
-        except (av.BlockingIOError, av.EOFError):
-            continue
-        assert filtered.pts is not None
-        filtered.pts //= 2  # The filter counts fields.
-        yield filtered
-
-
-def filter_graph(frame: "VideoFrame", **filters: str) -> "Graph":
-    """Chain FFmpeg's filters, each given with its options, for frames of this frame's format."""
-    import av
-
-    graph = av.filter.Graph()
-    graph.threads = 1
-    source = graph.add(
-        "buffer",
-        f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1:"
-        f"colorspace={frame.colorspace}:range={frame.color_range}",
-    )
-    nodes = [graph.add(name, options) for name, options in filters.items()]
-    graph.link_nodes(source, *nodes, graph.add("buffersink")).configure()
-    return graph

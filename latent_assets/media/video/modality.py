@@ -27,8 +27,8 @@ from latent_assets.sources.placeholders import START_BYTES
 _CODE_VERSION = 1
 # Raise this version when a change accepts more files, so that runs try their rejects again.
 _ACCEPTANCE_VERSION = 1
-# Earlier releases of PyAV ignore some videos' colour matrix and range.
-_MIN_PYAV = 17
+# The extra `mp4` allows earlier releases, which cannot limit the threads of a filter graph.
+_MIN_PYAV = 18
 _FRAMES_SHOWN = 5
 
 

@@ -39,6 +39,7 @@ class PacketIndex:
         keyframes: The packets at which decoding can start.
         keyframe_times: The presentation times of those packets.
         is_reordered: Whether the times say that some frames are stored before earlier ones.
+        is_interlaced: Whether decoding has met an interlaced frame. The packets do not tell.
     """
 
     times: Integers
@@ -47,12 +48,19 @@ class PacketIndex:
     keyframes: Integers
     keyframe_times: Integers
     is_reordered: bool
+    is_interlaced: bool = False
 
     def seconds_of(self, frame: int) -> float:
         return float(int(self.times[frame] - self.times[0]) * self.time_base)
 
     def with_only_the_first_keyframe(self) -> "PacketIndex":
         return replace(self, keyframes=self.keyframes[:1], keyframe_times=self.keyframe_times[:1])
+
+    def latest_references(self) -> Integers:
+        """Return for each frame the latest one that is stored no later, to which it may refer."""
+        is_shown, latest = self.frame_numbers != NOT_SHOWN, np.empty_like(self.times)
+        latest[self.frame_numbers[is_shown]] = np.maximum.accumulate(self.frame_numbers)[is_shown]
+        return latest
 
     def runs_for(self, wanted: Flags) -> list[range]:
         """Return the runs of packets that decode the wanted frames. Each starts at a keyframe."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import cykooz_resizer as simd
 import numpy as np
+from cykooz_resizer.alpha import set_image_mode
 from PIL import Image
 from PIL.Image import Transpose
 
@@ -16,8 +17,8 @@ from latent_assets.errors import UnreadableError
 from latent_assets.media.contract import CropBox
 from latent_assets.media.images.buckets import bucket_geometry, geometry_into
 from latent_assets.media.images.corrections import as_viewed
-from latent_assets.media.images.resizing import Geometry, Pixels, Sides
-from latent_assets.media.video.decoding import filter_graph
+from latent_assets.media.images.resizing import Pixels, Sides
+from latent_assets.media.video.filters import filter_graph
 from latent_assets.recipe import VideoSettings
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ _TURNS = {
     (0, -1, -1, 0): Transpose.TRANSVERSE,
 }
 _SIDEWAYS = (Transpose.ROTATE_90, Transpose.ROTATE_270, Transpose.TRANSPOSE, Transpose.TRANSVERSE)
+# Pillow must copy a frame in the mode RGB, but uses one with four bytes a pixel where it lies.
+_PIXEL_FORMATS = {"RGB": "rgb24", "RGBX": "rgb0", "RGBA": "rgba"}
 _LANCZOS = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.lanczos3))
 
 
@@ -52,31 +55,36 @@ class FrameCutter:
     """
 
     def __init__(self, track: "VideoStream", first: "VideoFrame", settings: VideoSettings) -> None:
-        # Reading a frame's side data makes a cycle that keeps the frame in memory for a while.
-        if first.color_trc == _UNSPECIFIED and "DOVI_METADATA" in first.side_data:
-            raise _is_hdr("Dolby Vision")
         self._settings = settings
-        self._converter: _RgbConverter | None = None
-        self._turn = _turn_of(first)
+        _check_colours(first)
+        # Before PyAV 18.1, reading side data keeps a frame until the garbage is collected.
+        tags = first.reformat(2, 2, "gray", interpolation="POINT", threads=1)
+        if first.color_trc == _UNSPECIFIED and "DOVI_METADATA" in tags.side_data:
+            raise _is_hdr("Dolby Vision")
+        self._turn = _turn_of(tags)
         # The container's word on the pixels' shape overrides that of the stream inside it.
         pixel_aspect = track.sample_aspect_ratio or track.codec_context.sample_aspect_ratio
-        geometry = bucket_geometry(settings, self._shown_sides(first, pixel_aspect))
-        self._bucket = geometry.bucket
-        self._geometries = {(first.width, first.height): geometry}
+        self._geometry = bucket_geometry(settings, self._shown_sides(first, pixel_aspect))
+        self._sides = first.width, first.height
+        self._converter: _RgbConverter | None = None
 
     def cut(self, frame: "VideoFrame", track: "VideoStream") -> tuple[Pixels, CropBox]:
         """Return the frame's crop as (height, width, 3), and where it lies."""
-        stored = frame.width, frame.height
-        if stored not in self._geometries:
+        if (frame.width, frame.height) != self._sides:
             shown = self._shown_sides(frame, track.codec_context.sample_aspect_ratio)
-            self._geometries[stored] = geometry_into(self._settings, shown, self._bucket)
+            self._geometry = geometry_into(self._settings, shown, self._geometry.bucket)
+            self._sides = frame.width, frame.height
+        geometry, (width, height) = self._geometry, self._turned(self._sides)
+        across, down = geometry.resized
+        # When the SIMD resizer enlarges, it can read beyond its buffer, so Pillow does that.
+        uses_simd = not geometry.shrinks_by_area and across < width and down < height
         if not (self._converter and self._converter.takes(frame)):
-            self._converter = _RgbConverter(frame)
-        geometry, image = self._geometries[stored], self._converter.convert(frame)
+            self._converter = _RgbConverter(frame, may_pad=uses_simd)
+        image = self._converter.convert(frame)
         if self._turn is not None:
             image = image.transpose(self._turn)
-        if not geometry.shrinks_by_area:
-            image = _shrunk(image, geometry)
+        if uses_simd:
+            image = _shrunk(image, across, down)
         return geometry.cut(image), geometry.box
 
     def _shown_sides(self, frame: "VideoFrame", pixel_aspect: Fraction | None) -> Sides:
@@ -85,24 +93,29 @@ class FrameCutter:
             raise UnreadableError(
                 f"it is shown at {width}x{height}, which is over the limit of {MAX_ASPECT} to 1"
             )
-        return (height, width) if self._turn in _SIDEWAYS else (width, height)
+        return self._turned((width, height))
+
+    def _turned(self, sides: Sides) -> Sides:
+        return (sides[1], sides[0]) if self._turn in _SIDEWAYS else sides
 
 
 class _RgbConverter:
     """A converter turns frames of one size and colour format into 8-bit RGB, over white.
 
+    If it `may_pad`, its images may have the mode RGBX, which is quicker to make.
+
     PyAV's `reformat` is not used, since it places the chroma of 10-bit video half a pixel away from
     where the program `ffmpeg` does, and from where both place that of 8-bit video.
     """
 
-    def __init__(self, frame: "VideoFrame") -> None:
-        if frame.color_trc in _HDR_TRANSFERS:
-            raise _is_hdr(_HDR_TRANSFERS[frame.color_trc])
-        if frame.colorspace not in _KNOWN_MATRICES:
-            raise UnreadableError(f"it has the rare colour matrix number {frame.colorspace}")
+    def __init__(self, frame: "VideoFrame", may_pad: bool) -> None:
+        _check_colours(frame)
         self._format = _format_of(frame)
         has_alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
         self._mode = "RGBA" if has_alpha else "RGB"
+        # Other formats take a path through swscale on which RGBX and RGB get different values.
+        if may_pad and frame.format.name in ("yuv420p", "yuvj420p") and frame.height % 2 == 0:
+            self._mode = "RGBX"
         short, long = sorted((frame.width, frame.height))
         matrix = "auto"
         # FFmpeg reads all untagged video as BT.601, whereas players take HD to be BT.709.
@@ -111,7 +124,7 @@ class _RgbConverter:
         self._graph = filter_graph(
             frame,
             scale=f"flags=bicubic:in_color_matrix={matrix}",
-            format="rgba" if has_alpha else "rgb24",
+            format=_PIXEL_FORMATS[self._mode],
         )
 
     def takes(self, frame: "VideoFrame") -> bool:
@@ -128,6 +141,13 @@ class _RgbConverter:
 def _format_of(frame: "VideoFrame") -> tuple[object, ...]:
     colours = frame.colorspace, frame.color_range, frame.color_trc
     return frame.width, frame.height, frame.format.name, colours
+
+
+def _check_colours(frame: "VideoFrame") -> None:
+    if frame.color_trc in _HDR_TRANSFERS:
+        raise _is_hdr(_HDR_TRANSFERS[frame.color_trc])
+    if frame.colorspace not in _KNOWN_MATRICES:
+        raise UnreadableError(f"it has the rare colour matrix number {frame.colorspace}")
 
 
 def _is_hdr(kind: str) -> UnreadableError:
@@ -150,17 +170,16 @@ def _turn_of(frame: "VideoFrame") -> Transpose | None:
     return _TURNS[signs]
 
 
-def _shrunk(image: Image.Image, geometry: Geometry) -> Image.Image:
+def _shrunk(image: Image.Image, across: int, down: int) -> Image.Image:
     """Shrink a frame with SIMD arithmetic, which is five times as fast as Pillow's Lanczos.
 
     Each pass clips the filter's overshoot, so only Pillow's order of passes gives Pillow's values.
     """
-    across, down = geometry.resized
-    # When the SIMD resizer enlarges, it can read beyond its buffer, so Pillow does that.
-    if across >= image.width or down >= image.height:
-        return image
+    # The resizer refuses the mode RGBX, although Pillow holds RGB in just that layout.
+    set_image_mode(image, "RGB")
     is_down_first = image.height - down > 2 * (image.width - across)
-    for sides in (image.width, down) if is_down_first else (across, image.height), (across, down):
+    halfway = (image.width, down) if is_down_first else (across, image.height)
+    for sides in halfway, (across, down):
         image, source = Image.new("RGB", sides, None), image
         simd.Resizer().resize_pil(source, image, _LANCZOS)
     return image

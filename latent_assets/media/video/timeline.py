@@ -53,7 +53,7 @@ class Timeline:
                 f"too short: it fills {self._steps:,} of the {settings.frames[0]:,} frames that "
                 f"the shortest clip has at {settings.fps:g} fps"
             )
-        self._offsets = np.array([math.ceil(k * self._step) for k in range(self.length)])
+        self._offsets: Integers = np.array([math.ceil(k * self._step) for k in range(self.length)])
 
     def starts(self) -> Sequence[int]:
         """Return the start of each clip that the recipe asks for, in rising order."""
@@ -68,7 +68,7 @@ class Timeline:
 
     def frames_of(self, start: int) -> Integers:
         """Return the number of the source frame for each frame of the clip with this start."""
-        return self._midpoints.searchsorted(self._first_time(start) + self._offsets)
+        return np.asarray(self._midpoints.searchsorted(self._first_time(start) + self._offsets))
 
     def _first_time(self, start: int) -> int:
         return int(self._times[self._midpoints.searchsorted(math.ceil(start * self._step))])

@@ -9,6 +9,8 @@ from latent_assets.recipe.sections.images import Crop, ImageSettings
 
 ClipChoice = Literal["first", "consecutive", "sliding", "spread"]
 
+MAX_FPS = 1000
+
 
 def _ascending(lengths: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(set(lengths)))
@@ -22,7 +24,7 @@ class VideoSettings(ImageSettings):
         tuple[Count, ...], BeforeValidator(as_list), Field(min_length=1), AfterValidator(_ascending)
     ] = (1, 17, 33)
     """A video's clips have the longest of these lengths that the video fills."""
-    fps: Positive = 16.0
+    fps: Annotated[Positive, Field(le=MAX_FPS)] = 16.0
     clips: ClipChoice = "first"
     stride: Count | None = None
     """With `clips: sliding`, a clip starts this many frames after the one before it."""
