@@ -454,7 +454,7 @@ def test_a_failing_disk_is_not_the_file_s_fault():
         next(loader.clips(Failing(mp4()), "a.mp4"))
 
 
-@pytest.mark.parametrize("version", ["absent", "14.4.0"])
+@pytest.mark.parametrize("version", ["absent", "18.1.0"])
 def test_a_recipe_names_the_missing_extra(version, monkeypatch):
     monkeypatch.setattr(modality, "_pyav_version", lambda: version)
     monkeypatch.setitem(sys.modules, "av", None)

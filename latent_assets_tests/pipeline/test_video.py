@@ -141,7 +141,7 @@ def test_a_video_that_was_too_short_is_taken_once_a_shorter_length_is_listed(pro
 def test_the_clips_before_damage_stay_until_the_file_is_mended(project):
     whole = mp4(2, "-g 12 -sc_threshold 0")
     write_files(project.source, {"a.mp4": with_a_damaged_packet(whole, 48, with_noise)})
-    project.settings["video"] = VIDEO | {"clips": "consecutive"}
+    project.settings |= {"video": VIDEO | {"clips": "consecutive"}, "max_rejected": 1.0}
     assert project.run() == (2, 0)
     assert project.open().keys == ["a.mp4#0", "a.mp4#9"]
     assert project.open().rejects["a.mp4"].startswith("damaged: decoding fails near 1.")

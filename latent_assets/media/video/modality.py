@@ -1,6 +1,7 @@
 """The video modality cuts videos into clips, and takes each image as a clip of one frame."""
 
 import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -27,8 +28,8 @@ from latent_assets.sources.placeholders import START_BYTES
 _CODE_VERSION = 1
 # Raise this version when a change accepts more files, so that runs try their rejects again.
 _ACCEPTANCE_VERSION = 1
-# The extra `mp4` allows earlier releases, which cannot limit the threads of a filter graph.
-_MIN_PYAV = 18
+# The extra `mp4` allows earlier releases, whose FFmpeg deinterlaces a first frame otherwise.
+_MIN_PYAV = (18, 1, 1)
 _FRAMES_SHOWN = 5
 
 
@@ -131,11 +132,11 @@ def strip(clip: NDArray[Any]) -> NDArray[Any]:
 def _lack_of_pyav() -> str | None:
     """Return the end of a message that asks for PyAV, or None if a recent one is installed."""
     version = _pyav_version()
-    if version != "absent" and int(version.partition(".")[0]) >= _MIN_PYAV:
+    if tuple(map(int, re.findall(r"\d+", version))) >= _MIN_PYAV:
         return None
     return (
-        f"needs PyAV {_MIN_PYAV} or later, but PyAV is {version}. Install the extra "
-        "latent-assets[video]"
+        f"needs PyAV {'.'.join(map(str, _MIN_PYAV))} or later, but PyAV is {version}. "
+        "Install the extra latent-assets[video]"
     )
 
 

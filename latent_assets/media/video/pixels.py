@@ -56,12 +56,9 @@ class FrameCutter:
 
     def __init__(self, track: "VideoStream", first: "VideoFrame", settings: VideoSettings) -> None:
         self._settings = settings
-        _check_colours(first)
-        # Before PyAV 18.1, reading side data keeps a frame until the garbage is collected.
-        tags = first.reformat(2, 2, "gray", interpolation="POINT", threads=1)
-        if first.color_trc == _UNSPECIFIED and "DOVI_METADATA" in tags.side_data:
+        if first.color_trc == _UNSPECIFIED and "DOVI_METADATA" in first.side_data:
             raise _is_hdr("Dolby Vision")
-        self._turn = _turn_of(tags)
+        self._turn = _turn_of(first)
         # The container's word on the pixels' shape overrides that of the stream inside it.
         pixel_aspect = track.sample_aspect_ratio or track.codec_context.sample_aspect_ratio
         self._geometry = bucket_geometry(settings, self._shown_sides(first, pixel_aspect))
@@ -109,7 +106,10 @@ class _RgbConverter:
     """
 
     def __init__(self, frame: "VideoFrame", may_pad: bool) -> None:
-        _check_colours(frame)
+        if frame.color_trc in _HDR_TRANSFERS:
+            raise _is_hdr(_HDR_TRANSFERS[frame.color_trc])
+        if frame.colorspace not in _KNOWN_MATRICES:
+            raise UnreadableError(f"it has the rare colour matrix number {frame.colorspace}")
         self._format = _format_of(frame)
         has_alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
         self._mode = "RGBA" if has_alpha else "RGB"
@@ -141,13 +141,6 @@ class _RgbConverter:
 def _format_of(frame: "VideoFrame") -> tuple[object, ...]:
     colours = frame.colorspace, frame.color_range, frame.color_trc
     return frame.width, frame.height, frame.format.name, colours
-
-
-def _check_colours(frame: "VideoFrame") -> None:
-    if frame.color_trc in _HDR_TRANSFERS:
-        raise _is_hdr(_HDR_TRANSFERS[frame.color_trc])
-    if frame.colorspace not in _KNOWN_MATRICES:
-        raise UnreadableError(f"it has the rare colour matrix number {frame.colorspace}")
 
 
 def _is_hdr(kind: str) -> UnreadableError:
