@@ -1,4 +1,5 @@
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ from latent_assets import open_store
 from latent_assets.errors import StoreError
 from latent_assets.media import ImageLoader
 from latent_assets.models import KlVae, TextEncoder
+from latent_assets.pipeline import STAGES, Observer, encode_shards
 from latent_assets.pipeline.columns import passes
+from latent_assets.pipeline.stages import captions
 from latent_assets.store.local_files import LocalFiles
 from latent_assets_tests import seeded
 from latent_assets_tests.datasets import spy, write_files
@@ -21,8 +24,8 @@ def texts(tmp_path_factory):
 
 @pytest.fixture
 def captioned(project):
-    captions = {key.replace("jpg", "txt"): f"a cat {key}".encode() for key in project.files}
-    write_files(project.source, captions)
+    files = {key.replace("jpg", "txt"): f"a cat {key}".encode() for key in project.files}
+    write_files(project.source, files)
     return project
 
 
@@ -82,3 +85,13 @@ def test_a_disk_too_small_for_a_later_pass_is_refused_before_the_first(
     with pytest.raises(StoreError, match="this run would write"):
         captioned.run(text=[text | {"padded": True} for text in texts])
     assert company == []
+
+
+def test_progress_moves_within_a_shard_of_a_pass_of_its_own(captioned, texts, monkeypatch):
+    monkeypatch.setattr(passes, "MAX_SHARING_BYTES", 0)
+    monkeypatch.setattr(captions, "_CAPTIONS_AT_ONCE", 3)
+    prepared, observer = captioned.prepared(text=texts[0], shard_size=10), mock.Mock(Observer)
+    list(encode_shards(prepared, prepared.shards, STAGES, observer))
+    ((size,), _) = observer.work_found.call_args
+    last_pass = [call.args[1] / size for call in observer.advanced.call_args_list[-5:]]
+    assert last_pass == pytest.approx([3 / 11, 3 / 11, 3 / 11, 2 / 11, 0], abs=1e-9)

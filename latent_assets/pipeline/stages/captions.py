@@ -31,9 +31,16 @@ _Earlier = dict[ColumnProducer, EarlierRows]
 
 
 def caption_batches(
-    table: SampleTable, columns: _Earlier, open_source: Callable[[], ShardSource], pool: DecodePool
+    table: SampleTable,
+    columns: _Earlier,
+    open_source: Callable[[], ShardSource],
+    pool: DecodePool,
+    share: float,
 ) -> Iterator[Batch]:
-    """Yield all of the text columns' rows, in the order of `SampleTable.text_rows`."""
+    """Yield all of the text columns' rows, in the order of `SampleTable.text_rows`.
+
+    The batches count as this `share` of the shard's progress.
+    """
     if not table.keys:
         return
     by_input: dict[str, _Earlier] = defaultdict(dict)
@@ -54,9 +61,9 @@ def caption_batches(
                 for row, (sample, caption) in enumerate(texts[start : start + size], start):
                     key = "the empty caption" if sample is None else table.keys[sample]
                     arrays = next(controls) if row in shown else {}
-                    batch.add(
-                        row, LoadedSample(key, hash=hashes[row], caption=caption, arrays=arrays)
-                    )
+                    text = LoadedSample(key, hash=hashes[row], caption=caption, arrays=arrays)
+                    batch.add(row, text)
+                batch.share = share * len(batch.rows) / (len(texts) * len(by_input))
                 yield batch
 
 
