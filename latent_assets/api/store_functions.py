@@ -131,21 +131,25 @@ def export(
 
     Args:
         store: A path or a URL to export the published snapshot, or a `Store` to export its own.
-        format: "repa", "edm2", "safetensors", "npz", "audio-npy", "sa1b-npy" or "webdataset".
+        format: "repa", "edm2", "safetensors", "npz", "audio-npy", "sa1b-npy", "webdataset",
+            "kohya", "musubi" or "lightningdit".
         out: The local output folder. For "edm2" it may be a `.zip` file.
         seed: The seed of the noise and the order, in the formats that hold sampled latents.
         default_label: The label of the samples that have none.
-        source: Where the source is now, if it has moved. Only "repa" reads it.
+        source: Where the source is now, if it has moved. Only "repa" and "kohya" read it.
         split: The name of the split's folder, in the place of the recipe's `split`.
         view: The name of the view to export. The default is the recipe's own `image`.
         progress: True for a bar, False for none, or a function that takes each `Progress` event.
 
     Returns:
-        The path of the result, and how many samples it holds.
+        The path of the result, how many samples it holds, the trainer's `flags`, and what was
+        `dropped` because the format has no place for it.
 
     Raises:
         RecipeError: An argument is wrong, or the format is for another kind of sample.
-        ExportError: The store lacks something that the format needs, or the result exists already.
+        ExportError: The result exists already, or the store lacks something that the format needs.
+            The message then has the recipe lines that would fit.
+        SourceError: A file that the format takes from the source has changed since it was encoded.
         StoreError: The store has no published snapshot, or is damaged.
 
     Example:

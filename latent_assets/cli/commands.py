@@ -5,6 +5,7 @@ the recipe.
 """
 
 import os
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, cast, get_args
 
@@ -18,7 +19,7 @@ from latent_assets.api.recipe_functions import empty_run_report
 from latent_assets.cli import views
 from latent_assets.cli.terminal import FAILED, reporting, sigterm_as_interrupt
 from latent_assets.demo import DEFAULT_FOLDER, prepare_demo
-from latent_assets.errors import DamagedStoreError, RecipeError, suggest
+from latent_assets.errors import DamagedStoreError, RecipeError, printable, suggest
 from latent_assets.formats import FORMATS
 from latent_assets.recipe import PRESETS, CacheFormat, Precision, load_recipe
 from latent_assets.store import Ledger
@@ -293,6 +294,9 @@ def export(
         )
         result |= report.as_dict()
         say(stderr, f"Wrote {report.samples:,} samples to {report.path}.")
+        if report.flags:
+            say(stderr, "Give the trainer these flags:")
+            print(printable(shlex.join(report.flags)))
 
 
 @app.command("import")

@@ -3,16 +3,18 @@
 import glob
 import json
 import os
+import posixpath
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from latent_assets.errors import ExportError, RecipeError, get_logger
-from latent_assets.recipe.file_names import system_name_of
+from latent_assets.recipe.file_names import system_name_of, text_of
 from latent_assets.sources import MAX_FOLDER_DEPTH
 from latent_assets.store.local_files import sync
 
@@ -24,13 +26,24 @@ _SYNCING_THREADS = 16
 class Destination(NamedTuple):
     """A writer creates its files here. Each name is a relative path with forward slashes."""
 
+    path: Path
+    """The export will have this absolute path once it is complete."""
     open: Callable[[str], IO[bytes]]
     """This function creates a file, and the folders above it."""
     make_folder: Callable[[str], None]
+    link: Callable[[str, str], None] | None = None
+    """This function makes a name a symbolic link to a path. A zip file has no links."""
+
+    def write_bytes(self, name: str, data: bytes) -> None:
+        with self.open(name) as file:
+            file.write(data)
 
     def write_json(self, name: str, value: object) -> None:
-        with self.open(name) as file:
-            file.write(json.dumps(value).encode())
+        self.write_bytes(name, json.dumps(value).encode())
+
+    def path_of(self, name: str) -> str:
+        """Return the final path of a file or folder, as text for a trainer's config."""
+        return posixpath.join(text_of(str(self.path)), name).removesuffix("/")
 
 
 def is_zip(path: Path) -> bool:
@@ -55,7 +68,7 @@ def staged(path: Path) -> Iterator[Destination]:
         logger.warning("%s is another export's. Delete it unless that is still running.", leftover)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=above) as staging:
         result = Path(staging, path.name)
-        with _new_zip(result) if is_zip(path) else _new_folder(result) as destination:
+        with (_new_zip if is_zip(path) else _new_folder)(result, path) as destination:
             yield destination
         _require_free(path)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +85,8 @@ def _require_free(path: Path) -> None:
 
 
 @contextmanager
-def _new_folder(root: Path) -> Iterator[Destination]:
+def _new_folder(root: Path, final_path: Path) -> Iterator[Destination]:
+    @cache
     def make_folder(name: str) -> None:
         if name.count("/") > MAX_FOLDER_DEPTH:  # A member of an archive can lie at any depth.
             raise ExportError(
@@ -81,21 +95,37 @@ def _new_folder(root: Path) -> Iterator[Destination]:
             )
         (root / system_name_of(name)).mkdir(parents=True, exist_ok=True)
 
-    def open_file(name: str) -> IO[bytes]:
+    def place(name: str) -> str:
         make_folder(name.rpartition("/")[0])
-        return (root / system_name_of(name)).open("xb")
+        return os.path.join(root, system_name_of(name))
+
+    def open_file(name: str) -> IO[bytes]:
+        return open(place(name), "xb")
+
+    def link(name: str, target: str) -> None:
+        os.symlink(target, place(name))
 
     root.mkdir()
-    yield Destination(open_file, make_folder)
+    yield Destination(final_path, open_file, make_folder, link)
     # The fsyncs run last, when most files have reached the disk and the calls can run in parallel.
     with ThreadPoolExecutor(_SYNCING_THREADS) as threads:
         for folder, _, names in os.walk(root):
-            list(threads.map(sync, (Path(folder, name) for name in [*names, "."])))
+            shares = [names[first::_SYNCING_THREADS] for first in range(_SYNCING_THREADS)]
+            list(threads.map(partial(_sync_files, folder), filter(None, [*shares, ["."]])))
+
+
+def _sync_files(folder: str, names: list[str]) -> None:
+    for path in (Path(folder, name) for name in names):
+        if not path.is_symlink():  # A link is durable with its folder, and leads to the source.
+            sync(path)
 
 
 @contextmanager
-def _new_zip(path: Path) -> Iterator[Destination]:
-    with zipfile.ZipFile(path, "x") as archive:
+def _new_zip(path: Path, final_path: Path) -> Iterator[Destination]:
+    def open_member(name: str) -> IO[bytes]:
         # A bare ZipInfo has a fixed date, so the same export always gives the same bytes.
-        yield Destination(lambda name: archive.open(zipfile.ZipInfo(name), "w"), archive.mkdir)
+        return archive.open(zipfile.ZipInfo(name), "w")
+
+    with zipfile.ZipFile(path, "x") as archive:
+        yield Destination(final_path, open_member, archive.mkdir)
     sync(path)

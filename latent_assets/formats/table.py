@@ -8,6 +8,9 @@ from latent_assets.errors import RecipeError, suggest
 from latent_assets.formats.contract import Format
 from latent_assets.formats.writers import (
     class_folders,
+    kohya,
+    lightningdit,
+    musubi,
     repa,
     sa1b,
     safetensors_shards,
@@ -22,6 +25,9 @@ FORMATS = {
     "audio-npy": class_folders.AUDIO_NPY,
     "sa1b-npy": sa1b.SA1B_NPY,
     "webdataset": webdataset_shards.WEBDATASET,
+    "kohya": kohya.KOHYA,
+    "musubi": musubi.MUSUBI,
+    "lightningdit": lightningdit.LIGHTNINGDIT,
 }
 
 

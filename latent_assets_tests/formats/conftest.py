@@ -1,6 +1,15 @@
+import diffusers
 import pytest
+import torch
 
 from latent_assets_tests.datasets import Project, jpeg, write_files, write_tar
+from latent_assets_tests.formats.fine_tuning import (
+    KOHYA_IMAGE,
+    fine_tuning_project,
+    save_two_clips,
+    text_of,
+)
+from latent_assets_tests.language_models import save_language_model, save_processor
 from latent_assets_tests.seeded import edit_weights, save_vae
 from latent_assets_tests.sounds import noise, sound_file
 
@@ -84,3 +93,46 @@ def codes(tmp_path_factory):
 @pytest.fixture(scope="package")
 def own_latents(tmp_path_factory):
     return with_own_models(tmp_path_factory.mktemp("own"), "latents")
+
+
+@pytest.fixture(scope="package")
+def clips_folder(tmp_path_factory):
+    return save_two_clips(tmp_path_factory.mktemp("clips"))
+
+
+@pytest.fixture(scope="package")
+def sdxl(tmp_path_factory, sharp_vae, clips_folder):
+    project = fine_tuning_project(
+        tmp_path_factory.mktemp("sdxl"),
+        sharp_vae,
+        preset="kohya-sdxl",
+        image=KOHYA_IMAGE | {"flip": True},
+        mask="alpha",
+        text=text_of("kohya-sdxl", clips_folder),
+    )
+    project.run()
+    return project
+
+
+@pytest.fixture(scope="package")
+def qwen_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen")
+    torch.manual_seed(0)
+    diffusers.AutoencoderKLQwenImage(base_dim=8, num_res_blocks=1).save_pretrained(folder / "vae")
+    save_language_model(folder, "qwen2_5_vl", layers=1)
+    save_processor(folder)
+    return folder
+
+
+@pytest.fixture(scope="package")
+def qwen(tmp_path_factory, qwen_folder):
+    project = fine_tuning_project(
+        tmp_path_factory.mktemp("qwen-store"),
+        qwen_folder,
+        preset="musubi-qwen-image",
+        image={"size": 64},
+        text=text_of("musubi-qwen-image", qwen_folder),
+        storage="float16",
+    )
+    project.run()
+    return project

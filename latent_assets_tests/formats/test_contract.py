@@ -1,45 +1,48 @@
 """These tests hold for every format in the table."""
 
 import json
+import shutil
 
 import pytest
 
 import latent_assets as la
 from latent_assets.formats import FORMATS
-from latent_assets.formats.contract import Rows
 from latent_assets.recipe import PRESETS
+from latent_assets.store import Store
 from latent_assets_tests.datasets import contents
 from latent_assets_tests.formats.test_exporting import export
 
-SAMPLED = ("safetensors", "sa1b-npy", "webdataset")
+SAMPLED = ("safetensors", "sa1b-npy", "webdataset", "kohya", "lightningdit")
 
 
 @pytest.fixture(params=FORMATS)
 def case(request):
-    name = {"audio-npy": "sounds", "sa1b-npy": "archives"}.get(request.param, "images")
-    return request.getfixturevalue(name), request.param
+    stores = {"audio-npy": "sounds", "sa1b-npy": "archives", "kohya": "sdxl", "musubi": "qwen"}
+    return request.getfixturevalue(stores.get(request.param, "images")), request.param
 
 
 def test_the_seed_decides_every_byte(case, tmp_path):
-    def files(name, seed):
-        export(*case, tmp_path / name, "--seed", seed)
-        found = contents(tmp_path / name).items()
-        return {p.relative_to(tmp_path / name): d for p, d in found if p.stem != "latent-assets"}
+    def files(seed):
+        export(*case, tmp_path / "out", "--seed", seed)  # A trainer's config names its folder.
+        found = contents(tmp_path)
+        shutil.rmtree(tmp_path / "out")
+        return {path: data for path, data in found.items() if path.stem != "latent-assets"}
 
-    first = files("a", 1)
-    assert first == files("b", 1)
-    assert (first != files("c", 2)) == (case[1] in SAMPLED)
+    first = files(1)
+    assert first == files(1)
+    assert (first != files(2)) == (case[1] in SAMPLED)
 
 
 def test_a_failure_midway_leaves_nothing(case, tmp_path, monkeypatch):
-    def read(rows, *arguments):
-        if len(rows.written_keys) == 2:
+    def read(store, column, rows):
+        rows_read.update(rows)
+        if len(rows_read) > 2:
             assert not (tmp_path / "out").exists()
             raise OSError(28, "No space left on device")
-        return real(rows, *arguments)
+        return real(store, column, rows)
 
-    real = Rows.read
-    monkeypatch.setattr(Rows, "read", read)
+    real, rows_read = Store.read, set()
+    monkeypatch.setattr(Store, "read", read)
     assert "No space" in export(*case, tmp_path / "out", exit_code=1)["error"]
     assert list(tmp_path.iterdir()) == []
 

@@ -10,6 +10,7 @@ import numpy as np
 from latent_assets.errors import ExportError, abridge, get_logger
 from latent_assets.formats.contract import Format, Rows
 from latent_assets.formats.destinations import Destination
+from latent_assets.formats.needs import needs_mirror_images
 
 logger = get_logger(__name__)
 
@@ -18,12 +19,6 @@ _MAX_NAME_BYTES = 255
 
 
 def write_npz(rows: Rows, out: Destination) -> None:
-    if "moments_flip" not in rows.store.columns:
-        section = f"views.{rows.store.view_name}" if rows.store.view_name else "image"
-        raise ExportError(
-            "this format's trainers need the mirrored moments too. "
-            f"Set `{section}.flip: true` and run the recipe again."
-        )
     names = _make_class_folders(rows, out, ".npz")
     for row in rows.each():
         plain = rows.read(row).astype(np.float32)
@@ -89,5 +84,5 @@ def _safe_path(key: str) -> str:
     return "/".join("__" if part == ".." else part for part in key.split("/") if part)
 
 
-NPZ = Format(write_npz, ("mar-256",), subfolder="{split}")
-AUDIO_NPY = Format(write_audio_npy, ("stable-audio",), subfolder="{split}")
+NPZ = Format(write_npz, ("mar-256",), subfolder="{split}", unmet_needs=needs_mirror_images)
+AUDIO_NPY = Format(write_audio_npy, ("stable-audio",), subfolder="{split}", media=("audio",))

@@ -1,0 +1,39 @@
+"""This module spreads an export's work over the cores, since one cannot keep up with a disk."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+from latent_assets.cores import usable_cores
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# More threads would only wait for the GIL.
+_MAX_THREADS = 4
+_CALLS_AHEAD = 4 * _MAX_THREADS
+
+
+@contextmanager
+def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[R]]:
+    """Give the results in order, as `map` does, while threads compute the next few.
+
+    No call is still running once the block has ended, so a failed export's folder can be removed.
+    """
+
+    def results() -> Iterator[R]:
+        calls: deque[Future[R]] = deque()
+        for item in items:
+            calls.append(threads.submit(function, item))
+            if len(calls) == _CALLS_AHEAD:
+                yield calls.popleft().result()
+        while calls:
+            yield calls.popleft().result()
+
+    threads = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS))
+    try:
+        yield results()
+    finally:
+        threads.shutdown(cancel_futures=True)
