@@ -11,7 +11,9 @@ import rich.progress
 
 from latent_assets.api.host import stderr
 from latent_assets.errors import RecipeError
-from latent_assets.pipeline import Observer, describe_rate
+from latent_assets.pipeline import Observer
+from latent_assets.pipeline.timings import describe_progress
+from latent_assets.recipe import Recipe
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 _SECONDS_BETWEEN_CELL_UPDATES = 0.25
@@ -23,7 +25,8 @@ class Progress(NamedTuple):
     """A function that is given as `progress=` receives these events, in the calling thread.
 
     Attributes:
-        samples: How many samples this pass has finished. `verify` counts each once for each column.
+        samples: How many samples this pass has finished. Each clip of a video is a sample, and
+            `verify` counts each sample once for each column.
         fraction: The share of this pass that is done, from 0 to 1.
         seconds: How long this pass has taken so far.
         pass_number: Which pass over the data this is, from 1. A run needs more than one if it must
@@ -46,14 +49,14 @@ class ProgressMeter(Observer):
     """A meter adds up the pipeline's steps into `Progress` events, for a bar or a user's function.
 
     The meter measures a pass in source bytes, as an archive's samples can be counted only at its
-    end. `one_sample`, such as "an image", is the unit of a rate that is slow enough to be shown in
-    seconds per sample. Leaving a `with` block closes the bar.
+    end. The bar takes its word for a sample from the `recipe`, if there is one. Leaving a `with`
+    block closes the bar.
     """
 
-    def __init__(self, progress: ProgressArgument, one_sample: str = "a sample") -> None:
+    def __init__(self, progress: ProgressArgument, recipe: Recipe | None = None) -> None:
         if progress and not (progress is True or callable(progress)):
             raise RecipeError(f"`progress` is {progress!r}, but must be True, False or a function.")
-        self._bar = _Bar(one_sample) if progress is True else None
+        self._bar = _Bar(recipe) if progress is True else None
         self._function = progress if callable(progress) else None
         self._passes = 0
 
@@ -94,8 +97,8 @@ class ProgressMeter(Observer):
 class _Bar:
     """The bar is redrawn in a terminal or a notebook. A log file gets a line now and then."""
 
-    def __init__(self, one_sample: str) -> None:
-        self._one_sample = one_sample
+    def __init__(self, recipe: Recipe | None) -> None:
+        self._recipe = recipe
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=30),
             rich.progress.TaskProgressColumn(),
@@ -114,8 +117,7 @@ class _Bar:
     def show(self, event: Progress) -> None:
         if event.pass_number > len(self._bar.tasks):
             self._begin_pass()
-        rate = describe_rate(event.samples, event.seconds, self._one_sample)
-        text = f"{event.samples:,} samples, {rate}"
+        text = describe_progress(event.samples, event.seconds, self._recipe)
         self._bar.update(self._bar.task_ids[-1], completed=event.fraction, description=text)
         wait = _SECONDS_BETWEEN_CELL_UPDATES if self._in_notebook else _SECONDS_BETWEEN_LOG_LINES
         if not self._is_live and event.seconds - self._drawn_at > wait:

@@ -24,9 +24,10 @@ from latent_assets.pipeline import (
     prepare_run,
     stages_shown,
 )
+from latent_assets.pipeline.row_counts import RowCounts, describe_samples
 from latent_assets.recipe import Recipe, as_recipe
 from latent_assets.recipe.overlays import as_plain
-from latent_assets.store import Store
+from latent_assets.store import Store, open_store
 
 logger = get_logger(__name__)
 
@@ -108,10 +109,11 @@ def plan(
     """
     if overrides.pop("part", None) is not None:
         raise RecipeError("`plan` shows the work of all parts together. Leave `part` out.")
-    with temporary_settings(progress is True), ProgressMeter(progress) as meter:
+    with temporary_settings(progress is True):
         prepared = prepare_dry_run(_overridden(recipe, overrides, ["rehash", "time"]))
         prepared.origin.description.warn(prepared.recipe.strict)
-        report = PlanReport(**forecast(prepared, meter, rehash=rehash, timed=time))
+        with ProgressMeter(progress, prepared.recipe) as meter:
+            report = PlanReport(**forecast(prepared, meter, rehash=rehash, timed=time))
         for warning in report.warnings[len(prepared.origin.description.doubts) :]:
             logger.warning("%s", warning)
         return report
@@ -191,14 +193,16 @@ def _reporting_run() -> Iterator[RunReport]:
 class _ShardCounter(ProgressMeter):
     """This observer counts each finished shard at once, so that a failed run has a report too."""
 
-    def __init__(self, progress: ProgressArgument, one_sample: str, report: RunReport) -> None:
-        super().__init__(progress, one_sample)
+    def __init__(self, progress: ProgressArgument, recipe: Recipe, report: RunReport) -> None:
+        super().__init__(progress, recipe)
         self.usage = UsageTally()
+        self.counts = RowCounts()
         self._report = report
 
     def shard_finished(self, report: ShardReport) -> None:
         self._report.samples += len(report.table.keys)
         self._report.rejected += len(report.table.rejects)
+        self.counts.add(RowCounts.of(report.table))
         for stage in self._report.encoded:
             self._report.encoded[stage] += report.encoded(cast(Stage, stage))
         if report.usage:
@@ -217,7 +221,7 @@ def _materialize(
     from latent_assets.defs import materialize_all  # Dagster takes a second or two to import.
 
     report.encoded = dict.fromkeys(stages_shown(prepared.recipe), 0)
-    with _ShardCounter(progress, prepared.modality.one_sample, report) as counter:
+    with _ShardCounter(progress, prepared.recipe, report) as counter:
         coverage = materialize_all(prepared, counter, rehash, part)
     _add_coverage(report, coverage)
     own_missing = coverage.missing
@@ -242,6 +246,7 @@ def _materialize(
         assert published
         report.samples, report.withheld = published.record.rows, coverage.reason
         report.rejected = sum(shard.rejected for shard in published.record.shards)
+    _add_row_counts(report, counter.counts, prepared)
     report.summary = _summary(report, prepared.recipe.store, part, coverage.missing)
 
 
@@ -258,19 +263,38 @@ def _add_coverage(report: RunReport, coverage: Coverage) -> None:
     vars(report).update({name: getattr(coverage, name) for name in names})
 
 
+def _add_row_counts(report: RunReport, seen: RowCounts, prepared: PreparedRecipe) -> None:
+    """Add the counts of clips, captions and repeats, for the same rows that `samples` counts."""
+    # The last part of a run, and a trial that publishes nothing, have seen only some of those rows.
+    if seen.rows != report.samples and seen.as_data():
+        seen = RowCounts()
+        for table in open_store(prepared.recipe.store).tables():
+            seen.add(RowCounts.of(table))
+    vars(report).update(seen.as_data())
+
+
 def _summary(report: RunReport, store: str, part: Part | None, missing: list[str]) -> str:
+    inputs = "files" if report.clips else "samples"
     if missing:
         state = f"Part {part} is done"
     elif report.withheld:
         state = f"{store} stays as it was published"
     elif report.limit:
-        state = f"{store} holds a trial on the first {report.limit:,} samples"
+        state = f"{store} holds a trial on the first {report.limit:,} {inputs}"
     else:
         state = f"{store} is up to date"
-    text = f"{state}: {report.samples:,} samples, {report.rejected:,} rejected."
+    held = describe_samples(report.samples, vars(report))
+    text = f"{state}: {held}, {report.rejected:,} rejected."
+    if report.samples_per_epoch:
+        text += f" With its repeats, an epoch has {report.samples_per_epoch:,} samples."
     if report.removed or 0 < report.added < report.samples:
         text += f" Added {report.added:,} and removed {report.removed:,}."
-    encoded = [f"{count:,} for {stage}" for stage, count in report.encoded.items() if count]
+    units = {"text_embeddings": " captions"} if report.further_captions else {}
+    encoded = [
+        f"{count:,}{units.get(stage, '')} for {stage}"
+        for stage, count in report.encoded.items()
+        if count
+    ]
     text += f" Encoded {', '.join(encoded) or 'nothing'}."
     if missing and part:
         owners = abridge(map(str, sorted(set(map(part.owner_of, missing)))), 10)

@@ -35,7 +35,24 @@ class Report:
         return f"{type(self).__name__}({', '.join(fields)})"
 
 
-class RunReport(Report):
+class _ReportOfRows(Report):
+    """`run`, `plan` and `status` all give these counts, for the datasets that they apply to."""
+
+    clips: int = 0
+    """A recipe for video has this many clips, among which an image is a clip of one frame."""
+    files: int = 0
+    """The clips come from this many videos and images."""
+    frames: int = 0
+    """The clips have this many frames in all."""
+    clips_by_length: Mapping[str, Mapping[str, int]] = _EMPTY
+    """Each number of frames has this many clips in each bucket, as in `{"17": {"320x192": 5}}`."""
+    further_captions: int = 0
+    """With `captions.several: all`, the samples have this many captions besides their first."""
+    samples_per_epoch: int | None = None
+    """An epoch has this many samples, if `repeats` gives some of them more than once."""
+
+
+class RunReport(_ReportOfRows):
     """`run` and `import_cache` return this report, and their exceptions carry it as `report`.
 
     Example:
@@ -56,7 +73,7 @@ class RunReport(Report):
     snapshot: int | None
     """The published snapshot has this number, if the run was complete."""
     encoded: dict[str, int]
-    """This many samples went through each stage's models in this call."""
+    """This many samples went through each stage's models in this call. Text counts captions."""
     added: int
     """The new snapshot has this many keys that the previous one lacked."""
     removed: int
@@ -91,7 +108,7 @@ class RunReport(Report):
     """The command line ends a run with this line. `as_dict` leaves it out."""
 
 
-class PlanReport(Report):
+class PlanReport(_ReportOfRows):
     """`plan` returns this report of what a run would do.
 
     Example:
@@ -137,7 +154,11 @@ class PlanReport(Report):
     view_buckets: Mapping[str, Mapping[str, int]] = _EMPTY
     """Each further view that has buckets has its own counts here."""
     buckets_are_estimate: bool = False
-    """The buckets were estimated from a few samples."""
+    """The counts of buckets, clips, captions and repeats were estimated from a few samples."""
+    without_clips: Mapping[str, str] = _EMPTY
+    """Each of these files gives a recipe for video no clip, for this reason."""
+    files_probed: int | None = None
+    """The clips were extrapolated from this many new files, so `without_clips` may lack some."""
     limit: int | None = None
     """The run would be a trial on this many samples."""
     withheld: str | None = None
@@ -148,7 +169,7 @@ class PlanReport(Report):
     """The measurement gives `start_up`, `encoding`, `samples_timed`, `device` and `devices`."""
 
 
-class StatusReport(Report):
+class StatusReport(_ReportOfRows):
     """`status` returns this summary of a store.
 
     Example:

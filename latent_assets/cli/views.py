@@ -17,13 +17,15 @@ from rich.table import Table
 from latent_assets.api.host import say, stderr
 from latent_assets.api.reports import GcReport, PlanReport, PreviewReport, StatusReport
 from latent_assets.errors import Lines, abridge, counted, printable
+from latent_assets.pipeline.row_counts import clip_rows, describe_samples
 from latent_assets.pipeline.status import describe_model, describe_shapes
 from latent_assets.previews import histogram
+from latent_assets.store import file_of
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 
 _MAX_CHANNELS_LISTED = 16
-_MAX_REJECTS_LISTED = 10
+_MAX_REJECTS_LISTED, _MAX_FILES_WITHOUT_CLIPS_LISTED = 10, 50
 
 
 def show_plan(plan: PlanReport) -> None:
@@ -48,7 +50,9 @@ def show_plan(plan: PlanReport) -> None:
         if reasons and not plan.withheld:
             text += f" A run would publish what the store has ({'; '.join(reasons)})."
         say(stdout, text)
-    _show_buckets(plan, "samples, about" if plan.buckets_are_estimate else "samples")
+    _show_row_counts(plan, "about " if plan.buckets_are_estimate else "")
+    _show_buckets(plan, is_estimate=plan.buckets_are_estimate)
+    _show_files_without_clips(plan)
     for failure in plan.failures:
         say(stdout, failure, "red")
 
@@ -68,6 +72,32 @@ def _show_work(plan: PlanReport) -> None:
     stdout.print()
     text = f"A run would write {size}, to {shards}. The disk {room}."
     say(stdout, text, "" if plan.fits else "red")
+
+
+def _show_files_without_clips(plan: PlanReport) -> None:
+    listed = list(islice(plan.without_clips.items(), _MAX_FILES_WITHOUT_CLIPS_LISTED))
+    _show_table(["gives no clip", "reason"], listed)
+    if len(plan.without_clips) > len(listed):
+        say(stdout, f"`--json` lists all {len(plan.without_clips):,}, under `without_clips`.")
+    if plan.files_probed is not None:
+        say(
+            stdout,
+            f"The counts are extrapolated from {plan.files_probed:,} of the new files. Some of the "
+            "others may give no clip either.",
+        )
+
+
+def _show_row_counts(report: PlanReport | StatusReport, about: str = "") -> None:
+    lines = []
+    if report.clips:
+        clips = describe_samples(report.clips, vars(report))
+        lines.append(f"Video: {about}{clips}, with {counted(report.frames, 'frame')} in all")
+    if report.further_captions:
+        lines.append(f"Captions besides each sample's first: {about}{report.further_captions:,}")
+    if report.samples_per_epoch:
+        lines.append(f"Samples in an epoch, with repeats: {about}{report.samples_per_epoch:,}")
+    for line in lines:
+        say(stdout, line)
 
 
 def _show_duration(seconds: float, timing: dict[str, Any]) -> None:
@@ -123,6 +153,7 @@ def _show_counts(status: StatusReport) -> None:
         say(stdout, "A run has planned newer shards, and has not published them yet.")
     if captioned := status.captioned:
         say(stdout, f"Captions: {captioned:,}, and {status.samples - captioned:,} missing")
+    _show_row_counts(status)
     for name, column in status.columns.items():
         if column.get("truncated") and name.startswith("text/"):
             say(stdout, f"Cut to the max_length of {name}: {column['truncated']:,}")
@@ -142,7 +173,7 @@ def _show_contents(status: StatusReport) -> None:
     if status.buckets:
         say(stdout, "A shape lists an array's axes, so its height comes before its width.")
     _show_statistics("statistics", status.statistics)
-    _show_buckets(status, "samples")
+    _show_buckets(status)
     reasons = Counter(status.would_differ.values()).most_common()
     rows = [[reason, f"{count:,}"] for reason, count in reasons]
     if any("sampling_rate" in column["conventions"] for column in status.columns.values()):
@@ -165,10 +196,11 @@ def _show_statistics(heading: str, statistics: dict[str, Any]) -> None:
 
 
 def show_preview(report: PreviewReport) -> None:
-    """List the picture's columns, whose keys the picture may have had to cut or escape."""
+    """List the picture's samples, whose keys the picture may have had to cut or escape."""
+    has_clips = any(file_of(key) != key for key in report.psnr)
     for number, (key, psnr) in enumerate(report.psnr.items(), 1):
         quality = "" if psnr is None else f" ({psnr:.1f} dB)"
-        say(stdout, f"Column {number}: {key}{quality}")
+        say(stdout, f"{'Strip' if has_clips else 'Column'} {number}: {key}{quality}")
 
 
 def show_gc(report: GcReport) -> None:
@@ -202,11 +234,17 @@ Try next:
     say(stdout, Lines(*text.split("\n")))
 
 
-def _show_buckets(report: PlanReport | StatusReport, heading: str) -> None:
-    of_views = {f"bucket of {view}": buckets for view, buckets in report.view_buckets.items()}
-    for title, buckets in {"bucket": report.buckets, **of_views}.items():
+def _show_buckets(report: PlanReport | StatusReport, is_estimate: bool = False) -> None:
+    about = ", about" if is_estimate else ""
+    tables = {f"bucket of {view}": buckets for view, buckets in report.view_buckets.items()}
+    if clips := clip_rows(report.clips_by_length):
+        rows = [[str(frames), bucket, f"{count:,}"] for frames, bucket, count in clips]
+        _show_table(["frames", "bucket", f"clips{about}"], rows)
+    else:
+        tables = {"bucket": report.buckets} | tables
+    for title, buckets in tables.items():
         rows = [[bucket, f"{count:,}", bar] for bucket, count, bar in histogram(dict(buckets))]
-        _show_table([title, heading, ""], rows)
+        _show_table([title, f"samples{about}", ""], rows)
     if report.buckets or report.view_buckets:
         say(stdout, "A bucket is width x height, in pixels.")
 

@@ -10,9 +10,8 @@ from latent_assets.defs.history import History
 from latent_assets.defs.names import Names
 from latent_assets.errors import counted
 from latent_assets.pipeline import PreparedRecipe
-from latent_assets.pipeline.estimate.dry_run import DryRun
+from latent_assets.pipeline.estimate.dry_run import DryRun, DryRunPool
 from latent_assets.pipeline.shard_state import ShardState
-from latent_assets.pipeline.stages.decode import DecodePool
 from latent_assets.recipe import Recipe
 
 SECONDS_FOR_HASHING = 3
@@ -29,7 +28,7 @@ def compare(
 
     The history remembers which files were only touched, so that each is hashed once.
     """
-    with DecodePool(prepared.loader, workers=0) as pool:
+    with DryRunPool(prepared.loader, workers=0) as pool:
         dry_run = DryRun(prepared, pool, visit=visit)
         proofs = history.read_note("only_touched") or {}
         dry_run.assess_shards(max_seconds_hashing=max_seconds_hashing, proofs=proofs)

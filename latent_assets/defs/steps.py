@@ -30,12 +30,13 @@ from latent_assets.pipeline import (
     ShardReport,
     UsageTally,
     assess_all,
-    describe_rate,
     encode_shards,
     finished_shards,
     prepare_dry_run,
     publish,
 )
+from latent_assets.pipeline.row_counts import RowCounts, describe_samples
+from latent_assets.pipeline.timings import describe_progress
 from latent_assets.recipe import Recipe
 from latent_assets.sources import Stamp
 from latent_assets.store import Ledger
@@ -112,7 +113,7 @@ class EncodeStep:
     def encode(self, shards: Sequence[str], assets: Sequence[str], config: EncodeConfig) -> None:
         state, prepared, log = self._state, self._state.prepared, self._context.log
         stages = [stage for stage in STAGES if stage in assets]
-        observer = _LoggedProgress(log.info, state.observer, prepared.modality.one_sample)
+        observer = _LoggedProgress(log.info, state.observer, prepared)
         usage = UsageTally()
         results = encode_shards(
             prepared, shards, stages, observer, rehash=config.rehash, stamps=state.stamps
@@ -156,15 +157,25 @@ class EncodeStep:
     def _record(
         self, report: ShardReport, assets: Sequence[str], previews: dict[str, Metadata]
     ) -> None:
-        table, encoded = report.table, max(map(report.encoded, STAGES))
-        description = (
-            f"Shard {report.shard}: {counted(len(table.keys), 'sample')}, "
-            f"{encoded:,} encoded, {len(table.rejects):,} rejected."
-        )
         for asset in assets:
+            description = _describe_shard(report, asset)
             names, preview = self._history.names, previews.get(asset)
             event = metadata.materialization(names, asset, report, description, preview)
             self._context.log_event(event)
+
+
+def _describe_shard(report: ShardReport, asset: str) -> str:
+    """Say what the shard holds, and how much of it the models of this asset have just encoded."""
+    table, counts = report.table, RowCounts.of(report.table).as_data()
+    facts = [describe_samples(len(table.keys), counts)]
+    stages = STAGES if asset == "raw_shards" else [asset]
+    if table.further_captions and asset == "text_embeddings":
+        facts.append(f"{counted(report.encoded(asset), 'caption')} encoded")
+    elif asset != "loss_masks":
+        # Further captions can outnumber the samples, so they must not be counted as samples.
+        stages = [s for s in stages if not (table.further_captions and s == "text_embeddings")]
+        facts.append(f"{max(map(report.encoded, stages)):,} encoded")
+    return f"Shard {report.shard}: {', '.join(facts)}, {len(table.rejects):,} rejected."
 
 
 def check_shards(
@@ -223,7 +234,8 @@ def publish_step(
 def _describe_publishing(coverage: Coverage, before: int | None, recipe: Recipe) -> str:
     if not coverage.complete:
         return coverage.describe()
-    contents = f"{counted(coverage.samples, 'sample')} ({coverage.rejected:,} rejected)"
+    samples = counted(coverage.samples, "clip" if recipe.video else "sample")
+    contents = f"{samples} ({coverage.rejected:,} rejected)"
     if coverage.snapshot == before:
         return f"Snapshot {before} of {recipe.store} is up to date, with {contents}."
     return f"Published snapshot {coverage.snapshot} of {recipe.store}, with {contents}."
@@ -232,9 +244,10 @@ def _describe_publishing(coverage: Coverage, before: int | None, recipe: Recipe)
 class _LoggedProgress(Observer):
     """This observer logs a run's progress and time left, and passes each call on to `other`."""
 
-    def __init__(self, log: Callable[[str], None], other: Observer, one_sample: str) -> None:
-        """A slow run gives its rate in seconds for `one_sample`, such as "an image"."""
-        self._log, self._other, self._one_sample = log, other, one_sample
+    def __init__(
+        self, log: Callable[[str], None], other: Observer, prepared: PreparedRecipe
+    ) -> None:
+        self._log, self._other, self._prepared = log, other, prepared
         self._total = self._done = self._samples = 0.0
         self._began = self._reported = time.monotonic()
 
@@ -252,8 +265,8 @@ class _LoggedProgress(Observer):
             self._reported, seconds = now, now - self._began
             share = min(self._done / (self._total or 1), 1)
             left = timedelta(seconds=round(seconds * (1 / share - 1)))
-            rate = describe_rate(self._samples, seconds, self._one_sample)
-            self._log(f"{share:.0%}: {self._samples:,.0f} samples, {rate}, {left} left.")
+            done = describe_progress(round(self._samples), seconds, self._prepared.recipe)
+            self._log(f"{share:.0%}: {done}, {left} left.")
 
     def shard_finished(self, report: ShardReport) -> None:
         self._other.shard_finished(report)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from latent_assets import quantization
 from latent_assets.conventions import MAIN_VIEW
 from latent_assets.errors import DamagedStoreError, abridge
+from latent_assets.pipeline.row_counts import RowCounts
 from latent_assets.pipeline.tallies import SampleTally
 from latent_assets.statistics import ChannelStats
 from latent_assets.store import Column, Ledger, Store, open_store
@@ -38,12 +39,13 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
                 digests[shard] = newest.record.contents
     read = sum(ledger.files.map(lambda shard: bool(ledger.tables(shard).versions()), shards))
     tally, rejects, would_differ = SampleTally(), dict[str, str](), dict[str, str]()
-    published, limit, columns, views = 0, None, {}, {}
+    published, limit, columns, views, counts = 0, None, {}, {}, RowCounts()
     if store is None:
         statistics = _partial_statistics(ledger, digests)
     else:
         for table in store.tables():
             tally.add(table)
+            counts.add(RowCounts.of(table))
             rejects |= table.rejects
             would_differ |= table.would_differ
         snapshot = store.snapshot
@@ -52,12 +54,12 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
         columns = {each.name: column_status(store, each) for each in snapshot.columns}
         statistics = {name: _mean_and_std(store.stats(name)) for name in snapshot.statistics}
         for name in {column.statistics for column in snapshot.columns if column.is_discrete}:
-            del statistics[name]  # Codes are indices, whose mean says nothing.
+            statistics.pop(name, None)  # Codes are indices, whose mean says nothing.
     return {
         "store": str(path),
         "snapshot": None if store is None else store.version,
         "complete": store is not None and published == len(shards),
-        "limit": limit if limit == tally.samples + len(rejects) else None,
+        "limit": limit if limit == counts.files + len(rejects) else None,
         "shards": {"planned": len(shards), "read": read, "published": published},
         "samples": tally.samples,
         "rejected": len(rejects),
@@ -71,6 +73,7 @@ def store_status(path: str | os.PathLike[str]) -> dict[str, Any]:
         "would_differ": would_differ,
         "statistics": statistics,
         "statistics_are_partial": store is None and bool(statistics),
+        **counts.as_data(),
     } | ({"views": views, "view_buckets": tally.buckets_of_views()} if views else {})
 
 
@@ -99,7 +102,8 @@ def describe_shapes(column: dict[str, Any]) -> str:
 
 def describe_model(column: dict[str, Any]) -> str:
     """Name the model in a column's status."""
-    conventions, model = column["conventions"], str(column["conventions"]["model"])
+    conventions = column["conventions"]
+    model = str(conventions.get("model", "none"))
     if conventions.get("demo_model"):
         model += " (demo model)"
     if conventions.get("imported"):

@@ -63,7 +63,8 @@ class Timings:
     def _advice(self, step: Step, recipe: Recipe) -> str:
         if step == "start_up":
             return "Try `compile: auto`." if recipe.compile is True else "The run is just short."
-        gpu, has_slow_crop = self.is_on_gpu, recipe.image.crop not in ("fast", "bucket")
+        gpu, cropping = self.is_on_gpu, recipe.cropping
+        has_slow_crop = cropping.crop != "fast" and not cropping.has_buckets
         crops_slowly = has_slow_crop and isinstance(modality_of(recipe), Images)
         encodes_float32 = recipe.storage != "float16" and not recipe.cache_format
         has_float_features = any(feature.storage != "int8" for feature in recipe.features)
@@ -93,6 +94,13 @@ class Timings:
             },
         }
         return f"Try {', or '.join(name for name, helps in remedies[step].items() if helps)}."
+
+
+def describe_progress(samples: int, seconds: float, recipe: Recipe | None = None) -> str:
+    """Return a text such as `25 samples, 12.5/s`. A recipe for video counts clips, not files."""
+    noun = "clips" if recipe and recipe.video else "samples"
+    one = modality_of(recipe).one_sample if recipe else "a sample"
+    return f"{samples:,} {noun}, {describe_rate(samples, seconds, one)}"
 
 
 def describe_rate(samples: float, seconds: float, one: str = "a sample") -> str:

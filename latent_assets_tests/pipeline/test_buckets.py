@@ -13,7 +13,7 @@ from latent_assets import LatentDataset, ResumableSampler
 from latent_assets.errors import RecipeError, UnreadableError
 from latent_assets.media import Buckets
 from latent_assets.models.runner import Runner
-from latent_assets.pipeline.estimate import sizing
+from latent_assets.pipeline.estimate import probing
 from latent_assets.pipeline.stages import read
 from latent_assets_tests import reference
 from latent_assets_tests.cli.calling import as_json, invoke
@@ -162,7 +162,7 @@ def test_plan_and_status_count_the_buckets(project):
 
 
 def test_plan_finds_the_buckets_of_folders_that_sort_last(project, monkeypatch):
-    monkeypatch.setattr(sizing, "_IMAGES_DECODED_IN_ALL", 4)
+    monkeypatch.setattr(probing, "_IMAGES_DECODED_IN_ALL", 4)
     shapes = {"tall": (61, 251), "wide": (150, 90)}
     files = {
         f"{k}/{n}.png": encoded(picture(0).resize(s)) for k, s in shapes.items() for n in range(8)

@@ -6,22 +6,49 @@
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 
-from latent_assets.errors import DamagedStoreError, LatentAssetsError, abridge, counted
+from latent_assets.errors import LatentAssetsError, abridge, counted
 from latent_assets.hashing import digest_json
+from latent_assets.media.loading import DecodeRequest, LoadedSample
 from latent_assets.pipeline.changes import SnapshotDiff, setting_changes
 from latent_assets.pipeline.columns.contract import Batch, ColumnProducer
+from latent_assets.pipeline.estimate.probing import ShardContents
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reports import Observer
+from latent_assets.pipeline.row_counts import RowCounts
 from latent_assets.pipeline.shard_state import RecheckTask, ShardState, Task, WriteTask
 from latent_assets.pipeline.stages.decode import DecodePool
 from latent_assets.pipeline.stages.read import read_shards
 from latent_assets.pipeline.tallies import SampleTally
 from latent_assets.pipeline.trials import CutShard
-from latent_assets.sources import late_warnings
+from latent_assets.sources import KINDS, late_warnings
 from latent_assets.store import SampleTable
+
+# Up to these limits, `plan` looks into every new video, and so can name all that give no clip.
+_MAX_NEW_VIDEOS_READ = 4096
+_MAX_BYTES_OF_NEW_VIDEOS_READ = 8 * 2**30
+
+
+class DryRunPool(DecodePool):
+    """This pool finds a video's clips from its packets, and decodes only its first frame.
+
+    The files in `rejected` are decoded in full, since their damage may show only then.
+    """
+
+    rejected: Collection[str] = ()
+
+    def load(
+        self, requests: Iterable[DecodeRequest | LoadedSample]
+    ) -> Generator[LoadedSample, None, None]:
+        return super().load(map(self._without_pixels, requests))
+
+    def _without_pixels(
+        self, request: DecodeRequest | LoadedSample
+    ) -> DecodeRequest | LoadedSample:
+        if isinstance(request, DecodeRequest) and request.sample.key not in self.rejected:
+            return request._replace(without_pixels=True)
+        return request
 
 
 class DryRun:
@@ -29,6 +56,9 @@ class DryRun:
 
     Attributes:
         tasks: The task of each shard that has rows to write.
+        contents: What each of those shards holds, if it has been read.
+        counts: The counts of the rows in all shards that have been read.
+        without_rows: The reason for each file in those shards that gives no row.
         unread: The shards that only the run itself will read.
         broken: The error of each shard that cannot be read.
         unhashed: The shards whose files look changed, but which there was no time to hash.
@@ -39,7 +69,7 @@ class DryRun:
     def __init__(
         self,
         prepared: PreparedRecipe,
-        pool: DecodePool,
+        pool: DryRunPool,
         observer: Observer | None = None,
         visit: Callable[[ShardState, bool], None] | None = None,
     ) -> None:
@@ -48,6 +78,9 @@ class DryRun:
         self.diff = SnapshotDiff(prepared)
         self.tally = SampleTally()
         self.tasks: list[WriteTask] = []
+        self.contents: dict[str, ShardContents] = {}
+        self.counts = RowCounts()
+        self.without_rows: dict[str, str] = {}
         self.unread: set[str] = set()
         self.broken: dict[str, LatentAssetsError] = {}
         self.unhashed: set[str] = set()
@@ -55,7 +88,6 @@ class DryRun:
         self._pool, self._observer, self._visit = pool, observer or Observer(), visit
         self._deadline = math.inf
         self._changes: dict[str, Counter[str]] = {}
-        self._first_changed_key: dict[str, str] = {}
         self._new_archives: set[str] = set()
         self._unpublished: set[str] = set()
 
@@ -64,8 +96,12 @@ class DryRun:
         rehash: bool = False,
         max_seconds_hashing: float = math.inf,
         proofs: Mapping[str, str] = {},
+        reads_new_videos: bool = False,
     ) -> None:
-        """Find each shard's task. `proofs` is the `only_touched` of an earlier dry run."""
+        """Find each shard's task. `proofs` is the `only_touched` of an earlier dry run.
+
+        With `reads_new_videos`, the new shards of a recipe for video are read too, if they are few.
+        """
         prepared, changed, unread = self.prepared, [], deque[WriteTask]()
         for shard in prepared.shards:
             state = ShardState.find(prepared, shard, prepared.producers)
@@ -80,6 +116,9 @@ class DryRun:
             elif isinstance(step, WriteTask):
                 unread.append(step)
         self._deadline = time.monotonic() + max_seconds_hashing
+        if reads_new_videos and prepared.recipe.video and self._are_few(unread):
+            changed += [RecheckTask(task.shard, task.stamp) for task in unread]
+            unread.clear()
         self._recheck(changed)
         # New files may be renamed copies of removed ones, which only hashing them can show. Stop at
         # the first shard without a match, unless `strict` needs the exact losses.
@@ -93,9 +132,11 @@ class DryRun:
             self.unread.add(task.shard)
             self.tally.samples += task.rows or 0
             if task.shard not in self.diff.published_shards:
-                self._changes[task.shard] = Counter({"added": task.rows or 0})
-                if task.rows is None:
+                planned = prepared.shards[task.shard]
+                if task.rows is None and KINDS[planned.kind].is_archive:
                     self._new_archives.add(task.shard)
+                else:
+                    self._changes[task.shard] = Counter({"added": len(planned.files)})
 
     def why(self, producer: ColumnProducer) -> list[str]:
         """Give the reasons for which this column has rows to write."""
@@ -166,7 +207,7 @@ class DryRun:
         changes = ", ".join(self.describe([shard]))
         if not (changes and self.diff.published_shards):
             return []
-        key = self._first_changed_key.get(shard) or next(iter(self.prepared.shards[shard].files))
+        key = self.diff.first_changed_file.get(shard) or self.prepared.shards[shard].files[0]
         return [f"{changes} (first: {key})"]
 
     def _convention_changes(self, producer: ColumnProducer) -> list[str]:
@@ -190,20 +231,33 @@ class DryRun:
             return setting_changes(before, column)
         return None
 
+    def _are_few(self, tasks: Collection[Task]) -> bool:
+        files = sum(len(self.prepared.shards[task.shard].files) for task in tasks)
+        size = sum(task.stamp.source_bytes for task in tasks)
+        return files <= _MAX_NEW_VIDEOS_READ and size <= _MAX_BYTES_OF_NEW_VIDEOS_READ
+
     def _recheck(self, tasks: Sequence[RecheckTask]) -> None:
         prepared = self.prepared
+        if prepared.recipe.video:
+            tables = (prepared.ledger.tables(task.shard).newest() for task in tasks)
+            self._pool.rejected = {key for each in tables if each for key in each.record.rejects}
         if tasks:
             self._observer.work_found(sum(task.stamp.source_bytes for task in tasks))
         self.unhashed.update(task.shard for task in tasks)
+        share_left = 1.0
         for task, item in read_shards(prepared, tasks, self._pool, batch_sizes={}):
             if isinstance(item, Batch):
+                share_left -= item.share
                 self._observer.advanced(len(item.rows), item.share * task.stamp.source_bytes)
-            elif isinstance(item, SampleTable):
-                self.unhashed.remove(task.shard)
-                self._add_rechecked(task, item)
             else:
+                # No batch has counted the rejects' share of the shard.
+                self._observer.advanced(0, share_left * task.stamp.source_bytes)
+                share_left = 1.0
                 self.unhashed.remove(task.shard)
-                self.broken[task.shard] = item
+                if isinstance(item, SampleTable):
+                    self._add_rechecked(task, item)
+                else:
+                    self.broken[task.shard] = item
             if time.monotonic() > self._deadline:
                 break
 
@@ -231,7 +285,12 @@ class DryRun:
         assert table
         if task:
             self.tasks.append(task)
+            self.contents[shard] = ShardContents.of(table, self.prepared)
         self.tally.add(table)
+        self.counts.add(RowCounts.of(table))
+        if self.prepared.recipe.video:
+            with_rows = set(table.files)
+            self.without_rows |= {k: why for k, why in table.rejects.items() if k not in with_rows}
         changes = self._changes[shard] = self.diff.add(shard, table, state.table_version)
         if isinstance(self.prepared.shards[shard], CutShard) and changes["removed"]:
             changes["left out by the limit"] = changes.pop("removed")
@@ -239,10 +298,6 @@ class DryRun:
         receipts = {p.column.name: found.version for p, found in state.receipts.items()}
         if not (published and receipts.items() <= published.receipts.items()):
             self._unpublished.add(shard)
-        if published and changes:
-            with suppress(DamagedStoreError):
-                before = self.prepared.ledger.tables(shard).read(published.table)
-                self._first_changed_key[shard] = _first_changed_key(before, table)
         if self._visit:
             self._visit(state, bool(state.table_version) or shard in self.only_touched)
 
@@ -250,14 +305,6 @@ class DryRun:
         """Count the lost samples not yet matched to a new file, or 0 if no file was removed."""
         has_removed_files = any(changes["removed"] for changes in self._changes.values())
         return len(self.diff.lost_keys()) if has_removed_files else 0
-
-
-def _first_changed_key(before: SampleTable, after: SampleTable) -> str:
-    def inputs(table: SampleTable) -> set[tuple[str, object, object, object]]:
-        rows = zip(table.keys, table.hashes, table.labels, table.all_captions, strict=True)
-        return {*rows, *((key, None, None, None) for key in table.rejects)}
-
-    return min((key for key, *_ in inputs(before) ^ inputs(after)), default="")
 
 
 def _counted(count: int, noun: str, what: str) -> list[str]:

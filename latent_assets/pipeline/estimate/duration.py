@@ -7,8 +7,8 @@ import math
 import random
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
@@ -16,8 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from latent_assets.errors import LatentAssetsError, RecipeError, SourceError, get_logger
+from latent_assets.media.loading import DecodeRequest, LoadedSample
 from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.pipeline.columns.model_pool import ModelPool
+from latent_assets.pipeline.columns.passes import in_passes
 from latent_assets.pipeline.estimate.sizing import ColumnSize
 from latent_assets.pipeline.fleet.devices import LocalSlot, local_slots
 from latent_assets.pipeline.prepared import PreparedRecipe
@@ -34,6 +36,8 @@ _SECONDS_OF_A_PASS = 8.0
 _MAX_BYTES_OF_A_PASS = 2**31
 _MAX_GROWTH = 16
 _FILES_OPENED_AT_ONCE = 64
+# A pass over videos draws this many further files, in case some give no clip.
+_SPARE_VIDEOS = 32
 # Repeated captions are deduplicated, so with fewer captions a pass would look too fast.
 _ENOUGH_CAPTIONS = 512
 
@@ -53,30 +57,24 @@ def estimate_duration(
     prepared: PreparedRecipe, shards: Sequence[str], sizes: Mapping[ColumnProducer, ColumnSize]
 ) -> Duration:
     """Estimate how long the rows that `sizes` counts would take, with samples of these shards."""
-    rows = {producer: size.encoded for producer, size in sizes.items() if size.encoded}
-    if not (rows and shards):
+    lacking = [producer for producer, size in sizes.items() if size.encoded]
+    if not (lacking and shards):
         return Duration()
     logger.info("Timing a few batches, whose results are not kept.")
-    started, has_models = time.perf_counter(), any(producer.runs_a_model for producer in rows)
+    started, has_models = time.perf_counter(), any(producer.runs_a_model for producer in lacking)
     slot, devices = _slot_to_time(prepared) if has_models else (LocalSlot("cpu", 0, None), 1)
     devices, start_up = min(devices, len(shards)), time.perf_counter() - started
     cores = slot.cores if devices > 1 else None
-    with slot.claimed(), DecodePool(prepared.loader, prepared.recipe.num_workers, cores) as pool:
-        started, models = time.perf_counter(), ModelPool(prepared.recipe, slot.name)
-        # The real counts are given, since they decide whether a model is compiled.
-        models.load({producer: n // devices for producer, n in rows.items()}, tunes_shapes=False)
-        start_up += time.perf_counter() - started
+    with slot.claimed(), _LimitedPool(prepared.loader, prepared.recipe.num_workers, cores) as pool:
+        models, encoding, timed = ModelPool(prepared.recipe, slot.name), 0.0, 0
         timer = _PassTimer(prepared, _DrawnSamples(prepared, shards), models, pool)
-        first = timer.time_pass(list(rows), min(models.batch_size, *rows.values()))
-
-        # Columns may lack different numbers of rows, so each set of them is timed by itself.
-        encoding, counted, timed = 0.0, first.samples, first.samples
-        for level in sorted(set(rows.values()) - {counted}):
-            producers = [producer for producer, count in rows.items() if count >= level]
-            measured = timer.time_long_pass(producers, level - counted)
-            encoding += (level - counted) * measured.seconds / measured.usual_samples(sizes)
-            counted, timed = level, timed + measured.samples
-    start_up += models.seconds_choosing + first.seconds
+        for producers in in_passes(lacking):
+            models.unload()  # A large text encoder has the device alone, as it has in a run.
+            part = timer.time_columns(
+                {producer: sizes[producer] for producer in producers}, devices
+            )
+            start_up, encoding = start_up + part.start_up, encoding + part.encoding
+            timed += part.samples_timed
     device = models.device.name if has_models else None
     return Duration(start_up, encoding / devices, timed, device, devices)
 
@@ -105,9 +103,28 @@ class _TimedPass(NamedTuple):
         """Convert the pass's work to an equivalent number of samples of average length."""
         for producer, written in self.bytes.items():
             size = sizes[producer]
-            if producer.follows_sample_length and written and size.bytes:
+            varies = producer.follows_sample_length or "frame" in producer.column.dimensions
+            if varies and written and size.bytes:
                 return written / (size.bytes / (size.encoded + size.carried_over))
         return self.samples
+
+
+class _LimitedPool(DecodePool):
+    """This pool ends a shard after `limit` rows, since one video may give thousands of clips."""
+
+    limit: int | None = None
+
+    def load(
+        self, requests: Iterable[DecodeRequest | LoadedSample]
+    ) -> Generator[LoadedSample, None, None]:
+        rows = 0
+        with closing(super().load(requests)) as loaded:
+            for sample in loaded:
+                yield sample
+                if not sample.rejection:
+                    rows += 1
+                if rows == self.limit:
+                    return
 
 
 @dataclass
@@ -115,7 +132,25 @@ class _PassTimer:
     prepared: PreparedRecipe
     source: "_DrawnSamples"
     models: ModelPool
-    pool: DecodePool
+    pool: _LimitedPool
+
+    def time_columns(self, sizes: Mapping[ColumnProducer, ColumnSize], devices: int) -> Duration:
+        """Load the models of columns that share a pass, and estimate their time on one device."""
+        started, models = time.perf_counter(), self.models
+        rows = {producer: size.encoded for producer, size in sizes.items()}
+        # The real counts are given, since they decide whether a model is compiled.
+        models.load({producer: n // devices for producer, n in rows.items()}, tunes_shapes=False)
+        loading = time.perf_counter() - started
+        first = self.time_pass(list(rows), min(models.batch_size, *rows.values()))
+
+        # Columns may lack different numbers of rows, so each set of them is timed by itself.
+        encoding, counted, timed = 0.0, first.samples, first.samples
+        for level in sorted(set(rows.values()) - {counted}):
+            producers = [producer for producer, count in rows.items() if count >= level]
+            measured = self.time_long_pass(producers, level - counted)
+            encoding += (level - counted) * measured.seconds / measured.usual_samples(sizes)
+            counted, timed = level, timed + measured.samples
+        return Duration(loading + models.seconds_choosing + first.seconds, encoding, timed)
 
     def time_long_pass(self, producers: list[ColumnProducer], most: int) -> _TimedPass:
         """Time ever larger passes, until one lasts long enough or can grow no further."""
@@ -134,7 +169,10 @@ class _PassTimer:
     def time_pass(self, producers: list[ColumnProducer], count: int) -> _TimedPass:
         """Time the encoding of these columns for `count` samples, and raise any error from it."""
         source, models = self.source, self.models
-        shard, stamp, source.count = source.name, source.stamp(), count
+        shard, stamp = source.name, source.stamp()
+        if self.prepared.recipe.video:
+            self.pool.limit = count
+        source.draw(count + _SPARE_VIDEOS if self.pool.limit else count)
         with tempfile.TemporaryDirectory(prefix="latent-assets-") as folder:
             prepared = replace(self.prepared, ledger=Ledger(folder), open_shard=lambda *_: source)
             prepared.ledger.create()
@@ -160,23 +198,35 @@ class _PassTimer:
 
 
 class _DrawnSamples:
-    """Each reading of this shard draws `count` new samples, so that no cache makes it faster."""
+    """This shard has new samples for each pass, so that no cache makes the pass faster."""
 
     def __init__(self, prepared: PreparedRecipe, shards: Sequence[str]) -> None:
-        self.name, self.count = shards[0], 0
+        self.name, self._count = shards[0], 0
+        self._is_read_twice = any(text.sees_controls for text in prepared.recipe.text)
+        """An encoder that sees controls reads the shard again, and must get the same samples."""
+        self._drawn: list[Sample] = []
         self._stamp = prepared.source(self.name).stamp()
         self._samples = _endless_samples(prepared, shards)
         self._captions = _some_captions(prepared, shards) if prepared.recipe.text else []
         self._places: dict[str, int] = {}
 
+    def draw(self, count: int) -> None:
+        self._count, self._drawn = count, []
+
     def stamp(self) -> Stamp:
         return self._stamp
 
     def samples(self, stamp: Stamp | None = None) -> Iterator[Sample]:
+        if self._drawn:
+            yield from self._drawn
+            return
         self._places = {}
-        for sample in islice(self._samples, self.count):
+        for sample in islice(self._samples, self._count):
             self._places.setdefault(sample.key, len(self._places))
-            yield replace(sample, share=1 / self.count)
+            drawn = replace(sample, share=1 / self._count)
+            if self._is_read_twice:
+                self._drawn.append(drawn)
+            yield drawn
 
     def stamp_as_read(self, seen: Mapping[str, str]) -> Stamp | None:
         return self._stamp

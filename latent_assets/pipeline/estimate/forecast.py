@@ -1,7 +1,6 @@
 """A forecast says what a run would do, and why. Files may be hashed, but nothing is written."""
 
 import time
-from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -9,12 +8,12 @@ from latent_assets.conventions import MAIN_VIEW
 from latent_assets.errors import ModelError, RecipeError, SourceError
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.columns.table import stages_shown
-from latent_assets.pipeline.estimate.dry_run import DryRun
+from latent_assets.pipeline.estimate.dry_run import DryRun, DryRunPool
 from latent_assets.pipeline.estimate.duration import estimate_duration
+from latent_assets.pipeline.estimate.probing import Probe
 from latent_assets.pipeline.estimate.sizing import SizeEstimate
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.reports import Observer
-from latent_assets.pipeline.stages.decode import DecodePool
 
 
 def forecast(
@@ -31,17 +30,17 @@ def forecast(
             "cluster's nodes with `--devices all`, and divide by the number of nodes."
         )
     started = time.perf_counter()
-    with DecodePool(prepared.loader, prepared.recipe.num_workers) as pool:
+    with DryRunPool(prepared.loader, prepared.recipe.num_workers) as pool:
         dry_run = DryRun(prepared, pool, observer)
-        dry_run.assess_shards(rehash)
-        bucketed = dry_run.unread if prepared.recipe.views_with_buckets else ()
-        size = SizeEstimate(prepared, dry_run.tasks, ModelPool(prepared.recipe), pool, bucketed)
+        dry_run.assess_shards(rehash, reads_new_videos=True)
+        models = ModelPool(prepared.recipe)
+        size = SizeEstimate(prepared, dry_run.tasks, models, pool, dry_run.contents)
         # A real run starts with the same scan of the source and the store, so its time counts.
         looking = prepared.seconds_preparing + time.perf_counter() - started
         summary = _summary(dry_run, size)
     if not timed:
         return summary
-    shards = [task.shard for task in dry_run.tasks if task.shard not in size.broken]
+    shards = [task.shard for task in dry_run.tasks if task.shard not in size.probe.broken]
     try:
         duration = estimate_duration(prepared, shards, size.columns)
     except (ModelError, SourceError) as error:
@@ -51,23 +50,29 @@ def forecast(
     return summary | {"seconds": timing.start_up + timing.encoding, "timing": timing._asdict()}
 
 
-def _buckets(dry_run: DryRun, size: SizeEstimate) -> dict[str, Any]:
-    """Count the samples in each view's buckets, from the shards that were read or probed."""
-    tally, by_view = dry_run.tally, {}
-    for view in dry_run.prepared.recipe.views_with_buckets:
-        probed = Counter({name: round(n) for (of, name), n in size.buckets.items() if of == view})
-        known = tally.buckets if view == MAIN_VIEW else tally.view_buckets[view]
-        by_view[view] = dict((known + probed).most_common())
-    summary: dict[str, Any] = {"buckets": by_view.pop(MAIN_VIEW, {})}
+def _contents(dry_run: DryRun, probe: Probe) -> dict[str, Any]:
+    """Count the buckets, clips, captions and repeats of the shards that were read or probed."""
+    recipe, counts = dry_run.prepared.recipe, dry_run.counts.scaled(1)
+    for shard in dry_run.unread & probe.contents.keys():
+        counts.add(probe.contents[shard].counts)
+    summary = counts.as_data()
+    if by_view := {view: counts.buckets_of(view) for view in recipe.views_with_buckets}:
+        summary["buckets"] = by_view.pop(MAIN_VIEW, {})
     if by_view:
         summary["view_buckets"] = by_view
-    return summary | {"buckets_are_estimate": not size.has_seen_all}
+    if summary:
+        summary["buckets_are_estimate"] = not probe.has_seen_all
+    if recipe.video:
+        summary["without_clips"] = dry_run.without_rows | probe.rejects
+        if not probe.has_seen_all:
+            summary["files_probed"] = probe.files_probed
+    return summary
 
 
 def _summary(dry_run: DryRun, size: SizeEstimate) -> dict[str, Any]:
     prepared, recipe = dry_run.prepared, dry_run.prepared.recipe
     withheld = prepared.why_withheld()
-    broken = dry_run.broken | size.broken
+    broken = dry_run.broken | size.probe.broken
     failures = [f"shard {shard} would fail: {error}" for shard, error in broken.items()]
     columns, to_encode = {}, dict.fromkeys(stages_shown(recipe), 0)
     for producer in prepared.producers:
@@ -75,7 +80,7 @@ def _summary(dry_run: DryRun, size: SizeEstimate) -> dict[str, Any]:
         columns[producer.column.name] = asdict(column) | {"why": dry_run.why(producer)}
         if producer.runs_a_model:
             to_encode[producer.stage] = max(to_encode[producer.stage], column.encoded)
-    summary = _buckets(dry_run, size) if recipe.views_with_buckets else {}
+    summary = _contents(dry_run, size.probe)
     if prepared.is_trial:
         summary |= {"limit": recipe.limit, "withheld": withheld}
     return summary | {
