@@ -16,6 +16,8 @@ Metadata = dict[str, Any]
 
 MAX_ROWS_SHOWN = 20
 _MAX_CHARACTERS_SHOWN = 300
+# A picture's bytes live in the event log, so a sheet of many pictures gets a lower quality.
+_USUAL_PICTURE_BYTES, _JPEG_QUALITIES = 29_000, (80, 65, 50)
 # Markdown leaves an underscore within a word alone, and makes a link of a bare address.
 _MARKUP = re.compile(r"[\\`*\[<&~|$@]|\b_|_\b|https?:|www\.", re.ASCII | re.IGNORECASE)
 
@@ -46,9 +48,12 @@ def table(
 
 def picture(image: Image.Image, title: str, kind: str, key: str = "") -> dg.MarkdownMetadataValue:
     """Embed an image above its title and its key, both of which are Markdown."""
-    buffer = io.BytesIO()
-    # A chart has few colours, so a palette halves its size and loses nothing.
-    (image.quantize() if kind == "png" else image).save(buffer, kind, quality=80)
+    if kind == "png":  # A chart has few colours, so a palette halves its size and loses nothing.
+        image = image.quantize()
+    for quality in _JPEG_QUALITIES:
+        image.save(buffer := io.BytesIO(), kind, quality=quality)
+        if kind == "png" or buffer.tell() <= _USUAL_PICTURE_BYTES:
+            break
     data = base64.b64encode(buffer.getvalue()).decode()
     return dg.MetadataValue.md(f"![{title}](data:image/{kind};base64,{data})\n\n{title}\n\n{key}")
 

@@ -31,10 +31,11 @@ from latent_assets.pipeline import (
     finished_shards,
 )
 from latent_assets.previews import median_psnr
-from latent_assets.previews.examples import ShardPreviewer
+from latent_assets.previews.rows import ShardPreviewer
 
 SHARE_OF_TIME = 0.01
 _MAX_FAULTS_REMEMBERED = 100
+_ASSETS_WITH_PREVIEWS = ("vae_moments", "encoder_features", "loss_masks")
 
 
 class _Fidelity(NamedTuple):
@@ -89,7 +90,7 @@ class Inspection:
         self._cannot_decode: bool = of_these_moments and findings["cannot_decode"]
         self._prepared = prepared
         self._previewers = {v: ShardPreviewer(prepared, v) for v in prepared.recipe.by_view()}
-        self.pictured_asset = PSNR.asset if prepared.recipe.vae else "encoder_features"
+        self.pictured_asset = next((a for a in _ASSETS_WITH_PREVIEWS if a in assets), PSNR.asset)
         self._rejects = checks.RejectCount(prepared)
         self._started, self._extra_seconds = time.perf_counter(), extra_seconds
         self._seconds = self._longest = 0.0

@@ -1,28 +1,32 @@
 """This module turns a shard's report into the metadata and the data version of each asset."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import cast
+from itertools import filterfalse
+from typing import Any, cast
 
 import dagster as dg
 from rich.filesize import decimal
 
-from latent_assets.conventions import MAIN_VIEW, in_view
-from latent_assets.defs.formatting import Metadata, code, picture, rounded, table
+from latent_assets.conventions import MAIN_VIEW, in_view, is_partner
+from latent_assets.defs.formatting import Metadata, as_text, code, picture, rounded, table
 from latent_assets.defs.names import Names
 from latent_assets.defs.unstable_api import data_version_tags
 from latent_assets.errors import printable
 from latent_assets.hashing import digest_json
 from latent_assets.pipeline import ShardReport, Stage, UsageTally
 from latent_assets.pipeline.reports import ColumnReport
+from latent_assets.pipeline.row_counts import RowCounts, clip_rows
 from latent_assets.previews import Example, contact_sheet, histogram, median_psnr
 from latent_assets.quantization import value_shape
 from latent_assets.sources import Listing
+from latent_assets.store import SampleTable
 
 _MAX_CAPTIONS_SHOWN = 5
 _MAX_BUCKETS_SHOWN = 100
 # A picture's bytes live in the event log, so pictures stay small.
 _THUMBNAIL_SIDE = 112
+_MAX_CAPTION_CHARACTERS = 120
 
 
 def materialization(
@@ -46,6 +50,9 @@ def data_version(asset: str, report: ShardReport) -> str:
         return digest_json([_fingerprints(asset, report), contents])
     samples = report.table
     identity = [samples.content, samples.keys, samples.labels, samples.captions]
+    # A table without these keeps the version that an instance has recorded for it.
+    if any(later := [samples.further_captions, samples.repeats, samples.partner_hashes]):
+        identity.append(digest_json(later))
     return digest_json([*identity, *sorted(samples.rejects.items())])
 
 
@@ -71,19 +78,42 @@ def of_examples(
         shown["vae_moments"] = {"preview": sheet}
         if (psnr := median_psnr(examples)) is not None:
             shown["vae_moments"]["psnr"] = round(psnr, 1)
+    if sheet := controls(examples, f"Control images in shard {shard}"):
+        shown["control_moments"] = {"preview": sheet}
+        if (psnr := median_psnr([c for e in examples for c in e.controls.values()])) is not None:
+            shown["control_moments"]["psnr"] = round(psnr, 1)
+    if sheet := masks(examples, f"Loss masks in shard {shard}"):
+        shown["loss_masks"] = {"preview": sheet}
     if sheet := feature_maps(examples, f"Features in shard {shard}"):
         shown["encoder_features"] = {"preview": sheet}
     return {asset: of_view(view, values) for asset, values in shown.items()}
 
 
 def reconstructions(examples: Sequence[Example], title: str) -> dg.MarkdownMetadataValue | None:
-    decoded = [replace(e, features={}) for e in examples if e.reconstruction is not None]
-    return _sheet(decoded, title) if decoded else None
+    decoded = [e for e in examples if e.reconstruction is not None]
+    return _sheet([replace(e, features={}, controls={}, mask=None) for e in decoded], title)
+
+
+def controls(examples: Sequence[Example], title: str) -> dg.MarkdownMetadataValue | None:
+    return _sheet([_input_with(e, controls=e.controls) for e in examples if e.controls], title)
+
+
+def masks(examples: Sequence[Example], title: str) -> dg.MarkdownMetadataValue | None:
+    return _sheet([_input_with(e, mask=e.mask) for e in examples if e.mask is not None], title)
 
 
 def feature_maps(examples: Sequence[Example], title: str) -> dg.MarkdownMetadataValue | None:
-    mapped = [replace(e, reconstruction=None, psnr=None) for e in examples if e.features]
-    return _sheet(mapped, title) if mapped else None
+    mapped = [_input_with(e, features=e.features, grids=e.grids) for e in examples if e.features]
+    return _sheet(mapped, title)
+
+
+def of_row_counts(counts: RowCounts) -> Metadata:
+    """Count the clips, the further captions and the repeats, if the rows have any."""
+    values = counts.as_data()
+    if by_length := values.get("clips_by_length"):
+        headings = ["frames", "bucket (width x height)", "clips"]
+        values["clips_by_length"] = table(headings, clip_rows(by_length), None, _MAX_BUCKETS_SHOWN)
+    return values
 
 
 def of_buckets(buckets: dict[str, int]) -> Metadata:
@@ -96,9 +126,22 @@ def of_buckets(buckets: dict[str, int]) -> Metadata:
     return {}
 
 
-def _sheet(examples: Sequence[Example], title: str) -> dg.MarkdownMetadataValue:
-    """Draw numbered columns. The names are text below them, which a browser shows in any script."""
-    names = (f"{number}. {code(example.key)}" for number, example in enumerate(examples, 1))
+def _input_with(example: Example, **shown: Any) -> Example:
+    """Return the example with only its input, its captions and the fields in `shown`."""
+    return Example(example.key, False, example.original, captions=example.captions, **shown)
+
+
+def _sheet(examples: Sequence[Example], title: str) -> dg.MarkdownMetadataValue | None:
+    """Draw numbered examples. Their names are text, which a browser shows in any script."""
+    if not examples:
+        return None
+    names = []
+    for number, example in enumerate(examples, 1):
+        caption = example.caption_line
+        if len(caption) > _MAX_CAPTION_CHARACTERS:
+            caption = f"{caption[:_MAX_CAPTION_CHARACTERS]}…"
+        name = f"{number}. {code(example.key)}"
+        names.append(f"{name}: {as_text(caption)}" if caption else name)
     sheet = contact_sheet(examples, _THUMBNAIL_SIDE, numbered=True)
     return picture(sheet, title, "jpeg", "\n".join(names))
 
@@ -106,15 +149,27 @@ def _sheet(examples: Sequence[Example], title: str) -> dg.MarkdownMetadataValue:
 def _of_source(report: ShardReport) -> Metadata:
     samples = report.table
     values = of_buckets(samples.buckets) | _of_size(report.source_bytes)
-    for view in samples.view_frames:
+    for view in filterfalse(is_partner, samples.view_frames):
         values |= of_view(view, of_buckets(samples.of_view(view).buckets))
-    if captions := samples.captions:
-        values["missing_captions"] = captions.count(None)
-        rows = zip(samples.keys, (caption or "" for caption in captions), strict=True)
-        values["captions"] = table(["key", "caption"], rows, len(captions), _MAX_CAPTIONS_SHOWN)
+    values |= of_row_counts(RowCounts.of(samples))
+    if samples.captions:
+        values["missing_captions"] = samples.captions.count(None)
+        values["captions"] = _of_captions(samples)
     if samples.rejects:
         values["rejects"] = table(["key", "reason"], samples.rejects.items())
     return values | {"fingerprint": samples.content}
+
+
+def _of_captions(samples: SampleTable) -> dg.TableMetadataValue:
+    columns: dict[str, Iterable[object]] = {
+        "key": samples.keys,
+        "caption": (caption or "" for caption in samples.captions),
+    }
+    if samples.further_captions:
+        pairs = zip(samples.captions, samples.further_captions, strict=True)
+        columns["captions"] = (1 + len(further) if first else 0 for first, further in pairs)
+    rows = zip(*columns.values(), strict=True)
+    return table(list(columns), rows, len(samples.keys), _MAX_CAPTIONS_SHOWN)
 
 
 def _of_size(count: int) -> Metadata:
@@ -141,13 +196,18 @@ def _of_columns(columns: Sequence[ColumnReport]) -> Metadata:
         arrays = " ".join(str(value_shape(array.shape, array.dtype)) for array in receipt.arrays)
         shapes.append(f"{producer.column.name}: {arrays}")
         precisions.update(receipt.provenance["precision"].split(", "))
+    stored = {"shape": "; ".join(shapes), **_of_size(sum(each.stored_bytes for each in receipts))}
+    # No model computes a mask, so a mask has no device and no precision.
+    encoded = [c for c in columns if c.producer.column.kind not in ("mask", "text_mask")]
+    if not encoded:
+        return stored
+    provenance = encoded[-1].receipt.provenance
     return values | {
-        "encoded": max(column.encoded for column in columns),
-        "shape": "; ".join(shapes),
-        **_of_size(sum(receipt.stored_bytes for receipt in receipts)),
-        "images_per_second": float(f"{receipts[-1].provenance['images_per_second']:.3g}"),
-        "device": receipts[-1].provenance["device"],
-        "precision": ", ".join(sorted(precisions)),
+        "encoded": max(column.encoded for column in encoded),
+        **stored,
+        "images_per_second": float(f"{provenance['images_per_second']:.3g}"),
+        "device": provenance["device"],
+        "precision": ", ".join(sorted(precisions - {""})),
     }
 
 

@@ -22,15 +22,17 @@ from latent_assets.defs.formatting import (
 from latent_assets.errors import abridge, counted
 from latent_assets.pipeline import Coverage, PreparedRecipe, Withheld, finished_shards
 from latent_assets.pipeline.checks import spread
+from latent_assets.pipeline.row_counts import RowCounts, describe_samples
 from latent_assets.pipeline.status import column_status, describe_model, describe_shapes
 from latent_assets.pipeline.stored_source import recorded_recipe
 from latent_assets.pipeline.tallies import SampleTally
 from latent_assets.previews import Example, bucket_chart, statistics_chart, suggested_scaling
-from latent_assets.previews.examples import ShardPreviewer
+from latent_assets.previews.rows import ShardPreviewer
 from latent_assets.store import Store, open_store
 
 SECONDS_FOR_EXAMPLES = 10
 _MAX_EXAMPLES, _MAX_SHARDS_EXAMINED, _EXAMPLES_SHOWN = 32, 8, 4
+_CLIPS_SHOWN = 2  # Each clip takes the room of three rows of pictures.
 _MAX_CHANNELS_SHOWN = 64
 _CHART_WIDTH = 468
 # These entries describe one run, whereas all others describe the snapshot.
@@ -85,10 +87,11 @@ def of_run(coverage: Coverage, prepared: PreparedRecipe) -> Metadata:
 
 def _of_contents(store: Store) -> Metadata:
     recipe, shards = recorded_recipe(store), store.snapshot.shards
-    tally, labels = SampleTally(), Counter[int]()
+    tally, counts, labels = SampleTally(), RowCounts(), Counter[int]()
     rejects, uncaptioned = list[tuple[str, str, str]](), list[tuple[str, str]]()
     for shard, samples in zip(shards, store.tables(), strict=True):
         tally.add(samples)
+        counts.add(RowCounts.of(samples))
         labels.update(label for label in samples.labels if label >= 0)
         rejected = ((key, reason, shard.name) for key, reason in samples.rejects.items())
         rejects += islice(rejected, MAX_ROWS_SHOWN - len(rejects))
@@ -99,16 +102,18 @@ def _of_contents(store: Store) -> Metadata:
     columns = {c.name: column_status(store, c) for c in store.snapshot.columns}
     size = decimal(sum(column["bytes"] for column in columns.values()))
     classes = f" in {counted(len(labels), 'class', 'classes')}" if labels else ""
-    is_trial = recipe.limit == tally.samples + tally.rejects.total()
+    is_trial = recipe.limit == counts.files + tally.rejects.total()
     trial = f" It is a trial on the first {recipe.limit:,} inputs." if is_trial else ""
+    held = describe_samples(tally.samples, counts.as_data())
     values: Metadata = {
-        "dataset": f"Snapshot {store.version} has {counted(tally.samples, 'sample')}{classes}, and "
-        f"takes {size}.{trial} {descriptions.of_input(recipe)}",
+        "dataset": f"Snapshot {store.version} has {held}{classes}, and takes {size}.{trial} "
+        f"{descriptions.of_input(recipe)}",
         "columns": table(["column", "model", "stored"], starmap(_of_column, columns.items())),
         "how_to_read": _how_to_read(store),
         "samples": tally.samples,
         "shards": len(shards),
         "rejected": tally.rejects.total(),
+        **metadata.of_row_counts(counts),
     }
     if rejects:
         values["rejects"] = table(["key", "reason", "shard"], rejects, tally.rejects.total())
@@ -171,14 +176,19 @@ def _how_to_read(store: Store) -> dg.MarkdownMetadataValue:
         conventions = store.moments_column.conventions
         if not any(map(conventions.get, ("scaling_factor", "latents_std", "discrete"))):
             normalize = ', normalize="channel"'
+    entries += [f'batch["{name}"]' for name in ("first_frame", "mask") if name in store.columns]
+    entries += [f'batch["controls"]["{name}"]' for name in store.control_names]
     entries += [f'batch["features"]["{name}"]' for name in store.feature_names]
     entries += [f'batch["text"]["{name}"]' for name in store.text_names]
+    with_masks = (name for name in store.text_names if f"text_mask/{name}" in store.columns)
+    entries += [f'batch["text_mask"]["{name}"]' for name in with_masks]
+    batch_size = 1 if recorded_recipe(store).video else 64
     lines = [
         "import latent_assets as la",
         f"path = {str(store.path)!r}",
         f"dataset = la.LatentDataset(path{normalize})",
         *(f'# dataset = la.LatentDataset(path{normalize}, view="{view}")' for view in store.views),
-        "loader = la.LatentLoader(dataset, batch_size=64)",
+        f"loader = la.LatentLoader(dataset, batch_size={batch_size})",
         "for batch in loader:",
         *(f"    {entry}" for entry in entries),
     ]
@@ -196,12 +206,16 @@ def _of_examples(prepared: PreparedRecipe, store: Store) -> Metadata:
 
 
 def _pictures(examples: list[Example]) -> Metadata:
-    typical = [examples[number] for number in spread(len(examples), _EXAMPLES_SHOWN)]
+    has_strips = any(example.clip_frames for example in examples)
+    shown = _CLIPS_SHOWN if has_strips else _EXAMPLES_SHOWN
+    typical = [examples[number] for number in spread(len(examples), shown)]
     scored = sorted((e for e in examples if e.psnr is not None), key=lambda e: e.psnr or 0)
     of_the_worst = f"The worst of {counted(len(scored), 'reconstruction')}, by PSNR"
     pictures = {
         "reconstructions": metadata.reconstructions(typical, "Reconstructions"),
-        "worst_reconstructions": metadata.reconstructions(scored[:_EXAMPLES_SHOWN], of_the_worst),
+        "worst_reconstructions": metadata.reconstructions(scored[:shown], of_the_worst),
+        "control_images": metadata.controls(typical, "Control images"),
+        "loss_masks": metadata.masks(typical, "Loss masks"),
         "feature_maps": metadata.feature_maps(typical, "Feature maps"),
     }
     return {name: sheet for name, sheet in pictures.items() if sheet} | {"examined": len(examples)}
@@ -217,7 +231,7 @@ def _examples(prepared: PreparedRecipe, store: Store, view: str, seconds: float)
     for turn in range(rounds := math.ceil(per_shard / at_once)):
         for report in reports:
             rows = previewer.cheap_rows(report, per_shard)[turn::rounds]
-            examples += previewer.examine(report, rows)
+            examples += previewer.examine(report, rows) if rows else []
             # The first call also loads the decoder, so the clock starts after it.
             deadline = min(deadline, time.monotonic() + seconds)
             if time.monotonic() >= deadline:

@@ -3,8 +3,9 @@
 from latent_assets.aliases import keep_released_names
 from latent_assets.previews.charts import bucket_chart, histogram, statistics_chart
 from latent_assets.previews.drawing import contact_sheet
-from latent_assets.previews.examples import Example, PreviewBuilder, early_rows, median_psnr
+from latent_assets.previews.examples import Example, PreviewBuilder, median_psnr
 from latent_assets.previews.overview import Scaling, preview_store, suggested_scaling
+from latent_assets.previews.rows import early_rows
 
 __all__ = [
     "Example",

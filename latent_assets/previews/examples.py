@@ -3,16 +3,17 @@
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from latent_assets.conventions import MAIN_VIEW
+from latent_assets.conventions import MAIN_VIEW, control_input
 from latent_assets.errors import (
-    DamagedStoreError,
     FactoryError,
     LatentAssetsError,
     Lines,
@@ -22,15 +23,14 @@ from latent_assets.errors import (
 )
 from latent_assets.media import INPUT, Loader, modality_of
 from latent_assets.media.contract import CropBox
-from latent_assets.media.loading import DecodeRequest, load_samples
-from latent_assets.pipeline import PreparedRecipe, ShardReport
+from latent_assets.media.loading import DecodeRequest, LoadedSample, load_in_parts
 from latent_assets.pipeline.checks import spread
-from latent_assets.pipeline.columns.contract import moments_of
 from latent_assets.pipeline.stored_source import stored_vae
+from latent_assets.previews.clips import Excerpt
 from latent_assets.quantization import as_values
 from latent_assets.recipe import Recipe
-from latent_assets.sources import KINDS, ShardSource
-from latent_assets.store import Column, Ledger, Receipt, SampleTable, ShardRows
+from latent_assets.sources import ShardSource
+from latent_assets.store import Column, Ledger, Receipt, SampleTable, ShardRows, clip_key
 from latent_assets.token_grids import Grid, stored_grid
 
 if TYPE_CHECKING:
@@ -41,15 +41,16 @@ logger = get_logger(__name__)
 Pixels = NDArray[np.uint8]
 """Pixels have the shape (height, width, 3)."""
 
-_ROWS_CHOSEN_FROM = 32
 _BEST_PSNR = 99.0
-_PIXELS_PREVIEWED = 4 * 256**2
-_MAX_IMAGES_PREVIEWED, _CLIPS_PREVIEWED = 4, 2
+_FRAMES_IN_A_STRIP, _MAX_SIDE_OF_A_FRAME = 4, 256
 
 
 @dataclass
 class Example:
-    """An example is a stored row, with its input and the VAE's reconstruction of it."""
+    """An example is a stored row, with its input and the VAE's reconstruction of it.
+
+    For a video clip, `original` and `reconstruction` are the first frames.
+    """
 
     key: str
     is_sound: bool
@@ -60,6 +61,22 @@ class Example:
     """This maps each encoder to its (tokens, channels) array. Pooled features are left out."""
     grids: dict[str, Grid | None] = field(default_factory=dict)
     """With buckets, this maps each encoder to the grid of its patches."""
+    captions: list[str] = field(default_factory=list)
+    controls: dict[str, "Example"] = field(default_factory=dict)
+    """Each control image has an example of its own, under its column's name."""
+    mask: Pixels | None = None
+    clip_frames: int | None = None
+    """A video recipe's sample has this many frames."""
+    strip: dict[int, "Example"] = field(default_factory=dict)
+    """A few of the clip's decoded frames each have an example here, under their numbers from 0."""
+    whole_frames: dict[int, Pixels] = field(default_factory=dict)
+    """If only a part of the clip was decoded, these small frames show all of its input."""
+
+    @property
+    def caption_line(self) -> str:
+        """Return the first caption, after the number of captions if there are several."""
+        count = f"(1 of {len(self.captions):,} captions) " if len(self.captions) > 1 else ""
+        return count + " ".join("".join(self.captions[:1]).split())
 
 
 class PreviewBuilder:
@@ -84,27 +101,91 @@ class PreviewBuilder:
         source: tuple[ShardSource, Loader] | None,
     ) -> list[Example]:
         """Return an example for each of these rows of one shard, which must be in rising order."""
-        inputs = dict(_inputs(*source, table, rows, self._view)) if source else {}
-        columns = [(column, receipt) for column, receipt in columns if column.view == self._view]
-        stored = {c.name: ShardRows(self._files, c, receipt) for c, receipt in columns}
-        moments = stored.get(self._moments.name) if self._moments else None
-        encoders = {c.name: c.conventions for c, _ in columns if _has_feature_maps(c)}
-        frames = table.of_view(self._view).frames
-        examples = []
-        for row in rows:
-            original = self._display.of_input(inputs[row]) if row in inputs else None
-            decoded = self._reconstruction(moments, row) if moments and self._decoder else None
-            example = Example(table.keys[row], is_sound=self._display.latent_steps is not None)
-            example.original, example.reconstruction = _as_pixels(original), _as_pixels(decoded)
-            example.psnr = _psnr(original, decoded)
-            example.features = {name: as_values(stored[name].read(row)) for name in encoders}
-            if frames:
-                box = CropBox(*frames[row])
-                for name, tokens in example.features.items():
-                    grid = stored_grid(encoders[name], len(tokens), box.height, box.width)
+        stored = {
+            column.name: (column, ShardRows(self._files, column, receipt))
+            for column, receipt in columns
+            if column.view == self._view and not column.is_of_captions
+        }
+        # A clip is large, so each input is turned into an example before the next one is read.
+        inputs = _inputs(*source, table, rows, self._view) if source else ()
+        examples = {row: self._example(table, row, stored, sample) for row, sample in inputs}
+        return [examples.get(row) or self._example(table, row, stored, None) for row in rows]
+
+    def _example(
+        self,
+        table: SampleTable,
+        row: int,
+        stored: dict[str, tuple[Column, ShardRows]],
+        sample: LoadedSample | None,
+    ) -> Example:
+        def pixels_of(name: str) -> NDArray[Any] | None:
+            return sample.in_view(name).arrays.get(INPUT) if sample else None
+
+        key, moments = table.keys[row], None
+        if self._moments and self._moments.name in stored:
+            moments = self._read_moments(stored[self._moments.name][1], row)
+        if self._recipe.video:
+            example = self._of_clip(key, pixels_of(self._view), moments)
+            example.clip_frames = table.clip_frames[row]
+        else:
+            example = self._of_picture(key, pixels_of(self._view), moments)
+        if caption := table.all_captions[row]:
+            further = table.further_captions[row] if table.further_captions else []
+            example.captions = [caption, *further]
+        for control in (control_input(each.name) for each in self._recipe.controls):
+            if control in stored:
+                moments = stored[control][1].read(row)
+                example.controls[control] = self._of_picture(key, pixels_of(control), moments)
+        boxes = table.frames if self._view == MAIN_VIEW else table.view_frames.get(self._view)
+        for name, (column, values) in stored.items():
+            if column.kind == "mask":
+                example.mask = np.stack([values.read(row)] * 3, axis=-1)
+            elif _has_feature_maps(column):
+                tokens = example.features[name] = as_values(values.read(row))
+                if boxes:
+                    box = CropBox(*boxes[row])
+                    grid = stored_grid(column.conventions, len(tokens), box.height, box.width)
                     example.grids[name] = grid
-            examples.append(example)
-        return examples
+        return example
+
+    def _of_picture(
+        self, key: str, sample: NDArray[Any] | None, moments: NDArray[Any] | None
+    ) -> Example:
+        """Compare an image, or the spectrogram of a sound, with its reconstruction."""
+        original = None if sample is None else self._display.of_input(sample)
+        decoded = None if moments is None else self._decode(moments)
+        shown = None if decoded is None else self._display.of_decoded(decoded)
+        return _compared(key, original, shown, is_sound=self._display.latent_steps is not None)
+
+    def _of_clip(self, key: str, clip: Pixels | None, moments: NDArray[Any] | None) -> Example:
+        """Compare an excerpt of a clip, which is (frames, height, width, 3), with its decoding."""
+        example = Example(key, is_sound=False)
+        if clip is not None:
+            example.original = clip[0].copy()
+            numbers = spread(len(clip), _FRAMES_IN_A_STRIP)
+            example.whole_frames = {number: _reduced(clip[number]) for number in numbers}
+        if moments is None:
+            return example
+        assert self._moments
+        excerpt = Excerpt.of_moments(moments, self._moments.conventions)
+        if (decoded := self._decode(moments[..., *excerpt.of_latents])) is None:
+            return example
+        decoded, original = np.moveaxis(decoded, 0, -1).clip(0, 1), None
+        if clip is not None:
+            original = clip[excerpt.of_pixels].astype(np.float32) / 255
+            if original.shape == clip.shape:
+                example.whole_frames = {}
+        for number in spread(len(decoded), _FRAMES_IN_A_STRIP):
+            frame = None if original is None or number >= len(original) else original[number]
+            example.strip[number] = _compared(key, frame, decoded[number])
+        example.reconstruction = example.strip[0].reconstruction
+        example.psnr = _psnr(original, decoded)
+        return example
+
+    def _read_moments(self, moments: ShardRows, row: int) -> NDArray[Any]:
+        if steps := self._display.latent_steps:
+            return moments.read(row, range(min(moments.shape(row)[-1], steps)))
+        return moments.read(row)
 
     @cached_property
     def _decoder(self) -> "Decoder | None":
@@ -115,58 +196,17 @@ class PreviewBuilder:
             logger.warning("There are no reconstructions, as %s", error)
             return None
 
-    def _reconstruction(self, moments: ShardRows, row: int) -> NDArray[Any] | None:
-        """Decode and draw the posterior's mean, or a tokenizer's codes."""
-        assert self._decoder
+    def _decode(self, moments: NDArray[Any]) -> NDArray[Any] | None:
+        """Decode the posterior's mean, or a tokenizer's codes."""
         assert self._moments
-        if steps := self._display.latent_steps:
-            values = moments.read(row, range(min(moments.shape(row)[-1], steps)))
-        else:
-            values = moments.read(row)
+        if not self._decoder:
+            return None
         try:
-            decoded = self._decoder(values if self._moments.is_discrete else np.split(values, 2)[0])
+            return self._decoder(moments if self._moments.is_discrete else np.split(moments, 2)[0])
         except (FactoryError, ModelError) as error:
             logger.warning(Lines("There are no reconstructions.", *str(error).splitlines()))
             self._decoder = None
             return None
-        return self._display.of_decoded(decoded)
-
-
-class ShardPreviewer:
-    """A previewer makes examples of the shards of a prepared recipe, in one of its views.
-
-    Attributes:
-        rows_at_once: How many rows one preview shows. Large images get fewer, to bound its time.
-    """
-
-    def __init__(self, prepared: PreparedRecipe, view: str = MAIN_VIEW) -> None:
-        recipe, self._prepared = prepared.recipe, prepared
-        moments = moments_of(prepared.producers, view)
-        self._builder = PreviewBuilder(recipe, prepared.ledger, moments, view)
-        self.rows_at_once, modality = _CLIPS_PREVIEWED, modality_of(recipe.by_view()[view])
-        if modality.image_size:
-            fitting = _PIXELS_PREVIEWED // modality.pixels_per_sample
-            self.rows_at_once = min(max(fitting, 1), _MAX_IMAGES_PREVIEWED)
-
-    def cheap_rows(self, report: ShardReport, count: int) -> list[int]:
-        """Pick up to `count` rows, spread over those whose inputs are quick to read."""
-        kind = KINDS[self._prepared.shards[report.shard].kind]
-        return (early_rows if kind.is_read_in_order else spread)(len(report.table.keys), count)
-
-    def examine(self, report: ShardReport, rows: Sequence[int]) -> list[Example]:
-        """Return an example for each row, or warn and return none if that is not possible."""
-        columns = [(column.producer.column, column.receipt) for column in report.columns]
-        try:
-            source = self._prepared.source(report.shard), self._prepared.loader
-            return self._builder.examine(report.table, rows, columns, source)
-        except (DamagedStoreError, OSError, RuntimeError, MemoryError) as error:
-            logger.warning("Shard %s has no preview: %s", report.shard, error)
-            return []
-
-
-def early_rows(rows: int, count: int) -> list[int]:
-    """Pick rows near a shard's start, since a later one would mean reading most of an archive."""
-    return spread(min(rows, _ROWS_CHOSEN_FROM), count)
 
 
 def median_psnr(examples: Sequence[Example]) -> float | None:
@@ -176,29 +216,52 @@ def median_psnr(examples: Sequence[Example]) -> float | None:
 
 def _has_feature_maps(column: Column) -> bool:
     is_of_tokens = column.kind == "features" and len(column.dimensions) == 2
-    if column.conventions.get("crop") == "bucket" and column.conventions.get("family") == "factory":
+    if column.has_buckets and column.conventions.get("family") == "factory":
         return False  # Only the factory's author knows which grid its tokens form on a bucket.
     return is_of_tokens and not column.conventions.get("mirrored")
 
 
 def _inputs(
     source: ShardSource, loader: Loader, table: SampleTable, rows: Sequence[int], view: str
-) -> Iterator[tuple[int, NDArray[Any]]]:
-    """Yield each of these rows with its cropped input, unless its file has changed or gone."""
-    wanted = {table.keys[row]: row for row in rows}
+) -> Iterator[tuple[int, LoadedSample]]:
+    """Yield each of these rows with its cropped inputs, unless its files have changed or gone."""
+    files, hashes = table.files, table.file_hashes or table.hashes
+    inputs = [view, *table.partner_hashes]
+    wanted: dict[str, dict[str, int]] = {}
+    for row in rows:
+        wanted.setdefault(files[row], {})[table.keys[row]] = row
     try:
         samples = source.samples()
         while wanted and (sample := next(samples, None)):
-            if (row := wanted.pop(sample.key, None)) is None:
+            if not (rows_by_key := wanted.pop(sample.key, None)):
                 continue
-            request = DecodeRequest(sample, table.hashes[row], [view])
-            loaded = load_samples([request], loader)[0].in_view(view)
-            if loaded.hash != table.hashes[row]:
-                logger.warning("%s has changed since it was encoded.", sample.key)
-            elif loaded.arrays and INPUT in loaded.arrays:
-                yield row, loaded.arrays[INPUT]
+            content = hashes[next(iter(rows_by_key.values()))]
+            parts = load_in_parts([DecodeRequest(sample, content, inputs)], loader)
+            with closing(each for part in parts for each in part) as loading:
+                # A video is decoded no further than its last wanted clip.
+                while rows_by_key and (loaded := next(loading, None)):
+                    if (loaded.file_hash or loaded.hash) != content:
+                        logger.warning("%s has changed since it was encoded.", sample.key)
+                        break
+                    key = loaded.key if loaded.start is None else clip_key(loaded.key, loaded.start)
+                    if key in rows_by_key:
+                        yield rows_by_key.pop(key), loaded
     except SourceError as error:
         logger.warning("Some inputs are not shown: %s", error)
+
+
+def _compared(
+    key: str, original: NDArray[Any] | None, decoded: NDArray[Any] | None, is_sound: bool = False
+) -> Example:
+    """Return the example of two pictures whose values go from 0 to 1."""
+    pictures = _as_pixels(original), _as_pixels(decoded)
+    return Example(key, is_sound, *pictures, _psnr(original, decoded))
+
+
+def _reduced(frame: Pixels) -> Pixels:
+    image = Image.fromarray(frame)
+    image.thumbnail((_MAX_SIDE_OF_A_FRAME, _MAX_SIDE_OF_A_FRAME))
+    return np.array(image)
 
 
 def _as_pixels(values: NDArray[Any] | None) -> Pixels | None:

@@ -8,11 +8,14 @@ from PIL import Image
 
 from latent_assets.conventions import Conventions, in_view
 from latent_assets.errors import SourceError, get_logger
+from latent_assets.media import Loader
+from latent_assets.media.images.partners import PartnersLoader
 from latent_assets.pipeline.checks import spread
 from latent_assets.pipeline.stored_source import StoredSource, recorded_recipe
 from latent_assets.previews.charts import statistics_chart
 from latent_assets.previews.drawing import contact_sheet
-from latent_assets.previews.examples import Example, PreviewBuilder, early_rows
+from latent_assets.previews.examples import Example, PreviewBuilder
+from latent_assets.previews.rows import rows_to_show
 from latent_assets.previews.text import lacks_a_font, paragraph, stack
 from latent_assets.statistics import ChannelStats
 from latent_assets.store import Ledger, Store
@@ -84,7 +87,8 @@ def _picture(store: Store, examples: Sequence[Example]) -> Image.Image:
         parts.append(paragraph(f"The latents suggest {scaling.describe()}.", width))
     columns = [column for column in store.snapshot.columns if not (view and column.is_of_captions)]
     for name in dict.fromkeys(column.statistics for column in columns):
-        parts.append(statistics_chart(in_view(view, name), store.stats(name), width))
+        if name in store.snapshot.statistics:  # Masks have none.
+            parts.append(statistics_chart(in_view(view, name), store.stats(name), width))
     return stack(parts)
 
 
@@ -96,8 +100,17 @@ def _examples(store: Store, samples: int, source: StoredSource | None) -> list[E
     shards = [filled[number] for number in spread(len(filled), samples)]
     examples: list[Example] = []
     for number, shard in enumerate(shards):
-        rows = early_rows(shard.rows, math.ceil((samples - len(examples)) / (len(shards) - number)))
+        table, count = store.table(shard), (samples - len(examples)) / (len(shards) - number)
+        rows = rows_to_show(table, math.ceil(count), only_early=True)
         columns = [(column, store.receipt(column, shard)) for column in store.snapshot.columns]
-        opened = (source.shard(shard.name), source.loader(store)) if source else None
-        examples += builder.examine(store.table(shard), rows, columns, opened)
+        opened = (source.shard(shard.name), _loader(store, source)) if source else None
+        examples += builder.examine(table, rows, columns, opened)
     return examples
+
+
+def _loader(store: Store, source: StoredSource) -> Loader:
+    """Return the loader of the view that `store` shows, which reads its partners too."""
+    recipe = recorded_recipe(store)
+    if not recipe.partners:
+        return source.loader(store)
+    return PartnersLoader.of(recipe, store.moments_column.conventions if store.has_moments else {})

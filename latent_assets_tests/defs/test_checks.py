@@ -41,7 +41,7 @@ def test_a_sound_run_passes_every_check_and_shows_its_pictures(define, project):
     assert {(c.asset_key.path[-1], c.check_name, c.passed) for c in evaluations} == {
         (check.asset, check.name, True)
         for check in checks.CHECKS
-        if check.asset != "text_embeddings"
+        if check.asset not in ("text_embeddings", "control_moments", "loss_masks")
     }
     found = materialized(result)
     for asset in ("vae_moments", "encoder_features"):
