@@ -1,10 +1,8 @@
-"""This module encodes new samples as a store would, and decodes a trainer's latents.
+"""`Codec` runs a store's VAE in both directions, with the crop and the scaling that it recorded.
 
-`Codec` takes the crop, the VAE and the scaling from what the store has recorded. torch is imported
-only when something is encoded or decoded.
+torch is imported only when something is encoded or decoded.
 """
 
-import io
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from latent_assets.errors import ModelError, RecipeError, UnreadableError, abridge, get_logger
+from latent_assets.codec.samples import Sample, SampleReader
+from latent_assets.errors import ModelError, RecipeError, abridge, get_logger
 from latent_assets.hashing import digest_json
-from latent_assets.media import INPUT, modality_of
+from latent_assets.media import modality_of
 from latent_assets.models.contract import Vae
 from latent_assets.models.memory import BatchLimit
 from latent_assets.pipeline.stored_source import recorded_recipe, stored_vae
 from latent_assets.recipe import StoredType, VaeSettings
-from latent_assets.recipe.user_files import open_file
 from latent_assets.store import NORMALIZATIONS, Normalize, Store, open_store
 
 if TYPE_CHECKING:
@@ -35,8 +33,6 @@ if TYPE_CHECKING:
     from latent_assets.training import LatentDataset, LatentSubset
 
 logger = get_logger(__name__)
-
-Sample = Image.Image | str | os.PathLike[str] | bytes | NDArray[Any]
 
 # A trainer's own model shares the device, so a batch has only about this many pixels.
 _PIXELS_PER_BATCH = 8 * 256**2
@@ -92,13 +88,15 @@ class Codec:
             settings = _relocated(recipe.vae, os.fspath(vae))
         # The source of an imported store held moments, but a codec is given images or clips.
         self._recipe = recipe.model_copy(update={"vae": settings, "cache_format": None})
-        modality = modality_of(self._recipe)
-        self._loader = modality.loader(None, self._column.conventions)
-        self._batches = BatchLimit(max(_PIXELS_PER_BATCH // modality.pixels_per_sample, 1))
+        self._reader = SampleReader(self._recipe, self._column.conventions)
+        pixels = modality_of(self._recipe).pixels_per_sample
+        self._batches = BatchLimit(max(_PIXELS_PER_BATCH // pixels, 1))
 
     def __repr__(self) -> str:
-        image, conventions = self._recipe.image, self._column.conventions
+        image, conventions = self._recipe.cropping, self._column.conventions
         samples = f"{image.size} px, crop {image.crop}"
+        if video := self._recipe.video:
+            samples += f", {' or '.join(map(str, video.frames))} frames at {video.fps:g} fps"
         if self._recipe.audio:
             samples = f"{conventions['sampling_rate']} Hz"
         device = f", on {self._device_name}" if self._device_name else ""
@@ -115,6 +113,9 @@ class Codec:
         Args:
             samples: PIL images, paths of files, or the bytes of files. A PIL image is not changed.
                 For an audio store, a sample may be a waveform (channels, time) at the model's rate.
+                For a video store, a file gives its first clip, and a path such as `a.mp4#17` gives
+                the clip with that start. A sample may also be a clip's frames at the store's `fps`,
+                as a list of PIL images or as (frames, height, width, 3) in uint8.
             mirrored: Whether to encode the mirror images, as the column `moments_flip` has them.
 
         Returns:
@@ -137,11 +138,13 @@ class Codec:
         for number, sample in enumerate(samples):
             is_path = isinstance(sample, str | os.PathLike)
             names.append(str(sample) if is_path else f"sample {number}")
-            inputs.append(self._load(sample, names[-1]))
+            inputs.append(self._reader.load(sample, names[-1]))
         if not inputs:
             raise ValueError("encode was given no samples. Give at least one.")
         if len(shapes := {each.shape: None for each in inputs}) > 1:
             axes = "(channels, time)" if self._recipe.audio else "(height, width, channels)"
+            if self._recipe.video:
+                axes = "(frames, height, width, channels)"
             raise ValueError(
                 f"the samples have the shapes {abridge(map(str, shapes))} once they are prepared, "
                 f"as {axes}, "
@@ -174,7 +177,8 @@ class Codec:
             target_std: The `target_std` of that dataset, if it has one.
 
         Returns:
-            A list of RGB PIL images. For audio, the list has float32 arrays (channels, time).
+            A list of RGB PIL images. For video, each clip is a list of its frames as such images.
+            For audio, the list has float32 arrays (channels, time).
 
         Raises:
             ValueError: The latents have a wrong shape, or the scaling does not exist.
@@ -209,39 +213,9 @@ class Codec:
         with self._isolated_from_caller():
             parts = self._batches.in_parts(decode_part, [f"sample {n}" for n in range(len(batch))])
         decoded = [sample for part in parts for sample in part]
+        if self._recipe.video:
+            return [[_as_image(frame) for frame in clip.swapaxes(0, 1)] for clip in decoded]
         return decoded if self._recipe.audio else [_as_image(pixels) for pixels in decoded]
-
-    def _load(self, sample: Sample, name: str) -> NDArray[Any]:
-        """Decode and crop a sample with the loader that a run uses."""
-        if isinstance(sample, str | os.PathLike):
-            with open_file(Path(sample).expanduser()) as file:
-                sample = file.read()
-        elif isinstance(sample, np.ndarray) and self._recipe.audio:
-            sample = self._as_wav(sample, name)
-        if not isinstance(sample, bytes if self._recipe.audio else (bytes, Image.Image)):
-            expected = "a waveform in numpy" if self._recipe.audio else "a PIL image"
-            raise TypeError(
-                f"{name} is of the type {type(sample).__name__}. Give {expected}, a path or bytes."
-            )
-        try:
-            return self._loader.load(cast(Any, sample)).arrays[INPUT]
-        except UnreadableError as error:
-            raise UnreadableError(f"{name} cannot be encoded: {error}.") from None
-
-    def _as_wav(self, waveform: NDArray[Any], name: str) -> bytes:
-        """Wrap a waveform in a lossless file, so that it gets the loader's checks and channels."""
-        import soundfile
-
-        conventions = self._column.conventions
-        has_channels_first = waveform.ndim == 2 and len(waveform) in (1, 2)
-        if waveform.dtype.kind != "f" or not (has_channels_first or waveform.ndim == 1):
-            raise ValueError(
-                f"{name} is {waveform.dtype} {waveform.shape}, but a waveform is floats "
-                f"(channels, time) at {conventions['sampling_rate']} Hz, in mono or stereo."
-            )
-        file, frames = io.BytesIO(), waveform.T.astype(np.float32)
-        soundfile.write(file, frames, conventions["sampling_rate"], "FLOAT", format="WAV")
-        return file.getvalue()
 
     def _check_latents(self, batch: "torch.Tensor", normalize: Normalize) -> None:
         """Raise ValueError, with the likely fix, unless the batch has this store's layout."""
