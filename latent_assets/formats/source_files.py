@@ -3,6 +3,7 @@
 A file counts as unchanged if it passes the quick check of a run, or else has its old hash.
 """
 
+import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
@@ -67,7 +68,7 @@ def _unchanged_files(files: ShardSource, table: SampleTable) -> Iterator[Encoded
 
 def _local_path(sample: Sample) -> str | None:
     if isinstance(sample.read, SourceFile) and not is_url(sample.read.path):
-        return sample.read.path
+        return os.path.abspath(sample.read.path)
     return None
 
 

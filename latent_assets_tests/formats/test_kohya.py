@@ -1,5 +1,6 @@
 """The export `kohya` has the names and arrays that sd-scripts writes, and leaves the source be."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -219,7 +220,8 @@ def test_a_source_that_changed_is_refused_and_one_that_moved_is_followed(latents
     with pytest.raises(la.SourceError, match=r"2_cat/wide\.jpg has changed or gone"):
         export(latents_only, source=moved)
     write_files(moved, latents_only.files)
-    link = export(latents_only, source=moved).path / "2_cat/wide.jpg"
+    with contextlib.chdir(latents_only.folder):
+        link = export(latents_only, source="moved").path / "2_cat/wide.jpg"
     assert link.readlink() == moved / "2_cat/wide.jpg"
 
 

@@ -45,6 +45,18 @@ def test_the_preset_loads_va_vaes_checkpoint_and_gives_the_trainers_files(projec
     torch.testing.assert_close(stats, {"mean": mean.mean(**over), "std": variance.sqrt()})
 
 
+def test_a_store_without_a_vae_is_told_to_name_va_vae(project, clips_folder):
+    checkpoint = {"state_dict": latent_diffusion_vae([32] * 5, channels=32)}
+    torch.save(checkpoint, project.folder / "vavae-imagenet256-f16d32-dinov2.pt")
+    project.settings |= {"text": [{"name": "clip", "model": str(clips_folder)}], "limit": 2}
+    project.run(vae="none")
+    project.run(**lines_that_would_fit(project, "lightningdit"))
+    report = la.export(project.store, "lightningdit", project.folder / "out", progress=False)
+    path, samples, left_out = report  # A program for the first release may unpack the report.
+    assert (samples, left_out, report.dropped) == (2, 0, ["text/clip"])
+    assert (path / "latents_stats.pt").exists()
+
+
 def test_over_a_thousand_files_still_sort_in_order():
     names = lightningdit.file_names(1001)
     assert (names == sorted(names), len(set(names))) == (True, 1001)
