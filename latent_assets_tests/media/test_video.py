@@ -435,11 +435,12 @@ def test_random_damage_gives_clips_or_a_reason(kind):
         ({"count": 3}, "is for `clips: spread` only"),
         ({"frames": []}, r"video\.frames"),
         ({"fps": 1e9}, r"video\.fps .* 1000"),
+        ({"size": 40}, r"video\.size is 40, .* \(video\.step\)"),
     ],
 )
 def test_wrong_settings_are_explained(settings, message):
     with pytest.raises(RecipeError, match=message):
-        modality_for(**settings)
+        modality_for(**settings).views({})
 
 
 def test_a_failing_disk_is_not_the_file_s_fault():

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -99,17 +100,20 @@ class Videos(Images):
         self.usual_shapes *= len(recipe.video.frames)
 
     def loader(self, listing: Listing | None, vae: Conventions) -> VideoLoader:  # type: ignore[override]
-        return VideoLoader(super().loader(listing, vae))
+        with _naming_the_section():
+            return VideoLoader(super().loader(listing, vae))
 
     def views(self, vae: Conventions) -> list[View]:
         """Leave out the choice of clips, since each row's hash has its own start and length."""
         of_time = {"fps": self._fps, "video_code_version": _CODE_VERSION}
+        with _naming_the_section():
+            of_images = super().views(vae)
         return [
             view._replace(
                 settings={"video": view.settings["image"] | of_time},
                 conventions=view.conventions | Conventions(fps=self._fps),
             )
-            for view in super().views(vae)
+            for view in of_images
         ]
 
     def display(self, vae: Conventions) -> Display:
@@ -121,6 +125,15 @@ class Videos(Images):
     def check_source(self, listing: Listing, vae: Conventions) -> None:
         if lack := _lack_of_pyav():
             raise RecipeError(f"`video` {lack}.")
+
+
+@contextmanager
+def _naming_the_section() -> Iterator[None]:
+    """Make an error about the keys that `video` shares with `image` name the right section."""
+    try:
+        yield
+    except RecipeError as error:
+        raise RecipeError(re.sub(r"\bimage\.(?=\w)", "video.", str(error))) from None
 
 
 def strip(clip: NDArray[Any]) -> NDArray[Any]:

@@ -59,7 +59,7 @@ class FrameCutter:
         if first.color_trc == _UNSPECIFIED and "DOVI_METADATA" in first.side_data:
             raise _is_hdr("Dolby Vision")
         self._turn = _turn_of(first)
-        # The container's word on the pixels' shape overrides that of the stream inside it.
+        # If both state the pixels' shape, the container overrides the stream inside it.
         pixel_aspect = track.sample_aspect_ratio or track.codec_context.sample_aspect_ratio
         self._geometry = bucket_geometry(settings, self._shown_sides(first, pixel_aspect))
         self._sides = first.width, first.height
