@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 
 from latent_assets import Recipe
 from latent_assets.conventions import MAIN_VIEW, MASK
@@ -17,6 +17,8 @@ from latent_assets_tests.datasets import encoded, picture
 CONTROL = "controls/control"
 PHOTO = picture(0).resize((96, 64))
 GREY = PHOTO.getchannel("R")
+SHAPE = Image.new("L", PHOTO.size)
+SHAPE.paste(255, (21, 13, 70, 50))
 UNCHANGED = {"crop": "musubi", "buckets": "trim"}
 """This crop leaves the pixels of `PHOTO` as they are."""
 
@@ -165,8 +167,14 @@ def test_each_file_is_turned_by_its_own_orientation():
             png(Image.merge("LA", [Image.new("L", GREY.size, 255), GREY])),
             "only in its alpha channel",
         ),
+        ({"mask": "m"}, png(PHOTO), png(Image.merge("RGBA", [*PHOTO.split(), SHAPE])), "its alpha"),
+        ({"mask": "m"}, png(PHOTO), encoded(ImageOps.colorize(SHAPE, "black", "lime")), "green"),
+        ({"mask": "m"}, png(PHOTO), png(ImageOps.colorize(SHAPE, "black", "blue")), "its blue"),
     ],
-    ids=["size", "mask size", "turned", "damaged", "target", "0 and 1", "dark", "in alpha"],
+    ids=[
+        *("size", "mask size", "turned", "damaged", "target", "0 and 1", "dark", "in alpha"),
+        *("photo with a hole", "green", "blue"),
+    ],
 )
 def test_an_unusable_partner_is_named(settings, target, partner, reason):
     with pytest.raises(UnreadableError, match=reason):

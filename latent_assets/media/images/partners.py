@@ -148,13 +148,14 @@ def naming_the_control(control: ControlSettings) -> Iterator[None]:
 
 def _red_channel(stored: Image.Image) -> Image.Image:
     """Return a mask file's weights. They are no colours, so no profile or background applies."""
-    red, _, _, alpha = to_eight_bits(stored).convert("RGBA").split()
-    weights = np.asarray(red)
-    if weights.min() == weights.max() and np.ptp(np.asarray(alpha)):
+    image = to_eight_bits(stored).convert("RGBA")
+    if channel := _other_channel_with_the_shape(image):
         raise UnreadableError(
-            "its shape is only in its alpha channel, but the red channel is read. Save it as white "
-            "on black."
+            f"its shape is only in its {channel} channel, but the red channel is read. Save it as "
+            "white on black."
         )
+    red = image.getchannel("R")
+    weights = np.asarray(red)
     # A mask of class numbers looks black, and would silently train next to nothing.
     values = np.asarray(stored) if is_deep_grey(stored) else weights
     if weights.max() <= 1 <= values.max():
@@ -163,3 +164,15 @@ def _red_channel(stored: Image.Image) -> Image.Image:
             "trains. Scale its values up."
         )
     return red
+
+
+def _other_channel_with_the_shape(image: Image.Image) -> str | None:
+    """Name the channel of an RGBA mask that has its shape, if the red channel does not."""
+    red, green, blue, alpha = (int(np.ptp(np.asarray(channel))) for channel in image.split())
+    # A photo with a transparent hole has more colours than any grey mask.
+    if alpha and (not red or image.convert("RGB").getcolors(_WHITE + 1) is None):
+        return "alpha"
+    # A JPEG's noise gives the red channel some range, though nothing was drawn in it.
+    if max(green, blue) > max(2 * red, _WHITE // 2):
+        return "green" if green >= blue else "blue"
+    return None
