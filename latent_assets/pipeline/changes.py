@@ -11,11 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from latent_assets.conventions import is_partner
-from latent_assets.errors import DamagedStoreError, abridge
+from latent_assets.errors import DamagedStoreError, abridge, counted
 from latent_assets.pipeline.changed_files import Row, changed_files, rows_by_key
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.tallies import ClassTally, DuplicateTally, count_inputs
 from latent_assets.sources import NO_LABEL, is_clutter
+from latent_assets.sources.repeats import is_switched_off
 from latent_assets.store import Column, SampleTable, Snapshot, file_of
 
 _KEYS_SHOWN = 3
@@ -187,7 +188,9 @@ class SnapshotDiff:
                 cause += f" The recipe's `exclude` or `split` leaves out {left_out:,} of them."
             if in_bins := sum(map(is_clutter, lost)):
                 cause += f" Bins and caches are now ignored, and {in_bins:,} of them lie in one."
-            changed = "the recipe" if left_out else "the files"
+            if unrepeated := sum(is_switched_off(self._prepared.origin, key) for key in lost):
+                cause += f" Under `repeats`, {unrepeated:,} of them lie in a folder with 0 repeats."
+            changed = "the recipe" if left_out or unrepeated else "the files"
             further = [f"`{key}`" for key in ("views", "controls", "mask") if getattr(recipe, key)]
             if rejected and further:
                 changed = f"the files or the recipe's {' and '.join(further)}"
@@ -286,8 +289,8 @@ class SnapshotDiff:
             )
         if keys := self._without_further_captions:
             yield (
-                f"The new snapshot has only one caption for {len(keys):,} samples that had "
-                f"several, such as {keys[0]}. To undo that, restore the captions or "
+                f"The new snapshot has only one caption for {counted(len(keys), 'sample')} that "
+                f"had several, such as {keys[0]}. To undo that, restore the captions or "
                 f"`captions.several` {_UNDO}"
             )
 

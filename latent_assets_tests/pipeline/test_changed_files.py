@@ -79,4 +79,4 @@ def test_further_captions_and_repeats_are_reasons(project):
     assert found["losses"] == []
     write_files(project.folder / "kohya", {"3_cat/0.txt": b"a cat"})
     (loss,) = as_json("plan", project.recipe_file())["losses"]
-    assert "only one caption for 1 samples that had several, such as 3_cat/0.jpg" in loss
+    assert "only one caption for 1 sample that had several, such as 3_cat/0.jpg" in loss

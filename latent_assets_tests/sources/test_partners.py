@@ -80,6 +80,32 @@ def test_partners_beside_their_samples_are_known_by_a_suffix_or_a_pattern(tmp_pa
     assert partners(top / "*.jpg", "mask/", mask=str(top))["a.jpg"] == "A"
 
 
+def test_the_partners_of_an_excluded_sample_become_no_samples(tmp_path):
+    beside = lay_out(tmp_path / "1", names("a.jpg", "a_mask.png", "b.jpg", "b.jpg_mask.png"))
+    mask = {"folder": str(beside), "suffix": "_mask"}
+    assert list(read(beside, mask=mask, exclude=["a.jpg"]).labels) == ["b.jpg"]
+    assert list(read(beside, mask=mask, exclude=["b.jpg"]).labels) == ["a.jpg"]
+
+    rows = [{"image": f"/x/out/{n}.jpg", "before": f"/x/in/{n}.png", "text": n} for n in "ab"]
+    files = names("out/a.jpg", "out/b.jpg", "in/a.png", "in/b.png")
+    top = lay_out(tmp_path / "2", files | {"rows.jsonl": json_lines(rows)})
+    settings = {"controls": {"column": "before"}, "captions": {"table": str(top / "rows.jsonl")}}
+    found = read(top, exclude=["out/a.jpg"], **settings)
+    assert (found.labels, found.classes, found.warnings) == ({"out/b.jpg": 0}, ["out"], [])
+
+
+def test_a_table_that_cannot_mean_what_it_says_is_explained(tmp_path):
+    top = lay_out(tmp_path, {"a.jpg": "A", "metadata.csv": "image,before\na.jpg,a.jpg\n"})
+    with pytest.raises(SourceError, match=r"lacks the heading file_name.*`columns\.key`"):
+        read(top, controls={"column": "before"})
+    columns = {"key": "image"}
+    with pytest.raises(SourceError, match=r"names each sample's own file.* give that `folder`"):
+        read(top, controls={"column": "before"}, columns=columns)
+    assert partners(top, controls={"column": "image"}, columns=columns) == {"a.jpg": "A"}
+    with pytest.raises(RecipeError, match="mask should be `alpha` or a folder"):
+        read(top, mask=True)
+
+
 def test_numbered_controls_that_are_not_read_get_a_warning(tmp_path):
     top = lay_out(tmp_path, names("t/a.jpg") | {f"c/a_{n}.png": str(n) for n in range(3)})
     controls = [{"name": f"c{n}", "folder": str(top / "c"), "suffix": f"_{n}"} for n in range(3)]
@@ -96,7 +122,9 @@ def test_what_cannot_give_partners_is_refused_by_the_listing(tmp_path):
     top = lay_out(tmp_path, names("t/a.jpg", "c/a.png") | {"x.tar": packed(names("a.jpg"))})
     with pytest.raises(RecipeError, match=r"the mask is to be in .*gone, but there is no such"):
         read(top / "t", mask=str(top / "gone"))
-    with pytest.raises(RecipeError, match=r"control cannot be paired with the samples in x\.tar"):
+    with pytest.raises(
+        RecipeError, match=r"^the control cannot be paired with the samples in x\.tar"
+    ):
         read(top / "x.tar", controls=str(top / "c"))
     with pytest.raises(SourceError, match="the source has no table"):
         read(top / "t", controls={"column": "control_path"})

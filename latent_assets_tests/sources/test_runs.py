@@ -99,3 +99,12 @@ def test_workers_read_the_same_clips_from_every_container(project, monkeypatch):
     project.run(source="v.tgz", store="trial.zarr", limit=1)
     keys = open_store(project.folder / "trial.zarr").keys
     assert list(keys) == [f"v.tgz/{key}" for key in expected.keys if key.startswith("a.mp4")]
+
+
+def test_the_recipe_is_blamed_for_samples_that_repeats_leave_out(project, caplog):
+    (project.source / "cat").rename(project.source / "0_cat")
+    project.run()
+    project.run(repeats=True)
+    assert (
+        "6 of them lie in a folder with 0 repeats. To undo that, restore the recipe" in caplog.text
+    )

@@ -48,6 +48,7 @@ def test_the_lines_of_a_text_file(tmp_path, packing, several, first, further):
     ("files", "settings"),
     [
         ({"captions.json": LISTS}, {}),
+        ({"Captions.JSON": LISTS}, {}),
         ({"metadata.jsonl": json_lines(ROWS)}, {}),
         ({"metadata.jsonl": json_lines({"file_name": k, "text": v} for k, v in LISTS.items())}, {}),
         (

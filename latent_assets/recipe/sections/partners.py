@@ -66,6 +66,8 @@ class MaskSettings(PartnerSettings):
     @model_validator(mode="before")
     @classmethod
     def _accept_a_bare_word(cls, data: Any) -> Any:
+        if isinstance(data, bool):
+            raise ValueError("should be `alpha` or a folder. For no mask, leave the key out.")
         if isinstance(data, str):
             return {"alpha": True} if data == "alpha" else {"folder": data}
         return data

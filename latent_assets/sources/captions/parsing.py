@@ -76,13 +76,13 @@ class CaptionRules:
         if self.settings.table_names:
             return fnmatchcase(name, self.settings.table_names)
         are_elsewhere = self.ending or self.settings.table
-        has_lists = self.settings.several == "all" and name == CAPTION_LISTS
+        has_lists = self.settings.several == "all" and name.lower() == CAPTION_LISTS
         is_usual = has_lists or name.lower() in METADATA_TABLES
         return self.are_read and not are_elsewhere and is_usual
 
     def is_metadata(self, path: str) -> bool:
         """Tell whether a table that `is_table` has accepted is in Hugging Face's form."""
-        return not (self.settings.table_names or path.endswith(CAPTION_LISTS))
+        return not (self.settings.table_names or path.lower().endswith(CAPTION_LISTS))
 
     def places_of(self, key: str) -> list[str]:
         """Return the keys beside which a sample's sidecar may lie.

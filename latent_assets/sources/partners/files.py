@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from latent_assets.conventions import MASK
+from latent_assets.conventions import partner_name
 from latent_assets.sources.paths import SourcePath
 
 
@@ -17,6 +17,7 @@ class PartnerFiles:
         problems: The reason why a sample has no partner, by its key.
         origin: The words by which the source's description says where the partners are.
         further: Some files or columns that are numbered as if they were further controls.
+        spare: The paths of further partners, such as those of samples that `exclude` leaves out.
     """
 
     root: SourcePath
@@ -24,8 +25,9 @@ class PartnerFiles:
     problems: Mapping[str, str]
     origin: str
     further: Sequence[str] = ()
+    spare: Sequence[str] = ()
 
 
 def partner_title(input_name: str) -> str:
     """Return the words by which a message calls a partner, such as "the control depth"."""
-    return "the mask" if input_name == MASK else f"the control {input_name.partition('/')[2]}"
+    return f"the {partner_name(input_name)}"

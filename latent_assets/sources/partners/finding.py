@@ -127,7 +127,7 @@ class PartnerFinder:
         return set() if way_down is None else {way_down + key for key in keys}
 
     def _keys_in_source(self, files: PartnerFiles) -> list[str]:
-        names = files.by_key.values()
+        names = [*files.by_key.values(), *files.spare]
         if (prefix := prefix_in_source(self._root, files.root)) is not None:
             return [prefix + name for name in names]
         if (way_down := prefix_in_source(files.root, self._root)) is not None:

@@ -7,6 +7,7 @@ the recipe's `suffix`. So the folder may repeat the samples' subfolders, or may 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 
 from latent_assets.errors import SourceError, abridge
 from latent_assets.sources.partners.files import PartnerFiles
@@ -54,7 +55,17 @@ def pair_by_name(
             by_key[key] = found[0]
     further = _numbered_like(by_stem, claims, suffix)
     origin = f"{folder}, as *{suffix}" if suffix else str(folder)
-    return PartnerFiles(folder, by_key, problems, origin, further)
+    return PartnerFiles(
+        folder, by_key, problems, origin, further, _beside_namesakes(by_stem, suffix)
+    )
+
+
+def _beside_namesakes(by_stem: Mapping[str, list[str]], suffix: str) -> list[str]:
+    """Return the images that add the suffix to another's name, as `a_mask.png` does to `a.jpg`."""
+    if not suffix:
+        return []
+    names = {*by_stem, *chain.from_iterable(by_stem.values())}
+    return [image for name in names for image in by_stem.get(name + suffix, ())]
 
 
 def _matching_stems(

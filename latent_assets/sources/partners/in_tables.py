@@ -14,6 +14,7 @@ from latent_assets.sources.paths import SourcePath
 from latent_assets.sources.tables.columns import TableColumn, required_file, rows_by_key
 from latent_assets.sources.tables.fields import choose_field
 from latent_assets.sources.tables.formats import Row, Table, as_path, open_table
+from latent_assets.sources.tables.lists import FILE_NAME
 
 _NUMBER = re.compile(r"_\d+$")
 _ABSOLUTE_PATH = re.compile(r"/|[A-Za-z]:/")
@@ -56,13 +57,19 @@ def pair_by_column(
     """Return the samples' partners, and the keys of the samples that have a row."""
     entries: dict[str, _Entry] = {}
     headings: dict[str, None] = {}
+    finder, spare = _FileFinder(root), []
     for place in tables:
         with open_table(place.path, key_column, place.is_metadata) as table:
             listed = _read_entries(place, table, column, headings)
-        entries |= _entries_by_key(root, keys, place, listed)
+        of_samples = _entries_by_key(root, keys, place, listed)
+        spare += _spare_partners(finder, listed, of_samples, column)
+        entries |= of_samples
     names = abridge([str(place.path) for place in tables], 2)
     if not headings:
-        raise SourceError(f"{names} has no rows, so it names no {column} for the samples.")
+        raise SourceError(
+            f"{names} names no {column}, as it is empty or lacks the heading "
+            f"{key_column or FILE_NAME}. Fill it, or name the samples' column in `columns.key`."
+        )
     if column_spelling(column) not in map(column_spelling, headings):
         raise SourceError(f"{names} has no column {column}, but {abridge(headings, 20)}.")
     if not entries:
@@ -70,12 +77,12 @@ def pair_by_column(
             f"{names} lists none of the samples, such as {min(keys)}. Check the table and "
             "`columns.key`."
         )
-    finder, by_key = _FileFinder(root), {}
+    by_key = {}
     problems = {key: f"it has no row in {names}" for key in keys if key not in entries}
     for key, entry in entries.items():
         if problem := _cell_problem(entry, column):
             problems[key] = problem
-        elif path := next(filter(finder.exists, finder.candidates(key, entry)), None):
+        elif path := finder.find(key, entry):
             by_key[key] = path
         else:
             problems[key] = f"{entry.table.path} names {entry.cell}, but there is no such file"
@@ -84,10 +91,16 @@ def pair_by_column(
         raise SourceError(
             f"no sample has a file in the column {column}. For {key}, {problems[key]}."
         )
+    is_key_column = column_spelling(column) == column_spelling(table.file_column(headings) or "")
+    if not is_key_column and all(entry.cell == entry.file for entry in entries.values()):
+        raise SourceError(
+            f"the column {column} of {names} names each sample's own file. If the partners have "
+            "those names in another folder, give that `folder` in the place of the `column`."
+        )
     stem = _NUMBER.sub("", column_spelling(column))
     further = [each for each in headings if _NUMBER.sub("", column_spelling(each)) == stem]
     origin = f"the column {column} of {names}"
-    return PartnerFiles(finder.top, by_key, problems, origin, further), set(entries)
+    return PartnerFiles(finder.top, by_key, problems, origin, further, spare), set(entries)
 
 
 def _read_entries(
@@ -98,7 +111,7 @@ def _read_entries(
     for row in table.rows(_refuse_row):
         headings |= dict.fromkeys(row.cells)
         cell = _cell_in(row, column)
-        file = required_file(table, row, column) if cell else table.file_in(row)
+        file = required_file(table, row, f"path as {column}") if cell else table.file_in(row)
         if not file:
             continue
         # A sample with several captions may have a row for each, not all of which name its partner.
@@ -129,6 +142,20 @@ def _entries_by_key(
     return {key: listed[file] for key, file in files.by_key(keys).items()}
 
 
+def _spare_partners(
+    finder: "_FileFinder", listed: dict[str, _Entry], of_samples: dict[str, _Entry], column: str
+) -> list[str]:
+    """Return the places of the partners in a table's rows whose samples are left out or gone."""
+    if not of_samples:
+        return []
+    used = {entry.file for entry in of_samples.values()}
+    unused = (entry for file, entry in listed.items() if file not in used)
+    cells = (entry.cell for entry in unused if not _cell_problem(entry, column))
+    # A row that has a sample shows where the table's paths start.
+    key, entry = next(iter(of_samples.items()))
+    return [path for cell in cells for path in finder.candidates(key, entry._replace(cell=cell))]
+
+
 def _cell_problem(entry: _Entry, column: str) -> str | None:
     row = f"its row in {entry.table.path}"
     if entry.cell is None:
@@ -146,6 +173,9 @@ class _FileFinder:
         self._root_prefix = paths.root_prefix(root)
         self._files_in = cache(self._list_files)
 
+    def find(self, key: str, entry: _Entry) -> str | None:
+        return next(filter(self._exists, self.candidates(key, entry)), None)
+
     def candidates(self, key: str, entry: _Entry) -> Iterator[str]:
         """Yield the places that a row may mean, the likeliest first."""
         partner, table = as_path(entry.cell) or "", entry.table.path
@@ -160,7 +190,7 @@ class _FileFinder:
             places.append(posixpath.join(paths.root_prefix(table.parent), partner))
         yield from (posixpath.normpath(place).lstrip("/") for place in places)
 
-    def exists(self, path: str) -> bool:
+    def _exists(self, path: str) -> bool:
         folder, _, name = path.rpartition("/")
         if name in self._files_in(folder):
             return True
