@@ -47,6 +47,8 @@ def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
                 and value.get("factory") not in (None, below.get("factory"))
             ):
                 below = {}
+            if key in ("image", "video") and value and "size" in value:
+                below = {k: v for k, v in below.items() if k != "resolution"}
             value = overlay(below, value or {})
         merged[key] = value
     return merged

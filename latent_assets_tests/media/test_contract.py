@@ -92,7 +92,9 @@ def test_an_input_can_be_drawn(case):
     if modality.is_imported:
         assert list(arrays) == ["moments"]
         return
-    picture = modality.display(VAE).of_input(arrays[modality.views(VAE)[0].array])
+    sample = arrays[modality.views(VAE)[0].array]
+    # A preview draws a clip frame by frame.
+    picture = modality.display(VAE).of_input(sample[0] if sample.ndim == 4 else sample)
     assert picture.shape[2:] in [(), (3,)]
     assert 0 <= picture.min() < picture.max() <= 1
 

@@ -487,11 +487,3 @@ def test_the_rate_and_the_crop_change_both(change):
     plain, other = modality_for(), modality_for(**change)
     assert other.views({})[0].settings["video"] != plain.views({})[0].settings["video"]
     assert other.loader(None, {}).criteria != plain.loader(None, {}).criteria
-
-
-@pytest.mark.parametrize(("length", "shown"), [(1, [0]), (3, [0, 1, 2]), (17, [0, 4, 8, 12, 16])])
-def test_a_preview_has_a_strip_of_frames(length, shown):
-    clip = np.random.default_rng(0).integers(256, size=(length, 4, 6, 3), dtype=np.uint8)
-    display, expected = modality_for().display({}), np.hstack(clip[shown]) / 255
-    np.testing.assert_allclose(display.of_input(clip), expected, atol=1e-6)
-    np.testing.assert_allclose(display.of_decoded(clip.transpose(3, 0, 1, 2) / 255), expected)

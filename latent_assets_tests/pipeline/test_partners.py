@@ -13,6 +13,8 @@ import latent_assets as la
 from latent_assets.errors import RecipeError, RunError
 from latent_assets.models import KlVae
 from latent_assets.models.factories.model import FactoryVae
+from latent_assets.pipeline.estimate.dry_run import DryRun
+from latent_assets.pipeline.stages.decode import DecodePool
 from latent_assets_tests import reference
 from latent_assets_tests.cli.calling import as_json, invoke
 from latent_assets_tests.crashing import crashing_at
@@ -162,6 +164,17 @@ def test_a_changed_partner_is_named_and_only_it_is_encoded(pairs):
     assert plan(pairs)["changes"] == ["1 file changed"]
     assert work(pairs) == {"moments": 1}
     assert_equals_a_fresh_store(pairs)
+
+
+def test_the_ui_names_the_target_of_a_changed_control(pairs):
+    pairs.run()
+    write_files(pairs.folder, {"depth/cat/5.png": png(picture(5))})
+    prepared = pairs.prepared()
+    with DecodePool(prepared.loader, 0) as pool:
+        dry_run = DryRun(prepared, pool)
+        dry_run.assess_shards()
+    reason = "1 file whose control depth changed (first: cat/5.jpg)"
+    assert dry_run.reasons_by_shard() == {"00001": reason}
 
 
 def test_partners_come_and_go_without_encoding_a_target(pairs, caplog):

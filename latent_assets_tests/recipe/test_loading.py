@@ -146,3 +146,10 @@ def test_a_mistake_is_explained(tmp_path, text, message):
 def test_a_number_from_numpy_is_a_number():
     recipe = Recipe(source="s", store="s.zarr", batch_size=np.int64(4), image={"flip": np.True_})
     assert (recipe.batch_size, recipe.image.flip) == (4, True)
+
+
+def test_a_later_size_replaces_a_resolution(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text("{source: s, store: s.zarr, image: {crop: musubi, resolution: [960, 544]}}")
+    assert load_recipe(path, {"image": {"flip": True}}).image.sides == (960, 544)
+    assert load_recipe(path, {"image": {"size": 512}}).image.sides == (512, 512)

@@ -7,15 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
-from typing import Any, BinaryIO, ClassVar, cast
+from typing import BinaryIO, ClassVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from latent_assets.conventions import Conventions
 from latent_assets.errors import RecipeError, UnreadableError
-from latent_assets.media.contract import INPUT, Clip, ClipLoader, Decoded, Display, View
+from latent_assets.media.contract import INPUT, Clip, ClipLoader, Decoded, View
 from latent_assets.media.images.modality import ImageLoader, Images
 from latent_assets.media.video.clips import cut_clips
 from latent_assets.media.video.containers import MAX_FRAME_PIXELS, demuxer_for, why_no_video
@@ -31,7 +30,6 @@ _CODE_VERSION = 1
 _ACCEPTANCE_VERSION = 1
 # The extra `mp4` allows earlier releases, whose FFmpeg deinterlaces a first frame otherwise.
 _MIN_PYAV = (18, 1, 1)
-_FRAMES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -116,12 +114,6 @@ class Videos(Images):
             for view in of_images
         ]
 
-    def display(self, vae: Conventions) -> Display:
-        def of_decoded(clip: NDArray[Any]) -> NDArray[Any]:
-            return strip(np.moveaxis(clip, 0, -1)).clip(0, 1)
-
-        return Display(lambda clip: strip(clip).astype(np.float32) / 255, of_decoded)
-
     def check_source(self, listing: Listing, vae: Conventions) -> None:
         if lack := _lack_of_pyav():
             raise RecipeError(f"`video` {lack}.")
@@ -134,12 +126,6 @@ def _naming_the_section() -> Iterator[None]:
         yield
     except RecipeError as error:
         raise RecipeError(re.sub(r"\bimage\.(?=\w)", "video.", str(error))) from None
-
-
-def strip(clip: NDArray[Any]) -> NDArray[Any]:
-    """Put a few evenly spread frames of (frames, height, width, 3) side by side in one picture."""
-    shown = np.linspace(0, len(clip) - 1, min(len(clip), _FRAMES_SHOWN)).round().astype(int)
-    return np.concatenate(clip[shown], axis=1)
 
 
 def _lack_of_pyav() -> str | None:

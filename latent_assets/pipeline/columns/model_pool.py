@@ -94,7 +94,8 @@ class ModelPool:
                 samples[runner, producer.column.input] += further
         self.batch_sizes = {view: self._full_batches[view] for _, view in samples}
         self.batches_ahead = self.device.batches_ahead if samples else _BATCHES_AHEAD_WITHOUT_MODELS
-        for (runner, view), count in samples.items():
+        # One VAE encodes targets and controls. Its largest input comes last, and sets its workload.
+        for (runner, view), count in reversed(samples.most_common()):
             limit = self.batch_limits[view]
             limit.size = limit.size or self.batch_sizes[view]
             repeats = count / limit.size / self.modalities[view].usual_shapes if tunes_shapes else 0

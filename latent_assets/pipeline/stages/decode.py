@@ -25,6 +25,7 @@ logger = get_logger(__name__)
 _WORKER_MODULE = "latent_assets.media.loading"
 _WORKER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
+    "OPENCV_FOR_THREADS_NUM": "1",
     # glibc then reuses the memory of one call for the next, which saves its page faults.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**26),
