@@ -95,3 +95,4 @@ def test_progress_moves_within_a_shard_of_a_pass_of_its_own(captioned, texts, mo
     ((size,), _) = observer.work_found.call_args
     last_pass = [call.args[1] / size for call in observer.advanced.call_args_list[-5:]]
     assert last_pass == pytest.approx([3 / 11, 3 / 11, 3 / 11, 2 / 11, 0], abs=1e-9)
+    assert [call.args[0] for call in observer.advanced.call_args_list[-5:]] == [3, 3, 3, 1, 0]

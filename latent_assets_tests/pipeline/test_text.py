@@ -245,7 +245,7 @@ def test_large_embeddings_come_in_small_batches_and_plan_counts_their_bytes(capt
         text_rows=[(row, str(row)) for row in range(128)],
         hashes_of=lambda _: list(map(str, range(128))),
     )
-    batches = list(captions.caption_batches(table, {producer: ()}, None, None, share=1))
+    batches = list(captions.caption_batches(table, {producer: ()}, None, None))
     assert [len(batch.lacking) for batch in batches] == [8] * 16
     planned = as_json("plan", captioned.recipe_file())["bytes"]
     assert planned == pytest.approx(10 * 512 * 15360 * 2, rel=0.11)

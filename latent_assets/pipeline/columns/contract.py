@@ -50,9 +50,12 @@ class Batch:
 
     @property
     def samples(self) -> int:
-        """Count the samples for the progress bar. Caption batches give 0, as they repeat them."""
-        is_of_captions = any(producer.reads_captions for producer in self.earlier)
-        return 0 if is_of_captions or self.repeats_samples else len(self.rows)
+        """Count the samples for the progress bar, which leaves out a text column's extra rows."""
+        if self.repeats_samples:
+            return 0
+        if self.empty_caption_row is None:
+            return len(self.rows)
+        return sum(row < self.empty_caption_row for row in self.rows)
 
     def add(self, row: int, sample: LoadedSample) -> None:
         self.rows.append(row)

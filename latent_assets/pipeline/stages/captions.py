@@ -35,11 +35,11 @@ def caption_batches(
     columns: _Earlier,
     open_source: Callable[[], ShardSource],
     pool: DecodePool,
-    share: float,
+    counts_progress: bool = False,
 ) -> Iterator[Batch]:
     """Yield all of the text columns' rows, in the order of `SampleTable.text_rows`.
 
-    The batches count as this `share` of the shard's progress.
+    The batches must count the shard's progress if no batches of samples have come before them.
     """
     if not table.keys:
         return
@@ -49,7 +49,7 @@ def caption_batches(
     for name, earlier in by_input.items():
         hashes, texts = table.hashes_of(name), table.text_rows
         shown: dict[int, int] = {}
-        size = _captions_at_once(earlier)
+        size, share = _captions_at_once(earlier), 1 / len(texts)
         if name == CAPTIONS_WITH_CONTROLS:
             size = min(size, _CAPTIONS_WITH_CONTROLS_AT_ONCE)
             for row, (sample, _) in enumerate(texts):
@@ -57,14 +57,18 @@ def caption_batches(
                     shown[row] = sample
         with closing(_controls_of(list(shown.values()), table, open_source, pool)) as controls:
             for start in range(0, len(texts), size):
-                batch = Batch(earlier, empty_caption_row=len(table.keys))
+                batch = Batch(
+                    earlier, empty_caption_row=len(table.keys), repeats_samples=not counts_progress
+                )
                 for row, (sample, caption) in enumerate(texts[start : start + size], start):
                     key = "the empty caption" if sample is None else table.keys[sample]
                     arrays = next(controls) if row in shown else {}
-                    text = LoadedSample(key, hash=hashes[row], caption=caption, arrays=arrays)
+                    text = LoadedSample(
+                        key, share, hash=hashes[row], caption=caption, arrays=arrays
+                    )
                     batch.add(row, text)
-                batch.share = share * len(batch.rows) / (len(texts) * len(by_input))
                 yield batch
+        counts_progress = False
 
 
 def _captions_at_once(producers: Iterable[ColumnProducer]) -> int:

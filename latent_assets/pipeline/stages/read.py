@@ -57,7 +57,7 @@ def _read_shard(
         columns[producer] = prepared.earlier_rows(producer, task.shard)
     # The sample table holds the captions, so a task with only text columns need not read files.
     if of_captions and not of_samples and (found := current_table(prepared, task.shard, stamp)):
-        table, share_left = found.record, 1.0
+        table, reads_files = found.record, False
     else:
         known = KnownFiles(prepared, task.shard, isinstance(task, RecheckTask) and task.rehash)
         batchers = _batchers_by_input(of_samples, batch_sizes)
@@ -76,9 +76,9 @@ def _read_shard(
                 rows.append(_without_arrays(sample))
         for batcher in batchers.values():
             yield from batcher.rest()
-        table, share_left = _sample_table(prepared, source, rows, rejects), 0.0
+        table, reads_files = _sample_table(prepared, source, rows, rejects), True
     open_source = partial(prepared.source, task.shard)
-    yield from caption_batches(table, of_captions, open_source, pool, share_left)
+    yield from caption_batches(table, of_captions, open_source, pool, not reads_files)
     yield table
 
 
