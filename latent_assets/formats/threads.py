@@ -6,6 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
+
 from latent_assets.cores import usable_cores
 
 T = TypeVar("T")
@@ -14,6 +16,7 @@ R = TypeVar("R")
 # More threads would only wait for the GIL.
 _MAX_THREADS = 4
 _CALLS_AHEAD = 4 * _MAX_THREADS
+_LARGE_BLOCK_BYTES = 31 * 2**20
 
 
 @contextmanager
@@ -32,6 +35,9 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[Itera
         while calls:
             yield calls.popleft().result()
 
+    # Once glibc has freed a block this large, it keeps the memory of smaller ones for reuse.
+    # Otherwise every row's arrays get fresh pages, whose faults take longer than the export.
+    np.empty(_LARGE_BLOCK_BYTES, np.uint8)
     threads = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS))
     try:
         yield results()

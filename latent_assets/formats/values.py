@@ -5,12 +5,14 @@ They use numpy alone, since importing torch takes longer than a fine-tuner's who
 
 import math
 from functools import cache
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from latent_assets.posterior import LOG_VARIANCE_RANGE
+from latent_assets.store.normalization import Affine
 
 BFLOAT16 = np.dtype("<u2")
 """numpy has no bfloat16, so an array of this type holds the bits of such numbers."""
@@ -34,6 +36,24 @@ def as_bfloat16(values: NDArray[Any]) -> NDArray[np.uint16]:
     rounded += bits
     rounded >>= 16
     return rounded.astype(BFLOAT16)
+
+
+class NormalizedBfloat16:
+    """Calling this object normalises latents (C, ...) by an affine map, and gives bfloat16."""
+
+    def __init__(self, scaling: Affine) -> None:
+        self._scaling = scaling
+        # Looking up each channel's result for a float16 takes one pass, and computing it eight.
+        with np.errstate(invalid="ignore"):
+            self._tables = as_bfloat16(scaling.apply(_every_float16()[None]))
+
+    def __call__(self, latents: NDArray[Any]) -> NDArray[np.uint16]:
+        if latents.dtype != np.float16:
+            return as_bfloat16(self._scaling.apply(latents))
+        bits = np.empty(latents.shape, BFLOAT16)
+        for table, channel, result in zip(cycle(self._tables), latents.view(np.uint16), bits):
+            table.take(channel, out=result, mode="wrap")
+        return bits
 
 
 def quick_draws(moments: NDArray[Any], random: np.random.Generator) -> NDArray[np.float32]:

@@ -20,6 +20,7 @@ from latent_assets.errors import abridge, get_logger
 from latent_assets.formats.contract import Format, Rows, UnmetNeed
 from latent_assets.formats.destinations import Destination
 from latent_assets.formats.needs import cropping_of, needs_vae, vae_conventions
+from latent_assets.formats.npz_files import write_npz
 from latent_assets.formats.source_files import encoded_files
 from latent_assets.formats.text_needs import TrainersEncoder, needs_text, stored_names
 from latent_assets.formats.threads import in_threads
@@ -66,10 +67,10 @@ def write_kohya(rows: Rows, out: Destination) -> list[str]:
         stem, box = posixpath.splitext(names[row])[0], rows.crop_box(row)
         size = f"{box.original_width:04d}x{box.original_height:04d}"
         with out.open(f"{stem}_{size}{model.latents_ending}") as file:
-            np.savez(file, **_latent_arrays(rows, row, model))
+            write_npz(file, _latent_arrays(rows, row, model))
         if text_names:
             with out.open(stem + model.text_ending) as file:
-                np.savez(file, **model.text_arrays(rows, row, text_names))
+                write_npz(file, model.text_arrays(rows, row, text_names))
         # The trainer fails on a file without a line, and would make up a caption without a file.
         out.write_bytes(f"{stem}.txt", f"{captions[row]}\n".encode(errors="replace"))
 

@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from latent_assets.errors import ExportError, get_logger
 from latent_assets.formats.contract import Format, Rows, UnmetNeed
@@ -22,7 +21,7 @@ from latent_assets.formats.needs import cropping_of, medium_of, needs_vae, vae_c
 from latent_assets.formats.tensor_files import Tensors, write_tensors
 from latent_assets.formats.text_needs import TrainersEncoder, needs_text, stored_names
 from latent_assets.formats.threads import in_threads
-from latent_assets.formats.values import as_bfloat16, as_float32
+from latent_assets.formats.values import NormalizedBfloat16, as_bfloat16
 from latent_assets.hashing import digest_json
 from latent_assets.store import Store
 
@@ -75,6 +74,7 @@ def write_musubi(rows: Rows, out: Destination) -> list[str]:
     columns, stems = _columns_by_tensor(rows.store, model), _unique_stems(files)
     datasets, has_trainers_buckets = _datasets(rows, files), _has_trainers_buckets(rows.store)
     usual_metadata = {"architecture": model.architecture, "format_version": _FORMAT_VERSION}
+    normalize = NormalizedBfloat16(rows.scaling)
     first_captions = ["".join(captions[:1]) for captions in rows.captions]
 
     def write_text(stem: str, row: int) -> None:
@@ -99,7 +99,7 @@ def write_musubi(rows: Rows, out: Destination) -> list[str]:
             width, height = box.original_width, box.original_height
         metadata |= {"width": str(width), "height": str(height)}
         with out.open(f"{stem}_{width:04d}x{height:04d}_{model.ending}.safetensors") as file:
-            write_tensors(file, _latent_tensors(rows, row, columns), metadata)
+            write_tensors(file, _latent_tensors(rows, row, columns, normalize), metadata)
 
     config = _WARNING
     for dataset, members in datasets.items():
@@ -204,28 +204,26 @@ def _datasets(rows: Rows, files: list[str]) -> dict[_Dataset, list[int]]:
     return datasets
 
 
-def _latent_tensors(rows: Rows, row: int, columns: Mapping[str, str]) -> Tensors:
+def _latent_tensors(
+    rows: Rows, row: int, columns: Mapping[str, str], normalize: NormalizedBfloat16
+) -> Tensors:
+    """Return a latent file's tensors. The trainer takes each posterior's mean."""
     tensors: Tensors = {}
     for name, column in columns.items():
         if name == "clip":
             # The trainer's CLIP runs in float16, but the tensor is named after the latents' type.
             tensors["clip_bfloat16"] = rows.as_float16(row, rows.read(row, column))
             continue
-        latents = _normalized_mean(rows, row, column)
-        _, frames, height, width = latents.shape
+        moments = rows.read(row, column)
+        channels, *_, height, width = moments.shape
+        latents = normalize(moments[: channels // 2]).reshape(channels // 2, -1, height, width)
+        frames = latents.shape[1]  # An image is a clip of one frame.
         if name == "latents_image":
             is_given = np.zeros((_MASK_CHANNELS, frames, height, width), np.float32)
             is_given[:, 0] = 1
-            latents = np.concatenate([is_given, latents])
-        tensors[f"{name}_{frames}x{height}x{width}_bfloat16"] = as_bfloat16(latents)
+            latents = np.concatenate([as_bfloat16(is_given), latents])
+        tensors[f"{name}_{frames}x{height}x{width}_bfloat16"] = latents
     return tensors
-
-
-def _normalized_mean(rows: Rows, row: int, column: str) -> NDArray[np.float32]:
-    """Return the posterior's mean as (channels, frames, height, width). An image is one frame."""
-    moments = rows.read(row, column)
-    mean = rows.scaling.apply(as_float32(moments[: len(moments) // 2]))
-    return mean.reshape(len(mean), -1, *mean.shape[-2:])
 
 
 def _config_of(rows: Rows, dataset: _Dataset, members: list[int], folder: str) -> dict[str, Any]:
