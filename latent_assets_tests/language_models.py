@@ -74,6 +74,7 @@ def _build(kind, layers):
             vision_config=_VISION_SIZES | vision,
             image_token_id=_VOCABULARY["<|image_pad|>"],
             video_token_id=_VOCABULARY["<|video_pad|>"],
+            vision_start_token_id=_VOCABULARY["<|vision_start|>"],
         )
         return transformers.Qwen2_5_VLForConditionalGeneration(config)
     if kind in ("mistral3", "gemma3"):
@@ -108,7 +109,7 @@ def save_processor(folder):
         transformers.Qwen2VLVideoProcessor(),
     )
     processor.save_pretrained(folder / "processor")
-    return processor
+    return type(processor).from_pretrained(folder / "processor")
 
 
 def stored_rows(store, column):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from latent_assets.errors import LatentAssetsError, ModelError
 from latent_assets.models import weights
@@ -20,6 +20,7 @@ from latent_assets_tests.language_models import (
     WIDTH,
     assert_close,
     save_language_model,
+    save_processor,
     tokenizer_of_bytes,
 )
 from latent_assets_tests.models.running import embed, text_encoder
@@ -210,6 +211,7 @@ def test_a_processors_chat_template_is_used_and_fingerprinted(tmp_path):
     [
         ({"layer": [1, 4]}, "is 4, but it has 3 layers"),
         ({"drop": 9}, "drops 9 tokens, but the prompt of a cat has only 5"),
+        ({"drop": 9, "padded": True}, "drops 9 tokens, but the prompt of a cat has only 5"),
         ({"drop": 1, "padded": True, "padding_side": "left"}, "Set `padding_side: right`"),
         ({"sees_controls": True}, "needs a qwen2_5_vl model, but it is a qwen3 model"),
         ({"projection": True}, "projection is for CLIP"),
@@ -236,6 +238,23 @@ def test_a_config_that_does_not_suit_the_weights_is_explained(qwen, tmp_path, ch
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(ModelError, match=message):
         embed(["a cat"], model=tmp_path / "copy")
+
+
+def test_a_chat_template_that_writes_the_date_gets_the_same_one_every_day(tmp_path):
+    template = "{{ strftime_now('%d %b %Y') }}: {{ messages[0].content }}"
+    tokenizer = tokenizer_of_bytes(chat_template=template)
+    model = save_language_model(tmp_path, "llama", layers=1, tokenizer=tokenizer)
+    found = embed(["cat"], model=tmp_path, chat=True)["cat"].states
+    assert_close(found, states_of(model, tokenizer, "01 Jan 2025: cat")[-1])
+
+
+def test_weights_without_a_vision_tower_cannot_see_controls(tmp_path):
+    save_language_model(tmp_path, "qwen2_5_vl", layers=1)
+    save_processor(tmp_path)
+    file = tmp_path / "text_encoder/model.safetensors"
+    save_file({k: v.clone() for k, v in load_file(file).items() if "visual" not in k}, file)
+    with pytest.raises(ModelError, match="they have no vision tower"):
+        text_encoder(tmp_path, sees_controls=True).load()
 
 
 def test_a_chat_needs_a_tokenizer_with_a_template(tmp_path):

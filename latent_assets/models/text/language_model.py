@@ -14,14 +14,12 @@ from torch import Tensor
 from torch.nn import Module, functional
 
 from latent_assets.errors import abridge
-from latent_assets.models.checkpoints import KeyMap
 from latent_assets.models.contract import Network
-from latent_assets.models.repository import ModelFiles
 from latent_assets.models.saved_types import cast_when_called
 from latent_assets.models.text.architectures import MODULE_NAMES, VISION_TOWER
 from latent_assets.models.text.loading import loading
 from latent_assets.models.text.network import TextNetwork, overflowing_layers
-from latent_assets.models.weights import misfit, read_weights
+from latent_assets.models.weights import Tensors, misfit, read_weights
 
 if TYPE_CHECKING:
     from latent_assets.models.text.encoder import TextEncoder
@@ -97,30 +95,31 @@ def load_language_model(encoder: "TextEncoder") -> Network:
         text_config.layer_types = text_config.layer_types[: encoder.depth]
     headless: Any = transformers.MODEL_MAPPING
     kind = getattr(transformers, encoder_class) if encoder_class else headless[type(text_config)]
-    unused = None
-    if encoder.layers not in encoder.stored_layers:
-        unused = MODULE_NAMES[encoder.family].final_norm
-    model, vision_tower = _load(kind, text_config, files, encoder.keys, unused), None
+    names = MODULE_NAMES[encoder.family]
+    unused = None if encoder.layers in encoder.stored_layers else names.final_norm
+    tensors, tables = read_weights(files, encoder.keys, _as_held), names.tables
+    # Wan's config unties the table's two names, and early versions of transformers 5 want both.
+    tensors |= dict.fromkeys(tables, tensors[tables[0]])
+    model, vision_tower = _build(kind, text_config, tensors, files.name, unused), None
     if encoder_class:
         model = model.get_submodule("encoder")
     if encoder.settings.sees_controls:
         from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 
         kind = qwen.Qwen2_5_VisionTransformerPretrainedModel
-        vision_tower = _load(kind, config.vision_config, files, VISION_TOWER)
+        if not (tensors := read_weights(files, VISION_TOWER, _as_held)):
+            raise misfit(files.name, "they have no vision tower, which `sees_controls` needs")
+        vision_tower = _build(kind, config.vision_config, tensors, files.name)
     body = _LanguageModel(encoder, model, vision_tower).eval().requires_grad_(False)
     return Network(torch.nn.Identity(), body, keeps_saved_types=True)
 
 
-def _load(
-    kind: Any, config: Any, files: ModelFiles, keys: KeyMap, unused: str | None = None
+def _build(
+    kind: Any, config: Any, tensors: Tensors, model_name: str, unused: str | None = None
 ) -> Module:
-    """Build a model around the wanted tensors. An identity replaces the submodule `unused`."""
-    tensors = read_weights(files, keys, _as_held)
-    if not tensors:
-        raise misfit(files.name, f"missing: {keys.prefixes[-1]}{keys.marker}*")
+    """Build a model around these tensors. An identity replaces the submodule `unused`."""
     largest = max(tensors.values(), key=torch.numel)
-    with loading(files.name):
+    with loading(model_name):
         model, report = kind.from_pretrained(
             None, config=config, state_dict=tensors, dtype=largest.dtype, output_loading_info=True
         )
@@ -129,7 +128,7 @@ def _load(
         model.set_submodule(unused, torch.nn.Identity())
         missing = [name for name in missing if not name.startswith(unused)]
     if missing:
-        raise misfit(files.name, f"missing: {abridge(sorted(missing), 3)}")
+        raise misfit(model_name, f"missing: {abridge(sorted(missing), 3)}")
     # transformers has cast every tensor to one type, so each gets its own back.
     for name, weight in model.named_parameters():
         weight.data = tensors[name]

@@ -1,6 +1,8 @@
 """This module turns captions, with any control images, into the tokens that an encoder reads."""
 
+import re
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,7 +18,15 @@ from latent_assets.models.text.tokenizer_files import CHAT_TEMPLATE, PROCESSORS_
 if TYPE_CHECKING:
     from latent_assets.models.text.encoder import TextEncoder
 
-_TOKENIZER_CLASSES = {"t5": "T5Tokenizer", "clip": "CLIPTokenizer"}
+# These model types do not take the class that their tokenizer's files name. FLUX.2's files name
+# Llama's, with which early versions of transformers 5 split a Mistral's words wrongly.
+_TOKENIZER_CLASSES = {
+    "t5": "T5Tokenizer",
+    "clip": "CLIPTokenizer",
+    "clip_text_model": "CLIPTokenizer",
+    "mistral3": "PreTrainedTokenizerFast",
+}
+_FIXED_DATE = datetime(2025, 1, 1)
 
 
 class Patches(NamedTuple):
@@ -43,7 +53,7 @@ class PromptTokenizer:
     def __init__(self, encoder: "TextEncoder") -> None:
         settings, files = encoder.settings, encoder.tokenizer
         self._name, self._prompt, self._is_padded = settings.name, encoder.prompt, settings.padded
-        self.tokenizer = tokenizer = _load_tokenizer(files, encoder.family)
+        self.tokenizer = tokenizer = _load_tokenizer(files, encoder.files.config["model_type"])
         self.image_token = tokenizer.convert_tokens_to_ids(IMAGE_TOKEN)
         self.image_processor: Any = None
         if settings.sees_controls:
@@ -78,11 +88,11 @@ class PromptTokenizer:
         return np.delete(np.array(tokens.is_real, np.uint8), self.dropped)
 
     def check(self, tokens: Tokens, key: str) -> None:
-        """Raise ModelError unless the prompt has tokens to store, and all those of its images."""
-        if len(tokens.ids) <= len(self.dropped):
+        """Raise ModelError unless the prompt has the tokens to drop, and all its images' tokens."""
+        if (length := sum(tokens.is_real)) < len(self.dropped):
             raise ModelError(
                 f"{self._name} drops {len(self.dropped)} tokens, but the prompt of {key} has only "
-                f"{len(tokens.ids)}. Set `drop` to the number of tokens before the caption."
+                f"{length}. Set `drop` to the number of tokens before the caption."
             )
         needed = sum(map(self._count_tokens, tokens.images))
         found = tokens.ids.count(self.image_token)
@@ -146,14 +156,19 @@ class PromptTokenizer:
     def _as_chat(
         self, text: str, system: str | None, generation_prompt: bool, arguments: dict[str, Any]
     ) -> str:
-        turns = {"user": text} if system is None else {"system": system, "user": text}
-        contents: dict[str, Any] = turns
+        messages: list[dict[str, Any]] = [{"role": "user", "content": text}]
+        if system is not None:
+            messages.insert(0, {"role": "system", "content": system})
         if self._prompt.has_content_parts:
-            contents = {role: [{"type": "text", "text": said}] for role, said in turns.items()}
-        messages = [{"role": role, "content": content} for role, content in contents.items()]
+            for message in messages:
+                message["content"] = [{"type": "text", "text": message["content"]}]
         try:
             prompt: str = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=generation_prompt, **arguments
+                messages,
+                chat_template=_with_fixed_date(self.tokenizer.get_chat_template()),
+                tokenize=False,
+                add_generation_prompt=generation_prompt,
+                **arguments,
             )
         except Exception as error:  # A template raises whatever its author chose.
             raise ModelError(
@@ -179,8 +194,17 @@ class PromptTokenizer:
         return expanded
 
 
-def _load_tokenizer(files: ModelFiles, family: str) -> Any:
-    kind = getattr(transformers, _TOKENIZER_CLASSES.get(family, "AutoTokenizer"))
+def _with_fixed_date(template: str) -> str:
+    """Replace today's date, which Llama 3.2's chat template writes but no fingerprint covers.
+
+    The template itself is edited, since transformers lets no variable be a function.
+    """
+    call = r"""strftime_now\((["'])(.*?)\1\)"""
+    return re.sub(call, lambda found: repr(_FIXED_DATE.strftime(found[2])), template)
+
+
+def _load_tokenizer(files: ModelFiles, model_type: str) -> Any:
+    kind = getattr(transformers, _TOKENIZER_CLASSES.get(model_type, "AutoTokenizer"))
     with loading(files.name):
         tokenizer = kind.from_pretrained(files.weights[0].parent, trust_remote_code=False)
     paths = {path.name: path for path in files.weights}
