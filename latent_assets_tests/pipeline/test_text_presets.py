@@ -16,6 +16,7 @@ from latent_assets.errors import LatentAssetsError, RecipeError
 from latent_assets.models.text import prompts
 from latent_assets.models.text.architectures import FAMILIES
 from latent_assets.models.text.runner import TextRunner
+from latent_assets.models.text.tokenizing import PromptTokenizer
 from latent_assets.pipeline import STAGES, ShardFailure, encode_shards, prepare_run, publish
 from latent_assets.recipe import TextSettings, load_recipe
 from latent_assets.recipe.sections.text import STYLES
@@ -327,6 +328,44 @@ def test_prompts_that_do_not_suit_their_images_are_explained(settings, editing, 
     (settings["source"] / "2.txt").write_text("an <|image_pad|>")
     with pytest.raises(LatentAssetsError, match=r"the caption of 2\.jpg has <\|image_pad\|>"):
         run(settings)
+
+
+@pytest.mark.parametrize(
+    ("style", "key"),
+    [("sana", "text_mask"), ("sana", "padding_side"), ("qwen-image-edit-plus", "control_image")],
+)
+def test_a_null_that_overrides_a_style_survives_a_copy_of_the_recipe(style, key):
+    keys = {"source": "in", "store": "out", "controls": {"folder": "before"}}
+    text = {"name": "text", "model": "owner/name", "style": style, key: None}
+    recipe = load_recipe(None, keys | {"text": text})
+    recorded = la.Recipe.model_validate(recipe.recorded())
+    for copy in (recorded, load_recipe(None, keys | {"text": recipe.text})):
+        assert getattr(copy.text[0], key) is None
+
+
+def test_a_key_for_padding_is_refused_unless_the_padding_is_kept_or_the_key_is_the_styles():
+    text = {"name": "text", "model": "owner/name"}
+    assert TextSettings(**text, style="sana", padded=False).mask_padding
+    with pytest.raises(ValueError, match="has `mask_padding`, which is for `padded: true` only"):
+        TextSettings(**text, style="z-image", mask_padding=True)
+
+
+def test_a_size_for_the_controls_keeps_their_shape(settings, editing, tmp_path):
+    text = {"name": "qwen", "model": tmp_path, "style": "qwen-image-edit"}
+    with spy(PromptTokenizer, "_cut_into_patches") as cut:
+        run(settings, text=text | {"control_image": {"size": 160}})
+    # diffusers' `calculate_dimensions(160 * 160, 3)` is 288x96.
+    assert {call.args[1].shape[:2] for call in cut.call_args_list} == {(96, 288), (160, 160)}
+
+
+def test_the_manuals_tokens_are_those_that_the_pipelines_pack():
+    latents = torch.arange(2 * 4 * 6 * 8.0).reshape(2, 4, 6, 8)
+    page = (REPOSITORY / "docs/text-to-image.md").read_text()
+    qwen, flux2 = re.findall(r"`([^`]*flatten[^`]*)`", page)
+    names = {"F": torch.nn.functional, "latents": latents}
+    expected = diffusers.QwenImagePipeline._pack_latents(latents, *latents.shape)
+    assert torch.equal(eval(qwen, names), expected)
+    assert torch.equal(eval(flux2, names), diffusers.Flux2KleinPipeline._pack_latents(latents))
 
 
 def test_the_manuals_example_is_a_valid_recipe(tmp_path):

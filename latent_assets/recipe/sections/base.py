@@ -25,8 +25,11 @@ class Section(BaseModel):
 
     @model_serializer(mode="wrap")
     def _omit_later_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        unset = [key for key in self.later_keys if getattr(self, key) in (None, ())]
-        return {key: value for key, value in serialize(self).items() if key not in unset}
+        omitted = self._omitted_keys()
+        return {key: value for key, value in serialize(self).items() if key not in omitted}
+
+    def _omitted_keys(self) -> set[str]:
+        return {key for key in self.later_keys if getattr(self, key) in (None, ())}
 
     @model_validator(mode="before")
     @classmethod

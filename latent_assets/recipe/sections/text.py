@@ -21,10 +21,7 @@ STYLES: dict[str, dict[str, Any]] = {
     "flux2-klein": {"layer": [9, 18, 27], "max_length": 512, **_MASKED_PADDING},
     "qwen-image": {"max_length": 512},
     "qwen-image-edit": _EDITING,
-    "qwen-image-edit-plus": {
-        **_EDITING,
-        "control_image": {"size": 384, "crop": "whole", "step": 32},
-    },
+    "qwen-image-edit-plus": {**_EDITING, "control_image": {"size": 384}},
     "sana": {"max_length": 300, "padding_side": "right", "text_mask": True, **_MASKED_PADDING},
     "wan": {"max_length": 512},
     "z-image": {"layer": -2, "max_length": 512},
@@ -43,6 +40,13 @@ def _as_template(template: str) -> str:
     if template.count(CAPTION_MARK) != 1:
         raise ValueError(f"is {template!r:.60}. Write {CAPTION_MARK} once, where the caption goes.")
     return template
+
+
+def _uncut_by_default(image: Any) -> Any:
+    """Resize a control whole unless a crop is named, as `image`'s default would cut a square."""
+    if isinstance(image, Mapping) and "crop" not in image:
+        return {"crop": "whole", "step": 32, **image}
+    return image
 
 
 def _as_style(name: str) -> str:
@@ -97,7 +101,7 @@ class TextSettings(Section):
     """If True, a T5 is held in the type in which it was saved, as every larger model is."""
     sees_controls: bool | None = None
     """If True, the encoder is given each sample's control images with its caption."""
-    control_image: ImageSettings | None = None
+    control_image: Annotated[ImageSettings | None, BeforeValidator(_uncut_by_default)] = None
     """These keys resize each cropped control once more, for this encoder alone."""
     image_positions: Literal["grid", "sequence"] | None = None
     """An image's tokens are numbered by their rows and columns, or one by one as text is."""
@@ -106,6 +110,13 @@ class TextSettings(Section):
         *("variant", "style", "template", "chat", "drop", "mask_padding", "padding_side"),
         *("text_mask", "low_memory", "sees_controls", "control_image", "image_positions"),
     )
+
+    def _omitted_keys(self) -> set[str]:
+        """Keep a null that overrides the style, since the style would fill an absent key again."""
+        return super()._omitted_keys() - self._keys_of_style()
+
+    def _keys_of_style(self) -> set[str]:
+        return set(STYLES[self.style]) if self.style else set()
 
     @model_validator(mode="before")
     @classmethod
@@ -123,8 +134,7 @@ class TextSettings(Section):
             raise ValueError("has `flip` in `control_image`, but an encoder sees no mirror image.")
         if self.sees_controls and self.padded:
             raise ValueError("has both `sees_controls` and `padded`. Keep one.")
-        if self.mask_padding and not (self.padded or self.style):
-            raise ValueError("has `mask_padding`, which is for `padded: true` only.")
-        if self.padding_side and not (self.padded or self.style):
-            raise ValueError("has `padding_side`, which is for `padded: true` only.")
+        for key in ("mask_padding", "padding_side"):
+            if getattr(self, key) and not self.padded and key not in self._keys_of_style():
+                raise ValueError(f"has `{key}`, which is for `padded: true` only.")
         return self
