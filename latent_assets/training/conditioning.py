@@ -37,9 +37,8 @@ def loss_weights(
     weights = shared_memory.empty((len(masks), 1, *size), np.float32)
     # One mask at a time is widened, because a whole batch of them would not fit in the CPU cache.
     for mask, is_flipped, out in zip(masks, flipped, weights, strict=True):
-        means = interpolate(torch.from_numpy(mask)[None, None].float(), size, mode="area")[
-            0
-        ].numpy()
+        pixels = torch.from_numpy(mask)[None, None].float()
+        means = interpolate(pixels, size, mode="area")[0].numpy()
         np.divide(means[..., ::-1] if is_flipped else means, _WHITE, out=out)
     return weights
 
