@@ -248,7 +248,8 @@ def test_large_embeddings_come_in_small_batches_and_plan_counts_their_bytes(capt
     batches = list(captions.caption_batches(table, {producer: ()}, None, None))
     assert [len(batch.lacking) for batch in batches] == [8] * 16
     planned = as_json("plan", captioned.recipe_file())["bytes"]
-    assert planned == pytest.approx(10 * 512 * 15360 * 2, rel=0.11)
+    # Each of the three shards also stores the empty caption.
+    assert planned == pytest.approx((10 + 3) * 512 * 15360 * 2, rel=0.001)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
