@@ -127,8 +127,15 @@ class Conventions(TypedDict, total=False):
 
     # These keys describe a text encoder's embeddings.
     max_length: int
-    layer: int | None
+    layer: int | list[int] | None
+    """The states of several layers are joined along the channels."""
+    style: str
+    prompt: dict[str, Any]
+    """This key says how a caption became a prompt, and how many of its tokens were dropped."""
     padded: bool
+    mask_padding: bool
+    """The stored padding was hidden from the encoder's attention."""
+    padding_side: str
     projection: bool
     sees_controls: bool
     """The encoder was given the row's control images with each caption."""
