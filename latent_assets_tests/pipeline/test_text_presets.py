@@ -178,10 +178,11 @@ def test_sd3(settings, tmp_path):
     assert_rows_equal(store, "text_pooled/clip-g", pooled[:, 24:])
 
 
-def test_planning_a_style_imports_neither_torch_nor_diffusers(settings, tmp_path):
+def test_planning_a_finished_store_imports_neither_torch_nor_diffusers(settings, tmp_path):
     save_language_model(tmp_path, "qwen2_5_vl", layers=1)
     keys = {"preset": "qwen-image", "preset_model": str(tmp_path), "vae": "none"}
     keys |= {key: str(settings[key]) for key in ("source", "store")}
+    run(keys)  # With captions left to encode, a plan loads the tokenizer to count their tokens.
     program = (
         f"import sys, latent_assets as la; la.plan({keys!r}); "
         "print(sorted({'torch', 'diffusers', 'transformers'} & set(sys.modules)))"
