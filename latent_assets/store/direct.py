@@ -126,7 +126,8 @@ class DirectReader:
         """Fill the contiguous targets, each of this shape. Return the positions left unread."""
         if column not in self._maps:
             count = self._starts[-1]
-            self._maps[column] = np.zeros(count, np.int32), np.zeros(count, np.int64)
+            # Another thread may be filling in a map that it has just made, which must stay.
+            self._maps.setdefault(column, (np.zeros(count, np.int32), np.zeros(count, np.int64)))
         file_of_row, offsets = self._maps[column]
         if not (file_ids := file_of_row[rows]).all():
             shards = np.searchsorted(self._starts, rows[file_ids == _UNMAPPED], "right") - 1
