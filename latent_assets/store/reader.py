@@ -162,7 +162,9 @@ class Store(SampleReader):
         """
         if not self.column(column).is_of_captions:
             raise StoreError(f"{column} holds no text embeddings. Use `read` for its rows.")
-        return self._read_in_shard(column, *self._text_row(row, caption)).copy()
+        values = self._read_in_shard(column, *self._text_row(row, caption))
+        # A row within one chunk is a read-only view of it, while a longer one is already a copy.
+        return values if values.flags.writeable else values.copy()
 
     def read_empty(self, column: str) -> NDArray[Any]:
         """Return the empty caption's embedding in the text column `column`, such as `text/t5`."""
