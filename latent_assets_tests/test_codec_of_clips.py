@@ -55,6 +55,7 @@ def test_what_is_no_clip_is_refused(clips):
         ([[frame, frame.resize((9, 8))]], ValueError, "have the sizes 33x33, 9x8"),
         ([[frame] * 5, [frame] * 9], ValueError, r"as \(frames, height, width, channels\)"),
         ([np.zeros((5, 8, 8, 3))], TypeError, "is not a clip"),
+        ([np.zeros((5, 0, 8, 3), np.uint8)], TypeError, "is not a clip"),
         ([[]], TypeError, "is not a clip"),
     ]:
         with pytest.raises(error, match=message):

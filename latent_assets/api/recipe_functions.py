@@ -9,7 +9,7 @@ from latent_assets.api.host import temporary_settings
 from latent_assets.api.progress import ProgressArgument, ProgressMeter
 from latent_assets.api.reports import PlanReport, RunReport
 from latent_assets.api.store_functions import PathLike, StoreLike, local_path
-from latent_assets.errors import RecipeError, RunError, abridge, get_logger
+from latent_assets.errors import RecipeError, RunError, abridge, counted, get_logger
 from latent_assets.formats import open_import
 from latent_assets.pipeline import (
     Coverage,
@@ -289,12 +289,12 @@ def _summary(report: RunReport, store: str, part: Part | None, missing: list[str
         text += f" With its repeats, an epoch has {report.samples_per_epoch:,} samples."
     if report.removed or 0 < report.added < report.samples:
         text += f" Added {report.added:,} and removed {report.removed:,}."
-    units = {"text_embeddings": " captions"} if report.further_captions else {}
-    encoded = [
-        f"{count:,}{units.get(stage, '')} for {stage}"
-        for stage, count in report.encoded.items()
-        if count
-    ]
+    encoded = []
+    for stage, count in report.encoded.items():
+        if count and stage == "text_embeddings" and report.further_captions:
+            encoded.append(f"{counted(count, 'caption')} for {stage}")
+        elif count:
+            encoded.append(f"{count:,} for {stage}")
     text += f" Encoded {', '.join(encoded) or 'nothing'}."
     if missing and part:
         owners = abridge(map(str, sorted(set(map(part.owner_of, missing)))), 10)

@@ -33,7 +33,8 @@ def show_plan(plan: PlanReport) -> None:
     for topic, text in plan.source.items():
         say(stdout, f"{topic}: {text}.")
     if plan.limit:
-        say(stdout, f"This is a trial on the first {plan.limit:,} samples.")
+        inputs = "files" if plan.clips else "samples"
+        say(stdout, f"This is a trial on the first {plan.limit:,} {inputs}.")
     if plan.withheld:
         say(stdout, plan.withheld, "yellow")
     if plan.changes:
@@ -148,7 +149,8 @@ def _show_counts(status: StatusReport) -> None:
     counts = f"{status.samples:,} samples, {status.labelled:,} labelled"
     say(stdout, f"Snapshot {status.snapshot}: {shards}, {counts}, {status.rejected:,} rejected")
     if limit := status.limit:
-        say(stdout, f"This snapshot is a trial: `limit` leaves out all but the first {limit:,}.")
+        first = f"{limit:,} files" if status.clips else f"{limit:,}"
+        say(stdout, f"This snapshot is a trial: `limit` leaves out all but the first {first}.")
     elif not status.complete:
         say(stdout, "A run has planned newer shards, and has not published them yet.")
     if captioned := status.captioned:

@@ -110,7 +110,8 @@ def _as_frames(sample: object, name: str) -> list[NDArray[np.uint8]]:
         for frame in sample:
             is_image = isinstance(frame, Image.Image)
             frames.append(np.asarray(as_viewed(frame) if is_image else frame))
-    if not frames or any(each.dtype != np.uint8 or each.shape[2:] != (3,) for each in frames):
+    are_rgb = all(each.dtype == np.uint8 and each.shape[2:] == (3,) for each in frames)
+    if not (frames and frames[0].size and are_rgb):
         raise TypeError(
             f"{name} is not a clip. Give a path, bytes, a PIL image, a list of PIL images, or "
             "(frames, height, width, 3) in uint8."

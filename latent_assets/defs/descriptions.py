@@ -12,7 +12,8 @@ from latent_assets.recipe.sections.partners import PartnerSettings
 def of_assets(recipe: Recipe, names: Names) -> dict[str, str]:
     """Return the description of every asset that a recipe can have. Only the recipe is read."""
     split = f", in its split {code(recipe.split)}" if recipe.split else ""
-    limit = f" A trial takes only the first {recipe.limit:,} samples." if recipe.limit else ""
+    inputs = "files" if recipe.video else "samples"
+    limit = f" A trial takes only the first {recipe.limit:,} {inputs}." if recipe.limit else ""
     stored = f"as {recipe.storage}"
     encoders = (
         f"{code(f.model or f.name)} as {f.storage or recipe.storage}" for f in recipe.features

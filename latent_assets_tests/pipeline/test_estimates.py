@@ -9,8 +9,14 @@ from latent_assets.media.video.pixels import FrameCutter
 from latent_assets.pipeline.estimate import dry_run, probing
 from latent_assets.pipeline.estimate.sizing import SizeEstimate
 from latent_assets_tests.cli.calling import as_json, invoke
-from latent_assets_tests.datasets import spy, write_files, write_tar
-from latent_assets_tests.fine_tuning import CLIPS_BY_LENGTH, VIDEO, with_pairs, with_videos
+from latent_assets_tests.datasets import encoded, picture, spy, write_files, write_tar
+from latent_assets_tests.fine_tuning import (
+    CLIPS_BY_LENGTH,
+    PAIR_SIDES,
+    VIDEO,
+    with_pairs,
+    with_videos,
+)
 from latent_assets_tests.language_models import (
     CHAT_TEMPLATE,
     save_language_model,
@@ -63,10 +69,12 @@ def test_clips_are_counted_from_one_frame_of_each_video(project, tmp_path):
 
 def test_run_and_status_count_as_plan_does(project):
     recipe = with_videos(project).recipe_file(shard_size=2, limit=4)
+    assert "a trial on the first 4 files." in invoke("plan", recipe).stdout
     report = la.run(recipe, progress=False)
     assert report.as_dict().items() >= COUNTS.items()
     assert "first 4 files: 5 clips from 3 files, 1 rejected. Encoded 5 for" in report.summary
     assert as_json("status", project.store).items() >= (COUNTS | {"limit": 4}).items()
+    assert "all but the first 4 files." in invoke("status", project.store).stdout
     recipe = project.recipe_file(shard_size=2)
     la.run(recipe, part="2/3", progress=False)
     last = la.run(recipe, part="1/3", progress=False)
@@ -99,7 +107,7 @@ def test_a_touched_video_whose_damage_only_decoding_shows_stays_rejected(project
 
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_many_videos_are_extrapolated_and_the_plan_says_so(project, monkeypatch, is_packed):
-    monkeypatch.setattr(dry_run, "_MAX_BYTES_OF_NEW_VIDEOS_READ", 0)
+    monkeypatch.setattr(dry_run, "_MAX_BYTES_OF_VIDEOS_READ", 0)
     monkeypatch.setattr(probing, "_VIDEOS_PROBED_IN_ALL", 3)
     files = {f"{number:02}.mp4": mp4(3.5, size="160x96") for number in range(12)}
     if is_packed:
@@ -124,7 +132,35 @@ def test_the_check_of_the_room_has_the_plans_figure_and_decodes_no_clip(project,
     assert project.run() == (5, 0)
 
 
-def test_controls_and_masks_have_their_own_sizes(project):
+def test_controls_that_changed_in_different_shards_add_up(project):
+    with_pairs(project).settings["shard_size"] = 2
+    project.run()
+    edited = encoded(picture(7).resize(PAIR_SIDES[0]), "PNG")
+    write_files(project.folder, {"negatives/3_cat/0.png": edited, "references/3_cat/2.png": edited})
+    assert tuple(plan(project)["to_encode"].values()) == project.run() == (0, 0, 2, 0)
+
+
+def test_the_samples_that_a_new_control_rejects_or_gives_back_are_foretold(project):
+    negative, reference = with_pairs(project).settings["controls"]
+    project.settings |= {"controls": [reference], "max_rejected": 0.5}
+    project.run()
+    write_files(project.folder, {"negatives/3_cat/1.png": encoded(picture(7).resize((9, 9)))})
+    planned = plan(project, controls=[negative])
+    assert planned["changes"] == ["1 file newly rejected"]
+    assert "lacks 1 of them: 3_cat/1.png" in planned["losses"][0]
+    assert "would fail" in plan(project, controls=[negative], max_rejected=0)["failures"][0]
+    assert tuple(planned["to_encode"].values()) == project.run(controls=[negative]) == (0, 0, 3, 0)
+
+    fitted = [negative | {"fit": "target"}]
+    write_files(project.folder, {"targets/3_cat/1.png": encoded(picture(8).resize((64, 96)))})
+    planned = plan(project, controls=fitted)
+    assert tuple(planned["to_encode"].values()) == project.run(controls=fitted) == (1, 0, 4, 0)
+
+
+@pytest.mark.parametrize("reads_all", [False, True])
+def test_controls_and_masks_have_their_own_sizes(project, monkeypatch, reads_all):
+    if not reads_all:
+        monkeypatch.setattr(dry_run, "_MAX_PAIRS_READ", 3)
     planned = assert_foretells(
         with_pairs(project), image=project.settings["image"] | {"flip": True}
     )
@@ -190,6 +226,18 @@ def test_the_tokens_of_control_images_are_counted_and_timed(project):
     del project.settings["controls"][0]
     assert timed(project)["seconds"] > 0
     assert_foretells(project)
+
+
+def test_captions_are_timed_without_decoding_their_clips(project, language_model):
+    with_videos(project).run()
+    project.settings["text"] = [{"name": "lm", "model": language_model}]
+    with spy(FrameCutter, "cut") as cut:
+        assert timed(project)["timing"]["samples_timed"] >= 5
+    assert cut.call_count < 9  # One clip has nine frames.
+
+    project.run()
+    write_files(project.folder, {"videos/still.txt": b"a picture"})
+    assert "Encoded 1 caption for" in la.run(project.recipe_file(), progress=False).summary
 
 
 @pytest.mark.slow

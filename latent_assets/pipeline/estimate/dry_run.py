@@ -25,23 +25,28 @@ from latent_assets.pipeline.trials import CutShard
 from latent_assets.sources import KINDS, late_warnings
 from latent_assets.store import SampleTable
 
-# Up to these limits, `plan` looks into every new video, and so can name all that give no clip.
-_MAX_NEW_VIDEOS_READ = 4096
-_MAX_BYTES_OF_NEW_VIDEOS_READ = 8 * 2**30
+# Videos and samples with partners are often rejected, so `plan` reads them all, up to these limits.
+# A video costs only its packets and one frame, whereas partners are decoded with their target.
+_MAX_VIDEOS_READ, _MAX_BYTES_OF_VIDEOS_READ = 4096, 8 * 2**30
+_MAX_PAIRS_READ, _MAX_BYTES_OF_PAIRS_READ = 512, 2**29
 
 
 class DryRunPool(DecodePool):
     """This pool finds a video's clips from its packets, and decodes only its first frame.
 
-    The files in `rejected` are decoded in full, since their damage may show only then.
+    The files in `rejected` are decoded in full, since their damage may show only then. With
+    `decodes_clips`, all files are.
     """
 
+    decodes_clips = False
     rejected: Collection[str] = ()
 
     def load(
         self, requests: Iterable[DecodeRequest | LoadedSample]
     ) -> Generator[LoadedSample, None, None]:
-        return super().load(map(self._without_pixels, requests))
+        if not self.decodes_clips:
+            requests = map(self._without_pixels, requests)
+        return super().load(requests)
 
     def _without_pixels(
         self, request: DecodeRequest | LoadedSample
@@ -96,11 +101,11 @@ class DryRun:
         rehash: bool = False,
         max_seconds_hashing: float = math.inf,
         proofs: Mapping[str, str] = {},
-        reads_new_videos: bool = False,
+        finds_rejects: bool = False,
     ) -> None:
         """Find each shard's task. `proofs` is the `only_touched` of an earlier dry run.
 
-        With `reads_new_videos`, the new shards of a recipe for video are read too, if they are few.
+        With `finds_rejects`, unread videos or samples with partners are read too, if they are few.
         """
         prepared, changed, unread = self.prepared, [], deque[WriteTask]()
         for shard in prepared.shards:
@@ -116,7 +121,7 @@ class DryRun:
             elif isinstance(step, WriteTask):
                 unread.append(step)
         self._deadline = time.monotonic() + max_seconds_hashing
-        if reads_new_videos and prepared.recipe.video and self._are_few(unread):
+        if finds_rejects and self._are_worth_reading(unread):
             changed += [RecheckTask(task.shard, task.stamp) for task in unread]
             unread.clear()
         self._recheck(changed)
@@ -231,10 +236,13 @@ class DryRun:
             return setting_changes(before, column)
         return None
 
-    def _are_few(self, tasks: Collection[Task]) -> bool:
+    def _are_worth_reading(self, tasks: Collection[Task]) -> bool:
         files = sum(len(self.prepared.shards[task.shard].files) for task in tasks)
         size = sum(task.stamp.source_bytes for task in tasks)
-        return files <= _MAX_NEW_VIDEOS_READ and size <= _MAX_BYTES_OF_NEW_VIDEOS_READ
+        if self.prepared.recipe.video:
+            return files <= _MAX_VIDEOS_READ and size <= _MAX_BYTES_OF_VIDEOS_READ
+        are_few = files <= _MAX_PAIRS_READ and size <= _MAX_BYTES_OF_PAIRS_READ
+        return are_few and bool(self.prepared.recipe.partners)
 
     def _recheck(self, tasks: Sequence[RecheckTask]) -> None:
         prepared = self.prepared

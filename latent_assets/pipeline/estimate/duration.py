@@ -20,11 +20,11 @@ from latent_assets.media.loading import DecodeRequest, LoadedSample
 from latent_assets.pipeline.columns.contract import ColumnProducer
 from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets.pipeline.columns.passes import in_passes
+from latent_assets.pipeline.estimate.dry_run import DryRunPool
 from latent_assets.pipeline.estimate.sizing import ColumnSize
 from latent_assets.pipeline.fleet.devices import LocalSlot, local_slots
 from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.shard_state import RecheckTask, Task, WriteTask
-from latent_assets.pipeline.stages.decode import DecodePool
 from latent_assets.pipeline.stages.overlap import Finished, run_pass
 from latent_assets.sources import KINDS, NO_LABEL, Sample, ShardSource, Stamp
 from latent_assets.store import Ledger
@@ -109,7 +109,7 @@ class _TimedPass(NamedTuple):
         return self.samples
 
 
-class _LimitedPool(DecodePool):
+class _LimitedPool(DryRunPool):
     """This pool ends a shard after `limit` rows, since one video may give thousands of clips."""
 
     limit: int | None = None
@@ -172,12 +172,14 @@ class _PassTimer:
         shard, stamp = source.name, source.stamp()
         if self.prepared.recipe.video:
             self.pool.limit = count
+        only_captions = all(producer.reads_captions for producer in producers)
+        self.pool.decodes_clips = not only_captions
         source.draw(count + _SPARE_VIDEOS if self.pool.limit else count)
         with tempfile.TemporaryDirectory(prefix="latent-assets-") as folder:
             prepared = replace(self.prepared, ledger=Ledger(folder), open_shard=lambda *_: source)
             prepared.ledger.create()
             with prepared.lease:
-                if all(producer.reads_captions for producer in producers):
+                if only_captions:
                     # A run would find these captions in a sample table, and decode nothing.
                     self._run(prepared, RecheckTask(shard, stamp))
                 started, choosing = time.perf_counter(), models.seconds_choosing

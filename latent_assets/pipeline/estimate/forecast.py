@@ -32,7 +32,7 @@ def forecast(
     started = time.perf_counter()
     with DryRunPool(prepared.loader, prepared.recipe.num_workers) as pool:
         dry_run = DryRun(prepared, pool, observer)
-        dry_run.assess_shards(rehash, reads_new_videos=True)
+        dry_run.assess_shards(rehash, finds_rejects=True)
         models = ModelPool(prepared.recipe)
         size = SizeEstimate(prepared, dry_run.tasks, models, pool, dry_run.contents)
         # A real run starts with the same scan of the source and the store, so its time counts.
@@ -74,12 +74,10 @@ def _summary(dry_run: DryRun, size: SizeEstimate) -> dict[str, Any]:
     withheld = prepared.why_withheld()
     broken = dry_run.broken | size.probe.broken
     failures = [f"shard {shard} would fail: {error}" for shard, error in broken.items()]
-    columns, to_encode = {}, dict.fromkeys(stages_shown(recipe), 0)
+    columns = {}
     for producer in prepared.producers:
         column = size.columns[producer]
         columns[producer.column.name] = asdict(column) | {"why": dry_run.why(producer)}
-        if producer.runs_a_model:
-            to_encode[producer.stage] = max(to_encode[producer.stage], column.encoded)
     summary = _contents(dry_run, size.probe)
     if prepared.is_trial:
         summary |= {"limit": recipe.limit, "withheld": withheld}
@@ -93,7 +91,7 @@ def _summary(dry_run: DryRun, size: SizeEstimate) -> dict[str, Any]:
         "columns": columns,
         "dropped_columns": dry_run.diff.dropped_columns,
         "losses": dry_run.losses(),
-        "to_encode": to_encode,
+        "to_encode": {stage: size.to_encode[stage] for stage in stages_shown(recipe)},
         "bytes": size.bytes,
         "is_estimate": size.is_estimate,
         "free_bytes": size.free_bytes,

@@ -79,10 +79,8 @@ class Probe:
         self._bucketed = [n for n, own in recipe.by_input().items() if own.cropping.has_buckets]
         self._needs_steps = any(producer.follows_sample_length for producer in producers)
         self._needs_shapes = bool(recipe.video or (thorough and self._bucketed))
-        has_text, has_several = (
-            any(p.reads_captions for p in producers),
-            _keeps_all_captions(recipe),
-        )
+        has_text = any(producer.reads_captions for producer in producers)
+        has_several = _keeps_all_captions(recipe)
         self._needs_captions = has_text and has_several
         if thorough:
             self._needs_captions = has_text or has_several or bool(recipe.repeats)

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -59,6 +59,7 @@ class SizeEstimate:
 
     Attributes:
         probe: What was found out about the tasks' shards.
+        to_encode: The rows that would go through each stage's models, counted as a run counts them.
         is_estimate: Whether the run may write more or less than `bytes`.
     """
 
@@ -77,6 +78,7 @@ class SizeEstimate:
         self.free_bytes = prepared.ledger.files.free_bytes()
         self.bytes = 0
         self.columns: dict[ColumnProducer, ColumnSize] = defaultdict(ColumnSize)
+        self.to_encode: Counter[str] = Counter()
         self.probe = Probe(prepared, tasks, pool, self._is_thorough, known or {})
         is_compressed = prepared.recipe.compression != "none"
         self.is_estimate = bool(tasks) and (is_compressed or not self.probe.has_seen_all)
@@ -121,6 +123,7 @@ class SizeEstimate:
         rows = task.rows or round(counts.rows)
         captions = rows + (task.further_captions or round(counts.further_captions))
         self.bytes += rows * _RECORD_BYTES_PER_ROW
+        by_stage: Counter[str] = Counter()
         for producer in task.producers:
             if producer.reads_captions:
                 stored, written = captions, self._bytes_of_captions(producer, captions)
@@ -131,6 +134,9 @@ class SizeEstimate:
             column.carried_over += carried
             column.bytes += round(written)
             self.bytes += round(written)
+            if producer.runs_a_model:
+                by_stage[producer.stage] = max(by_stage[producer.stage], stored - carried)
+        self.to_encode += by_stage
 
     def _bytes_of_samples(self, producer: ColumnProducer, rows: int, counts: RowCounts) -> float:
         column, shape = producer.column, self._shapes[producer]
@@ -196,10 +202,9 @@ def _shape_for(crop: CropShape, column: Column, of_a_square: _Shape, side: int) 
     for axis, length in zip(column.dimensions, of_a_square, strict=True):
         assert length
         if axis == "frame" and crop.frames:
+            latent_frames = 1 + (crop.frames - 1) // column.conventions["temporal_downsampling"]
             # A first frame that is encoded alone has one latent frame, whatever the clip's length.
-            length = min(
-                length, 1 + (crop.frames - 1) // column.conventions["temporal_downsampling"]
-            )
+            length = min(length, latent_frames)
         shape.append(length * factors.get(axis, 1))
     return shape
 
