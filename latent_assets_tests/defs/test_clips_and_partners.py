@@ -1,9 +1,13 @@
 """The UI shows clips, controls, masks, repeats and further captions."""
 
+import os
+
 import pytest
 from PIL import Image
 
-from latent_assets_tests.datasets import encoded, write_files
+from latent_assets.defs import freshness
+from latent_assets.media import loading
+from latent_assets_tests.datasets import encoded, spy, write_files
 from latent_assets_tests.defs.daemon import Daemon
 from latent_assets_tests.defs.materializing import materialize, materialized
 from latent_assets_tests.defs.test_checks import failed, picture_in
@@ -78,3 +82,15 @@ def test_controls_and_masks_have_assets_that_follow_their_files(project, daemon)
     assert daemon.update().success
     assert daemon.shown("control_moments")["encoded"] == 0
     assert daemon.check("channel_stats", "up_to_date").passed
+
+
+def test_a_look_that_is_out_of_time_hashes_no_further_video(project, daemon, monkeypatch):
+    with_videos(project).settings["shard_size"] = 5
+    project.run()
+    for file in (project.folder / "videos").iterdir():
+        os.utime(file, (0, 0))
+    monkeypatch.setattr(freshness, "SECONDS_FOR_HASHING", -1)
+    with spy(loading, "digest_stream") as hashing:
+        daemon.catch_up()
+    assert hashing.call_count == 1
+    assert "the files look changed" in daemon.check("channel_stats", "up_to_date").description

@@ -7,6 +7,7 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 
 from latent_assets.errors import LatentAssetsError, abridge, counted
 from latent_assets.hashing import digest_json
@@ -31,6 +32,10 @@ _MAX_VIDEOS_READ, _MAX_BYTES_OF_VIDEOS_READ = 4096, 8 * 2**30
 _MAX_PAIRS_READ, _MAX_BYTES_OF_PAIRS_READ = 512, 2**29
 
 
+class _OutOfTimeError(Exception):
+    """A dry run has used up its time for hashing."""
+
+
 class DryRunPool(DecodePool):
     """This pool finds a video's clips from its packets, and decodes only its first frame.
 
@@ -40,13 +45,19 @@ class DryRunPool(DecodePool):
 
     decodes_clips = False
     rejected: Collection[str] = ()
+    deadline = math.inf
+    """The pool checks this time after every row, as a batch of videos may take minutes to hash."""
 
     def load(
         self, requests: Iterable[DecodeRequest | LoadedSample]
     ) -> Generator[LoadedSample, None, None]:
         if not self.decodes_clips:
             requests = map(self._without_pixels, requests)
-        return super().load(requests)
+        with closing(super().load(requests)) as loaded:
+            for sample in loaded:
+                if time.monotonic() > self.deadline:
+                    raise _OutOfTimeError
+                yield sample
 
     def _without_pixels(
         self, request: DecodeRequest | LoadedSample
@@ -91,7 +102,6 @@ class DryRun:
         self.unhashed: set[str] = set()
         self.only_touched: dict[str, str] = {}
         self._pool, self._observer, self._visit = pool, observer or Observer(), visit
-        self._deadline = math.inf
         self._changes: dict[str, Counter[str]] = {}
         self._new_archives: set[str] = set()
         self._unpublished: set[str] = set()
@@ -120,7 +130,7 @@ class DryRun:
                 self._add(state, step if isinstance(step, WriteTask) else None)
             elif isinstance(step, WriteTask):
                 unread.append(step)
-        self._deadline = time.monotonic() + max_seconds_hashing
+        self._pool.deadline = time.monotonic() + max_seconds_hashing
         if finds_rejects and self._are_worth_reading(unread):
             changed += [RecheckTask(task.shard, task.stamp) for task in unread]
             unread.clear()
@@ -252,8 +262,12 @@ class DryRun:
         if tasks:
             self._observer.work_found(sum(task.stamp.source_bytes for task in tasks))
         self.unhashed.update(task.shard for task in tasks)
+        with suppress(_OutOfTimeError):
+            self._read(tasks)
+
+    def _read(self, tasks: Sequence[RecheckTask]) -> None:
         share_left = 1.0
-        for task, item in read_shards(prepared, tasks, self._pool, batch_sizes={}):
+        for task, item in read_shards(self.prepared, tasks, self._pool, batch_sizes={}):
             if isinstance(item, Batch):
                 share_left -= item.share
                 self._observer.advanced(len(item.rows), item.share * task.stamp.source_bytes)
@@ -266,8 +280,6 @@ class DryRun:
                     self._add_rechecked(task, item)
                 else:
                     self.broken[task.shard] = item
-            if time.monotonic() > self._deadline:
-                break
 
     def _proven_table(self, task: Task, proof: str | None) -> SampleTable | None:
         tables = self.prepared.ledger.tables(task.shard).usable() if proof else ()
