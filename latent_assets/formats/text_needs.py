@@ -84,7 +84,7 @@ def _corrected(entry: dict[str, Any], encoder: TrainersEncoder) -> dict[str, Any
     """Return the preset's entry with the user's own model, and with the choices that are free."""
     wanted = encoder.entry
     kept: tuple[str, ...]
-    if entry.get("style") == wanted.get("style"):
+    if "style" in encoder.free_keys or entry.get("style") == wanted.get("style"):
         kept = (*_LOADING_KEYS, *encoder.free_keys)
     elif os.path.isabs(entry["model"]):
         kept = _LOADING_KEYS  # The entry's `max_length` was chosen for its style.

@@ -21,7 +21,7 @@ from latent_assets_tests.formats.fine_tuning import (
     noise_in,
     text_of,
 )
-from latent_assets_tests.seeded import save_vae
+from latent_assets_tests.seeded import save_clip, save_vae
 
 LATENTS = ["10_sks dog/wide_0192x0108", "10_sks dog/wide_1_0050x0090", "2_cat/wide_0070x0070"]
 STEMS = [name.rpartition("_")[0] for name in LATENTS]
@@ -107,6 +107,20 @@ def test_sdxls_arrays(sdxl, tmp_path):
         assert [values.shape for values in text.values()] == [(77, 8), (77, 16), (24,)]
         for name, column in columns.items():
             np.testing.assert_array_equal(text[name], store.read(column, [row])[0], strict=True)
+
+
+def test_the_presets_clips_read_captions_as_the_trainers_do(latents_only, clips_folder):
+    captions = {f"{STEMS[0]}.txt": "Tom&amp;Ann\u2019s !", f"{STEMS[2]}.txt": "tom&ann's !"}
+    write_files(latents_only.source, {name: text.encode() for name, text in captions.items()})
+    clip_g = text_of("kohya-sdxl", clips_folder)[1] | {"text_mask": True}
+    # With another pad token, "!" is a word like any other, and CLIP never looks at later tokens.
+    save_clip(latents_only.folder / "other", pad_token="<|endoftext|>")
+    other = clip_g | {"name": "other", "model": "./other", "style": None}
+    latents_only.run(text=[clip_g, other])
+    store = latents_only.open()
+    length = store.read("text_mask/other", [2]).sum()
+    expected = store.read("text/other", [2, 2])[:, :length]
+    np.testing.assert_allclose(store.read("text/clip-g", [0, 2])[:, :length], expected, atol=1e-5)
 
 
 def test_flux(tmp_path, clips_folder):

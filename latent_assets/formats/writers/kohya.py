@@ -37,6 +37,8 @@ _USUAL_STEP = 64
 _USUAL_MIN_SIDE = 256
 _REPEATS_IN_NAME = re.compile(r"([0-9]+)(_[^/]*)?")
 _MAX_FOLDER_CHARACTERS = 60
+# Without the style, a CLIP reads captions as diffusers does, which serves the trainer as well.
+_FREE_FOR_CLIP = "text_mask", "style"
 
 
 class _Model(NamedTuple):
@@ -260,8 +262,8 @@ _SDXL = _Model(
     names_have_sides=False,
     text_ending="_te_outputs.npz",
     encoders=(
-        TrainersEncoder("kohya-sdxl", "clip-l", "clip", 768, ("text_mask", "projection")),
-        TrainersEncoder("kohya-sdxl", "clip-g", "clip", 1280),
+        TrainersEncoder("kohya-sdxl", "clip-l", "clip", 768, (*_FREE_FOR_CLIP, "projection")),
+        TrainersEncoder("kohya-sdxl", "clip-g", "clip", 1280, _FREE_FOR_CLIP),
     ),
     text_arrays=_sdxl_text,
 )
@@ -275,7 +277,7 @@ _FLUX = _Model(
     text_ending="_flux_te.npz",
     encoders=(
         # Neither the layer nor the padding changes CLIP's pooled output.
-        TrainersEncoder("kohya-flux", "clip", "clip", 768, ("text_mask", "layer", "padded")),
+        TrainersEncoder("kohya-flux", "clip", "clip", 768, (*_FREE_FOR_CLIP, "layer", "padded")),
         TrainersEncoder("kohya-flux", "t5", "t5", 4096, ("max_length", "mask_padding")),
     ),
     text_arrays=_flux_text,

@@ -38,15 +38,20 @@ class CaptionWithImages:
 Caption = str | CaptionWithImages
 
 
-def _clean_as_wan(caption: str) -> str:
+def _repaired(caption: str) -> str:
     import ftfy
 
-    unescaped = html.unescape(html.unescape(ftfy.fix_text(caption)))
+    return ftfy.fix_text(caption)
+
+
+def _clean_as_wan(caption: str) -> str:
+    unescaped = html.unescape(html.unescape(_repaired(caption)))
     return re.sub(r"\s+", " ", unescaped).strip()
 
 
 _CLEANINGS: dict[str, Callable[[str], str]] = {
     "flux2": lambda caption: caption.replace("[IMG]", ""),
+    "kohya-clip": _repaired,
     "sana": lambda caption: caption.lower().strip(),
     "wan": _clean_as_wan,
 }
@@ -68,6 +73,8 @@ class PromptFormat:
     image_label: str = IMAGE_MARK
     """Unless the template has places for them, images go before the caption under this label."""
     image_positions: str = "grid"
+    splits_special_tokens: bool = False
+    """A special token in a caption is read as plain text, such as the "!" with which SDXL pads."""
 
     @property
     def changes(self) -> dict[str, Any]:
@@ -124,10 +131,12 @@ def _format_of_style(style: str | None) -> PromptFormat:
         case "sana":
             lines = _constant("sana/pipeline_sana.py", "complex_human_instruction")
             return PromptFormat("sana", "\n".join(lines) + CAPTION_MARK, drops_instruction=True)
-        case "wan":
+        case "kohya-clip" | "wan":
             if not find_spec("ftfy"):
-                raise RecipeError("the style `wan` needs ftfy. Install latent-assets[text] again.")
-            return PromptFormat("wan")
+                raise RecipeError(
+                    f"the style {style} needs ftfy. Install latent-assets[text] again."
+                )
+            return PromptFormat(style, splits_special_tokens=style == "kohya-clip")
     return PromptFormat()
 
 

@@ -140,6 +140,8 @@ class PromptTokenizer:
         (encoding,) = tokenizer(
             [self._with_image_tokens(prompt, images)],
             add_special_tokens=adds_special_tokens,
+            split_special_tokens=self._prompt.splits_special_tokens
+            or tokenizer.split_special_tokens,
             truncation=True,
             max_length=self._limit,
             padding="max_length" if self._is_padded else False,

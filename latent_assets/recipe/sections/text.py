@@ -19,6 +19,7 @@ _EDITING = {"max_length": 4096, "sees_controls": True}
 STYLES: dict[str, dict[str, Any]] = {
     "flux2": {"layer": [10, 20, 30], "max_length": 512, **_MASKED_PADDING},
     "flux2-klein": {"layer": [9, 18, 27], "max_length": 512, **_MASKED_PADDING},
+    "kohya-clip": {},
     "qwen-image": {"max_length": 512},
     "qwen-image-edit": _EDITING,
     "qwen-image-edit-plus": {**_EDITING, "control_image": {"size": 384}},
