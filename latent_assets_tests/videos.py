@@ -53,6 +53,48 @@ def with_matrix(data, a, b, c, d):
     return data[:start] + struct.pack(">5i", *numbers) + data[start + 20 :]
 
 
+def with_clean_aperture(data, width, height, across, down):
+    """Add a box `clap` to the last picture track of an MP4 file whose index is at its end."""
+    clap = struct.pack(">I4s8i", 40, b"clap", width, 1, height, 1, 2 * across, 2, down, 1)
+    data, end = bytearray(data), data.rindex(b"avcC") - 4
+    for parent in b"avc1", b"stsd", b"stbl", b"minf", b"mdia", b"trak", b"moov":
+        start = data.rindex(parent, 0, end) - 4
+        data[start : start + 4] = (int.from_bytes(data[start : start + 4]) + len(clap)).to_bytes(4)
+    return bytes(data[:end] + clap + data[end:])
+
+
+def with_pixel_crop(data, left, top, right, bottom):
+    """Put a crop in the place of the last picture track's colour tags in a Matroska file."""
+    start = data.rindex(b"\x55\xb0", 0, data.index(b"\x1f\x43\xb6\x75"))
+    length = 3 + data[start + 2] - 0x80
+    edges = {0xCC: left, 0xBB: top, 0xDD: right, 0xAA: bottom}
+    crop = b"".join(bytes([0x54, name, 0x81, pixels]) for name, pixels in edges.items())
+    void = bytes([0xEC, 0x80 + length - len(crop) - 2])
+    return data[:start] + (crop + void).ljust(length, b"\0") + data[start + length :]
+
+
+def with_dolby_vision(hevc):
+    """Append Dolby Vision's data for profile 5 to a raw HEVC stream of one frame."""
+
+    def golomb(*numbers):
+        return "".join(f"{n + 1:b}".zfill(2 * (n + 1).bit_length() - 1) for n in numbers)
+
+    header = f"{2:06b}{18:011b}{0:08b}1000{golomb(23)}011{golomb(2, 2, 4)}000001"
+    pivots = f"{golomb(0)}{0:010b}{1023:010b}"
+    line = f"{golomb(0, 0)}0" + 2 * (golomb(0) + "1" * 23)
+    bits = f"{header}00{golomb(0, 0, 0)}{3 * pivots}{golomb(0, 0)}{3 * line}"
+    length = (len(bits) + 7) // 8 + 4  # FFmpeg does not check the four bytes of the CRC.
+    content = int(bits.ljust(8 * length, "1"), 2).to_bytes(length)
+    return hevc + b"\0\0\0\1\x7c\x01\x19" + content + b"\x80"
+
+
+def remuxed(data, options):
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "video").write_bytes(data)
+        ffmpeg(f"-i video -c copy {options}", folder)
+        return (Path(folder) / options.split()[-1]).read_bytes()
+
+
 def with_a_damaged_packet(data, number, damage):
     with av.open(io.BytesIO(data)) as file:
         packet = bytes(list(file.demux(video=0))[number])

@@ -2,6 +2,9 @@
 
 import io
 import sys
+import tomllib
+from contextlib import suppress
+from pathlib import Path
 
 import av
 import numpy as np
@@ -11,7 +14,7 @@ from PIL import Image
 from latent_assets.errors import RecipeError, UnreadableError
 from latent_assets.media import INPUT, modality_of
 from latent_assets.media.video import clips as cutting
-from latent_assets.media.video import containers, decoding, modality, packets
+from latent_assets.media.video import containers, decoding, modality, packets, structure
 from latent_assets.media.video.pixels import FrameCutter
 from latent_assets.recipe import load_recipe
 from latent_assets_tests.datasets import encoded, jpeg, picture, spy
@@ -27,9 +30,13 @@ from latent_assets_tests.videos import (
     mp4,
     nearest_frames,
     pattern,
+    remuxed,
     with_a_damaged_packet,
+    with_clean_aperture,
+    with_dolby_vision,
     with_matrix,
     with_noise,
+    with_pixel_crop,
 )
 
 SHORT_GROUPS = "-g 12 -sc_threshold 0"
@@ -93,6 +100,7 @@ ORDINARY = {
     "late start": [f"{pattern()} {H264} -output_ts_offset 7.3 a.mkv"],
     "edit list": [f"{pattern(seconds=2)} {H264} a.mp4", "-ss 0.75 -i a.mp4 -c copy b.mp4"],
     "fragmented": [f"{pattern()} {H264} -g 10 -movflags frag_keyframe+empty_moov a.mp4"],
+    "DASH": [f"{SOUND} {pattern()} {H264} -g 10 -movflags frag_keyframe+dash+global_sidx a.mp4"],
     "cut in an open group": [
         f"{pattern(seconds=2)} {H264} {SHORT_GROUPS} -x264-params open-gop=1:b-adapt=0 a.mkv",
         "-i a.mkv -ss 0.3 -c copy b.mkv",
@@ -161,6 +169,53 @@ def test_anamorphic_pixels_are_widened_before_they_are_turned():
     assert next(each_clip(data)).decoded.frame[:4] == (96, 64, 56, 40)
 
 
+class TestCropping:
+    """The edges that a container or a stream crops off are not shown."""
+
+    # The second track is the one that is read, so the first must not lend it its aperture.
+    TRACKS = f"{pattern()} -map 0 -map 0 {H264} -disposition:0 0 -disposition:1 default"
+    TAGS = "-colorspace smpte170m -color_trc bt709 -color_primaries bt709 -color_range tv"
+
+    @pytest.mark.parametrize("size", [32, 64])
+    @pytest.mark.parametrize("container", ["mp4", "mkv"])
+    def test_a_container_crops_before_the_bucket_is_chosen(self, container, size):
+        whole = made(f"{self.TRACKS} {self.TAGS} -write_crc32 0 a.{container}")
+        if container == "mp4":
+            data = with_clean_aperture(whole, 40, 56, across=-18, down=2)
+        else:
+            data = with_pixel_crop(whole, left=10, top=6, right=46, bottom=2)
+        assert next(each_clip(data)).decoded.frame[:2] == (56, 40)
+        assert_like_ffmpeg(whole, clips_of(data, size=size), filters="crop=40:56:10:6")
+
+    def test_frames_are_cropped_before_they_are_turned(self):
+        data = with_matrix(with_clean_aperture(mp4(), 80, 40, 8, -12), 0, 1, -1, 0)
+        assert_like_ffmpeg(mp4(), clips_of(data), filters="crop=80:40:16:0,transpose=clock")
+
+    @pytest.mark.parametrize("aperture", [(96, 64, 0, 0), (0, 0, 0, 0), (90, 64, 9, 0)])
+    def test_a_whole_or_impossible_aperture_changes_nothing(self, aperture):
+        np.testing.assert_equal(clips_of(with_clean_aperture(mp4(), *aperture)), clips_of(mp4()))
+
+    def test_a_damaged_header_raises_no_other_error(self):
+        random = np.random.default_rng(0)
+        for demuxer, data, first, last in [
+            ("mp4", with_clean_aperture(mp4(), 80, 40, 0, 0), b"moov", b"stts"),
+            ("mp4", made(*ORDINARY["DASH"]), b"sidx", b"moof"),
+            ("matroska", matroska(), b"Lavf", b"Lavc"),
+        ]:
+            for _ in range(300):
+                damaged = np.frombuffer(data, np.uint8).copy()
+                places = random.integers(data.index(first), data.index(last), size=8)
+                damaged[places] = random.choice([0, 1, 128, 255], size=8)
+                with suppress(UnreadableError), io.BufferedReader(io.BytesIO(damaged)) as file:
+                    structure.check_structure(file, demuxer)
+                    for (width, _), box in structure.find_apertures(file, demuxer).values():
+                        assert 0 <= box[0] < box[2] <= width
+
+    def test_a_stream_may_crop_its_left_edge(self):
+        data = remuxed(mp4(), "-bsf:v h264_metadata=crop_left=6:crop_top=4 a.mp4")
+        assert_like_ffmpeg(mp4(), clips_of(data), filters="crop=90:60:6:4")
+
+
 @pytest.mark.parametrize(("size", "matrix"), [("1280x720", "bt709"), ("720x576", "bt601")])
 def test_an_untagged_video_has_the_matrix_of_its_size(size, matrix):
     source = f"-f lavfi -i color=0xe02040:s={size}:d=0.04,format=rgb24"
@@ -184,6 +239,20 @@ def test_interlaced_frames_are_deinterlaced(name):
     clips = clips_of(data)
     assert_like_ffmpeg(data, clips, filters="bwdif=send_frame")
     assert levels_apart(clips[5], expected_clip(data, 5, clips[5].shape)) > 20
+
+
+@pytest.mark.parametrize(("first_field", "order"), [("tff", "tb"), ("bff", "bt")])
+def test_the_container_alone_may_say_that_frames_are_interlaced(first_field, order):
+    fields = f"{pattern(rate=60)} -vf interlace={first_field}:lowpass=0 -field_order {order}"
+    data = made(f"{fields} {VP9} -pix_fmt yuv420p a.mkv")
+    assert_like_ffmpeg(data, clips_of(data), filters=f"bwdif=send_frame:{first_field}")
+
+
+def test_a_progressive_film_from_a_disc_is_not_deinterlaced():
+    data = made(f"{pattern()} -c:v mpeg2video -field_order tb a.mkv")
+    with containers.open_track(io.BytesIO(data), "matroska", probes=False) as track:
+        assert track.codec_context.field_order == 4
+    assert_like_ffmpeg(data, clips_of(data))
 
 
 def test_interlacing_that_starts_later_is_found():
@@ -308,6 +377,16 @@ def zeroed(data, start, stop):
     return data[:start] + bytes(stop - start) + data[stop:]
 
 
+def without_its_last_fragment(data):
+    return data[: data.rindex(b"moof") - 4]
+
+
+def dolby_vision(tags=""):
+    return remuxed(
+        with_dolby_vision(made(f"{pattern()} {HEVC} {tags} -frames:v 1 a.hevc")), "a.mp4"
+    )
+
+
 COVER_ONLY = f"{SOUND} -i cover.png -map 0 -map 1 -c:v copy -disposition:v attached_pic a.mp4"
 REJECTED = {
     "empty": (lambda: b"", "the file is empty"),
@@ -320,6 +399,7 @@ REJECTED = {
     "MP4 with its index first": (lambda: half(mp4(1, "-movflags faststart")), "cut short"),
     "MP4 that lacks a byte": (lambda: mp4(1, "-movflags faststart")[:-1], "cut short"),
     "fragments": (lambda: half(made(*ORDINARY["fragmented"])), "cut short"),
+    "DASH": (lambda: without_its_last_fragment(made(*ORDINARY["DASH"])), "cut short"),
     "MKV": (lambda: half(matroska()), "cut short: it has .* bytes, but should have"),
     "live WebM": (lambda: half(made(*ORDINARY["live WebM"])), "cut short"),
     "MKV that ends in zeros": (lambda: zeroed(matroska(), 0.8, 1), "cut short or damaged"),
@@ -351,6 +431,12 @@ def test_a_bad_video_is_rejected_before_its_first_clip(kind):
     make, reason = REJECTED[kind]
     with pytest.raises(UnreadableError, match=reason):
         next(each_clip(make()))
+
+
+def test_dolby_vision_is_rejected_unless_its_picture_is_plain_sdr():
+    with pytest.raises(UnreadableError, match=r"HDR video \(Dolby Vision\)"):
+        clips_of(dolby_vision(), frames=[1])
+    assert clips_of(dolby_vision("-color_trc bt709"), frames=[1])
 
 
 @pytest.mark.parametrize("threads_from", [0, 1000])
@@ -453,6 +539,11 @@ def test_a_failing_disk_is_not_the_file_s_fault():
     loader = modality_for().loader(None, {})
     with pytest.raises(OSError, match="Input/output error"):
         next(loader.clips(Failing(mp4()), "a.mp4"))
+
+
+def test_the_extra_installs_the_pyav_that_a_recipe_asks_for():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["video"] == ["av>={}.{}.{}".format(*modality._MIN_PYAV)]
 
 
 @pytest.mark.parametrize("version", ["absent", "18.1.0"])

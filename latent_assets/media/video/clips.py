@@ -12,10 +12,11 @@ import numpy as np
 
 from latent_assets.media.contract import INPUT, Clip, CropBox, Decoded
 from latent_assets.media.images.resizing import Pixels
-from latent_assets.media.video.containers import Demuxer, check_structure, open_track
+from latent_assets.media.video.containers import open_track
 from latent_assets.media.video.decoding import RestartError, decode_frames
 from latent_assets.media.video.packets import Flags, PacketIndex, index_packets
 from latent_assets.media.video.pixels import FrameCutter
+from latent_assets.media.video.structure import Aperture, Demuxer, check_structure, find_apertures
 from latent_assets.media.video.timeline import Timeline
 from latent_assets.recipe import VideoSettings
 
@@ -29,13 +30,16 @@ def cut_clips(
     has the clip's length, but no height and no width.
     """
     check_structure(file, demuxer)
+    apertures = find_apertures(file, demuxer)
     with open_track(file, demuxer, probes=False) as track:
         index = index_packets(track)
+        place = list(track.container.streams.video).index(track)
+        aperture = apertures.get(track.id if demuxer == "mp4" else place)
     timeline = Timeline(index.times, index.time_base, settings)
     starts, wanted = timeline.starts(), np.zeros(len(index.times), bool)
     if without_pixels:
         wanted[0] = True
-        ((_, (_, box)),) = _crops(file, demuxer, index, wanted, settings)
+        ((_, (_, box)),) = _crops(file, demuxer, index, wanted, aperture, settings)
         empty = Decoded({INPUT: np.empty((timeline.length, 0, 0, 3), np.uint8)}, frame=box)
         yield from (Clip(empty, start, len(starts)) for start in starts)
         return
@@ -43,7 +47,7 @@ def cut_clips(
         wanted[timeline.frames_of(start)] = True
 
     held: dict[int, tuple[Pixels, CropBox]] = {}
-    with closing(_crops(file, demuxer, index, wanted, settings)) as crops:
+    with closing(_crops(file, demuxer, index, wanted, aperture, settings)) as crops:
         for start in starts:
             numbers = timeline.frames_of(start).tolist()
             held = {number: crop for number, crop in held.items() if number >= numbers[0]}
@@ -55,7 +59,12 @@ def cut_clips(
 
 
 def _crops(
-    file: BinaryIO, demuxer: Demuxer, index: PacketIndex, wanted: Flags, settings: VideoSettings
+    file: BinaryIO,
+    demuxer: Demuxer,
+    index: PacketIndex,
+    wanted: Flags,
+    aperture: Aperture | None,
+    settings: VideoSettings,
 ) -> Generator[tuple[int, tuple[Pixels, CropBox]], None, None]:
     """Yield the number, the crop and the crop box of each wanted frame."""
     cutter, remaining = None, wanted.copy()
@@ -66,7 +75,7 @@ def _crops(
         try:
             with open_track(file, demuxer, probes=probes) as track:
                 for number, frame in decode_frames(track, index, remaining):
-                    cutter = cutter or FrameCutter(track, frame, settings)
+                    cutter = cutter or FrameCutter(track, frame, aperture, settings)
                     remaining[number] = False
                     yield number, cutter.cut(frame, track)
         except RestartError as restart:

@@ -1,23 +1,16 @@
-"""This module recognises a video's container, checks that it is whole, and opens its picture track.
+"""This module recognises a video's container by its first bytes, and opens its picture track."""
 
-FFmpeg reads a file that is cut short as far as it goes, and skips the broken parts of a Matroska
-file, both without an error. So this module walks the container's structure itself.
-"""
-
-import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, BinaryIO, Literal
+from typing import TYPE_CHECKING, BinaryIO
 
 from latent_assets.errors import UnreadableError
+from latent_assets.media.video.structure import Demuxer
 from latent_assets.sources.placeholders import describe_placeholder
 
 if TYPE_CHECKING:
     from av import VideoStream
-
-Demuxer = Literal["mp4", "matroska"]
-"""FFmpeg's demuxer `mp4` reads MOV too, and `matroska` reads WebM too."""
 
 MAX_FRAME_PIXELS = 8192 * 8192
 
@@ -25,8 +18,6 @@ _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip", b"pnot")
 # HEIC and AVIF images are made of the same boxes as MP4 files are.
 _IMAGE_BRANDS = re.compile(rb"ftyp(?:avi[fs]|he[iv][cxms]|m[is]f1)")
 _MATROSKA_MAGIC = b"\x1a\x45\xdf\xa3"
-_SEGMENT, _CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
-_MAX_ID_BYTES, _MAX_SIZE_BYTES = 4, 8
 _OTHER_CONTAINERS = {
     rb"RIFF....AVI ": "an AVI file",
     rb"(?:....)?G.{187}(?:....)?G.{187}(?:....)?G": "an MPEG transport stream",
@@ -57,64 +48,6 @@ def why_no_video(start: bytes) -> str:
             return f"{container}, whatever its name says; convert it to MP4, MOV, MKV or WebM"
     placeholder = describe_placeholder(start, "a video")
     return placeholder or "not an MP4, MOV, MKV or WebM file, or its header is damaged"
-
-
-def check_structure(file: BinaryIO, demuxer: Demuxer) -> None:
-    """Raise `UnreadableError` if the file is cut short, or if its structure is broken."""
-    size = file.seek(0, io.SEEK_END)
-    if demuxer == "mp4":
-        _check_boxes(file, size)
-    else:
-        _check_elements(file, size)
-
-
-def _check_boxes(file: BinaryIO, size: int) -> None:
-    position, has_index = 0, False
-    while position + 8 <= size:
-        file.seek(position)
-        header = file.read(16)
-        length, kind = int.from_bytes(header[:4]), header[4:8]
-        if length == 1:
-            length = int.from_bytes(header[8:])
-        has_index |= kind == b"moov"
-        if length < 8:  # The length 0 says that the box runs to the end of the file.
-            break
-        position += length
-        # Some phones append data of their own, which is no box.
-        if position > size and kind in (b"moov", b"moof", b"mdat"):
-            raise _cut_short(size, position)
-    if not has_index:
-        raise UnreadableError("cut short or never finished: it lacks its index (the moov box)")
-
-
-def _check_elements(file: BinaryIO, size: int) -> None:
-    """Step through the segment and its clusters, whose lengths a live recording does not state."""
-    position, end = 0, size
-    while position < end:
-        file.seek(position)
-        header = file.read(_MAX_ID_BYTES + _MAX_SIZE_BYTES).ljust(10, b"\xff")
-        # The first byte of an ID, or of a size, has one leading zero for each further byte.
-        id_bytes = 9 - header[0].bit_length()
-        size_bytes = 9 - header[id_bytes].bit_length()
-        if id_bytes > _MAX_ID_BYTES or size_bytes > _MAX_SIZE_BYTES:
-            raise _broken(position)
-        unknown = 2 ** (7 * size_bytes) - 1
-        length = int.from_bytes(header[id_bytes : id_bytes + size_bytes]) & unknown
-        name, content = header[:id_bytes], position + id_bytes + size_bytes
-        stop = content if length == unknown else content + length
-        if stop > size:
-            raise _cut_short(size, stop) if end == size and name == _SEGMENT else _broken(position)
-        if name == _SEGMENT and length != unknown:
-            end = stop
-        position = content if name in (_SEGMENT, _CLUSTER) else stop
-
-
-def _cut_short(size: int, stated: int) -> UnreadableError:
-    return UnreadableError(f"cut short: it has {size:,} bytes, but should have {stated:,} or more")
-
-
-def _broken(position: int) -> UnreadableError:
-    return UnreadableError(f"cut short or damaged: its structure breaks at byte {position:,}")
 
 
 @contextmanager

@@ -49,7 +49,11 @@ def decode_frames(
         UnreadableError: A wanted frame is damaged, or one that was decoded before it.
         RestartError: The remaining frames must be decoded with another index.
     """
+    from av.codec.context import Flags as CodecFlags
+
     codec, needed = _decoder_of(track), wanted.copy()
+    # Without this flag, the decoder keeps a left edge that the stream asks it to crop off.
+    codec.flags |= CodecFlags.unaligned
     if index.is_interlaced:  # The deinterlacer looks at the frames before and after.
         needed[1:] |= wanted[:-1]
         needed[:-1] |= wanted[1:]
@@ -68,7 +72,7 @@ def decode_frames(
         frames = _renumbered(frames, index.frame_numbers[index.frame_numbers != NOT_SHOWN])
     frames = _undamaged(frames, index)
     if index.is_interlaced:
-        frames = deinterlaced(frames)
+        frames = deinterlaced(frames, index.first_field)
     return _pick(frames, index, wanted, fills_gaps=not skips)
 
 

@@ -25,13 +25,18 @@ def filter_graph(frame: "VideoFrame", **filters: str) -> "Graph":
     return graph
 
 
-def deinterlaced(frames: Iterator["VideoFrame"]) -> Iterator["VideoFrame"]:
-    """Yield one whole picture for each frame, with its `pts`. Progressive frames are unchanged."""
+def deinterlaced(frames: Iterator["VideoFrame"], first_field: str | None) -> Iterator["VideoFrame"]:
+    """Yield one whole picture for each frame, with its `pts`.
+
+    A frame that is not marked as interlaced stays as it is. But codecs such as VP9 mark no frame,
+    so the container's `first_field` holds for all frames if the first one has no mark.
+    """
     import av
 
     for _, alike in groupby(frames, lambda frame: (frame.width, frame.height, frame.format.name)):
         first = next(alike)
-        graph = filter_graph(first, bwdif="mode=send_frame:deint=interlaced")
+        marking = first_field if first_field and not first.interlaced_frame else "auto"
+        graph = filter_graph(first, setfield=marking, bwdif="mode=send_frame:deint=interlaced")
         for frame in chain([first], alike, [None]):
             graph.vpush(frame)
             try:

@@ -26,6 +26,10 @@ MAX_HOURS = 24
 MAX_FRAMES = 10_000_000
 # A shorter gap between wanted frames is decoded, which costs little more than a restart.
 _MIN_PACKETS_SKIPPED = 16
+# The keys are FFmpeg's field orders, and the values say whether the top or bottom field is first.
+_FIRST_FIELDS = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}
+# Discs hold progressive films in these codecs' interlaced streams, so only the frames can tell.
+_CODECS_OF_DISCS = ("mpeg2video", "vc1")
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,8 @@ class PacketIndex:
         keyframes: The packets at which decoding can start.
         keyframe_times: The presentation times of those packets.
         is_reordered: Whether the times say that some frames are stored before earlier ones.
-        is_interlaced: Whether decoding has met an interlaced frame. The packets do not tell.
+        is_interlaced: Whether the container says so, or decoding has met an interlaced frame.
+        first_field: "tff" or "bff" if the container says that the frames are interlaced.
     """
 
     times: Integers
@@ -49,6 +54,7 @@ class PacketIndex:
     keyframe_times: Integers
     is_reordered: bool
     is_interlaced: bool = False
+    first_field: str | None = None
 
     def seconds_of(self, frame: int) -> float:
         return float(int(self.times[frame] - self.times[0]) * self.time_base)
@@ -101,7 +107,11 @@ def index_packets(track: "VideoStream") -> PacketIndex:
     assert track.time_base
     # Skipping the packet that changes the decoder's setup would garble all later frames.
     starts = np.array((keyframes if has_one_setup else keyframes[:1]) or [0])
-    return _index_of(np.asarray(stamps), track.time_base, starts, np.asarray(hidden))
+    index = _index_of(np.asarray(stamps), track.time_base, starts, np.asarray(hidden))
+    codec = track.codec_context
+    if codec.field_order in _FIRST_FIELDS and codec.name not in _CODECS_OF_DISCS:
+        return replace(index, is_interlaced=True, first_field=_FIRST_FIELDS[codec.field_order])
+    return index
 
 
 def _index_of(

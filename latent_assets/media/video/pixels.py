@@ -19,6 +19,7 @@ from latent_assets.media.images.buckets import bucket_geometry, geometry_into
 from latent_assets.media.images.corrections import as_viewed
 from latent_assets.media.images.resizing import Pixels, Sides
 from latent_assets.media.video.filters import filter_graph
+from latent_assets.media.video.structure import Aperture
 from latent_assets.recipe import VideoSettings
 
 if TYPE_CHECKING:
@@ -54,10 +55,17 @@ class FrameCutter:
     If the frames change their size later, they are cut to that same bucket.
     """
 
-    def __init__(self, track: "VideoStream", first: "VideoFrame", settings: VideoSettings) -> None:
-        self._settings = settings
+    def __init__(
+        self,
+        track: "VideoStream",
+        first: "VideoFrame",
+        aperture: Aperture | None,
+        settings: VideoSettings,
+    ) -> None:
+        self._aperture, self._settings = aperture, settings
+        # Dolby Vision's profile 5 states no transfer. The others have an HDR or a plain SDR one.
         if first.color_trc == _UNSPECIFIED and "DOVI_METADATA" in first.side_data:
-            raise _is_hdr("Dolby Vision")
+            raise _hdr_error("Dolby Vision")
         self._turn = _turn_of(first)
         # If both state the pixels' shape, the container overrides the stream inside it.
         pixel_aspect = track.sample_aspect_ratio or track.codec_context.sample_aspect_ratio
@@ -71,21 +79,31 @@ class FrameCutter:
             shown = self._shown_sides(frame, track.codec_context.sample_aspect_ratio)
             self._geometry = geometry_into(self._settings, shown, self._geometry.bucket)
             self._sides = frame.width, frame.height
-        geometry, (width, height) = self._geometry, self._turned(self._sides)
+        left, top, right, bottom = visible = self._visible_box(frame)
+        geometry, (width, height) = self._geometry, self._turned((right - left, bottom - top))
         across, down = geometry.resized
         # When the SIMD resizer enlarges, it can read beyond its buffer, so Pillow does that.
         uses_simd = not geometry.shrinks_by_area and across < width and down < height
         if not (self._converter and self._converter.takes(frame)):
             self._converter = _RgbConverter(frame, may_pad=uses_simd)
         image = self._converter.convert(frame)
+        if visible != (0, 0, *image.size):
+            image = image.crop(visible)
         if self._turn is not None:
             image = image.transpose(self._turn)
         if uses_simd:
             image = _shrunk(image, across, down)
         return geometry.cut(image), geometry.box
 
+    def _visible_box(self, frame: "VideoFrame") -> tuple[int, int, int, int]:
+        # A frame of other sides has changed its size, or the decoder has cropped it already.
+        if self._aperture and self._aperture.sides == (frame.width, frame.height):
+            return self._aperture.box
+        return 0, 0, frame.width, frame.height
+
     def _shown_sides(self, frame: "VideoFrame", pixel_aspect: Fraction | None) -> Sides:
-        width, height = round(frame.width * (pixel_aspect or 1)), frame.height
+        left, top, right, bottom = self._visible_box(frame)
+        width, height = round((right - left) * (pixel_aspect or 1)), bottom - top
         if max(width, height) > MAX_ASPECT * min(width, height):
             raise UnreadableError(
                 f"it is shown at {width}x{height}, which is over the limit of {MAX_ASPECT} to 1"
@@ -107,7 +125,7 @@ class _RgbConverter:
 
     def __init__(self, frame: "VideoFrame", may_pad: bool) -> None:
         if frame.color_trc in _HDR_TRANSFERS:
-            raise _is_hdr(_HDR_TRANSFERS[frame.color_trc])
+            raise _hdr_error(_HDR_TRANSFERS[frame.color_trc])
         if frame.colorspace not in _KNOWN_MATRICES:
             raise UnreadableError(f"it has the rare colour matrix number {frame.colorspace}")
         self._format = _format_of(frame)
@@ -143,7 +161,7 @@ def _format_of(frame: "VideoFrame") -> tuple[object, ...]:
     return frame.width, frame.height, frame.format.name, colours
 
 
-def _is_hdr(kind: str) -> UnreadableError:
+def _hdr_error(kind: str) -> UnreadableError:
     return UnreadableError(f"HDR video ({kind}), whose colours would be wrong; tone-map it to SDR")
 
 
