@@ -54,12 +54,15 @@ class SourceFile:
     def __call__(self) -> bytes:
         if is_url(self.path):
             return self._read_object()
-        with self._descriptor(size_problem) as descriptor:
-            with open(descriptor, "rb", buffering=0, closefd=False) as file:
+        try:
+            with self._open_file(size_problem) as file:
                 data = file.readall()
-            if not stamps.is_same_version(stamps.packed_status(os.fstat(descriptor)), self.status):
-                self.status = stamps.NO_STATUS
-            return data
+                after = stamps.packed_status(os.fstat(file.fileno()))
+        except OSError as error:
+            raise self._explain(error) from error
+        if not stamps.is_same_version(after, self.status):
+            self.status = stamps.NO_STATUS
+        return data
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
@@ -68,36 +71,40 @@ class SourceFile:
             with self._download() as file:
                 yield file
             return
-        with self._descriptor(video_size_problem) as descriptor:
-            whole = Extent(0, total_size(self.status))
-            with videos.open_extent(descriptor, self.path, whole) as file:
-                yield file
-
-    @contextmanager
-    def _descriptor(self, find_size_problem: Callable[[int], str | None]) -> Iterator[int]:
         try:
-            # Without O_NONBLOCK, opening a pipe would wait for a writer.
-            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-            try:
-                status = os.fstat(descriptor)
-                self.status = stamps.packed_status(status)
-                if not stat.S_ISREG(status.st_mode):
-                    raise UnreadableError(_NOT_REGULAR)
-                if problem := find_size_problem(status.st_size):
-                    raise UnreadableError(problem)
-                os.set_blocking(descriptor, True)
-                yield descriptor
-            finally:
-                os.close(descriptor)
+            with self._open_file(video_size_problem) as raw:
+                whole = Extent(0, total_size(self.status))
+                with videos.open_extent(raw.fileno(), self.path, whole) as file:
+                    yield file
         except OSError as error:
-            self.status = stamps.file_status(self.path)
-            if isinstance(error, PermissionError):
-                raise UnreadableError("no permission to read it") from None
-            if error.errno in (ENOENT, ENOTDIR, ELOOP) and os.path.islink(self.path):
-                raise UnreadableError("a dead link") from None
-            if error.errno in (ENXIO, EOPNOTSUPP) and not os.path.isfile(self.path):
-                raise UnreadableError(_NOT_REGULAR) from None  # A socket cannot even be opened.
-            raise read_failure(self.path, error) from error
+            raise self._explain(error) from error
+
+    def _open_file(self, find_size_problem: Callable[[int], str | None]) -> io.FileIO:
+        # Without O_NONBLOCK, opening a pipe would wait for a writer.
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            status = os.fstat(descriptor)
+            self.status = stamps.packed_status(status)
+            if not stat.S_ISREG(status.st_mode):
+                raise UnreadableError(_NOT_REGULAR)
+            if problem := find_size_problem(status.st_size):
+                raise UnreadableError(problem)
+            os.set_blocking(descriptor, True)
+            return io.FileIO(descriptor)
+        except BaseException:
+            os.close(descriptor)
+            raise
+
+    def _explain(self, error: OSError) -> Exception:
+        """Return the error that rejects the file, or the one that fails its shard."""
+        self.status = stamps.file_status(self.path)
+        if isinstance(error, PermissionError):
+            return UnreadableError("no permission to read it")
+        if error.errno in (ENOENT, ENOTDIR, ELOOP) and os.path.islink(self.path):
+            return UnreadableError("a dead link")
+        if error.errno in (ENXIO, EOPNOTSUPP) and not os.path.isfile(self.path):
+            return UnreadableError(_NOT_REGULAR)  # A socket cannot even be opened.
+        return read_failure(self.path, error)
 
     def _download(self) -> AbstractContextManager[BinaryIO]:
         try:
@@ -123,6 +130,8 @@ class SourceFile:
 
 def stamp_as_read(sample: Sample) -> str:
     """Return the sample's stamp for the versions of its files that this process has read."""
-    readers = [sample.read, sample.read_partner, *map(sample.partners.get, sorted(sample.partners))]
+    readers = [sample.read, sample.read_partner]
+    if sample.partners:
+        readers += map(sample.partners.get, sorted(sample.partners))
     files = [file for file in readers if isinstance(file, SourceFile)]
     return stamp_sample(b"".join(file.status for file in files)) if files else sample.stamp
