@@ -3,7 +3,6 @@
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -20,6 +19,7 @@ from latent_assets.media.video.clips import cut_clips
 from latent_assets.media.video.containers import MAX_FRAME_PIXELS, demuxer_for, why_no_video
 from latent_assets.media.video.packets import MAX_FRAMES, MAX_HOURS
 from latent_assets.recipe import Recipe, VideoSettings
+from latent_assets.recipe.sections.video import naming_the_section
 from latent_assets.sources import VIDEOS, VIDEOS_AND_IMAGES, Listing
 from latent_assets.sources.contract import size_problem
 from latent_assets.sources.placeholders import START_BYTES
@@ -98,13 +98,13 @@ class Videos(Images):
         self.usual_shapes *= len(recipe.video.frames)
 
     def loader(self, listing: Listing | None, vae: Conventions) -> VideoLoader:  # type: ignore[override]
-        with _naming_the_section():
+        with naming_the_section():
             return VideoLoader(super().loader(listing, vae))
 
     def views(self, vae: Conventions) -> list[View]:
         """Leave out the choice of clips, since each row's hash has its own start and length."""
         of_time = {"fps": self._fps, "video_code_version": _CODE_VERSION}
-        with _naming_the_section():
+        with naming_the_section():
             of_images = super().views(vae)
         return [
             view._replace(
@@ -117,15 +117,6 @@ class Videos(Images):
     def check_source(self, listing: Listing, vae: Conventions) -> None:
         if lack := _lack_of_pyav():
             raise RecipeError(f"`video` {lack}.")
-
-
-@contextmanager
-def _naming_the_section() -> Iterator[None]:
-    """Make an error about the keys that `video` shares with `image` name the right section."""
-    try:
-        yield
-    except RecipeError as error:
-        raise RecipeError(re.sub(r"\bimage\.(?=\w)", "video.", str(error))) from None
 
 
 def _lack_of_pyav() -> str | None:

@@ -38,13 +38,9 @@ from latent_assets.pipeline.columns.contract import (
     moments_of,
 )
 from latent_assets.pipeline.columns.model_pool import ModelPool
-from latent_assets.pipeline.columns.video import (
-    FIRST_FRAMES,
-    Excerpt,
-    first_frame_as_image,
-    naming_the_section,
-)
+from latent_assets.pipeline.columns.video import FIRST_FRAMES, Excerpt, first_frame_as_image
 from latent_assets.recipe import Recipe, StoredType
+from latent_assets.recipe.sections.video import naming_the_section
 from latent_assets.store import ColumnWriter
 
 if TYPE_CHECKING:
@@ -177,7 +173,7 @@ def vae_producers(
     if modality.is_imported:
         return _imported_producers(recipe, modality)
     if recipe.video:
-        with naming_the_section(recipe):
+        with naming_the_section():
             return _video_producers(recipe, modality)
     vae = find_vae(recipe.vae, modality.image_size, recipe.image.step, strict=recipe.strict)
     storage = "int32" if vae.description.is_discrete else recipe.storage
@@ -215,7 +211,7 @@ def feature_producers(
 ) -> list[ColumnProducer]:
     """Return a producer for each vision encoder and each view."""
     moments = moments_of(earlier)  # The VAE decides the step of the buckets.
-    with naming_the_section(recipe):
+    with naming_the_section(is_video=bool(recipe.video)):
         views = modality.views(moments.conventions if moments else {})
         step = views[0].conventions.get("step")
         found = find_feature_models(recipe.features, recipe.cropping.size, recipe.strict, step)

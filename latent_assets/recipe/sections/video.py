@@ -1,9 +1,13 @@
 """The section `video` makes a recipe one for clips, and says how a video is cut into them."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from latent_assets.errors import RecipeError
 from latent_assets.recipe.fields import Count, Positive, as_list
 from latent_assets.recipe.sections.images import Crop, ImageSettings
 
@@ -47,3 +51,15 @@ class VideoSettings(ImageSettings):
             if self.clips == choice and not is_given:
                 raise ValueError(f"has `clips: {choice}`, which needs `{key}` too.")
         return self
+
+
+@contextmanager
+def naming_the_section(is_video: bool = True) -> Iterator[None]:
+    """Name the keys of `video` in errors, as the checks that images share name those of `image`."""
+    try:
+        yield
+    except RecipeError as error:
+        if not is_video:
+            raise
+        keys = "|".join(VideoSettings.model_fields)
+        raise RecipeError(re.sub(rf"\bimage(?=\.({keys})\b)", "video", str(error))) from None
