@@ -227,6 +227,7 @@ def _inputs(
     """Yield each of these rows with its cropped inputs, unless its files have changed or gone."""
     files, hashes = table.files, table.file_hashes or table.hashes
     inputs = [view, *table.partner_hashes]
+    partners = ", or one of its partners," if table.partner_hashes else ""
     wanted: dict[str, dict[str, int]] = {}
     for row in rows:
         wanted.setdefault(files[row], {})[table.keys[row]] = row
@@ -241,7 +242,9 @@ def _inputs(
                 # A video is decoded no further than its last wanted clip.
                 while rows_by_key and (loaded := next(loading, None)):
                     if (loaded.file_hash or loaded.hash) != content:
-                        logger.warning("%s has changed since it was encoded.", sample.key)
+                        logger.warning(
+                            "%s%s has changed since it was encoded.", sample.key, partners
+                        )
                         break
                     key = loaded.key if loaded.start is None else clip_key(loaded.key, loaded.start)
                     if key in rows_by_key:

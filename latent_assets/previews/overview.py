@@ -7,7 +7,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from latent_assets.conventions import Conventions, in_view
-from latent_assets.errors import SourceError, get_logger
+from latent_assets.errors import RecipeError, SourceError, get_logger
 from latent_assets.media import Loader
 from latent_assets.media.images.partners import PartnersLoader
 from latent_assets.pipeline.checks import spread
@@ -62,6 +62,9 @@ def preview_store(
         found = StoredSource(store, recorded_recipe(store, source))
     except SourceError as error:
         logger.warning("No inputs are shown: %s If it has moved, name it with --source.", error)
+        found = None
+    except RecipeError as error:  # A folder of partners has gone, which --source cannot name.
+        logger.warning("No inputs are shown: %s", error)
         found = None
     views = [store.view(name) for name in (None, *store.views)] if store.views else [store]
     examples = [_examples(view, samples, found) for view in views]

@@ -78,12 +78,22 @@ def test_controls_and_masks_stand_below_their_targets(project):
 
 
 @pytest.mark.slow
-def test_a_changed_control_leaves_out_the_samples_inputs(project):
+def test_a_changed_control_leaves_out_the_samples_inputs(project, caplog):
     with_pairs(project).run()
     write_files(
         project.folder, {"negatives/3_cat/1.png": encoded(picture(7).resize(PAIR_SIDES[1]))}
     )
     assert [psnr is None for psnr in la.preview(project.store).psnr.values()] == [0, 1, 0, 0]
+    assert "3_cat/1.png, or one of its partners, has changed" in caplog.text
+
+
+def test_a_store_is_shown_although_its_folder_of_masks_has_gone(project, caplog):
+    with_pairs(project).run(controls=None)
+    (project.folder / "masks").rename(project.folder / "elsewhere")
+    _, (example,) = preview_store(project.open(), 1)
+    assert example.original is None
+    assert example.mask.shape[:2] == example.reconstruction.shape[:2]
+    assert "No inputs are shown: the mask is to be in" in caplog.text
 
 
 @pytest.mark.slow
