@@ -12,8 +12,9 @@ from pydantic import ValidationError
 from latent_assets.errors import RecipeError
 from latent_assets.recipe.fields import EXPONENT_NOTATION
 from latent_assets.recipe.file_names import respell_locations, text_of, with_paths_as_system_names
+from latent_assets.recipe.messages import explain, warn_of_null_vae
 from latent_assets.recipe.overlays import as_plain, overlay
-from latent_assets.recipe.schema import Recipe, explain, warn_of_null_vae
+from latent_assets.recipe.schema import Recipe
 from latent_assets.recipe.user_files import MAX_NESTING, decode_text, read_file_or_pipe
 from latent_assets.remote.urls import is_url
 

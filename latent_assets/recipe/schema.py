@@ -1,6 +1,5 @@
-"""This module defines `Recipe`: its keys, which of them go together, and its error messages."""
+"""This module defines `Recipe`: its keys, and the settings that follow from them."""
 
-import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +20,8 @@ from pydantic import (
 )
 
 from latent_assets.conventions import MAIN_VIEW, MASK, Compression, control_input
-from latent_assets.errors import Lines, RecipeError, abridge, get_logger
+from latent_assets.errors import abridge
+from latent_assets.recipe.combinations import check_combinations
 from latent_assets.recipe.fields import (
     Compile,
     Count,
@@ -38,6 +38,7 @@ from latent_assets.recipe.fields import (
     recipe_folder,
 )
 from latent_assets.recipe.file_names import with_paths_as_text
+from latent_assets.recipe.messages import InvalidRecipeError, warn_of_null_vae
 from latent_assets.recipe.overlays import as_plain, overlay, without
 from latent_assets.recipe.presets import PRESETS, preset_settings
 from latent_assets.recipe.sections.audio import AudioSettings
@@ -63,8 +64,6 @@ from latent_assets.recipe.sections.text import TextSettings
 from latent_assets.recipe.sections.video import VideoSettings
 from latent_assets.recipe.views import Views, overridden
 
-logger = get_logger(__name__)
-
 _ABOUT_THE_RUN = (
     *("compile", "batch_size", "num_workers", "check_room", "check_inodes", "strict"),
     *("devices", "ray", "schedule", "min_psnr", "accept"),
@@ -72,41 +71,6 @@ _ABOUT_THE_RUN = (
 )
 # A crash loses the unfinished shard, and a video takes hundreds of times as long as an image.
 _VIDEOS_IN_A_SHARD = 256
-_BRIEFLY = reprlib.Repr()
-_BRIEFLY.maxlevel, _BRIEFLY.maxstring = 2, 100
-
-
-def explain(error: ValidationError, prefix: str = "") -> Lines:
-    """Format each pydantic error as one plain line that names the key."""
-    lines = []
-    for finding in error.errors():
-        key = ".".join(map(str, finding["loc"])) or "the recipe"
-        found = _BRIEFLY.repr(finding["input"])
-        match finding["type"]:
-            case "missing":
-                fault = "is missing."
-            case "value_error":
-                fault = finding["ctx"]["error"]
-            case "model_type":
-                fault = f"is {found}, but should hold keys of its own, indented."
-            case _:
-                fault = f"is {found}, but {finding['msg'].removeprefix('Input ')}."
-        lines.append(f"{prefix}{key} {fault}")
-    return Lines(*lines)
-
-
-def warn_of_null_vae() -> None:
-    logger.warning(
-        "`vae` is null, which does not turn the VAE off: the recipe's, the preset's or the default "
-        "one stays. To store only features or text, write `vae: none`. Otherwise leave `vae` out."
-    )
-
-
-class InvalidRecipeError(RecipeError, ValidationError):
-    """`Recipe(...)` raises this error, which is also pydantic's, and thereby a `ValueError`."""
-
-    def __str__(self) -> str:
-        return explain(self)
 
 
 @dataclass(frozen=True)
@@ -277,108 +241,9 @@ class Recipe(Section):
         return "none" if vae is None else serialize(vae)
 
     @model_validator(mode="after")
-    def _check_columns(self) -> Self:
-        if self.preset_model and not self.preset:
-            raise ValueError("has `preset_model`, but no `preset` whose models it could replace.")
-        if not (self.vae or self.features or self.text or self.cache_format):
-            raise ValueError(
-                "has `vae: none`, and no `features` or `text`, so there is nothing to encode."
-            )
-        if self.cache_format and not self.vae:
-            raise ValueError("has `vae: none`, but imports moments. Name the VAE that made them.")
-        if self.views and (other := self._first_of("audio", "video", "cache_format")):
-            raise ValueError(f"has `views` and `{other}`, but views are cut from images.")
-        if self.views and not (self.vae or self.features):
-            raise ValueError("has `views`, but neither a VAE nor `features` to encode them.")
+    def _check_combinations(self) -> Self:
+        check_combinations(self)
         return self
-
-    @model_validator(mode="after")
-    def _check_partners(self) -> Self:
-        partner = self._first_of("controls", "mask")
-        if partner and (other := self._first_of("views", "audio", "video", "cache_format")):
-            raise ValueError(f"has `{partner}` and `{other}`, which do not work together.")
-        if self.controls and not self.vae:
-            raise ValueError("has `controls` and `vae: none`, but the VAE encodes the controls.")
-        for control in self.controls:
-            try:
-                self.image_of(control)
-            except ValidationError as error:
-                faults = explain(error, "image.").replace("image.the recipe", "image")
-                raise ValueError(f"has the control {control.name}, whose {faults}") from None
-        for name in (text.name for text in self.text if text.sees_controls):
-            if not self.controls:
-                raise ValueError(f"has no `controls`, but the text encoder {name} must see some.")
-            if self.image.flip:
-                raise ValueError(
-                    f"has `flip: true`, but the text encoder {name} sees the control images, and "
-                    "its embeddings would not suit their mirror images. Turn `flip` off."
-                )
-        return self
-
-    @model_validator(mode="after")
-    def _check_medium(self) -> Self:
-        media = ["image"] if "image" in self.model_fields_set else []
-        media += [key for key in ("audio", "video") if getattr(self, key)]
-        if len(media) > 1:
-            raise ValueError(
-                f"has settings for both `{media[0]}` and `{media[1]}`, its preset's included."
-            )
-        if self.video and self.cache_format:
-            raise ValueError("has `video` and `cache_format`, but no such cache holds clips.")
-        if self.audio and self.features:
-            raise ValueError("has `audio` and `features`, but the encoders take images only.")
-        if self.views_with_buckets and self.cache_format:
-            raise ValueError(
-                "has `crop: bucket` and `cache_format`, which is for square crops only."
-            )
-        if self.text and self.captions is False:
-            raise ValueError("has `text`, but `captions: false` leaves it nothing to encode.")
-        if self.labels is False and (self.label_map or self.members.label or self.columns.label):
-            raise ValueError("has `labels: false`, but also says where the labels are. Keep one.")
-        if self.cache_format and bool(self.audio) != (self.cache_format == "audio-npy"):
-            medium = "audio" if self.audio else "images"
-            raise ValueError(
-                f"is for {medium}, which a cache in {self.cache_format} does not hold."
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_lists(self) -> Self:
-        if not self.source:
-            raise ValueError("has an empty source. Name a folder, an archive or a pattern.")
-        if isinstance(self.source, DatasetSettings):
-            if self.cache_format:
-                raise ValueError("has `cache_format`, which is for files, but a factory as source.")
-            if inside := [f for f in self.source.files if Path(self.store).is_relative_to(f)]:
-                raise ValueError(
-                    f"has the store inside {inside[0]}, which the source's `files` list. Every run "
-                    "would look like a change of the dataset. List only the dataset's files."
-                )
-        if self.devices and self.ray:
-            raise ValueError(
-                "has both `devices` and `ray`, which uses the whole cluster. Keep one."
-            )
-        lists: dict[str, tuple[FeatureSettings | TextSettings | ControlSettings, ...]] = {
-            "features": self.features,
-            "texts": self.text,
-            "controls": self.controls,
-        }
-        for plural, entries in lists.items():
-            names = [entry.name for entry in entries]
-            if repeated := next((name for name in names if names.count(name) > 1), None):
-                raise ValueError(f"has two {plural} named {repeated!r}. Give each its own name.")
-        models = filter(None, (self.vae, *self.features))
-        for file in (file for section in models for file in section.files):
-            if Path(self.store).is_relative_to(file):
-                raise ValueError(
-                    f"has the store inside {file}, which a factory's `files` list. Every run would "
-                    "change the fingerprint. List only the model's files."
-                )
-        return self
-
-    def _first_of(self, *keys: str) -> str | None:
-        """Return the first of these keys that the recipe has."""
-        return next((key for key in keys if getattr(self, key)), None)
 
     @property
     def cropping(self) -> ImageSettings:
@@ -451,7 +316,9 @@ class Recipe(Section):
 
     def recorded(self) -> dict[str, Any]:
         """Return the recipe as JSON that can be reloaded, without the run-only settings."""
-        unused = {"image", "audio"} - {self._first_of("audio", "video", "image")}
+        unused = set() if self.audio else {"audio"}
+        if self.audio or self.video:
+            unused.add("image")
         settings = self.model_dump(mode="json", exclude={*unused, *_ABOUT_THE_RUN})
         for view, keys in (self.views or {}).items():
             settings["views"][view] = overridden(self.image, keys).model_dump(mode="json")
