@@ -13,7 +13,10 @@ from PIL import Image
 from latent_assets.aliases import RENAMED_ARGUMENTS
 from latent_assets_tests.interfaces import describe
 
-RELEASED = json.loads(Path(__file__).with_name("released_names.json").read_text())
+RELEASES = [
+    json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("released_names*"))
+]
+RELEASED = sorted({place for release in RELEASES for place in release})
 
 
 def accepts(now, then):
@@ -33,7 +36,7 @@ def test_a_released_name_keeps_its_arguments_and_members(place):
     package, name = place.split(":")
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         now = describe(getattr(import_module(package), name))
-    for member, parameters in RELEASED[place].items():
+    for member, parameters in (pair for each in RELEASES for pair in each.get(place, {}).items()):
         assert member in now
         parameters = [RENAMED_ARGUMENTS.get(name, name) for name in parameters]
         assert accepts(now[member], parameters), f"{member}: {parameters} became {now[member]}"

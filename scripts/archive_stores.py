@@ -50,6 +50,24 @@ text:
   - {name: t5, model: google-t5/t5-small, max_length: 4}
   - {name: clip, model: ./clip, subfolder: text_encoder_2, max_length: 8, padded: true}
 """
+PAIRS_RECIPE = """
+source: targets
+store: pairs.zarr
+repeats: true
+captions: {several: all}
+image: {size: 64, crop: kohya, step: 16, min_side: 32, flip: true}
+controls: [{name: depth, folder: depth}, {name: style, folder: style, fit: own, image: {size: 48}}]
+mask: masks
+vae: {model: "builtin:tiny"}
+text: [{name: t5, model: google-t5/t5-small, max_length: 4, padded: true, text_mask: true}]
+"""
+VIDEO_RECIPE = """
+source: videos
+store: video.zarr
+video: {size: 32, step: 8, frames: [3], fps: 8, clips: consecutive, first_frame: true}
+vae: {model: "builtin:tiny"}
+min_psnr: 0
+"""
 CLIPS_RECIPE = """
 source: clips
 store: clips.zarr
@@ -127,6 +145,25 @@ def make_clip_store(folder: Path) -> None:
     run(folder / "clips.yaml", CLIPS_RECIPE)
 
 
+def make_pair_store(folder: Path) -> None:
+    """The samples have two controls, a mask, repeats, and one or two captions."""
+    samples = {"2_cat/a": ((64, 64), "a cat\nein Kätzchen"), "1_dog/b": ((96, 48), "a dog")}
+    for seed, (stem, (size, captions)) in enumerate(samples.items()):
+        for offset, kind in enumerate(["targets", "depth", "masks"]):
+            write_image(folder / kind / f"{stem}.png", 10 * seed + offset, size)
+        write_image(folder / "style" / f"{stem}.png", seed + 50)
+        (folder / "targets" / f"{stem}.txt").write_text(captions, "utf-8")
+    run(folder / "pairs.yaml", PAIRS_RECIPE)
+
+
+def make_video_store(folder: Path) -> None:
+    """One video gives two clips, and an image gives a clip of one frame."""
+    write_image(folder / "videos/still.png", 0)
+    pattern = "-f", "lavfi", "-i", "testsrc=size=64x36:rate=8:duration=1", "-pix_fmt", "yuv420p"
+    subprocess.run(["ffmpeg", "-v", "error", *pattern, folder / "videos/bars.mp4"], check=True)
+    run(folder / "video.yaml", VIDEO_RECIPE)
+
+
 def make_imported_image_store(folder: Path) -> None:
     for seed, name in enumerate(["cat/0.jpg.npz", "dog/1.jpg.npz"]):
         (folder / "cache" / name).parent.mkdir(parents=True)
@@ -165,6 +202,8 @@ MAKERS = {
     "captioned": make_bucket_and_text_stores,
     "clips": make_clip_store,
     "imported": make_imported_image_store,
+    "pairs": make_pair_store,
+    "video": make_video_store,
 }
 
 if __name__ == "__main__":

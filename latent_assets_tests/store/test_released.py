@@ -31,7 +31,9 @@ RELEASED = Path(__file__).with_name("released")
 ARCHIVES = {
     **dict.fromkeys(["images", "audio"], "format-1.tar.xz"),
     **dict.fromkeys(["buckets", "text", "clips", "imported"], "format-1-more-kinds.tar.xz"),
+    **dict.fromkeys(["pairs", "video"], "format-1-pairs-and-video.tar.xz"),
 }
+RERUN = ["buckets", "text", "clips", "imported", "pairs", "video"]
 
 
 def unpacked(name, folder):
@@ -63,7 +65,7 @@ def test_a_store_opens_whole_before_and_after_gc(tmp_path, name):
     assert_whole(tmp_path, name)
 
 
-@pytest.mark.parametrize("name", ["buckets", "text", "clips", "imported"])
+@pytest.mark.parametrize("name", RERUN)
 def test_a_run_encodes_nothing_and_loses_nothing(tmp_path, name):
     report = as_json("run", unpacked(name, tmp_path) / f"{name}.yaml", "--strict")
     assert {*report["encoded"].values(), report["added"], report["removed"]} == {0}
@@ -106,7 +108,7 @@ def test_a_run_adds_the_lengths_of_the_clips(tmp_path):
     assert seconds() == pytest.approx([0.1, 0.25])
 
 
-@pytest.mark.parametrize("name", ["buckets", "text", "clips", "imported"])
+@pytest.mark.parametrize("name", RERUN)
 def test_a_recipe_is_recorded_with_the_keys_that_it_had(tmp_path, name):
     then = open_store(unpacked(name, tmp_path) / f"{name}.zarr").snapshot.recipe
     now = load_recipe(tmp_path / f"{name}.yaml").recorded()
