@@ -7,7 +7,7 @@ views of those arrays that the models encode. `table.py` lists the modalities.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, BinaryIO, ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import Any, BinaryIO, ClassVar, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -94,10 +94,10 @@ class Clip(NamedTuple):
     clips_in_file: int = 1
 
 
-@runtime_checkable
-class ClipLoader(Loader, Protocol):
+class ClipLoader(Loader):
     """A clip loader takes an open file in the place of its bytes, and may find several samples."""
 
+    @abstractmethod
     def clips(self, file: BinaryIO, key: str, without_pixels: bool = False) -> Iterator[Clip]:
         """Yield the file's clips by their start, or raise `UnreadableError` to reject the rest.
 

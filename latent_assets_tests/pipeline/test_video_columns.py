@@ -15,6 +15,8 @@ from PIL import Image
 from latent_assets import LatentDataset
 from latent_assets.errors import ModelError, RecipeError
 from latent_assets.media import INPUT
+from latent_assets.models.device import CudaDevice, Device
+from latent_assets.pipeline.columns.model_pool import ModelPool
 from latent_assets_tests import reference
 from latent_assets_tests.datasets import Project, jpeg, write_files
 from latent_assets_tests.language_models import save_language_model
@@ -211,3 +213,16 @@ def test_a_factory_that_does_not_suit_the_clips_is_refused(project, returns, fra
     with_factory(project, returns)
     with pytest.raises((RecipeError, ModelError), match=message):
         project.prepared(video=VIDEO | {"frames": frames}, strict=True, captions=False)
+
+
+@pytest.mark.parametrize(("size", "batch", "ahead"), [(128, 2, 8), (640, 1, 2)])
+def test_a_gpu_is_not_sent_many_long_clips_at_once(project, monkeypatch, size, batch, ahead):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (80 * 10**9, 0))
+    monkeypatch.setattr(Device, "batch_size", CudaDevice.batch_size)
+    monkeypatch.setattr(Device, "batches_ahead", CudaDevice.batches_ahead)
+    prepared = project.prepared(
+        video={"size": size, "frames": 81}, vae={"model": "builtin:tiny"}, batch_size=None
+    )
+    models = ModelPool(prepared.recipe)
+    models.load(dict.fromkeys(prepared.producers, 100))
+    assert (models.batch_size, models.batches_ahead) == (batch, ahead)

@@ -20,6 +20,8 @@ RunnerT = TypeVar("RunnerT")
 
 BATCH_SIZE_WITHOUT_MODELS = 32
 _BATCHES_AHEAD_WITHOUT_MODELS = 2
+# A queued batch keeps its pixels on the GPU in float32, once for each column, in case it overflows.
+_MAX_CLIP_PIXELS_AHEAD = 2**26
 
 
 class ModelPool:
@@ -93,7 +95,7 @@ class ModelPool:
                 counted[producer.model_call] += further
                 samples[runner, producer.column.input] += further
         self.batch_sizes = {view: self._full_batches[view] for _, view in samples}
-        self.batches_ahead = self.device.batches_ahead if samples else _BATCHES_AHEAD_WITHOUT_MODELS
+        self.batches_ahead = self._batches_to_queue() if samples else _BATCHES_AHEAD_WITHOUT_MODELS
         # One VAE encodes targets and controls. Its largest input comes last, and sets its workload.
         for (runner, view), count in reversed(samples.most_common()):
             limit = self.batch_limits[view]
@@ -101,6 +103,14 @@ class ModelPool:
             repeats = count / limit.size / self.modalities[view].usual_shapes if tunes_shapes else 0
             runner.workload = Workload(count, limit, self._recipe.compile, repeats)
             self._batched_runners.add(runner)
+
+    def _batches_to_queue(self) -> int:
+        """Return the device's queue depth, or less for clips so large that two keep it busy."""
+        if not self._recipe.video:
+            return self.device.batches_ahead
+        sizes = self.batch_sizes.items()
+        pixels = max(size * self.modalities[view].pixels_per_sample for view, size in sizes)
+        return min(self.device.batches_ahead, max(_MAX_CLIP_PIXELS_AHEAD // pixels, 2))
 
     @cached_property
     def _full_batches(self) -> dict[str, int]:
