@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from latent_assets.defs.formatting import code
 from latent_assets.defs.names import Names
 from latent_assets.errors import abridge
-from latent_assets.recipe import CaptionSettings, ImageSettings, Recipe, VideoSettings
+from latent_assets.recipe import ImageSettings, Recipe, VideoSettings
 from latent_assets.recipe.sections.partners import PartnerSettings
 
 
@@ -107,7 +107,7 @@ def _of_controls(recipe: Recipe) -> str:
 def _of_texts(recipe: Recipe) -> str:
     """Return any further sentences on the text encoders, each after a space."""
     sentences = ""
-    if isinstance(recipe.captions, CaptionSettings) and recipe.captions.several == "all":
+    if recipe.keeps_all_captions:
         sentences += " A sample with several captions has the embeddings of each."
     if seeing := [text.name for text in recipe.text if text.sees_controls]:
         sentences += f" The control images are given to {_listed(seeing)} with each caption."

@@ -295,6 +295,15 @@ class Recipe(Section):
         """Return the names, as in `by_view`, of the views that have aspect buckets."""
         return [view for view, own in self.by_view().items() if own.cropping.has_buckets]
 
+    @property
+    def inputs_with_buckets(self) -> list[str]:
+        """Return the names, as in `by_input`, of the views and partners that have buckets."""
+        return [name for name, own in self.by_input().items() if own.cropping.has_buckets]
+
+    @property
+    def keeps_all_captions(self) -> bool:
+        return isinstance(self.captions, CaptionSettings) and self.captions.several == "all"
+
     def by_view(self) -> dict[str, Self]:
         """Return for each view the recipe that has it as its `image`. The first has no name."""
         if not self.views:

@@ -18,7 +18,6 @@ from latent_assets.pipeline.prepared import PreparedRecipe
 from latent_assets.pipeline.row_counts import CropShape, RowCounts
 from latent_assets.pipeline.shard_state import WriteTask, current_table
 from latent_assets.pipeline.stages.decode import DecodePool
-from latent_assets.recipe import CaptionSettings, Recipe
 from latent_assets.sources import KINDS, Sample, ShardSource, findings_of
 from latent_assets.store import SampleTable
 
@@ -76,11 +75,11 @@ class Probe:
         self.rejects: dict[str, str] = {}
         self.files_probed = 0
         recipe, producers = prepared.recipe, {p for task in tasks for p in task.producers}
-        self._bucketed = [n for n, own in recipe.by_input().items() if own.cropping.has_buckets]
+        self._bucketed = recipe.inputs_with_buckets
         self._needs_steps = any(producer.follows_sample_length for producer in producers)
         self._needs_shapes = bool(recipe.video or (thorough and self._bucketed))
         has_text = any(producer.reads_captions for producer in producers)
-        has_several = _keeps_all_captions(recipe)
+        has_several = recipe.keeps_all_captions
         self._needs_captions = has_text and has_several
         if thorough:
             self._needs_captions = has_text or has_several or bool(recipe.repeats)
@@ -208,10 +207,6 @@ class Probe:
 
     def _is_read_in_order(self, task: WriteTask) -> bool:
         return KINDS[self._prepared.shards[task.shard].kind].is_read_in_order
-
-
-def _keeps_all_captions(recipe: Recipe) -> bool:
-    return isinstance(recipe.captions, CaptionSettings) and recipe.captions.several == "all"
 
 
 def _noting_shares(samples: Iterable[Sample], shares: list[float], most: float) -> Iterator[Sample]:

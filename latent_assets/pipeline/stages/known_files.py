@@ -22,8 +22,7 @@ class KnownFiles:
     def __init__(self, prepared: PreparedRecipe, shard: str, rehash: bool) -> None:
         self._timings = prepared.timings
         self._checks_inodes = prepared.recipe.check_inodes
-        inputs = prepared.recipe.by_input()
-        self._inputs_with_buckets = {name for name in inputs if inputs[name].cropping.has_buckets}
+        self._inputs_with_buckets = set(prepared.recipe.inputs_with_buckets)
         self._last_seen: dict[str, tuple[str, str]] = {}
         """Each file had this stamp and this hash when it was last read."""
         self._accepted: SampleTable | None = None

@@ -122,10 +122,9 @@ def _sample_table(
     stamp = source.stamp_as_read({sample.key: sample.stamp for sample in rows + rejects})
     captions = [source.caption(row.key) for row in rows]
     findings = findings_of(source)
-    inputs = prepared.recipe.by_input()
-    frames = {name: _crop_boxes(rows, name) for name in inputs if inputs[name].cropping.has_buckets}
+    frames = {name: _crop_boxes(rows, name) for name in prepared.recipe.inputs_with_buckets}
     further = [findings.further_captions.get(row.key, []) for row in rows]
-    partners = filter(is_partner, inputs)
+    partners = filter(is_partner, prepared.recipe.by_input())
     return SampleTable(
         keys=[_key_of(row) for row in rows],
         labels=[source.label(row.key) for row in rows],
