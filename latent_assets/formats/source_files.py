@@ -5,15 +5,20 @@ A file counts as unchanged if it passes the quick check of a run, or else has it
 
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
-from latent_assets.errors import SourceError, UnreadableError
-from latent_assets.hashing import digest_bytes
-from latent_assets.pipeline.stored_source import StoredSource, recorded_recipe
+from latent_assets.errors import RecipeError, SourceError, UnreadableError
+from latent_assets.hashing import digest_bytes, digest_json
+from latent_assets.pipeline.preparation import list_recipe_source
+from latent_assets.pipeline.sharding import present_shards
+from latent_assets.pipeline.stored_source import recorded_recipe
+from latent_assets.pipeline.trials import open_planned_shard
 from latent_assets.remote import is_url
-from latent_assets.sources import Sample, ShardSource
+from latent_assets.sources import Sample, ShardSource, findings_of
 from latent_assets.sources.source_file import SourceFile
-from latent_assets.store import SampleTable, Store
+from latent_assets.store import Ledger, SampleTable, Store
 
 _FIX = "Run the recipe again first; or, if the source has moved, name it with --source."
 
@@ -26,44 +31,62 @@ class EncodedFile(NamedTuple):
 
 
 def encoded_files(store: Store, source: Sequence[str] | None) -> Generator[EncodedFile, None, None]:
-    """Yield each row's file, or raise SourceError if an image or a caption has changed since."""
-    recipe = recorded_recipe(store, source)
+    """Yield each row's file, or raise SourceError if an image, a partner or a caption changed."""
     try:
-        found = StoredSource(store, recipe)
-    except SourceError as error:
+        # `StoredSource` would leave out the recipe's tables, in which the captions may be.
+        listing = list_recipe_source(recorded_recipe(store, source), quiet=True)
+    except (SourceError, RecipeError) as error:
         raise SourceError(f"the trainer lists the source's images, but {error} {_FIX}") from None
+    planned = present_shards(Ledger(store.path).planned_shards(), listing)
     for shard in (shard for shard in store.snapshot.shards if shard.rows):
         table = store.table(shard)
-        try:
-            files = found.shard(shard.name)
-        except KeyError:
-            raise _has_changed(table.keys[0]) from None
+        if shard.name not in planned:
+            raise _has_changed(table.keys[0])
+        files = open_planned_shard(listing.origin, planned[shard.name])
         yield from _unchanged_files(files, table)
-        if not getattr(recipe.captions, "table", None):  # `StoredSource` leaves such a table out.
-            for key, caption in zip(table.keys, table.all_captions, strict=True):
-                if files.caption(key) != caption:
-                    raise _has_changed(f"the caption of {key}")
+        _require_same_captions(files, table)
 
 
 def _unchanged_files(files: ShardSource, table: SampleTable) -> Iterator[EncodedFile]:
-    stored, row = set(table.keys), 0
-    for sample in (sample for sample in files.samples() if sample.key in stored):
-        if sample.key != table.keys[row]:
-            break
+    stored = set(table.keys)
+    samples = (sample for sample in files.samples() if sample.key in stored)
+    for row, (key, sample) in enumerate(zip_longest(table.keys, samples)):
+        if sample is None or sample.key != key:
+            raise _has_changed(key)
         path = _local_path(sample)
         if path and table.file_stamps and sample.stamp == table.file_stamps[row]:
             yield EncodedFile(path, sample.read)
         else:
-            try:
-                data = sample.read()
-            except UnreadableError:
-                break
-            if digest_bytes(data) != table.hashes[row]:
-                break
-            yield EncodedFile(path, data.__bytes__)
-        row += 1
-    if row < len(table.keys):
-        raise _has_changed(table.keys[row])
+            yield EncodedFile(path, partial(bytes, _checked_bytes(sample, table, row)))
+
+
+def _checked_bytes(sample: Sample, table: SampleTable, row: int) -> bytes:
+    """Return the sample's bytes, once it and its partners have shown their stored hashes."""
+    try:
+        data = sample.read()
+    except UnreadableError:
+        raise _has_changed(sample.key) from None
+    if digest_bytes(data) != table.hashes[row]:
+        raise _has_changed(sample.key)
+    if sample.partners and _hash_with_partners(sample, table.hashes[row]) != table.file_hashes[row]:
+        raise _has_changed(f"the mask or a control of {sample.key}")
+    return data
+
+
+def _hash_with_partners(sample: Sample, own_hash: str) -> str | None:
+    try:
+        hashes = {name: digest_bytes(read()) for name, read in sample.partners.items()}
+    except UnreadableError:
+        return None
+    return digest_json([own_hash, hashes])
+
+
+def _require_same_captions(files: ShardSource, table: SampleTable) -> None:
+    further = findings_of(files).further_captions
+    for row, (key, first) in enumerate(zip(table.keys, table.all_captions, strict=True)):
+        stored = [first or "", *(table.further_captions[row] if table.further_captions else ())]
+        if [files.caption(key) or "", *further.get(key, ())] != stored:
+            raise _has_changed(f"the caption of {key}")
 
 
 def _local_path(sample: Sample) -> str | None:

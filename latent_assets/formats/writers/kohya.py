@@ -145,7 +145,8 @@ def _image_names(rows: Rows) -> list[str]:
     if unstated:
         logger.warning(
             "The trainer repeats the images in %s as often as each name says. If the numbers mean "
-            "something else, put `repeats: false` in the recipe, and run and export it again.",
+            "something else, put `repeats: false` in the recipe, and run and export it again. "
+            "Only with `repeats: true` does an image without a caption get its folder's words.",
             abridge(sorted(unstated)),
         )
     rows.refuse_collisions(enumerate(f"{posixpath.splitext(name)[0]}.txt" for name in names))
