@@ -2,9 +2,13 @@
 
     python benchmarks/exports.py [FOLDER]
 
-The stores hold random rows of the published models' shapes. The plain writes create files of the
-same names and sizes from one buffer in memory, and sync them as an export does. Each export runs
-in a process of its own, whose peak memory is measured on a store and on one of a quarter the size.
+The plain writes create files of the same names and sizes from one buffer, in one thread, and read
+nothing. They are timed twice: until the bytes are in the page cache ("unsynced"), and until every
+file has been fsynced ("synced"). An export is always timed until its files have been fsynced. It
+uses up to four threads, and finds its store in the page cache. Each figure is a median.
+
+The stores hold random rows of the published models' shapes. Each export runs in a process of its
+own, whose peak memory is measured on a store and on one of a quarter the size.
 """
 
 import io
@@ -216,6 +220,8 @@ def measure(folder: Path, preset: str) -> str:
     )
     store = write_store(folder / "large", preset, case.rows)
     store_bytes = sum(path.stat().st_size for path in store.rglob("*"))
+    clear(out)
+    export_apart(store, case.format, out)  # This export brings the store into the page cache.
     runs = []
     for _ in range(REPEATS):
         clear(out)
@@ -227,19 +233,20 @@ def measure(folder: Path, preset: str) -> str:
         }
         clear(out)
         runs.append((seconds, *write_plainly(sizes, out), peak))
-    seconds, unsynced, plain, peak = map(statistics.median, zip(*runs, strict=True))
+    seconds, unsynced, synced, peak = map(statistics.median, zip(*runs, strict=True))
     megabytes = sum(filter(None, sizes.values())) / 1e6
     return (
         f"| `{case.format}`, `{preset}` | {megabytes / seconds:.0f} MB/s "
-        f"| {megabytes / plain:.0f} MB/s | {plain / seconds:.2f} | {unsynced / seconds:.2f} "
+        f"| {megabytes / synced:.0f} MB/s | {synced / seconds:.2f} "
+        f"| {megabytes / unsynced:.0f} MB/s | {unsynced / seconds:.2f} "
         f"| {store_bytes / 1e6:.0f} MB | {peak / 1e6:.0f} MB | {small_peak / 1e6:.0f} MB |"
     )
 
 
 def main(place: str | None = None) -> None:
     print(
-        "| export | rate | plain writes | ratio | ratio if plain writes are not synced "
-        "| store | peak memory | at a quarter of the rows |\n|" + "---|" * 8
+        "| export | rate, synced | plain writes, synced | ratio | plain writes, unsynced | ratio "
+        "| store | peak memory | at a quarter of the rows |\n|" + "---|" * 9
     )
     for preset in CASES:
         with tempfile.TemporaryDirectory(dir=place) as folder:

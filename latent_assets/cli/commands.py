@@ -19,7 +19,7 @@ from latent_assets.api.recipe_functions import empty_run_report
 from latent_assets.cli import views
 from latent_assets.cli.terminal import FAILED, reporting, sigterm_as_interrupt
 from latent_assets.demo import DEFAULT_FOLDER, prepare_demo
-from latent_assets.errors import DamagedStoreError, RecipeError, printable, suggest
+from latent_assets.errors import DamagedStoreError, RecipeError, suggest
 from latent_assets.formats import FORMATS
 from latent_assets.recipe import PRESETS, CacheFormat, Precision, load_recipe
 from latent_assets.store import Ledger
@@ -296,7 +296,8 @@ def export(
         say(stderr, f"Wrote {report.samples:,} samples to {report.path}.")
         if report.flags:
             say(stderr, "Give the trainer these flags:")
-            print(printable(shlex.join(report.flags)))
+            # An escape in the place of a character would give the trainer another path.
+            typer.echo(os.fsencode(shlex.join(report.flags)))
 
 
 @app.command("import")

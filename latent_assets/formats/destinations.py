@@ -1,17 +1,19 @@
 """An export is staged in a hidden folder, and is atomically renamed into place once complete."""
 
 import glob
+import io
 import json
 import os
 import posixpath
+import sys
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from latent_assets.errors import ExportError, RecipeError, get_logger
 from latent_assets.recipe.file_names import system_name_of, text_of
@@ -21,6 +23,9 @@ from latent_assets.store.local_files import sync
 logger = get_logger(__name__)
 
 _SYNCING_THREADS = 16
+_BYTES_BETWEEN_WRITEBACKS = 2**23
+# A smaller file is left to the final fsync, since starting its writeback saves no time.
+_MIN_WRITEBACK_BYTES = 2**17
 
 
 class Destination(NamedTuple):
@@ -100,7 +105,7 @@ def _new_folder(root: Path, final_path: Path) -> Iterator[Destination]:
         return os.path.join(root, system_name_of(name))
 
     def open_file(name: str) -> IO[bytes]:
-        return open(place(name), "xb")
+        return _EarlyWritebackFile(io.FileIO(place(name), "x"))
 
     def link(name: str, target: str) -> None:
         os.symlink(target, place(name))
@@ -112,6 +117,34 @@ def _new_folder(root: Path, final_path: Path) -> Iterator[Destination]:
         for folder, _, names in os.walk(root):
             shares = [names[first::_SYNCING_THREADS] for first in range(_SYNCING_THREADS)]
             list(threads.map(partial(_sync_files, folder), filter(None, [*shares, ["."]])))
+
+
+class _EarlyWritebackFile(io.BufferedWriter):
+    """This file starts going to the disk at once, so that the disk works while the cores do."""
+
+    _waiting_bytes = 0
+
+    def write(self, data: Any) -> int:
+        written = super().write(data)
+        self._waiting_bytes += written
+        if self._waiting_bytes >= _BYTES_BETWEEN_WRITEBACKS:
+            self._start_writeback()
+        return written
+
+    def close(self) -> None:
+        try:
+            if self._waiting_bytes >= _MIN_WRITEBACK_BYTES:
+                self._start_writeback()
+        finally:
+            super().close()
+
+    def _start_writeback(self) -> None:
+        self._waiting_bytes = 0
+        self.flush()
+        if sys.platform == "linux":
+            # DONTNEED starts the writeback of dirty pages, and evicts only the clean ones.
+            with suppress(OSError):
+                os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _sync_files(folder: str, names: list[str]) -> None:

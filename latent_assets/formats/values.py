@@ -59,7 +59,7 @@ class NormalizedBfloat16:
 def quick_draws(moments: NDArray[Any], random: np.random.Generator) -> NDArray[np.float32]:
     """Return one sample (N, C, ...) of each posterior that the moments (N, 2C, ...) describe."""
     widened, channels = as_float32(moments), moments.shape[1] // 2
-    spread = np.clip(widened[:, channels:], *LOG_VARIANCE_RANGE)
+    spread = widened[:, channels:].clip(*LOG_VARIANCE_RANGE)
     spread *= 0.5
     latents: NDArray[np.float32] = np.exp(spread, out=spread)
     latents *= _normal(random, latents.size).reshape(latents.shape)
@@ -69,12 +69,14 @@ def quick_draws(moments: NDArray[Any], random: np.random.Generator) -> NDArray[n
 
 def _normal(random: np.random.Generator, size: int) -> NDArray[np.float32]:
     """Use Box and Muller's method, since `standard_normal` takes six times as long."""
-    radius, angle = values = random.random((2, -(-size // 2)), np.float32)
-    np.subtract(1, radius, out=radius)
+    bits = random.bit_generator.random_raw(-(-size // 2)).view(np.uint32)
+    radius, angle = values = bits.astype(np.float32).reshape(2, -1)
+    radius += 1  # The logarithm needs a number in (0, 1].
+    radius *= 2.0**-32
     np.log(radius, out=radius)
     radius *= -2
     np.sqrt(radius, out=radius)
-    angle *= 2 * math.pi
+    angle *= 2 * math.pi * 2.0**-32
     cosine = np.cos(angle)
     np.sin(angle, out=angle)
     angle *= radius

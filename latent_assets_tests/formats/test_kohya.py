@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ import latent_assets as la
 from latent_assets_tests.cli.calling import invoke
 from latent_assets_tests.datasets import contents, encoded, jpeg, picture, write_files, write_tar
 from latent_assets_tests.formats.fine_tuning import (
+    CAPTIONS,
     KOHYA_IMAGE,
+    SIZES,
     assert_is_standard_normal,
     fine_tuning_project,
     lines_that_would_fit,
@@ -237,6 +240,51 @@ def test_a_source_that_changed_is_refused_and_one_that_moved_is_followed(latents
     with contextlib.chdir(latents_only.folder):
         link = export(latents_only, source="moved").path / "2_cat/wide.jpg"
     assert link.readlink() == moved / "2_cat/wide.jpg"
+
+
+def test_an_edited_mask_is_refused_but_a_touched_one_is_not(latents_only):
+    folder = latents_only.folder / "masks"
+    masks = {key: encoded(Image.new("L", size, 255)) for key, size in SIZES.items()}
+    write_files(folder, masks)
+    latents_only.run(mask="masks")
+    write_files(folder, masks)
+    assert export(latents_only, "touched").samples == 3
+    write_files(folder, {"2_cat/wide.jpg": encoded(Image.new("L", (70, 70), 100))})
+    with pytest.raises(la.SourceError, match=r"^the mask or a control of 2_cat/wide\.jpg has"):
+        export(latents_only)
+
+
+def test_an_edited_further_caption_is_refused(latents_only):
+    latents_only.run(captions={"several": "all"})
+    write_files(latents_only.source, {f"{STEMS[0]}.txt": b"a dog\nanother dog\n"})
+    with pytest.raises(la.SourceError, match=r"^the caption of 10_sks dog/wide\.jpg has changed"):
+        export(latents_only)
+
+
+@pytest.mark.parametrize(
+    ("table", "settings"),
+    [
+        ("table.csv", {"captions": {"table": "table.csv"}}),
+        ("images/metadata.csv", {"labels": {"table": "table.csv"}}),
+    ],
+)
+def test_captions_in_a_table_are_refused_only_once_edited(latents_only, table, settings):
+    for name in CAPTIONS:
+        os.remove(latents_only.source / name)
+    rows = "file_name,words,label\n" + "".join(f"{key},a pet,0\n" for key in SIZES)
+    write_files(latents_only.folder, dict.fromkeys([table, "table.csv"], rows.encode()))
+    latents_only.run(source="images", columns={"caption": "words"}, **settings)
+    assert (export(latents_only, "before").path / "2_cat/wide.txt").read_text() == "a pet\n"
+    write_files(latents_only.folder, {table: rows.replace("a pet", "an animal").encode()})
+    with pytest.raises(la.SourceError, match=r"^the caption of 10_sks dog/wide\.jpg has changed"):
+        export(latents_only)
+
+
+def test_xargs_gets_an_awkward_path_as_it_is(sdxl, tmp_path):
+    out = tmp_path / "Bob's \u72ac\u3000photos"
+    flags = invoke("export", sdxl.store, "--format", "kohya", "--out", out).stdout_bytes
+    passed = subprocess.check_output(["xargs", "printf", r"%s\n"], input=flags)
+    assert passed.splitlines()[:2] == [b"--train_data_dir", bytes(out)]
 
 
 def test_two_images_with_one_stem_are_refused(latents_only):

@@ -80,6 +80,11 @@ def test_a_path_that_the_trainer_would_misread_is_refused(qwen, tmp_path):
         export(qwen, tmp_path / "run [1]")
 
 
+def test_a_path_may_have_an_ideographic_space(qwen, tmp_path):
+    out = export(qwen, tmp_path / "\u72ac\u3000photos").path
+    assert datasets(out)[0]["cache_directory"] == str(out)
+
+
 def test_an_edit_model_fits_after_the_lines_of_its_refusal(tmp_path, qwen_folder):
     write_files(tmp_path / "before", photos(seed=5))
     write_files(tmp_path / "style", photos(seed=9))

@@ -4,9 +4,9 @@ That trainer lists only the caches, so the export needs no source. Each dataset 
 is a flat folder of images' or of clips' caches, which have one number of repeats.
 """
 
-import glob
 import json
 import posixpath
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -32,6 +32,7 @@ _FORMAT_VERSION = "1.0.1"
 _DOWNSAMPLING, _STEP = 8, 16
 _MASK_CHANNELS = 4
 _MAX_STEM_BYTES = 200
+_UNUSABLE_IN_A_PATH = re.compile(r"[*?[\x00-\x1f\x7f\ud800-\udfff]")
 _WARNING = (
     "# Train with this file, but do not give it to musubi-tuner's caching scripts. They would\n"
     "# find no pictures in these folders, and so delete the caches.\n"
@@ -69,7 +70,8 @@ _WAN = _Model("wan", "wan", _UMT5, "varlen_t5_bfloat16", None)
 
 def write_musubi(rows: Rows, out: Destination) -> list[str]:
     _require_plain_path(out.path_of(""))
-    model, files = _model_of(rows.store), [f for table in rows.store.tables() for f in table.files]
+    model = _model_of(rows.store)
+    files = [file for table in rows.store.tables() for file in table.files]
     (text_name,) = stored_names(rows.store, [model.encoder])
     columns, stems = _columns_by_tensor(rows.store, model), _unique_stems(files)
     datasets, has_trainers_buckets = _datasets(rows, files), _has_trainers_buckets(rows.store)
@@ -177,10 +179,10 @@ def _columns_by_tensor(store: Store, model: _Model) -> dict[str, str]:
 
 
 def _require_plain_path(path: str) -> None:
-    if glob.escape(path) != path or not path.isprintable():
+    if _UNUSABLE_IN_A_PATH.search(path):
         raise ExportError(
             f"the trainer would find no files in {path}, since it takes the path for a pattern in "
-            "UTF-8. Choose a place without *, ?, [ and unprintable characters."
+            "UTF-8. Choose a place without *, ?, [, control characters and other encodings."
         )
 
 
@@ -198,9 +200,8 @@ def _unique_stems(files: list[str]) -> dict[str, str]:
 def _datasets(rows: Rows, files: list[str]) -> dict[_Dataset, list[int]]:
     datasets = defaultdict(list)
     for row, repeats in enumerate(rows.store.repeats.tolist()):
-        datasets[_Dataset(repeats, "image" if files[row] == rows.keys[row] else "video")].append(
-            row
-        )
+        medium = "image" if files[row] == rows.keys[row] else "video"
+        datasets[_Dataset(repeats, medium)].append(row)
     return datasets
 
 
