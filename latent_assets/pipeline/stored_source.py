@@ -24,8 +24,11 @@ _FIX = "Run the recipe again first; or, if the source has moved, name it with --
 
 def recorded_recipe(store: Store, source: Sequence[str] | None = None) -> Recipe:
     """Return the recipe of the store's snapshot. `source` names the source if it has moved."""
-    recipe = Recipe.model_validate(with_paths_as_system_names(store.snapshot.recipe))
-    return recipe.model_copy(update={"store": str(store.path), "source": source or recipe.source})
+    recorded = with_paths_as_system_names(store.snapshot.recipe)
+    # The preset would bring back each key that the recipe unset, since a record omits such keys.
+    recipe = Recipe.model_validate(recorded | {"preset": None})
+    places = {"store": str(store.path), "source": source or recipe.source}
+    return recipe.model_copy(update=places | {"preset": recorded.get("preset")})
 
 
 def stored_vae(recipe: Recipe, moments: Column) -> Vae:

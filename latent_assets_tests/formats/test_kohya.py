@@ -325,3 +325,10 @@ def test_a_vae_of_another_model_is_refused(qwen):
     lines = lines_that_would_fit(qwen, "kohya")
     assert lines["vae"]["model"] == "black-forest-labs/FLUX.1-dev"
     assert [entry["name"] for entry in lines["text"]] == ["qwen", "clip", "t5"]
+
+
+def test_a_presets_key_that_a_refusal_unsets_stays_unset(latents_only):
+    latents_only.run()
+    latents_only.run(**lines_that_would_fit(latents_only, "repa"))
+    report = la.export(latents_only.store, "repa", latents_only.folder / "out", progress=False)
+    assert report.samples == 3
