@@ -2,7 +2,6 @@
 
 import json
 
-import boto3
 import pytest
 from PIL import ImageOps
 
@@ -16,6 +15,8 @@ pytestmark = pytest.mark.servers
 
 def upload(bucket, folder, files):
     """Write the files to the bucket and to the folder."""
+    import boto3  # Only `make test-servers` installs it.
+
     write_files(folder, files)
     client = boto3.Session().client("s3")
     for name, data in files.items():
