@@ -10,17 +10,16 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from latent_assets.errors import RecipeError, SourceError, UnreadableError
-from latent_assets.hashing import digest_bytes, digest_json
+from latent_assets.hashing import digest_bytes
+from latent_assets.media.loading import hash_with_partners
 from latent_assets.pipeline.preparation import list_recipe_source
 from latent_assets.pipeline.sharding import present_shards
-from latent_assets.pipeline.stored_source import recorded_recipe
+from latent_assets.pipeline.stored_source import SOURCE_FIX, has_changed, recorded_recipe
 from latent_assets.pipeline.trials import open_planned_shard
 from latent_assets.remote import is_url
 from latent_assets.sources import Sample, ShardSource, findings_of
 from latent_assets.sources.source_file import SourceFile
 from latent_assets.store import Ledger, SampleTable, Store
-
-_FIX = "Run the recipe again first; or, if the source has moved, name it with --source."
 
 
 class EncodedFile(NamedTuple):
@@ -36,12 +35,14 @@ def encoded_files(store: Store, source: Sequence[str] | None) -> Generator[Encod
         # `StoredSource` would leave out the recipe's tables, in which the captions may be.
         listing = list_recipe_source(recorded_recipe(store, source), quiet=True)
     except (SourceError, RecipeError) as error:
-        raise SourceError(f"the trainer lists the source's images, but {error} {_FIX}") from None
+        raise SourceError(
+            f"the trainer lists the source's images, but {error} {SOURCE_FIX}"
+        ) from None
     planned = present_shards(Ledger(store.path).planned_shards(), listing)
     for shard in (shard for shard in store.snapshot.shards if shard.rows):
         table = store.table(shard)
         if shard.name not in planned:
-            raise _has_changed(table.keys[0])
+            raise has_changed(table.keys[0])
         files = open_planned_shard(listing.origin, planned[shard.name])
         yield from _unchanged_files(files, table)
         _require_same_captions(files, table)
@@ -52,7 +53,7 @@ def _unchanged_files(files: ShardSource, table: SampleTable) -> Iterator[Encoded
     samples = (sample for sample in files.samples() if sample.key in stored)
     for row, (key, sample) in enumerate(zip_longest(table.keys, samples)):
         if sample is None or sample.key != key:
-            raise _has_changed(key)
+            raise has_changed(key)
         path = _local_path(sample)
         if path and table.file_stamps and sample.stamp == table.file_stamps[row]:
             yield EncodedFile(path, sample.read)
@@ -65,20 +66,20 @@ def _checked_bytes(sample: Sample, table: SampleTable, row: int) -> bytes:
     try:
         data = sample.read()
     except UnreadableError:
-        raise _has_changed(sample.key) from None
+        raise has_changed(sample.key) from None
     if digest_bytes(data) != table.hashes[row]:
-        raise _has_changed(sample.key)
-    if sample.partners and _hash_with_partners(sample, table.hashes[row]) != table.file_hashes[row]:
-        raise _has_changed(f"the mask or a control of {sample.key}")
+        raise has_changed(sample.key)
+    if sample.partners and _hash_of_files(sample, table.hashes[row]) != table.file_hashes[row]:
+        raise has_changed(f"the mask or a control of {sample.key}")
     return data
 
 
-def _hash_with_partners(sample: Sample, own_hash: str) -> str | None:
+def _hash_of_files(sample: Sample, own_hash: str) -> str | None:
     try:
         hashes = {name: digest_bytes(read()) for name, read in sample.partners.items()}
     except UnreadableError:
         return None
-    return digest_json([own_hash, hashes])
+    return hash_with_partners(own_hash, hashes)
 
 
 def _require_same_captions(files: ShardSource, table: SampleTable) -> None:
@@ -86,14 +87,10 @@ def _require_same_captions(files: ShardSource, table: SampleTable) -> None:
     for row, (key, first) in enumerate(zip(table.keys, table.all_captions, strict=True)):
         stored = [first or "", *(table.further_captions[row] if table.further_captions else ())]
         if [files.caption(key) or "", *further.get(key, ())] != stored:
-            raise _has_changed(f"the caption of {key}")
+            raise has_changed(f"the caption of {key}")
 
 
 def _local_path(sample: Sample) -> str | None:
     if isinstance(sample.read, SourceFile) and not is_url(sample.read.path):
         return os.path.abspath(sample.read.path)
     return None
-
-
-def _has_changed(what: str) -> SourceError:
-    return SourceError(f"{what} has changed or gone since it was encoded. {_FIX}")

@@ -1,14 +1,14 @@
 """This module spreads an export's work over the cores, since one cannot keep up with a disk."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
 
 from latent_assets.cores import usable_cores
+from latent_assets.remote.concurrency import map_ahead
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,21 +25,11 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[Itera
 
     No call is still running once the block has ended, so a failed export's folder can be removed.
     """
-
-    def results() -> Iterator[R]:
-        calls: deque[Future[R]] = deque()
-        for item in items:
-            calls.append(threads.submit(function, item))
-            if len(calls) == _CALLS_AHEAD:
-                yield calls.popleft().result()
-        while calls:
-            yield calls.popleft().result()
-
     # Once glibc has freed a block this large, it keeps the memory of smaller ones for reuse.
     # Otherwise every row's arrays get fresh pages, whose faults take longer than the export.
     np.empty(_LARGE_BLOCK_BYTES, np.uint8)
     threads = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS))
     try:
-        yield results()
+        yield map_ahead(threads, function, items, _CALLS_AHEAD)
     finally:
         threads.shutdown(cancel_futures=True)

@@ -138,7 +138,7 @@ def _load(request: DecodeRequest, loader: Loader) -> LoadedSample:
             with naming_the_partner(name):
                 files.append(sample.partners[name]())
             of_partners[name] = digest_bytes(files[-1])
-        file_hash = digest_json([content, of_partners]) if of_partners else ""
+        file_hash = hash_with_partners(content, of_partners) if of_partners else ""
         read = time.perf_counter()
         is_known = (file_hash or content) == request.known_hash
         if is_known and not request.views_needed:
@@ -170,6 +170,11 @@ def _load(request: DecodeRequest, loader: Loader) -> LoadedSample:
         seconds_reading=read - started,
         seconds_decoding=time.perf_counter() - read,
     )
+
+
+def hash_with_partners(own_hash: str, partner_hashes: Mapping[str, str]) -> str:
+    """Return the hash of all of a sample's files, which a sample table has in `file_hashes`."""
+    return digest_json([own_hash, partner_hashes])
 
 
 def _load_clips(request: DecodeRequest, loader: ClipLoader) -> Iterator[LoadedSample]:

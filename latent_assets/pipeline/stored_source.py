@@ -19,7 +19,7 @@ from latent_assets.recipe.file_names import with_paths_as_system_names
 from latent_assets.sources import ShardSource
 from latent_assets.store import Column, Ledger, Store
 
-_FIX = "Run the recipe again first; or, if the source has moved, name it with --source."
+SOURCE_FIX = "Run the recipe again first; or, if the source has moved, name it with --source."
 
 
 def recorded_recipe(store: Store, source: Sequence[str] | None = None) -> Recipe:
@@ -78,7 +78,8 @@ def stored_crops(
     try:
         found = StoredSource(store, recipe)
     except SourceError as error:
-        raise SourceError(f"the images are cropped from the source, but {error} {_FIX}") from None
+        problem = f"the images are cropped from the source, but {error}"
+        raise SourceError(f"{problem} {SOURCE_FIX}") from None
     if recipe.cache_format and not found.listing.is_paired:
         raise SourceError(
             f"{store.path} was imported from moments alone, so it has no images to crop. "
@@ -95,5 +96,9 @@ def stored_crops(
                 yield loaded.arrays[INPUT]
                 row += 1
             if row < shard.rows:
-                key = table.keys[row]
-                raise SourceError(f"{key} has changed or gone since it was encoded. {_FIX}")
+                raise has_changed(table.keys[row])
+
+
+def has_changed(what: str) -> SourceError:
+    """Return the error for a part of the source that is no longer what the store was made from."""
+    return SourceError(f"{what} has changed or gone since it was encoded. {SOURCE_FIX}")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from latent_assets.errors import SourceError, SourceUnavailableError
 from latent_assets.hashing import digest_json
+from latent_assets.pipeline.tallies import count_inputs
 from latent_assets.sources import (
     KINDS,
     Findings,
@@ -73,7 +74,7 @@ def _count(
     whole, cut = archive.stamp().digest, FirstSamples(archive, wanted).stamp().digest
     for _, table in ledger.tables(name).usable():
         if table.stamp == whole:
-            return len({*table.files, *table.rejects})
+            return count_inputs(table)
         if table.stamp == cut:
             return more
     skip_contents(archive)

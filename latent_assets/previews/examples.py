@@ -246,7 +246,7 @@ def _inputs(
                             "%s%s has changed since it was encoded.", sample.key, partners
                         )
                         break
-                    key = loaded.key if loaded.start is None else clip_key(loaded.key, loaded.start)
+                    key = clip_key(loaded.key, loaded.start)
                     if key in rows_by_key:
                         yield rows_by_key.pop(key), loaded
     except SourceError as error:

@@ -70,7 +70,8 @@ def _read_shard(
             if sample.rejection:
                 rejects.append(sample)
             else:
-                named = sample if sample.start is None else sample._replace(key=_key_of(sample))
+                key = clip_key(sample.key, sample.start)
+                named = sample if key == sample.key else sample._replace(key=key)
                 for view, batcher in batchers.items():
                     yield from batcher.add(len(rows), named.in_view(view))
                 rows.append(_without_arrays(sample))
@@ -94,10 +95,6 @@ def _batchers_by_input(earlier: _Earlier, batch_sizes: Mapping[str, int]) -> dic
         )
         for view in views
     }
-
-
-def _key_of(sample: LoadedSample) -> str:
-    return sample.key if sample.start is None else clip_key(sample.key, sample.start)
 
 
 def _without_arrays(sample: LoadedSample) -> LoadedSample:
@@ -126,7 +123,7 @@ def _sample_table(
     further = [findings.further_captions.get(row.key, []) for row in rows]
     partners = filter(is_partner, prepared.recipe.by_input())
     return SampleTable(
-        keys=[_key_of(row) for row in rows],
+        keys=[clip_key(row.key, row.start) for row in rows],
         labels=[source.label(row.key) for row in rows],
         hashes=[row.hash for row in rows],
         rejects={sample.key: str(sample.rejection) for sample in rejects},

@@ -25,9 +25,12 @@ def _digest_of(hashes: Iterable[str]) -> str:
     return digest_bytes("".join(hashes).encode())
 
 
-def clip_key(file: str, start: int) -> str:
-    """Return the key of a video's clip that starts at this frame, counted at the recipe's `fps`."""
-    return f"{file}#{start}"
+def clip_key(file: str, start: int | None) -> str:
+    """Return the key of a video's clip that starts at this frame, counted at the recipe's `fps`.
+
+    A sample without a start, such as an image, has its file's key.
+    """
+    return file if start is None else f"{file}#{start}"
 
 
 def file_of(key: str) -> str:
